@@ -1,0 +1,79 @@
+"""Ways to convolve. All take x as (N, ..., C) and the kernel as (..., C / groups, outputs)."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.kernels.matmul import matmul
+from onnx2jax.kernels.window import Window
+
+Method: TypeAlias = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
+
+
+def direct(
+    x: jax.Array,
+    kernel: jax.Array,
+    window: Window,
+    groups: int,
+    input_dilation: tuple[int, ...] | None = None,
+) -> jax.Array:
+    """XLA's own convolution, which is the vendor's kernel on a GPU or TPU."""
+    spatial = range(x.ndim - 2)
+    image = (0, x.ndim - 1, *(axis + 1 for axis in spatial))
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        window.strides,
+        window.pads,
+        lhs_dilation=input_dilation,
+        rhs_dilation=window.dilations,
+        dimension_numbers=lax.ConvDimensionNumbers(
+            image, (x.ndim - 1, x.ndim - 2, *spatial), image
+        ),
+        feature_group_count=groups,
+    )
+
+
+def im2col(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Lay each patch out as a row, and multiply. For a 1x1 kernel nothing is copied."""
+    taps = window.taps(window.padded(x))
+    *_, per_group, outputs = kernel.shape
+    if groups == 1:
+        patches = jnp.concatenate(taps, axis=-1)
+        return matmul(patches, kernel.reshape(patches.shape[-1], outputs))
+    positions = taps[0].shape[:-1]
+    patches = jnp.stack(taps, axis=-2).reshape(*positions, len(taps), groups, per_group)
+    grouped = kernel.reshape(len(taps), per_group, groups, outputs // groups)
+    wide = dtypes.accumulator(x.dtype)
+    y = jnp.einsum("...tgi,tigo->...go", patches, grouped, preferred_element_type=wide)
+    return y.reshape(*positions, outputs).astype(x.dtype)
+
+
+def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Shifted multiply-adds, for one input channel per group."""
+    outputs = kernel.shape[-1]
+    if outputs != groups:
+        x = jnp.repeat(x, outputs // groups, axis=-1)
+    wide = dtypes.accumulator(x.dtype)
+    # Without the barrier, XLA recomputes the previous layer's activation for every tap.
+    taps = window.taps(lax.optimization_barrier(window.padded(x)))
+    rows = kernel.reshape(len(taps), outputs).astype(wide)
+    y = taps[0] * rows[0]
+    for index in range(1, len(taps)):
+        y += taps[index] * rows[index]
+    return y.astype(x.dtype)
+
+
+def fastest_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> Method:
+    cells = math.prod(window.shape)
+    per_group = kernel.shape[-2]
+    if groups > 1 and per_group == 1 and cells <= 128:
+        return depthwise
+    if cells == 1:
+        return im2col
+    return direct

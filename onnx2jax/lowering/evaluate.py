@@ -1,0 +1,137 @@
+"""Evaluating one node: giving its lowering each input in the form that it declared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import Onnx2JaxError, OperatorError
+from onnx2jax.graph.nodes import Node
+from onnx2jax.lowering import static
+from onnx2jax.lowering.context import Context, NeedsHost
+from onnx2jax.lowering.layout import ChannelsLast, to_channels_last
+from onnx2jax.lowering.registry import Lowering, lookup
+
+
+def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+    """The node's outputs by name. Any failure is reported with the node."""
+    inputs = [values[name] if name else None for name in node.inputs]
+    try:
+        entry = lookup(node)
+        if entry.takes_context:
+            ctx = replace(ctx, node=node, values=values)
+        outputs = _outputs(node, entry, inputs, ctx)
+        if any(node.outputs[len(outputs) :]):
+            raise ValueError(f"it names {len(node.outputs)} outputs, but has {len(outputs)}")
+    except NeedsHost as need:
+        need.nodes.append(node)
+        raise
+    except Onnx2JaxError:
+        raise
+    except Exception as error:
+        raise OperatorError(
+            f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {error}"
+        ) from error
+    return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
+
+
+def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Any]:
+    roles = [entry.input_name(index) for index in range(len(inputs))]
+    inputs = [
+        ctx.known(value, name) if role in entry.static else value
+        for value, name, role in zip(inputs, node.inputs, roles, strict=True)
+    ]
+    read = [index for index, role in enumerate(roles) if role not in entry.shape_only]
+    if not node.subgraphs:
+        if ctx.eager and not any(map(_is_traced, inputs)):
+            inputs = [ctx.known(x) if index in read else x for index, x in enumerate(inputs)]
+        if all(static.is_known(inputs[index]) for index in read):
+            small = all(static.is_small(inputs[index]) for index in read)
+            if (folded := _fold(node, entry, roles, inputs, small, ctx)) is not None:
+                return folded
+    return _trace(node, entry, roles, inputs, ctx)
+
+
+def _fold(
+    node: Node, entry: Lowering, roles: list[str], inputs: list[Any], small: bool, ctx: Context
+) -> Sequence[Any] | None:
+    """Known outputs from known inputs, or None if the node is better left to XLA."""
+    symbolic = any(map(static.is_symbolic, inputs))
+    demanded = ctx.eager or any(name in ctx.deciding for name in node.outputs)
+    if entry.folds and (small or demanded or any(map(static.is_host_only, inputs))):
+        try:
+            with np.errstate(all="ignore"):
+                return [_settle(output) for output in _call(node, entry, inputs, ctx)]
+        except (TypeError, jax.errors.InconclusiveDimensionOperation):
+            if not symbolic:  # symbolic sizes support only part of NumPy
+                raise
+    if not demanded or symbolic:
+        return None
+    with jax.core.eval_context(), jax.enable_x64(True):
+        outputs = _trace(node, entry, roles, inputs, ctx)
+        return [replace(ctx, eager=True).known(output) for output in outputs]
+
+
+def _trace(
+    node: Node, entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context
+) -> Sequence[Any]:
+    carry = entry.elementwise and _can_stay_channels_last(inputs)
+    if carry:
+        rank = max(x.ndim for x in inputs if x is not None)
+        inputs = [
+            x if x is None else to_channels_last(_unless_channels_last(x, ctx), rank)
+            for x in inputs
+        ]
+    as_given = {*entry.static, *entry.raw, *entry.shape_only}
+    inputs = [
+        x if role in as_given else ctx.array(x) for x, role in zip(inputs, roles, strict=True)
+    ]
+    outputs = _call(node, entry, inputs, ctx)
+    return [ChannelsLast(output) for output in outputs] if carry else outputs
+
+
+def _can_stay_channels_last(inputs: list[Any]) -> bool:
+    ranks = [x.ndim for x in inputs if isinstance(x, ChannelsLast)]
+    return bool(ranks) and max(ranks) == max(x.ndim for x in inputs if x is not None)
+
+
+def _unless_channels_last(value: Any, ctx: Context) -> Any:
+    return value if isinstance(value, ChannelsLast) else ctx.plain(value)
+
+
+def _call(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Any]:
+    context = (ctx,) if entry.takes_context else ()
+    result = entry.function(*context, *inputs, **node.attributes)
+    # A list is one output, a sequence. Users' functions have no sequences to return.
+    several = isinstance(result, tuple) or (isinstance(result, list) and not entry.builtin)
+    outputs = result if several else (result,)
+    return [np.asarray(x) if isinstance(x, np.generic) else x for x in outputs]
+
+
+def _settle(value: Any) -> Any:
+    """NumPy gives scalars for rank 0, and objects for anything that touched a symbolic size."""
+    if isinstance(value, str):
+        return np.array(value, object)
+    if isinstance(value, int) or jax.export.is_symbolic_dim(value) or static.is_symbolic(value):
+        return static.shape_tensor(value)
+    return value
+
+
+def _is_traced(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_traced, value))
+    return isinstance(value, jax.core.Tracer)
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, list | dict):
+        return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    dtype = "string" if static.is_host_only(value) else value.dtype
+    text = f"{dtype}{list(value.shape)}"
+    return (
+        f"{text} = {value.tolist()}" if isinstance(value, np.ndarray) and value.size <= 8 else text
+    )

@@ -1,0 +1,64 @@
+"""Weights: constants that reach a program as arguments, perhaps rearranged by a recipe."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+
+from onnx2jax.dtypes import DType, NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A tensor from the file, or a pure JAX function of such tensors that is computed once."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    value: NDArray | None = field(default=None, repr=False)
+    param: str | None = None  # its name in `Model.params`
+    recipe: Callable[..., jax.Array] | None = None
+    operands: tuple["Weight", ...] = field(default=(), repr=False)
+    _derived: dict[Hashable, "Weight"] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def stored(value: NDArray, param: str | None = None) -> "Weight":
+        return Weight(value.shape, value.dtype, value, param)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def leaves(self) -> tuple["Weight", ...]:
+        """The stored weights that this one is computed from."""
+        if self.recipe is None:
+            return (self,)
+        return tuple(dict.fromkeys(leaf for operand in self.operands for leaf in operand.leaves))
+
+    def compute(self, arrays: dict["Weight", jax.Array]) -> jax.Array:
+        """Run the recipe. `arrays` holds the leaves, and keeps every result."""
+        if self not in arrays:
+            assert self.recipe is not None
+            arrays[self] = self.recipe(*(operand.compute(arrays) for operand in self.operands))
+        return arrays[self]
+
+
+def derive(recipe: Callable[..., jax.Array], operands: Sequence[Weight], **options: Any) -> Weight:
+    """The weight `recipe(*operands, **options)`; the same object each time it is asked for."""
+    key = (recipe, tuple(operands), tuple(options.items()))
+    known = operands[0]._derived
+    if key not in known:
+        function = partial(recipe, **options)
+        with jax.core.eval_context(), jax.enable_x64(True):
+            structs = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
+            result = jax.eval_shape(function, *structs)
+        weight = Weight(result.shape, result.dtype, recipe=function, operands=tuple(operands))
+        known.setdefault(key, weight)  # another thread may have been here first
+    return known[key]

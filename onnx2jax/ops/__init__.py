@@ -1,0 +1,7 @@
+"""The lowerings, one file for each family. Importing this package registers them all."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

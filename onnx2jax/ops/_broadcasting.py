@@ -1,0 +1,30 @@
+"""Registering binary operators, whose broadcasting changed in opset 7."""
+
+from collections.abc import Callable
+
+from onnx2jax.lowering import Tensor, lowering, normalize_axis
+from onnx2jax.lowering.registry import Function
+
+
+def binary(op_type: str) -> Callable[[Function], Function]:
+    """Register `function(a, b)`, which folds, with NumPy's broadcasting and with the older kind."""
+
+    def register(function: Function) -> Function:
+        legacy_binary(op_type)(function)
+        return lowering(op_type, since=7, elementwise=True, folds=True)(function)
+
+    return register
+
+
+def legacy_binary(op_type: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        @lowering(op_type)
+        def aligned(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+            if broadcast and axis is not None:
+                # `axis` lines up b's first axis with that one of a, not its last with a's last.
+                b = b.reshape(b.shape + (1,) * (a.ndim - normalize_axis(axis, a.ndim) - b.ndim))
+            return function(a, b)
+
+        return function
+
+    return register

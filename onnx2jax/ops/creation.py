@@ -1,0 +1,72 @@
+"""Operators that make a larger tensor from a smaller description."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Context, Tensor, dims, is_known, lowering, normalize_axis
+from onnx2jax.lowering.static import FOLD_LIMIT, is_symbolic
+
+
+@lowering("Expand", since=8, folds=True, static=("shape",))
+def expand(ctx: Context, data: Tensor, shape: NDArray) -> Tensor:
+    return _broadcast(ctx, data, jnp.broadcast_shapes(data.shape, tuple(dims(shape))))
+
+
+@lowering("ConstantOfShape", since=9, folds=True, static=("shape",))
+def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Tensor:
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return _broadcast(ctx, fill, tuple(dims(shape)))
+
+
+def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if is_known(data) and not any(map(jax.export.is_symbolic_dim, shape)):
+        return np.broadcast_to(data, shape)  # a view, whatever its size
+    return jnp.broadcast_to(ctx.array(data), shape)
+
+
+@lowering("Tile", since=6, folds=True, static=("repeats",))
+def tile(ctx: Context, data: Tensor, repeats: NDArray) -> Tensor:
+    counts = dims(repeats)
+    if len(counts) != data.ndim:
+        raise ValueError(f"it needs {data.ndim} repeats, one for each axis, but has {len(counts)}")
+    if (
+        is_known(data)
+        and not is_symbolic(repeats)
+        and _worth_folding(ctx, data.size * math.prod(counts))
+    ):
+        return np.tile(data, counts)
+    return jnp.tile(ctx.array(data), counts)
+
+
+@lowering("Tile", static=("tiles", "axis"))
+def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
+    chosen = normalize_axis(int(axis.item()), data.ndim)
+    return jnp.tile(data, [int(tiles.item()) if i == chosen else 1 for i in range(data.ndim)])
+
+
+@lowering("Range", since=11, folds=True, host=True, static=("start", "limit", "delta"))
+def arange(
+    ctx: Context, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int = 1
+) -> Tensor:
+    first, last, step = start.item(), limit.item(), delta.item()
+    if step == 0:
+        raise ValueError("its delta is zero")
+    if any(map(is_symbolic, (start, limit, delta))):
+        return jnp.arange(first, last, step, dtypes.canonical(np.int64))
+    whole = dtypes.is_integer(start.dtype)
+    count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
+    wide = dtypes.accumulator(start.dtype)
+    if _worth_folding(ctx, count):
+        return (np.arange(count).astype(wide) * step + first).astype(start.dtype)
+    steps = jnp.arange(count, dtype=dtypes.canonical(wide))
+    values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
+    return values.astype(dtypes.canonical(start.dtype))
+
+
+def _worth_folding(ctx: Context, size: int) -> bool:
+    return size <= FOLD_LIMIT or ctx.eager or ctx.node.outputs[0] in ctx.deciding

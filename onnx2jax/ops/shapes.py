@@ -1,0 +1,69 @@
+"""Operators that read a shape, or give the same elements another one."""
+
+import math
+from collections.abc import Sequence
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering.static import shape_tensor
+
+
+@lowering("Identity", folds=True, raw=("data",))
+def identity(data: Tensor = None) -> Tensor:
+    return data
+
+
+@lowering("Shape", folds=True, shape_only=("data",))
+def shape_of(data: Tensor, *, start: int = 0, end: int | None = None) -> NDArray:
+    return shape_tensor(data.shape[start:end])
+
+
+@lowering("Size", folds=True, shape_only=("data",))
+def size_of(data: Tensor) -> NDArray:
+    return shape_tensor(math.prod(data.shape))
+
+
+@lowering("Reshape", since=5, folds=True, static=("shape",))
+def reshape(data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
+    target = dims(shape)
+    if not allowzero:
+        # In ONNX a 0 copies the input's size on that axis.
+        target = [data.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
+    return data.reshape(target)
+
+
+@lowering("Reshape", folds=True)
+def reshape_1(data: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return reshape(data, shape_tensor(shape))
+
+
+@lowering("Flatten", folds=True)
+def flatten(data: Tensor, *, axis: int = 1) -> Tensor:
+    if axis != data.ndim:
+        axis = normalize_axis(axis, data.ndim)
+    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+
+
+@lowering("Squeeze", since=13, folds=True, static=("axes",))
+def squeeze(data: Tensor, axes: NDArray | None = None) -> Tensor:
+    return squeeze_1(data, axes=() if axes is None else dims(axes))
+
+
+@lowering("Squeeze", folds=True)
+def squeeze_1(data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    return data.squeeze(tuple({normalize_axis(axis, data.ndim) for axis in axes}) or None)
+
+
+@lowering("Unsqueeze", since=13, folds=True, static=("axes",))
+def unsqueeze(data: Tensor, axes: NDArray) -> Tensor:
+    return unsqueeze_1(data, axes=dims(axes))
+
+
+@lowering("Unsqueeze", folds=True)
+def unsqueeze_1(data: Tensor, *, axes: Sequence[int]) -> Tensor:
+    return namespace(data).expand_dims(data, tuple(axes))
+
+
+@lowering("Transpose", folds=True)
+def transpose(data: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return namespace(data).transpose(data, perm)

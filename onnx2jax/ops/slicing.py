@@ -1,0 +1,126 @@
+"""Cutting tensors apart and joining them. A channels-last input gives a channels-last output."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Context, Tensor, dims, is_known, lowering, namespace, normalize_axis
+
+_INT32_MAX = 2**31 - 1
+
+
+@lowering("Concat", folds=True, raw=("tensors",))
+def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
+    # Exporters join empty placeholders of any shape, and onnxruntime skips them.
+    filled = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
+    layout, stored = ctx.stored(*filled)
+    axis = layout.axis(normalize_axis(axis, layout.rank))
+    return layout.wrap(namespace(*stored).concatenate(stored, axis))
+
+
+@lowering("Split", since=13, folds=True, raw=("data",), static=("split",))
+def split(
+    ctx: Context,
+    data: Tensor,
+    split: NDArray | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> tuple[Tensor, ...]:
+    if num_outputs not in (None, len(ctx.node.outputs)):
+        raise ValueError(
+            f"num_outputs is {num_outputs}, but it has {len(ctx.node.outputs)} outputs"
+        )
+    return split_1(ctx, data, split, axis=axis)
+
+
+@lowering("Split", folds=True, raw=("data",), static=("sizes",))
+def split_1(
+    ctx: Context,
+    data: Tensor,
+    sizes: NDArray | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] = (),
+) -> tuple[Tensor, ...]:
+    axis = normalize_axis(axis, data.ndim)
+    length, count = data.shape[axis], len(ctx.node.outputs)
+    lengths = list(split) if sizes is None else dims(sizes)
+    if not lengths:
+        most = -(-length // count)
+        lengths = [most] * (count - 1) + [length - most * (count - 1)]
+    negative = any(isinstance(size, int) and size < 0 for size in lengths)
+    if negative or len(lengths) != count or sum(lengths) != length:
+        raise ValueError(f"an axis of size {length} cannot make {count} parts of sizes {lengths}")
+    layout, [stored] = ctx.stored(data)
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return tuple(layout.wrap(cut(stored, layout.axis(axis), a, b)) for a, b in bounds)
+
+
+@lowering(
+    "Slice",
+    since=10,
+    folds=True,
+    host=True,
+    raw=("data",),
+    static=("starts", "ends", "axes", "steps"),
+)
+def slice_axes(
+    ctx: Context,
+    data: Tensor,
+    starts: NDArray,
+    ends: NDArray,
+    axes: NDArray | None = None,
+    steps: NDArray | None = None,
+) -> Tensor:
+    chosen = range(starts.size) if axes is None else dims(axes)
+    strides = [1] * starts.size if steps is None else dims(steps)
+    return _sliced(ctx, data, chosen, dims(starts), dims(ends), strides)
+
+
+@lowering("Slice", folds=True, raw=("data",))
+def slice_1(
+    ctx: Context,
+    data: Tensor,
+    *,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] = (),
+) -> Tensor:
+    return _sliced(ctx, data, axes or range(len(starts)), starts, ends, [1] * len(starts))
+
+
+def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
+    layout, [stored] = ctx.stored(data)
+    for axis, start, end, step in zip(*columns, strict=True):
+        axis = layout.axis(normalize_axis(axis, layout.rank))
+        size = stored.shape[axis]
+        if step == 0:
+            raise ValueError("a step is zero")
+        if step > 0:
+            start, end = _clamped(start, size, 0, size), _clamped(end, size, 0, size)
+        else:
+            stored = namespace(stored).flip(stored, axis)
+            start = size - 1 - _clamped(start, size, 0, size - 1)
+            end = size - 1 - _clamped(end, size, -1, size - 1)
+        stored = cut(stored, axis, start, jax.core.max_dim(start, end), abs(step))
+    return layout.wrap(stored)
+
+
+def _clamped(index: Any, size: Any, low: int, high: Any) -> Any:
+    if isinstance(index, int):
+        # A huge number means "to the end", but a symbolic size cannot be compared with it.
+        if jax.export.is_symbolic_dim(size) and abs(index) >= _INT32_MAX:
+            return high if index > 0 else low
+        index += size if index < 0 else 0
+    return jax.core.min_dim(jax.core.max_dim(index, low), high)
+
+
+def cut(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+    if is_known(x):
+        return x[(slice(None),) * axis + (slice(start, stop, step),)]
+    return lax.slice_in_dim(x, start, stop, min(step, _INT32_MAX), axis)

@@ -1,0 +1,32 @@
+"""Softmax and its relatives."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import lowering, normalize_axis
+
+
+def _register(op_type: str, function: Callable[[jax.Array, int], jax.Array]) -> None:
+    @lowering(op_type, since=13)
+    def along_axis(x: jax.Array, *, axis: int = -1) -> jax.Array:
+        axis = normalize_axis(axis, x.ndim)
+        return x if 0 in x.shape else function(widened(x), axis).astype(x.dtype)
+
+    @lowering(op_type)
+    def from_axis_on(x: jax.Array, *, axis: int = 1) -> jax.Array:
+        # Before opset 13, all the axes from `axis` on form one row.
+        axis = normalize_axis(axis, x.ndim)
+        return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+
+def _hardmax(x: jax.Array, axis: int) -> jax.Array:
+    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis, dtype=x.dtype)
+
+
+_register("Softmax", jax.nn.softmax)
+_register("LogSoftmax", jax.nn.log_softmax)
+_register("Hardmax", _hardmax)
