@@ -1,0 +1,51 @@
+"""Run any ONNX model as a compiled, differentiable JAX function.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx2jax.errors import (
+    DynamicShapeError,
+    InputError,
+    LoadError,
+    Onnx2JaxError,
+    Onnx2JaxWarning,
+    OperatorError,
+    UnsupportedOpError,
+)
+
+if TYPE_CHECKING:
+    from onnx2jax.lowering.registry import register_op
+    from onnx2jax.model import Model, load
+
+__all__ = [
+    "DynamicShapeError",
+    "InputError",
+    "LoadError",
+    "Model",
+    "Onnx2JaxError",
+    "Onnx2JaxWarning",
+    "OperatorError",
+    "UnsupportedOpError",
+    "load",
+    "register_op",
+]
+
+# Importing JAX takes a second, which `onnx2jax --help` should not wait for.
+_LAZY = {"Model": "model", "load": "model", "register_op": "lowering.registry"}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

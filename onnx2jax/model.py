@@ -1,0 +1,173 @@
+"""`load`, and the `Model` that it returns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.errors import InputError
+from onnx2jax.graph.feeds import suggestion
+from onnx2jax.graph.loading import read_model
+from onnx2jax.graph.signature import ValueSpec, bind_dimensions
+from onnx2jax.graph.sources import Source
+from onnx2jax.lowering.context import RNG_KEY
+from onnx2jax.lowering.options import ConvChoice, Options
+from onnx2jax.runtime.cache import CacheInfo
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.weight_cache import WeightCache
+
+
+def load(source: Source, *, conv: ConvChoice = "auto", cache_size: int = 128) -> "Model":
+    """Load an ONNX model as a JAX function. Nothing is compiled until it is called.
+
+    Args:
+        source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
+        conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
+            "im2col" force one method.
+        cache_size: How many compiled programs to keep. The least recently used is dropped.
+
+    Raises:
+        LoadError: The source cannot be read or is not a valid model.
+        UnsupportedOpError: Some nodes cannot be run. The error lists them all.
+    """
+    options = Options(conv)
+    if not isinstance(cache_size, int) or cache_size < 1:
+        raise InputError(f"cache_size must be a positive integer, but it is {cache_size!r}.")
+    return Model(Engine(read_model(source), options, cache_size))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model:
+    """An ONNX model as a pure function. It is an immutable pytree whose leaves are `params`.
+
+    Every method that takes inputs takes them by position, by keyword, or as one mapping from
+    names to values. Get a model from `onnx2jax.load`.
+    """
+
+    def __init__(self, engine: Engine, replaced: Mapping[str, Any] | None = None) -> None:
+        self._engine = engine
+        self._replaced = replaced or {}
+
+    def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """The outputs by name, in graph order. Compiles on the first call with these shapes.
+
+        `rng_key` is a JAX key for a model with random nodes; without one, each call differs.
+        """
+        feeds = self._engine.signature.bind(args, kwargs)
+        return self._engine.run(feeds, self._weights, rng_key, self._placed)
+
+    @property
+    def inputs(self) -> tuple[ValueSpec, ...]:
+        """The inputs that a call must give, in positional order."""
+        return self._engine.signature.required
+
+    @property
+    def outputs(self) -> tuple[ValueSpec, ...]:
+        return self._engine.file.outputs
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """The trainable float weights, under their ONNX names and in ONNX layout."""
+        return dict(self._params)
+
+    def with_params(self, params: Mapping[str, Any]) -> "Model":
+        """A model with some or all `params` replaced. It shares this one's compiled programs."""
+        if not isinstance(params, Mapping):
+            raise InputError(
+                f"params must map names to arrays, as Model.params does, but it is a "
+                f"{type(params).__name__}."
+            )
+        checked = {name: self._checked_param(name, value) for name, value in params.items()}
+        # NumPy arrays are copied, so that a later write to one cannot change the model.
+        owned = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in checked.items()}
+        return Model(self._engine, {**self._replaced, **owned})
+
+    def apply(
+        self, params: Mapping[str, Any], /, *args: Any, rng_key: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """The outputs with these `params`: the form to use with `jax.grad`."""
+        return self.with_params(params)(*args, rng_key=rng_key, **kwargs)
+
+    def dynamic_dims(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
+        """The size of each named dimension. Inputs may be arrays or `jax.ShapeDtypeStruct`s."""
+        signature = self._engine.signature
+        return bind_dimensions(
+            signature.specs.values(), signature.bind(args, kwargs, abstract=True)
+        )
+
+    def resolved_shapes(self, /, *args: Any, **kwargs: Any) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor in the graph, by name, found without running the model.
+
+        Inputs may be arrays or `jax.ShapeDtypeStruct`s. A tensor whose shape depends on values
+        that are computed at run time is left out.
+        """
+        findings = self._engine.survey(self._engine.signature.bind(args, kwargs, abstract=True))
+        return {name: x.shape for name, x in findings.items() if not name.startswith(RNG_KEY)}
+
+    def warmup(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
+        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
+        self._engine.warm_up(feeds, self._weights, self._placed)
+
+    def cache_info(self) -> CacheInfo:
+        """The compile cache's `hits`, `misses`, `maxsize` and `currsize`, as in functools."""
+        return self._engine.cache.info()
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name!r}: {spec}" for spec in self.inputs)
+        outputs = ", ".join(f"{spec.name!r}: {spec}" for spec in self.outputs)
+        return f"<onnx2jax.Model ({inputs}) -> ({outputs})>"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Engine]:
+        return [(jax.tree_util.DictKey(name), x) for name, x in self._params.items()], self._engine
+
+    def tree_flatten(self) -> tuple[list[Any], Engine]:
+        return list(self._params.values()), self._engine
+
+    @classmethod
+    def tree_unflatten(cls, engine: Engine, leaves: Sequence[Any]) -> "Model":
+        # JAX may pass any objects as leaves, so they are checked only when the model is called.
+        return cls(engine, dict(zip(engine.params, leaves, strict=True)))
+
+    @cached_property
+    def _params(self) -> dict[str, Any]:
+        engine = self._engine
+        kept = [weight for name, weight in engine.params.items() if name not in self._replaced]
+        with jax.enable_x64(True):
+            arrays = iter(engine.weights.arrays(kept, None))
+        return {
+            name: self._replaced[name] if name in self._replaced else next(arrays)
+            for name in engine.params
+        }
+
+    @cached_property
+    def _weights(self) -> WeightCache:
+        base, params = self._engine.weights, self._engine.params
+        changed = {
+            name: self._checked_param(name, value)
+            for name, value in self._replaced.items()
+            if not base.holds(params[name], value)
+        }
+        return WeightCache(base, changed) if changed else base
+
+    @cached_property
+    def _placed(self) -> list[Any]:
+        concrete = (x for x in self._replaced.values() if not isinstance(x, jax.core.Tracer))
+        return [x for x in concrete if getattr(x, "committed", False)][:1]
+
+    def _checked_param(self, name: str, value: Any) -> Any:
+        weight = self._engine.params.get(name)
+        if weight is None:
+            hint = suggestion(str(name), self._engine.params)
+            raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
+        is_array = isinstance(value, jax.Array | np.ndarray)
+        if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):
+            found = f"{value.dtype}{list(value.shape)}" if is_array else type(value).__name__
+            raise InputError(
+                f"param {name!r} must be {weight.dtype}{list(weight.shape)}, but it is {found}. "
+                "Params keep the layout that they have in the ONNX file."
+            )
+        return value

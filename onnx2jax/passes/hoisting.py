@@ -1,0 +1,77 @@
+"""Taking nodes that read only constants out of the graph. Adds their results to the constants."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+
+from onnx2jax.errors import OperatorError
+from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.lowering import Context, NeedsHost, Weight
+from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.options import Options
+from onnx2jax.lowering.registry import lookup
+from onnx2jax.lowering.static import is_known, is_small
+from onnx2jax.lowering.weights import derive
+
+
+def hoist_constants(graph: Graph, constants: dict[str, Any]) -> Graph:
+    """Small results are computed now. Functions of weights become weights, and stay trainable."""
+
+    def remaining(graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            node = node.with_subgraphs(hoisted)
+            results = _results(node, constants)
+            if results is None:
+                yield node
+            else:
+                constants.update(results)
+
+    def hoisted(graph: Graph) -> Graph:
+        return replace(graph, nodes=tuple(remaining(graph)))
+
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return hoisted(graph)
+
+
+def _results(node: Node, constants: dict[str, Any]) -> dict[str, Any] | None:
+    if node.subgraphs or not all(name in constants for name in node.reads):
+        return None
+    inputs = {name: constants[name] for name in node.reads}
+    entry = lookup(node)
+    try:
+        if any(isinstance(inputs[name], Weight) for name in entry.value_reads(node)):
+            return _derived_weights(node, inputs)
+        if entry.folds:
+            results = evaluate(node, inputs, _CONTEXT)
+            return results if all(is_known(x) and is_small(x) for x in results.values()) else None
+    except (OperatorError, NeedsHost):
+        pass  # The node may lie in a branch that never runs. If it does run, it fails then.
+    return None
+
+
+def _derived_weights(node: Node, inputs: dict[str, Any]) -> dict[str, Weight] | None:
+    weights = {name: value for name, value in inputs.items() if isinstance(value, Weight)}
+
+    def recipe(output: str, *arrays: jax.Array) -> jax.Array:
+        values = {**inputs, **dict(zip(weights, arrays, strict=True))}
+        with _CONTEXT.options.tracing():
+            array = _CONTEXT.array(evaluate(node, values, _CONTEXT)[output])
+        if not isinstance(array, jax.Array):
+            raise NeedsHost("gives no tensor")
+        return array
+
+    operands = list(weights.values())
+    results = {name: derive(partial(recipe, name), operands) for name in node.outputs if name}
+    # A broadcast is cheaper to redo in each call than to keep.
+    read = sum(getattr(inputs[name], "size", 0) for name in node.inputs if name)
+    return results if all(weight.size <= read for weight in results.values()) else None
+
+
+def _unavailable(*args: object) -> NoReturn:
+    raise NeedsHost("needs a program to run in")
+
+
+_CONTEXT = Context(Options(), platform=None, fetch=_unavailable, run_graph=_unavailable)

@@ -1,0 +1,76 @@
+"""Sorting constants into trainable weights, fixed weights and static values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.graph.nodes import Graph
+from onnx2jax.lowering import Weight
+from onnx2jax.lowering.registry import lookup
+from onnx2jax.lowering.static import is_small
+
+# A one-element input of these is a weight. Elsewhere it is an exponent, an epsilon or a bound.
+_LAYERS = {
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization"),
+    *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
+}
+
+
+def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str, Any]:
+    """Each constant that the graph reads, as a `Weight` or, if it is static, as it was."""
+    used = set(graph.captures)
+    untrained, sizing, layer_inputs = _untrained(graph), _sizing(graph), _layer_inputs(graph)
+    constants: dict[str, Any] = {}
+    shared: dict[int, Weight] = {}  # a local function's weights appear once for each call
+    for name, array in arrays.items():
+        if name not in used:
+            continue
+        trainable = (
+            dtypes.is_float(array.dtype)
+            and array.dtype.itemsize > 1
+            and (array.size > 1 or (array.size == 1 and array.ndim > 0 and name in layer_inputs))
+            and name not in untrained
+            and not (name in sizing and is_small(array))
+        )
+        if trainable:
+            constants[name] = shared.setdefault(id(array), Weight.stored(array, name))
+        elif is_small(array) or dtypes.is_string(array):
+            constants[name] = array
+        else:
+            constants[name] = Weight.stored(array)
+    return constants
+
+
+def _untrained(graph: Graph) -> set[str]:
+    names: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        entry = lookup(node)
+        names.update(entry.inputs_in(entry.untrained, node))
+        if node.op_type in ("Identity", "Cast") and node.outputs[0] in names:
+            names.update(node.inputs)  # exporters share equal statistics through an Identity
+    return names
+
+
+def _sizing(graph: Graph) -> set[str]:
+    """The values that reach a static input by shape arithmetic."""
+    names: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        entry = lookup(node)
+        names.update(entry.inputs_in(entry.static, node))
+        if entry.folds and not names.isdisjoint(node.outputs):
+            names.update(entry.value_reads(node))
+    return names
+
+
+def _layer_inputs(graph: Graph) -> set[str]:
+    names: set[str] = set()
+    products: set[str] = set()
+    constants = set(graph.captures)
+    for node in graph.walk():
+        is_bias = node.op_type == "Add" and not products.isdisjoint(node.inputs)
+        if is_bias or node.op_type in _LAYERS:
+            names.update(node.inputs)
+        if node.op_type == "MatMul" and not constants.isdisjoint(node.inputs):
+            products.update(node.outputs)
+    return names

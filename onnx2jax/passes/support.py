@@ -1,0 +1,30 @@
+"""Refusing, in one error, every node that has no lowering. Changes nothing."""
+
+from collections import defaultdict
+
+import onnx2jax.ops  # noqa: F401  (fills the registry)
+from onnx2jax.errors import UnsupportedOpError
+from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.lowering import registry
+
+
+def check_supported(graph: Graph) -> None:
+    problems: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.walk():
+        entry = registry.find(node)
+        if complaint := "has no lowering" if entry is None else entry.complaint(node):
+            problems[f"{node.operator} (opset {node.opset}) {complaint}"].append(node)
+    if not problems:
+        return
+    lines = "".join(f"\n  {problem}: {_where(nodes)}" for problem, nodes in problems.items())
+    example = next(iter(problems.values()))[0]
+    raise UnsupportedOpError(
+        f"the model has nodes that onnx2jax cannot run:{lines}\n"
+        "Export it without them, or implement each in JAX before loading, with "
+        f"@onnx2jax.register_op({example.op_type!r}, domain={example.domain!r})."
+    )
+
+
+def _where(nodes: list[Node]) -> str:
+    more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+    return f"node {nodes[0].label!r}{more}"

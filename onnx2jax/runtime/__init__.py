@@ -1,0 +1,1 @@
+"""Running graphs: the interpreter, stages, compiled programs, and the caches behind them."""

@@ -1,0 +1,53 @@
+"""The compile cache: bounded, thread-safe, and building each entry once."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+Entry = TypeVar("Entry")
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int
+    currsize: int
+
+
+class CompileCache(Generic[Entry]):
+    """Evicts the least recently used entry. A slow build delays only those who want its key."""
+
+    def __init__(self, maxsize: int) -> None:
+        self._maxsize = maxsize
+        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._building: set[Hashable] = set()
+        self._lock = threading.Lock()
+        self._built = threading.Condition(self._lock)
+        self._hits = self._misses = 0
+
+    def get(self, key: Hashable, build: Callable[[], Entry]) -> Entry:
+        with self._lock:
+            while (entry := self._entries.get(key)) is None and key in self._building:
+                self._built.wait()
+            if entry is not None:
+                self._hits += 1
+                self._entries.move_to_end(key)
+                return entry
+            self._building.add(key)
+        try:
+            entry = build()
+            with self._lock:
+                self._misses += 1
+                self._entries[key] = entry
+                if len(self._entries) > self._maxsize:
+                    self._entries.popitem(last=False)
+            return entry
+        finally:  # after a failure or an interrupt, a waiting thread builds it instead
+            with self._lock:
+                self._building.remove(key)
+                self._built.notify_all()
+
+    def info(self) -> CacheInfo:
+        with self._lock:
+            return CacheInfo(self._hits, self._misses, self._maxsize, len(self._entries))

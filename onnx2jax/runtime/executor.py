@@ -1,0 +1,209 @@
+"""Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.errors import DynamicShapeError, InputError
+from onnx2jax.graph.nodes import Graph
+from onnx2jax.lowering import Context, NeedsHost
+from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.options import Options
+from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
+from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.program import Program, build_program
+from onnx2jax.runtime.provenance import OPAQUE
+from onnx2jax.runtime.stages import Planner, Stage
+from onnx2jax.runtime.target import Target
+from onnx2jax.runtime.weight_cache import WeightCache
+
+# On a direct call, an input this small that decides a shape joins the cache key.
+_PIN_LIMIT = 16
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs a graph, and the subgraphs of those of its nodes that are host steps."""
+
+    graph: Graph
+    constants: Mapping[str, Any]
+    options: Options
+    cache: CompileCache[Program]
+    #: By graph, and by whether the call is traced: what one mode finds need not bind the other.
+    planners: dict[tuple[Graph, bool], Planner]
+
+    def run(self, inputs: Mapping[str, Any], weights: WeightCache, target: Target) -> list[Any]:
+        return _Call(self, weights, target).run(self.graph, inputs, frozenset())
+
+    def warm_up(self, inputs: Mapping[str, Any], weights: WeightCache, target: Target) -> None:
+        """Compile the first stage, which is all that shapes alone determine."""
+        _Call(self, weights, target, compile_only=True).run(self.graph, inputs, frozenset())
+
+
+@dataclass(slots=True)
+class _Call:
+    executor: Executor
+    weights: WeightCache
+    target: Target
+    compile_only: bool = False
+
+    def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
+        planners, key = self.executor.planners, (graph, self.target.traced)
+        planner = planners.get(key) or planners.setdefault(
+            key, Planner(graph, self.executor.constants)
+        )
+        while True:
+            try:
+                return self._run_plan(planner, dict(inputs), known)
+            except NeedsHost as need:
+                if (wiser := planner.learning(need)) is None:
+                    raise _dynamic_shape_error(need, planner) from need.__cause__
+                planner = planners[key] = wiser
+
+    def _run_plan(
+        self, planner: Planner, values: dict[str, Any], given: frozenset[str]
+    ) -> list[Any]:
+        pinned = self._pin(planner, values)
+        known = {*given, *pinned}
+        for stage in planner.plan(frozenset(known)):
+            if stage.on_host:
+                if self.compile_only:
+                    return []
+                self._run_on_host(stage, values, known)
+            else:
+                self._run_compiled(stage, values, known, planner)
+                if self.compile_only:
+                    return []
+        constants = self.executor.constants
+        return [
+            values[name] if name in values else constants[name] for name in planner.graph.outputs
+        ]
+
+    def _pin(self, planner: Planner, values: dict[str, Any]) -> list[str]:
+        """Choose the inputs whose values to specialise on, and fetch them."""
+        groups: Collection[frozenset[str]] = planner.pinnable
+        if self.target.traced:
+            groups = [*planner.pinnable_when_traced]
+            if planner.graph is not self.executor.graph:  # a loop needs its body's condition
+                groups += [planner.sources[name] - {OPAQUE} for name in planner.graph.outputs]
+        pinned: list[str] = []
+        for group in groups:
+            if all(self._can_pin(values[name]) for name in group):
+                pinned.extend(group)
+        values.update((name, np.asarray(values[name])) for name in pinned)
+        return pinned
+
+    def _can_pin(self, value: Any) -> bool:
+        if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
+            return False
+        return not is_host_only(value) and (self.target.traced or value.size <= _PIN_LIMIT)
+
+    def _run_on_host(self, stage: Stage, values: dict[str, Any], known: set[str]) -> None:
+        executor = self.executor
+
+        def run_graph(graph: Graph, inputs: dict[str, Any], ctx: Context) -> list[Any]:
+            variables = {name: inputs[name] for name in inputs if name not in executor.constants}
+            variables = {name: ctx.plain(value) for name, value in variables.items()}
+            return self.run(graph, variables, frozenset(known.intersection(graph.captures)))
+
+        def fetch(weight: Any) -> jax.Array:
+            return self.weights.arrays([weight], self.target.placement)[0]
+
+        ctx = Context(executor.options, self.target.platform, fetch, run_graph, eager=True)
+        values.update((name, executor.constants[name]) for name in stage.graph.captures)
+        with executor.options.tracing():
+            for node in stage.graph.nodes:
+                results = evaluate(node, values, ctx)
+                values.update((name, ctx.plain(value)) for name, value in results.items())
+
+    def _run_compiled(
+        self, stage: Stage, values: dict[str, Any], known: set[str], planner: Planner
+    ) -> None:
+        for name, node in stage.needed.items():
+            if isinstance(values[name], jax.core.Tracer | jax.ShapeDtypeStruct):
+                need = NeedsHost(
+                    f"has a result whose shape depends on the values of {name!r}", name
+                )
+                need.nodes.append(node)
+                raise _dynamic_shape_error(need, planner)
+            if not is_known(values[name]):
+                values[name] = np.asarray(values[name])
+        fixed, traced = {}, {}
+        for name in stage.graph.inputs:
+            value = values[name]
+            if name in known or name in stage.needed or is_symbolic(value):
+                fixed[name] = value
+            else:
+                traced[name] = value if self.target.x64 else _narrowed(name, value)
+        key = (
+            stage.graph,
+            self.target,
+            tuple(map(_form, traced.values())),
+            tuple(zip(fixed, map(_content, fixed.values()), strict=True)) if fixed else (),
+        )
+        program = self.executor.cache.get(key, lambda: self._build(stage, fixed, traced))
+        if self.compile_only:
+            return
+        weights = self.weights.arguments(program.weights, self.target.placement)
+        if program.computed:
+            outputs = program.function(weights, list(traced.values()))
+            values.update(zip(program.computed, outputs, strict=True))
+        if program.known:
+            values.update(program.known)
+            known.update(name for name, value in program.known.items() if is_small(value))
+
+    def _build(self, stage: Stage, fixed: dict[str, Any], traced: dict[str, Any]) -> Program:
+        for name, value in traced.items():
+            if is_host_only(value):
+                need = NeedsHost("works on strings or maps, which XLA cannot hold")
+                need.nodes.append(next(node for node in stage.graph.nodes if name in node.reads))
+                raise need
+        constants = {name: self.executor.constants[name] for name in stage.graph.captures}
+        options, target = self.executor.options, self.target
+        program = build_program(stage, constants | fixed, traced, options, target.platform)
+        if program.computed and not target.traced:
+            # Compiling here, where the cache lets one thread in, keeps the others from doing it.
+            weights = self.weights.arguments(program.weights, target.placement)
+            program.function.lower(weights, list(traced.values())).compile()
+        return program
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, list):
+        return list, *map(_form, value)
+    return value is None if value is None or isinstance(value, dict) else (value.shape, value.dtype)
+
+
+def _content(value: Any) -> Hashable:
+    if isinstance(value, list):
+        return list, *map(_content, value)
+    if isinstance(value, dict):
+        return dict, *((key, _content(np.asarray(item))) for key, item in value.items())
+    if value is None:
+        return None
+    return _form(value), tuple(value.flat) if value.dtype == object else value.tobytes()
+
+
+def _narrowed(name: str, value: Any) -> Any:
+    try:
+        return jax.tree.map(lambda x: dtypes.narrow(x) if isinstance(x, np.ndarray) else x, value)
+    except OverflowError as error:
+        raise InputError(f"in {name!r}, {error}") from error
+
+
+def _dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
+    node = need.nodes[0]
+    read = [need.value] if need.value else need.nodes[-1].reads
+    sources = sorted(
+        {source for name in read for source in planner.sources.get(name, ())} - {OPAQUE}
+    )
+    inputs = ", ".join(map(repr, sources)) or "the inputs that decide it"
+    return DynamicShapeError(
+        f"{node} {need.reason}, so it cannot run on the traced values inside jax.jit or another "
+        f"transformation. Call the model outside it, pin {inputs} by passing a concrete NumPy "
+        f"value, or give the node an upper bound with load(..., bounds={{{node.label!r}: size}})."
+    )

@@ -1,0 +1,48 @@
+"""Where and how one call runs, as read from its arguments."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from onnx2jax import dtypes
+
+
+class Target(NamedTuple):
+    #: Whether a caller's transformation is tracing the call.
+    traced: bool
+    #: Whether 64-bit types are real. A direct call turns them on; a traced one cannot.
+    x64: bool
+    #: None if traced, since the caller may lower for any platform.
+    platform: str | None
+    #: Where the weights must be. None leaves them uncommitted, on the default device.
+    placement: Sharding | None
+
+
+def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:
+    sharding = None
+    for value in inputs:
+        for array in value if isinstance(value, list) else (value,):
+            if isinstance(array, jax.core.Tracer):
+                traced = True
+            elif sharding is None and _is_placed(array):
+                sharding = array.sharding
+    if traced:
+        return Target(True, dtypes.x64_enabled(), None, None)
+    if sharding is None:
+        default = jax.config.jax_default_device
+        if default is None:
+            return Target(False, True, jax.default_backend(), None)
+        sharding = make_single_device_sharding(
+            jax.local_devices(backend=default)[0] if isinstance(default, str) else default
+        )
+    if isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(sharding.mesh, PartitionSpec())
+    return Target(False, True, next(iter(sharding.device_set)).platform, sharding)
+
+
+def _is_placed(array: Any) -> bool:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.sharding is not None
+    return getattr(array, "committed", False)

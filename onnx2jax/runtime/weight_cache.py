@@ -1,0 +1,144 @@
+"""The weight cache: packed weights on the device, shared by all of a model's programs."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from onnx2jax import dtypes
+from onnx2jax.errors import InputError
+from onnx2jax.lowering import Weight
+
+# Packing many weights in one program saves compiles, but holds all their raw forms at once.
+_BATCH_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class WeightList:
+    """The weights that one program takes, in order."""
+
+    weights: tuple[Weight, ...]
+
+
+class WeightCache:
+    """Arrays for weights. A child cache replaces some params, and shares all they do not touch."""
+
+    def __init__(
+        self, parent: "WeightCache | None" = None, params: Mapping[str, Any] | None = None
+    ) -> None:
+        self._parent = parent
+        self._params = params or {}
+        self.traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
+        # A function of its own, so that JAX drops the compiled recipes along with the model.
+        self._pack: Any = (
+            parent._pack if parent else jax.jit(lambda *a: _pack(*a), static_argnums=0)
+        )
+        self._arrays: dict[tuple[Weight, bool, Sharding | None], jax.Array] = {}
+        self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]
+        self._lists = WeakKeyDictionary()
+        self._lock = threading.RLock()
+
+    def arguments(self, wanted: WeightList, placement: Sharding | None) -> list[jax.Array]:
+        """`arrays`, remembered as a whole so that a call does no work for each weight."""
+        if self.traced:
+            return self.arrays(wanted.weights, placement)
+        try:
+            return self._lists[wanted][placement]
+        except KeyError:
+            arrays = self.arrays(wanted.weights, placement)
+            with self._lock:
+                return self._lists.setdefault(wanted, {}).setdefault(placement, arrays)
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        """The weights in canonical dtypes, on `placement` or else uncommitted."""
+        own = [weight for weight in weights if self._owns(weight)]
+        found: dict[Weight, jax.Array] = {}
+        if self._parent is not None:
+            shared = [weight for weight in weights if not self._owns(weight)]
+            found.update(zip(shared, self._parent.arrays(shared, placement), strict=True))
+        arrays = self._inline(own) if self.traced else self._cached(own, placement)
+        found.update(zip(own, arrays, strict=True))
+        return [found[weight] for weight in weights]
+
+    def holds(self, weight: Weight, array: object) -> bool:
+        """Whether this very array is the one cached for the weight."""
+        return array is not None and self._arrays.get((weight, False, None)) is array
+
+    def _owns(self, weight: Weight) -> bool:
+        return self._parent is None or any(leaf.param in self._params for leaf in weight.leaves)
+
+    def _inline(self, weights: list[Weight]) -> list[jax.Array]:
+        """Pack within the caller's trace, so that gradients reach the params."""
+        assert self._parent is not None
+        leaves = _leaves(weights)
+        fixed = [leaf for leaf in leaves if leaf.param not in self._params]
+        given = dict(zip(fixed, self._parent.arrays(fixed, None), strict=True))
+        arrays = [given[x] if x in given else self._params[str(x.param)] for x in leaves]
+        return list(self._pack(tuple(weights), arrays))
+
+    def _cached(self, weights: list[Weight], placement: Sharding | None) -> list[jax.Array]:
+        narrow = not dtypes.x64_enabled()
+        # Without eval_context, a first call inside a caller's jit would cache tracers.
+        with self._lock, jax.core.eval_context():
+            missing = [w for w in weights if (w, False, None) not in self._arrays]
+            with jax.enable_x64(True):
+                for weight, array in self._compute(missing):
+                    self._arrays[weight, False, None] = array
+            return [self._variant(weight, narrow, placement) for weight in weights]
+
+    def _compute(self, weights: list[Weight]) -> Iterator[tuple[Weight, jax.Array]]:
+        for weight in weights:
+            if weight.recipe is None:
+                yield weight, jax.device_put(self._stored(weight)).astype(weight.dtype)
+        for batch in _batches([weight for weight in weights if weight.recipe is not None]):
+            packed = self._pack(batch, [self._stored(leaf) for leaf in _leaves(batch)])
+            yield from zip(batch, jax.block_until_ready(packed), strict=True)
+
+    def _stored(self, leaf: Weight) -> Any:
+        return self._params.get(leaf.param, leaf.value) if leaf.param else leaf.value
+
+    def _variant(self, weight: Weight, narrow: bool, placement: Sharding | None) -> jax.Array:
+        narrow = narrow and dtypes.canonical(weight.dtype) != weight.dtype
+        key = (weight, narrow, placement)
+        if key not in self._arrays:
+            array: Any = self._arrays[weight, False, None]
+            if narrow:
+                array = _narrowed(array)
+            elif array.committed:  # the user placed these params
+                placement = None
+            self._arrays[key] = jax.device_put(array, placement)
+        return self._arrays[key]
+
+
+def _narrowed(array: jax.Array) -> dtypes.NDArray:
+    try:
+        return dtypes.narrow(np.asarray(array))
+    except OverflowError as error:
+        raise InputError(f"in a constant of shape {array.shape}, {error}") from error
+
+
+def _leaves(weights: Sequence[Weight]) -> list[Weight]:
+    return list(dict.fromkeys(leaf for weight in weights for leaf in weight.leaves))
+
+
+def _pack(weights: tuple[Weight, ...], leaves: list[jax.Array]) -> list[jax.Array]:
+    pairs = zip(_leaves(weights), leaves, strict=True)
+    arrays = {leaf: array.astype(dtypes.canonical(leaf.dtype)) for leaf, array in pairs}
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return [weight.compute(arrays) for weight in weights]
+
+
+def _batches(weights: list[Weight]) -> Iterator[tuple[Weight, ...]]:
+    batch: list[Weight] = []
+    size = 0
+    for weight in weights:
+        batch.append(weight)
+        size += weight.size * weight.dtype.itemsize
+        if size >= _BATCH_BYTES or weight is weights[-1]:
+            yield tuple(batch)
+            batch, size = [], 0
