@@ -1,0 +1,7 @@
+"""Real third-party models with seeded inputs, for tests and benchmarks. See README.md."""
+
+from benchmarks.zoo.checking import VARIANTS, assert_close, inputs, reference
+from benchmarks.zoo.models import MODELS
+from benchmarks.zoo.store import fetch, path
+
+__all__ = ["MODELS", "VARIANTS", "assert_close", "fetch", "inputs", "path", "reference"]

@@ -1,0 +1,67 @@
+"""The folder of fetched models. Fetching is idempotent and atomic."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.zoo.models import MODELS
+from benchmarks.zoo.sources import Export, export_python, run
+
+_PROJECT = Path(__file__).resolve().parents[2]
+
+
+def location(name: str) -> Path:
+    """Where the model is or would be. Fetches nothing."""
+    root = Path(os.environ.get("ONNX2JAX_ZOO") or "~/.cache/onnx2jax-zoo").expanduser()
+    return root.resolve() / name / "model.onnx"
+
+
+def path(name: str) -> Path:
+    """The model's file, fetched first if it is missing. External data lies beside it."""
+    fetch([name])
+    return location(name)
+
+
+def fetch(names: Iterable[str]) -> None:
+    """Fetch what is missing. All the exports share one throwaway environment."""
+    wanted = [n for name in names for n in (*getattr(MODELS[name].source, "needs", ()), name)]
+    python = ""
+    with contextlib.ExitStack() as cleanup:
+        for name in dict.fromkeys(wanted):
+            if not location(name).exists():
+                if isinstance(MODELS[name].source, Export):
+                    python = python or export_python(cleanup)
+                print(f"fetching {name}", file=sys.stderr)
+                _install(name, python)
+
+
+def export(name: str, out: str) -> None:
+    """Run a model's recipe. This is what the export environment calls."""
+    source = MODELS[name].source
+    assert isinstance(source, Export)
+    source.write(Path(out), *map(location, source.needs))
+
+
+def _install(name: str, python: str) -> None:
+    source, target = MODELS[name].source, location(name)
+    root = target.parent.parent
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=root) as tmp:
+        out = Path(tmp, name, target.name)
+        out.parent.mkdir()
+        if isinstance(source, Export):
+            run(python, "-m", "benchmarks.zoo", "export", name, "--out", out, cwd=_PROJECT)
+        else:
+            data = source.read()
+            if not (digest := hashlib.sha256(data).hexdigest()).startswith(source.sha256):
+                raise RuntimeError(f"{source} has changed: its sha256 is now {digest}")
+            out.write_bytes(data)
+        try:
+            out.parent.rename(target.parent)
+        except OSError:
+            if not target.exists():  # otherwise a concurrent fetch got there first
+                raise
