@@ -1,0 +1,196 @@
+"""What tests need: tiny models from ONNX text, the oracles, and `check`, which compares."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import onnx2jax
+
+I64_MAX = 2**63 - 1
+I64_MIN = -(2**63)
+NAN = float("nan")
+INF = float("inf")
+
+
+@dataclass
+class Case:
+    """One model, one set of inputs and the tolerance its float outputs are held to."""
+
+    model: onnx.ModelProto
+    feeds: dict[str, np.ndarray]
+    rtol: float = 1e-5
+    atol: float = 1e-6
+    # No shape, intermediate ones included, depends on an input's value, and no strings.
+    traceable: bool = True
+    # "onnxruntime", "reference" (onnx.reference), or the outputs worked out from the spec.
+    oracle: str | list = "onnxruntime"
+
+
+def _array_maker(dtype):
+    return lambda values: np.array(values, dtype=dtype)
+
+
+f16, f32, f64 = map(_array_maker, ("float16", "float32", "float64"))
+i8, i32, i64 = map(_array_maker, ("int8", "int32", "int64"))
+u8, u32, u64 = map(_array_maker, ("uint8", "uint32", "uint64"))
+bools, strings = map(_array_maker, (bool, object))
+
+
+def rand(*shape, seed=0, dtype="float32"):
+    """Repeatable values in [-1, 1)."""
+    return np.random.RandomState(seed + sum(shape)).uniform(-1, 1, shape).astype(dtype)
+
+
+def randint(*shape, dtype, seed=0):
+    """Repeatable values over the whole range of a narrow integer type."""
+    info = np.iinfo(dtype)
+    return np.random.RandomState(seed).randint(info.min, info.max + 1, shape).astype(dtype)
+
+
+def ramp(*shape, dtype="float32"):
+    """1, 2, 3, ... laid out in the given shape."""
+    return np.arange(1, np.prod(shape, dtype=int) + 1).astype(dtype).reshape(shape)
+
+
+def make(
+    opset, body, feeds, consts=None, *, outputs="y", dims=None, functions="", ml_opset=3, **options
+):
+    """Build a Case from nodes in ONNX text syntax.
+
+    `feeds` become graph inputs, declared with their own shape unless `dims` gives another.
+    `consts` become initializers. Outputs listed without a type get it from shape inference,
+    or else are float.
+    `functions` is the text of model-local functions in the domain "local".
+    """
+    ir_version = max(4, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+    imports = f'"" : {opset}'
+    for domain, version in {"ai.onnx.ml": ml_opset, "com.microsoft": 1, "custom": 1}.items():
+        if f"{domain}." in body:
+            imports += f', "{domain}" : {version}'
+    if functions:
+        ir_version, imports = max(9, ir_version), imports + ', "local" : 1'
+    model = onnx.parser.parse_model(
+        f"<ir_version: {ir_version}, opset_import: [{imports}]>\n"
+        f"g () => ({outputs}) {{\n{body}\n}}\n{functions}"
+    )
+    graph = model.graph
+    for name, value in feeds.items():
+        elem_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+        shape = (dims or {}).get(name, value.shape)
+        graph.input.append(helper.make_tensor_value_info(name, elem_type, shape))
+    for name, value in (consts or {}).items():
+        is_proto = isinstance(value, onnx.TensorProto)
+        graph.initializer.append(value if is_proto else numpy_helper.from_array(value, name))
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    known = {v.name: v.type for v in [*inferred.output, *inferred.value_info] if v.HasField("type")}
+    for output in graph.output:
+        if not output.HasField("type"):
+            output.type.CopyFrom(known.get(output.name, helper.make_tensor_type_proto(1, None)))
+    return Case(model, dict(feeds), **options)
+
+
+def rename(case: Case, names: dict[str, str]) -> Case:
+    """Give values of the main graph names that the text syntax makes awkward."""
+    graph = case.model.graph
+    for value in [*graph.input, *graph.output, *graph.initializer]:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    case.feeds = {names.get(name, name): value for name, value in case.feeds.items()}
+    return case
+
+
+def reverse_nodes(graph: onnx.GraphProto) -> None:
+    """Put consumers before producers, as some exporters and graph editors do."""
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+    del graph.node[:]
+    graph.node.extend(reversed(nodes))
+
+
+def run_onnxruntime(case: Case) -> list:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    runner = ort.InferenceSession(
+        case.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return runner.run([output.name for output in case.model.graph.output], case.feeds)
+
+
+def run_reference(case: Case) -> list:
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(case.model).run(None, case.feeds)
+
+
+def expected(case: Case) -> list:
+    """The right outputs in graph order: arrays, lists for sequences, None for empty optionals."""
+    if isinstance(case.oracle, list):
+        return case.oracle
+    return {"onnxruntime": run_onnxruntime, "reference": run_reference}[case.oracle](case)
+
+
+def assert_matches(case: Case, got, want, where: str = "outputs") -> None:
+    """Shapes and dtypes must be equal; floats close, with NaN equal to NaN; all else exact."""
+    if want is None:
+        assert got is None, f"{where}: expected an empty optional"
+    elif isinstance(want, dict):
+        assert list(got) == list(want), f"{where}: keys {list(got)}, expected {list(want)}"
+        assert_matches(case, f32(list(got.values())), f32(list(want.values())), where)
+    elif isinstance(want, (list, tuple)):
+        assert isinstance(got, (list, tuple)), f"{where}: expected a sequence"
+        assert len(got) == len(want), f"{where}: {len(got)} items, expected {len(want)}"
+        for index, (one_got, one_want) in enumerate(zip(got, want, strict=True)):
+            assert_matches(case, one_got, one_want, f"{where}[{index}]")
+    else:
+        got, want = np.asarray(got), np.asarray(want)
+        assert got.shape == want.shape, f"{where}: shape {got.shape}, expected {want.shape}"
+        if want.dtype.kind in "OUT":
+            assert got.tolist() == want.tolist(), f"{where}: {got}, expected {want}"
+            return
+        assert got.dtype == want.dtype, f"{where}: dtype {got.dtype}, expected {want.dtype}"
+        if "float" in want.dtype.name:
+            got, want = got.astype(np.float64), want.astype(np.float64)
+            np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=where)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=where)
+
+
+def node(op_type, feeds, consts=None, *, opset=21, outputs="y", inputs=None, case=None, **attrs):
+    """A Case of one node. Its inputs are the feeds then the consts, unless `inputs` lists them.
+
+    Attributes that are None are left out. `case` holds further arguments for `make`.
+    """
+    names = inputs if inputs is not None else ", ".join([*feeds, *(consts or {})])
+    given = [helper.make_attribute(k, v) for k, v in attrs.items() if v is not None]
+    text = ", ".join(map(_attribute_text, given))
+    results = ", ".join(output.split()[-1] for output in outputs.split(", "))
+    body = f"{results} = {op_type}{f'<{text}>' if text else ''}({names})"
+    return make(opset, body, feeds, consts, outputs=outputs, **(case or {}))
+
+
+def _attribute_text(attribute):
+    carrier = helper.make_node("Op", [], [])
+    carrier.attribute.append(attribute)
+    text = onnx.printer.to_text(carrier)
+    return text[text.index("<") + 1 : text.rindex(">")]
+
+
+def load(case: Case, **options):
+    return onnx2jax.load(case.model, **options)
+
+
+def check(case: Case, *, jit: bool = False, **options) -> None:
+    """Assert that a direct call matches the oracle; with `jit`, also one inside `jax.jit`."""
+    model, want = load(case, **options), expected(case)
+    assert_matches(case, list(model(case.feeds).values()), want)
+    if jit:
+        with jax.enable_x64(True):
+            outputs = jax.jit(lambda feeds: model(feeds))(case.feeds)
+        assert_matches(case, list(outputs.values()), want, "jitted outputs")
