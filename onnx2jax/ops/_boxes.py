@@ -1,0 +1,35 @@
+"""The geometry of non-maximum suppression, for NumPy and JAX arrays alike."""
+
+from onnx2jax.lowering import Tensor, namespace
+
+
+def check_detections(boxes: Tensor, scores: Tensor) -> None:
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError("boxes must be (batch, boxes, 4), and scores (batch, classes, boxes)")
+
+
+def corners(boxes: Tensor, centered: bool) -> Tensor:
+    """Boxes of shape (..., n, 4) as (..., 4, n): the two low coordinates, then the two high."""
+    xp = namespace(boxes)
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if centered:
+        low, high = first - second / 2, first + second / 2
+    else:
+        low, high = xp.minimum(first, second), xp.maximum(first, second)
+    return xp.swapaxes(xp.concatenate([low, high], -1), -1, -2)
+
+
+def suppressed(box: Tensor, others: Tensor, iou_threshold: Tensor) -> Tensor:
+    """Which of `others`, of shape (4, n), overlap `box` by more than the threshold."""
+    xp = namespace(box, others)
+    height, width = (
+        xp.minimum(box[axis + 2], others[axis + 2]) - xp.maximum(box[axis], others[axis])
+        for axis in (0, 1)
+    )
+    shared = height * width
+    union = _area(box) + _area(others) - shared
+    return (height > 0) & (width > 0) & (shared / union > iou_threshold)
+
+
+def _area(box: Tensor) -> Tensor:
+    return (box[2] - box[0]) * (box[3] - box[1])
