@@ -105,7 +105,9 @@ class _Freezer:
             else:
                 nodes.append(node)
         inputs = tuple(self._name(value) for value in graph.inputs if not value.is_initializer())
-        return Graph(inputs, tuple(nodes), tuple(map(self._name, graph.outputs)))
+        outputs = tuple(map(self._name, graph.outputs))
+        vectors = (value for value in graph.inputs if value.shape and value.shape.rank() == 1)
+        return Graph(inputs, tuple(nodes), outputs, frozenset(map(self._name, vectors)))
 
     def _node(self, node: ir.Node) -> Node:
         domain = _domain(node.domain)

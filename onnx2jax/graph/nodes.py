@@ -59,6 +59,8 @@ class Graph:
     inputs: tuple[str, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    #: The inputs that the file declares with one axis. A loop may take its counter as either.
+    vectors: frozenset[str] = frozenset()
 
     @cached_property
     def captures(self) -> tuple[str, ...]:

@@ -4,12 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import Tensor, lowering, namespace
+from onnx2jax.lowering.static import is_symbolic
 from onnx2jax.ops._attributes import choose
 from onnx2jax.ops._broadcasting import binary
 
 
 @binary("Equal")
 def equal(a: Tensor, b: Tensor) -> Tensor:
+    if is_symbolic(a) or is_symbolic(b):
+        # For symbolic sizes `==` is False where it cannot tell. These raise, and XLA decides.
+        return (a >= b) & (a <= b)
     return a == b
 
 

@@ -158,7 +158,8 @@ class _Call:
 
     def _build(self, stage: Stage, fixed: dict[str, Any], traced: dict[str, Any]) -> Program:
         for name, value in traced.items():
-            if is_host_only(value):
+            # A sequence can stay on the host too, where a new length costs no compile.
+            if is_host_only(value) or (isinstance(value, list) and not self.target.traced):
                 need = NeedsHost("works on strings or maps, which XLA cannot hold")
                 need.nodes.append(next(node for node in stage.graph.nodes if name in node.reads))
                 raise need

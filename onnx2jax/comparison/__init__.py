@@ -1,0 +1,1 @@
+"""Running other runtimes beside onnx2jax, for the `check` and `bench` commands alone."""
