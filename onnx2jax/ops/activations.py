@@ -51,7 +51,7 @@ def prelu_1(x: jax.Array, slope: jax.Array) -> jax.Array:
     return prelu(x, slope.reshape(-1, *(1,) * (x.ndim - 2)) if per_channel else slope)
 
 
-@_activation("ThresholdedRelu", since=10)
+@_activation("ThresholdedRelu")
 def thresholded_relu(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
     return jnp.where(x > alpha, x, 0)
 
@@ -118,3 +118,29 @@ def mish(x: jax.Array) -> jax.Array:
 @_activation("Shrink", since=9)
 def shrink(x: jax.Array, *, bias: float = 0.0, lambd: float = 0.5) -> jax.Array:
     return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
+
+
+@lowering("GeGLU", since=29, elementwise=True)
+def geglu(gate: jax.Array, value: jax.Array, *, approximate: str = "none") -> jax.Array:
+    return (gelu(widened(gate), approximate=approximate) * value).astype(gate.dtype)
+
+
+@lowering("SwiGLU", since=28, elementwise=True)
+def swiglu(gate: jax.Array, value: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return (swish(widened(gate), alpha=alpha) * value).astype(gate.dtype)
+
+
+# These three left the standard in opset 10, but old files and recurrent layers still name them.
+@_activation("Affine")
+def affine(x: jax.Array, *, alpha: float = 1.0, beta: float = 0.0) -> jax.Array:
+    return alpha * x + beta
+
+
+@_activation("ScaledTanh")
+def scaled_tanh(x: jax.Array, *, alpha: float = 1.0, beta: float = 1.0) -> jax.Array:
+    return alpha * jnp.tanh(beta * x)
+
+
+@_activation("ParametricSoftplus")
+def parametric_softplus(x: jax.Array, *, alpha: float = 1.0, beta: float = 1.0) -> jax.Array:
+    return alpha * jax.nn.softplus(beta * x)

@@ -6,16 +6,40 @@ from jax import lax
 
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, normalize_axis
 from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.ops._indexing import check_bounds, element_index, tuple_index
 
 
 @lowering("Gather", folds=True, raw=("indices",))
 def gather(ctx: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, data.ndim)
+    size = data.shape[axis]
+    check_bounds(indices, size)
     if is_known([data, indices]):
         return np.take(data, indices, axis)
-    if is_known(indices) and not is_symbolic(indices) and isinstance(size := data.shape[axis], int):
-        if (outside := (indices < -size) | (indices >= size)).any():
-            raise IndexError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
-        if indices.ndim == 0:
-            return lax.index_in_dim(data, indices.item(), axis, keepdims=False)
+    if (
+        is_known(indices)
+        and indices.ndim == 0
+        and not is_symbolic(indices)
+        and isinstance(size, int)
+    ):
+        return lax.index_in_dim(data, indices.item(), axis, keepdims=False)
     return jnp.take(data, ctx.array(indices), axis)
+
+
+@lowering("GatherElements", since=11, folds=True, raw=("indices",))
+def gather_elements(ctx: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = normalize_axis(axis, data.ndim)
+    index = element_index(ctx, data, indices, axis)
+    if is_known(data):
+        return data[index]
+    # Unlike general indexing, this builds no coordinates for the other axes.
+    region = tuple(slice(None if i == axis else n) for i, n in enumerate(indices.shape))
+    return jnp.take_along_axis(data[region], index[axis], axis, mode="fill")
+
+
+@lowering("GatherND", since=11, folds=True, raw=("indices",))
+def gather_nd(ctx: Context, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if indices.shape[-1] == 0:
+        raise ValueError("the last axis of the indices is empty")
+    index = tuple_index(ctx, data, indices, batch_dims)
+    return data[index] if is_known(data) else data.at[index].get(mode="fill")

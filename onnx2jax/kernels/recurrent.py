@@ -1,0 +1,90 @@
+"""Recurrent cells, and the scan that runs one over (time, batch, features).
+
+A cell takes the input's share of its gates, which one large product computes for all steps
+beforehand. The state's share comes from a function, so that the weights may be quantised.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Transform: TypeAlias = Callable[[jax.Array], jax.Array]
+State: TypeAlias = tuple[jax.Array, ...]  # the first entry is also the output
+Cell: TypeAlias = Callable[[State, jax.Array], State]
+
+
+def run(
+    cell: Cell, inputs: jax.Array, initial: State, lengths: jax.Array | None, *, reverse: bool
+) -> tuple[jax.Array, State]:
+    """Every step's output, and the last state. Past a row's length, its outputs are zero."""
+
+    def step(state: State, scanned: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
+        gates, live = scanned
+        new = cell(state, gates)
+        if live is None:
+            return new, new[0]
+        kept = tuple(jnp.where(live, a, b) for a, b in zip(new, state, strict=True))
+        return kept, jnp.where(live, new[0], 0)
+
+    live = None if lengths is None else (jnp.arange(inputs.shape[0])[:, None] < lengths)[..., None]
+    last, outputs = lax.scan(step, initial, (inputs, live), reverse=reverse)
+    if lengths is not None:
+        last = tuple(jnp.where(lengths[:, None] > 0, part, 0) for part in last)
+    return outputs, last
+
+
+def elman(recur: Transform, activations: Sequence[Transform], clip: Transform) -> Cell:
+    [activation] = activations
+    return lambda state, gates: (activation(clip(gates + recur(state[0]))),)
+
+
+def gru(
+    recur_gates: Transform,
+    recur_candidate: Transform,
+    activations: Sequence[Transform],
+    clip: Transform,
+    *,
+    linear_before_reset: bool,
+) -> Cell:
+    """The gates are ordered update, reset, candidate. `recur_gates` serves the first two."""
+    gate, squash = activations
+
+    def cell(state: State, gates: jax.Array) -> State:
+        [h] = state
+        width = 2 * h.shape[-1]
+        update, reset = jnp.split(gate(clip(gates[:, :width] + recur_gates(h))), 2, axis=-1)
+        memory = reset * recur_candidate(h) if linear_before_reset else recur_candidate(reset * h)
+        candidate = squash(clip(gates[:, width:] + memory))
+        return ((1 - update) * candidate + update * h,)
+
+    return cell
+
+
+def lstm(
+    recur: Transform,
+    activations: Sequence[Transform],
+    clip: Transform,
+    peepholes: jax.Array | None,
+    *,
+    coupled: bool,
+) -> Cell:
+    """The gates are ordered input, output, forget, candidate; the peepholes likewise."""
+    gate, squash, emit = activations
+
+    def cell(state: State, gates: jax.Array) -> State:
+        h, c = state
+        parts = jnp.split(gates + recur(h), 4, axis=-1)
+
+        def opened(index: int, c: jax.Array) -> jax.Array:
+            if peepholes is None:
+                return gate(clip(parts[index]))
+            return gate(clip(parts[index] + peepholes.reshape(3, -1)[index] * c))
+
+        admit = opened(0, c)
+        c = (1 - admit if coupled else opened(2, c)) * c + admit * squash(clip(parts[3]))
+        return opened(1, c) * emit(c), c
+
+    return cell

@@ -1,0 +1,53 @@
+"""ONNX's index tensors as NumPy-style index tuples, which gathers and scatters share."""
+
+from collections.abc import Sequence
+
+from onnx2jax.lowering import Context, Tensor, is_known, namespace
+from onnx2jax.lowering.static import is_symbolic
+
+
+def check_bounds(indices: Tensor, size: int) -> None:
+    """Refuse an index that is out of range, if that can be seen while tracing."""
+    if not is_known(indices) or is_symbolic(indices) or not isinstance(size, int):
+        return
+    if (outside := (indices < -size) | (indices >= size)).any():
+        raise IndexError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
+
+
+def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Each entry's own position, but with its value in place of the coordinate on `axis`."""
+    if indices.ndim != data.ndim:
+        raise ValueError(f"the indices have rank {indices.ndim}, but the data has {data.ndim}")
+    for other, (count, size) in enumerate(zip(indices.shape, data.shape, strict=True)):
+        if other != axis and isinstance(excess := count - size, int) and excess > 0:
+            raise ValueError(f"the indices are longer than the data on axis {other}")
+    check_bounds(indices, data.shape[axis])
+    indices = _like(ctx, data, indices)
+    positions = _positions(indices, indices.shape)
+    return (*positions[:axis], indices, *positions[axis + 1 :])
+
+
+def tuple_index(
+    ctx: Context, data: Tensor, indices: Tensor, batch_dims: int = 0
+) -> tuple[Tensor, ...]:
+    """The last axis holds coordinates, which address the axes after the shared batch axes."""
+    *leading, depth = indices.shape
+    if batch_dims + depth > data.ndim or batch_dims > len(leading):
+        raise ValueError(
+            f"{depth} coordinates after {batch_dims} batch axes do not fit rank {data.ndim}"
+        )
+    if tuple(leading[:batch_dims]) != data.shape[:batch_dims]:
+        raise ValueError(f"the first {batch_dims} axes of the data and the indices differ")
+    if is_known(indices):
+        for column in range(depth):
+            check_bounds(indices[..., column], data.shape[batch_dims + column])
+    indices = _like(ctx, data, indices)
+    return (*_positions(indices, leading)[:batch_dims], *(indices[..., i] for i in range(depth)))
+
+
+def _like(ctx: Context, data: Tensor, indices: Tensor) -> Tensor:
+    return indices if is_known([data, indices]) else ctx.array(indices)
+
+
+def _positions(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+    return tuple(namespace(like).indices(shape, like.dtype, sparse=True))

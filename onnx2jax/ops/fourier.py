@@ -1,0 +1,91 @@
+"""Fourier transforms. The last axis holds a real part, or a real and an imaginary one."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import lowering, normalize_axis
+
+
+@lowering("DFT", since=20, static=("length", "axis"))
+def dft(
+    x: jax.Array,
+    length: NDArray | None = None,
+    axis: NDArray | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> jax.Array:
+    along = -2 if axis is None else axis.item()
+    return dft_17(x, length, axis=along, inverse=inverse, onesided=onesided)
+
+
+@lowering("DFT", since=17, static=("length",))
+def dft_17(
+    x: jax.Array,
+    length: NDArray | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> jax.Array:
+    if (axis := normalize_axis(axis, x.ndim)) == x.ndim - 1:
+        raise ValueError("the last axis holds the parts of a number, and cannot be transformed")
+    n = None if length is None else length.item()
+    if not inverse:
+        return _forward(_numbers(x), n, axis, onesided).astype(x.dtype)
+    if onesided:
+        return jnp.fft.irfft(_numbers(x), n, axis)[..., None].astype(x.dtype)
+    return _parts(jnp.fft.ifft(_numbers(x), n, axis)).astype(x.dtype)
+
+
+@lowering("STFT", since=17, static=("frame_step", "frame_length"))
+def stft(
+    signal: jax.Array,
+    frame_step: NDArray,
+    window: jax.Array | None = None,
+    frame_length: NDArray | None = None,
+    *,
+    onesided: int = 1,
+) -> jax.Array:
+    # PyTorch has exported real signals without the last axis, and onnxruntime accepts them.
+    samples = _numbers(signal[..., None] if signal.ndim == 2 else signal)
+    total, step = samples.shape[1], frame_step.item()
+    length = total if window is None else window.shape[0]
+    length = length if frame_length is None else frame_length.item()
+    if step < 1 or (isinstance(spare := total - length, int) and spare < 0):
+        raise ValueError(f"{total} samples cannot make frames of length {length} with step {step}")
+    if window is not None and window.shape != (length,):
+        raise ValueError(f"frame_length is {length}, but the window has shape {window.shape}")
+    starts = jnp.arange((total - length) // step + 1) * step
+    frames = jax.vmap(lambda at: lax.dynamic_slice_in_dim(samples, at, length, 1), out_axes=1)(
+        starts
+    )
+    frames = frames if window is None else frames * window
+    return _forward(frames, None, 2, onesided).astype(signal.dtype)
+
+
+def _forward(x: jax.Array, length: int | None, axis: int, onesided: int) -> jax.Array:
+    if onesided and jnp.iscomplexobj(x):
+        raise ValueError("a complex signal has no one-sided spectrum. Set onesided to 0")
+    if jnp.iscomplexobj(x):
+        return _parts(jnp.fft.fft(x, length, axis))
+    half = jnp.fft.rfft(x, length, axis)
+    if onesided:
+        return _parts(half)
+    # The other half is the mirror image, which is cheaper to copy and then exactly symmetric.
+    inner = lax.slice_in_dim(half, 1, ((length or x.shape[axis]) + 1) // 2, axis=axis)
+    return _parts(jnp.concatenate([half, jnp.flip(inner, axis).conj()], axis))
+
+
+def _numbers(parts: jax.Array) -> jax.Array:
+    if parts.shape[-1] not in (1, 2):
+        raise ValueError(f"the last axis must have size 1 or 2, but has {parts.shape[-1]}")
+    parts = widened(parts)
+    return parts[..., 0] if parts.shape[-1] == 1 else lax.complex(parts[..., 0], parts[..., 1])
+
+
+def _parts(numbers: jax.Array) -> jax.Array:
+    return jnp.stack([numbers.real, numbers.imag], axis=-1)

@@ -1,0 +1,113 @@
+"""Random operators. Each receives the raw data of a threefry key of its own."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+
+
+@lowering("NodeKey", domain=INTERNAL)
+def node_key(keys: jax.Array, *, index: int, seed: float | None = None) -> jax.Array:
+    """As in onnxruntime, a seed alone decides the numbers, wherever its node stands."""
+    if seed is None:
+        return jax.random.key_data(jax.random.fold_in(_typed(keys[0]), index))
+    key = jax.random.fold_in(_typed(keys[1]), np.uint32(zlib.crc32(repr(seed).encode())))
+    return jax.random.key_data(key)
+
+
+def _typed(key_data: jax.Array) -> jax.Array:
+    key: jax.Array = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return key
+
+
+def _dtype(element_type: int | None, like: Tensor = None) -> DType:
+    return dtypes.canonical(like.dtype if element_type is None else dtypes.from_onnx(element_type))
+
+
+def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:
+    """Register `draw(key, shape, dtype, **parameters)`, and its variant that copies a shape."""
+
+    def register(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        def sample(key: jax.Array, shape: Sequence[int], dtype: DType, **given: Any) -> jax.Array:
+            return draw(_typed(key), shape, dtypes.accumulator(dtype), **given).astype(dtype)
+
+        @lowering(op_type, random=True)
+        def by_shape(
+            key: jax.Array, *, shape: Sequence[int], dtype: int = 1, seed: float = 0, **given: Any
+        ) -> jax.Array:
+            return sample(key, shape, _dtype(dtype), **given)
+
+        @lowering(f"{op_type}Like", random=True, shape_only=("x",))
+        def by_example(
+            key: jax.Array, x: Tensor, *, dtype: int | None = None, seed: float = 0, **given: Any
+        ) -> jax.Array:
+            return sample(key, x.shape, _dtype(dtype, x), **given)
+
+        return draw
+
+    return register
+
+
+@_distribution("RandomNormal")
+def normal(
+    key: jax.Array, shape: Sequence[int], dtype: DType, *, mean: float = 0.0, scale: float = 1.0
+) -> jax.Array:
+    return jax.random.normal(key, shape, dtype) * scale + mean
+
+
+@_distribution("RandomUniform")
+def uniform(
+    key: jax.Array, shape: Sequence[int], dtype: DType, *, low: float = 0.0, high: float = 1.0
+) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype) * (high - low) + low
+
+
+@lowering("Bernoulli", since=15, random=True)
+def bernoulli(
+    key: jax.Array, p: jax.Array, *, dtype: int | None = None, seed: float = 0
+) -> jax.Array:
+    return jax.random.bernoulli(_typed(key), widened(p)).astype(_dtype(dtype, p))
+
+
+@lowering("Multinomial", since=7, random=True)
+def multinomial(
+    key: jax.Array, logits: jax.Array, *, dtype: int = 6, sample_size: int = 1, seed: float = 0
+) -> jax.Array:
+    shape = (sample_size, logits.shape[0])
+    return jax.random.categorical(_typed(key), widened(logits), shape=shape).T.astype(_dtype(dtype))
+
+
+@lowering("Dropout", since=12, random=True, raw=("data",))
+def dropout(
+    ctx: Context,
+    key: jax.Array | None,
+    data: Tensor,
+    ratio: jax.Array | None = None,
+    training_mode: jax.Array | None = None,
+    *,
+    seed: int = 0,
+) -> tuple[Tensor, ...]:
+    if key is None or training_mode is None:
+        return (data, jnp.ones(data.shape, bool)) if ctx.wants(1) else (data,)
+    x = ctx.array(data)
+    wide = dtypes.accumulator(x.dtype)
+    rate = jnp.where(training_mode, jnp.asarray(0.5 if ratio is None else ratio, wide), 0).squeeze()
+    kept = jax.random.uniform(_typed(key), x.shape, wide) >= rate
+    return (widened(x) * jnp.where(kept, 1 / (1 - rate), 0)).astype(x.dtype), kept
+
+
+@lowering("Dropout", raw=("data",))
+def dropout_1(
+    ctx: Context, data: Tensor, *, ratio: float = 0.5, is_test: int = 0
+) -> tuple[Tensor, ...]:
+    """Before opset 12 a model could not ask for training, and runtimes only ever infer."""
+    y, *mask = dropout(ctx, None, data)
+    return y, *(m.astype(_dtype(None, data)) if ctx.node.opset < 10 else m for m in mask)
