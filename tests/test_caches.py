@@ -1,0 +1,118 @@
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from onnx2jax.runtime.cache import CompileCache
+from tests.kit import assert_matches, expected, load, rand
+from tests.models import convnet, mlp
+
+
+@pytest.fixture
+def compiles():
+    """A list that grows by one whenever XLA compiles a model's program."""
+    seen = []
+
+    def note(event, duration, fun_name="", **details):
+        if event.endswith("backend_compile_duration") and "onnx_model" in fun_name:
+            seen.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_each_shape_compiles_once(compiles):
+    model = load(mlp())
+    for batch in (1, 2, 1, 2, 2):
+        model(rand(batch, 4))
+    model(jax.numpy.ones((2, 4)))
+    model(np.ones((2, 4)))
+    info = model.cache_info()
+    assert (info.hits, info.misses, info.currsize) == (5, 2, 2)
+    assert len(compiles) == 2
+
+
+def test_least_recently_used_shape_is_dropped():
+    model = load(mlp(), cache_size=2)
+    for batch in (1, 2, 1, 3, 1, 2):
+        model(rand(batch, 4))
+    assert model.cache_info() == (2, 4, 2, 2)
+
+
+def test_warmup_from_shapes_saves_the_first_compile(compiles):
+    model = load(mlp())
+    model.warmup(jax.ShapeDtypeStruct((3, 4), np.float32))
+    assert len(compiles) == 1
+    model(rand(3, 4))
+    assert len(compiles) == model.cache_info().misses == 1
+
+
+def test_eight_threads_compile_once_for_each_shape(compiles):
+    cases = [replace(convnet(), feeds={"x": rand(batch, 3, 6, 6)}) for batch in (1, 2, 3)]
+    wanted = list(map(expected, cases))
+    model, start = load(cases[0]), threading.Barrier(8)
+
+    def work(thread):
+        start.wait()
+        for call in range(6):
+            index = (thread + call) % len(cases)
+            assert_matches(cases[index], list(model(cases[index].feeds).values()), wanted[index])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert len(compiles) == 3
+    assert model.cache_info()[:2] == (45, 3)
+
+
+def test_interrupted_build_can_be_tried_again():
+    cache = CompileCache(4)
+
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.get("key", interrupted)
+    assert cache.get("key", lambda: "built") == "built"
+
+
+def test_new_shapes_share_the_packed_weights():
+    model = load(convnet())
+    model(rand(1, 3, 6, 6))
+    gc.collect()
+    before = set(map(id, jax.live_arrays()))
+    for batch in (2, 3):
+        model(rand(batch, 3, 6, 6))
+    gc.collect()
+    assert set(map(id, jax.live_arrays())) <= before
+
+
+def test_weights_are_arguments_of_the_program():
+    case = convnet()
+    model = load(case)
+    [call] = jax.make_jaxpr(lambda x: model(x))(case.feeds["x"]).eqns
+    shapes = [variable.aval.shape for variable in call.invars]
+    assert (3, 3, 3, 4) in shapes  # the kernel, channels-last
+    assert (4, 3, 3, 3) not in shapes[:-1]
+
+
+def test_first_call_inside_jit_caches_no_tracer():
+    case = convnet()
+    model = load(case)
+    with jax.checking_leaks():
+        jax.jit(lambda x: model(x))(case.feeds["x"])
+    assert_matches(case, list(model(case.feeds).values()), expected(case))
+
+
+def test_dropping_a_model_frees_its_weights():
+    model = load(mlp())
+    model(rand(1, 4))
+    weight = weakref.ref(model.params["w2"])
+    del model
+    gc.collect()
+    assert weight() is None

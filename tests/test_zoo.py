@@ -1,0 +1,58 @@
+"""Real models against onnxruntime. The `downloads` few run in CI; `-m zoo` runs the rest."""
+
+import jax
+import pytest
+
+import onnx2jax
+from benchmarks import zoo
+
+DOWNLOADED = ("minilm", "yolo", "ppocr_rec", "silero_vad_v5")
+# The rest have strings, or shapes that depend on their inputs' values.
+TRACEABLE = (
+    *("resnet50", "resnet50_dynamo", "vit", "yolo", "ppocr_det", "ppocr_rec", "minilm"),
+    *("whisper_encoder", "basic_pitch", "magika", "minilm_fp16", "distilgpt2_kv"),
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS")
+
+
+def marked(names):
+    return [
+        pytest.param(name, marks=pytest.mark.downloads if name in DOWNLOADED else pytest.mark.zoo)
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", marked(zoo.MODELS))
+def test_direct_call_matches_onnxruntime(name):
+    model = onnx2jax.load(zoo.path(name))
+    for variant in zoo.VARIANTS:
+        outputs = model(zoo.inputs(name, variant))
+        zoo.assert_close(name, outputs.values(), zoo.reference(name, variant))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_call_inside_jit_matches_onnxruntime(name):
+    model = onnx2jax.load(zoo.path(name))
+    jitted = jax.jit(lambda feeds: model(feeds))
+    for variant in zoo.VARIANTS:
+        outputs = jitted(zoo.inputs(name, variant))
+        zoo.assert_close(name, outputs.values(), zoo.reference(name, variant))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("conv", ["lax", "im2col"])
+def test_forced_convolution_matches_onnxruntime(conv):
+    model = onnx2jax.load(zoo.path("yolo"), conv=conv)
+    for variant in zoo.VARIANTS:
+        feeds, want = zoo.inputs("yolo", variant), zoo.reference("yolo", variant)
+        zoo.assert_close("yolo", model(feeds).values(), want)
+        zoo.assert_close("yolo", jax.jit(lambda feeds: model(feeds))(feeds).values(), want)
+
+
+@pytest.mark.downloads
+def test_model_loads_from_the_hub():
+    model = onnx2jax.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+    outputs = jax.jit(lambda feeds: model(feeds))(zoo.inputs("minilm"))
+    zoo.assert_close("minilm", outputs.values(), zoo.reference("minilm"))
