@@ -35,6 +35,18 @@ def is_integer(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(np.dtype(dtype), jnp.integer)
 
 
+def is_float6(dtype: DTypeLike) -> bool:
+    """Whether this is one of the 6-bit floats, for which XLA has no working kernels."""
+    return np.dtype(dtype).name.startswith("float6_")
+
+
+def bits(dtype: DTypeLike) -> int:
+    """The width of one element. NumPy gives even the narrowest a whole byte."""
+    if is_float(dtype):
+        return int(jnp.finfo(dtype).bits)
+    return int(jnp.iinfo(dtype).bits) if is_integer(dtype) else 8 * np.dtype(dtype).itemsize
+
+
 def is_string(value: object) -> bool:
     """Whether this is an array of strings. Object arrays also carry symbolic dimensions."""
     if not isinstance(value, np.ndarray) or value.dtype != STRING:

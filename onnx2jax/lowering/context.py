@@ -57,7 +57,7 @@ class Context:
         if isinstance(value, ChannelsLast):
             return value.restored()
         if is_host_only(value):
-            raise NeedsHost("works on strings or maps, which XLA cannot hold")
+            raise NeedsHost("works on strings, maps or 6-bit floats, which XLA cannot hold")
         if isinstance(value, list):
             return [self.array(item) for item in value]
         return to_jax(np.asarray(value))

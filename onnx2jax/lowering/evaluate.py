@@ -130,7 +130,7 @@ def _describe(value: Any) -> str:
         return "none"
     if isinstance(value, list | dict):
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
-    dtype = "string" if static.is_host_only(value) else value.dtype
+    dtype = "string" if value.dtype == object else value.dtype
     text = f"{dtype}{list(value.shape)}"
     return (
         f"{text} = {value.tolist()}" if isinstance(value, np.ndarray) and value.size <= 8 else text

@@ -15,6 +15,7 @@ ConvChoice = Literal["auto", "lax", "im2col"]
 @dataclass(frozen=True)
 class Options:
     conv: ConvChoice = "auto"
+    compact_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.conv not in (choices := get_args(ConvChoice)):

@@ -22,7 +22,7 @@ FOLD_LIMIT = 1024
 def is_known(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(is_known, value))
-    return value is None or isinstance(value, np.ndarray | dict)
+    return value is None or isinstance(value, np.ndarray | np.generic | dict)
 
 
 def is_small(value: Any) -> bool:
@@ -36,9 +36,11 @@ def is_symbolic(value: Any) -> bool:
 
 
 def is_host_only(value: Any) -> bool:
-    """Whether XLA has no way to hold the value: strings, maps, and sequences of them."""
+    """Whether XLA has no way to hold the value: strings, maps, 6-bit floats, or sequences."""
     if isinstance(value, list):
         return any(map(is_host_only, value))
+    if isinstance(value, np.ndarray) and dtypes.is_float6(value.dtype):
+        return True
     return isinstance(value, dict) or dtypes.is_string(value)
 
 

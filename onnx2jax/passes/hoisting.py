@@ -1,6 +1,6 @@
 """Taking nodes that read only constants out of the graph. Adds their results to the constants."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -17,14 +17,14 @@ from onnx2jax.lowering.static import is_known, is_small
 from onnx2jax.lowering.weights import derive
 
 
-def hoist_constants(graph: Graph, constants: dict[str, Any]) -> Graph:
+def hoist_constants(graph: Graph, constants: dict[str, Any], options: Options) -> Graph:
     """Small results are computed now. Functions of weights become weights, and stay trainable."""
 
     def remaining(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
             node = node.with_subgraphs(hoisted)
             results = _results(node, constants)
-            if results is None:
+            if results is None or (options.compact_weights and _inflates(node, constants, results)):
                 yield node
             else:
                 constants.update(results)
@@ -34,6 +34,16 @@ def hoist_constants(graph: Graph, constants: dict[str, Any]) -> Graph:
 
     with jax.core.eval_context(), jax.enable_x64(True):
         return hoisted(graph)
+
+
+def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) -> bool:
+    """Whether the node makes a wider weight out of one that has at most 8 bits an element."""
+
+    def widths(values: Iterable[Any]) -> list[int]:
+        return [value.dtype.itemsize for value in values if isinstance(value, Weight)]
+
+    read = widths(constants[name] for name in node.reads)
+    return 1 in read and max(widths(results.values()), default=1) > 1
 
 
 def _results(node: Node, constants: dict[str, Any]) -> dict[str, Any] | None:

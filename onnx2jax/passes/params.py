@@ -8,7 +8,7 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.registry import lookup
-from onnx2jax.lowering.static import is_small
+from onnx2jax.lowering.static import is_host_only, is_small
 
 # A one-element input of these is a weight. Elsewhere it is an exponent, an epsilon or a bound.
 _LAYERS = {
@@ -35,7 +35,7 @@ def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str,
         )
         if trainable:
             constants[name] = shared.setdefault(id(array), Weight.stored(array, name))
-        elif is_small(array) or dtypes.is_string(array):
+        elif is_small(array) or is_host_only(array):
             constants[name] = array
         else:
             constants[name] = Weight.stored(array)
@@ -49,6 +49,11 @@ def _untrained(graph: Graph) -> set[str]:
         names.update(entry.inputs_in(entry.untrained, node))
         if node.op_type in ("Identity", "Cast") and node.outputs[0] in names:
             names.update(node.inputs)  # exporters share equal statistics through an Identity
+    # Dynamic quantisation multiplies the scale that it finds by that of a weight.
+    found = {x for n in graph.walk() if n.op_type == "DynamicQuantizeLinear" for x in n.outputs[1:]}
+    for node in graph.walk():
+        if node.op_type == "Mul" and not found.isdisjoint(node.inputs):
+            names.update(node.inputs)
     return names
 
 

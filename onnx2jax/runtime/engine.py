@@ -121,7 +121,7 @@ class Engine:
         if overridden not in self._executors:
             with self._lock:
                 graph, constants = self._overriding(overridden)
-                graph = passes.optimize(graph, constants)
+                graph = passes.optimize(graph, constants, self.options)
                 executor = Executor(graph, constants, self.options, self.cache, {})
                 self._executors.setdefault(overridden, executor)
         return self._executors[overridden]

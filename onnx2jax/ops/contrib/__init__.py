@@ -1,0 +1,1 @@
+"""Operators in onnxruntime's domain, com.microsoft."""

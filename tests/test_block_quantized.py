@@ -1,0 +1,85 @@
+import ml_dtypes as ml
+import numpy as np
+import pytest
+
+from tests.kit import check, i32, i64, node, rand, randint
+
+
+def n_bits(*, bits=4, rows=70, columns=5, zeros=None, extras=(), dtype="float32"):
+    blocks = -(-rows // 16)
+    consts = {
+        "b": randint(columns, blocks, 2 * bits, dtype="uint8"),
+        "scales": rand(columns, blocks, dtype=dtype) / 2**bits,
+    }
+    if zeros == "packed":
+        consts["zeros"] = randint(columns, -(-blocks * bits // 8), dtype="uint8", seed=1)
+    elif zeros == "float":
+        consts["zeros"] = rand(columns, blocks, seed=1, dtype=dtype) + 7
+    if "g_idx" in extras:
+        consts["g_idx"] = i32(np.arange(rows) % blocks)
+    if "bias" in extras:
+        consts["bias"] = rand(columns, dtype=dtype)
+    names = [name if name in consts else '""' for name in ("zeros", "g_idx", "bias")]
+    return node(
+        "com.microsoft.MatMulNBits",
+        {"a": rand(2, 3, rows, dtype=dtype)},
+        consts,
+        inputs=", ".join(["a, b, scales", *names]),
+        outputs=f"{'float' if dtype == 'float32' else dtype}[2,3,{columns}] y",
+        case={"atol": 1e-5 if dtype == "float32" else 1e-2},
+        K=rows,
+        N=columns,
+        bits=bits,
+        block_size=16,
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"zeros": "packed", "extras": ["bias"]},
+        {"zeros": "float"},
+        {"zeros": "packed", "extras": ["g_idx"], "rows": 64},
+        {"bits": 8, "zeros": "packed"},
+        {"bits": 2, "zeros": "packed"},
+        {"bits": 2},
+        {"dtype": "float16"},
+        {"columns": 400, "zeros": "packed"},
+    ],
+    ids=str,
+)
+def test_mat_mul_n_bits(options):
+    check(n_bits(**options))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("with_zeros", [False, True])
+def test_gather_from_packed_bytes(bits, with_zeros):
+    consts = {"data": randint(6, 6 * bits, dtype="uint8"), "scales": rand(6, 3)}
+    if with_zeros:
+        consts["zeros"] = randint(6, -(-3 * bits // 8), dtype="uint8", seed=1)
+    check(gather(consts, i64([[5, -6], [2, 2]]), bits=bits))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gather_axis", "quantize_axis", "blocks"),
+    [(ml.int4, 0, -1, (20, 3)), (ml.uint4, 1, 1, (20, 3)), (ml.int4, 1, 0, (2, 40))],
+)
+def test_gather_from_nibbles(dtype, gather_axis, quantize_axis, blocks):
+    consts = {"data": randint(20, 40, dtype="int8").astype(dtype), "scales": rand(*blocks)}
+    consts["zeros"] = randint(*blocks, dtype="int8", seed=1).astype(dtype)
+    indices = i32([17, 0, -1, 99])
+    check(gather(consts, indices, gather_axis=gather_axis, quantize_axis=quantize_axis))
+
+
+def test_gather_from_float8_with_one_scale():
+    consts = {"data": rand(4, 6).astype(ml.float8_e4m3fn), "scales": rand(1, 1)}
+    check(gather(consts, i64(2), block_size=0))
+
+
+def gather(consts, indices, block_size=16, **attributes):
+    inputs = ", ".join(["data", "indices", *list(consts)[1:]])
+    operator = "com.microsoft.GatherBlockQuantized"
+    feeds = {"indices": indices}
+    return node(operator, feeds, consts, inputs=inputs, block_size=block_size, **attributes)
