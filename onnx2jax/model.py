@@ -20,20 +20,28 @@ from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.weight_cache import WeightCache
 
 
-def load(source: Source, *, conv: ConvChoice = "auto", cache_size: int = 128) -> "Model":
+def load(
+    source: Source,
+    *,
+    conv: ConvChoice = "auto",
+    compact_weights: bool = False,
+    cache_size: int = 128,
+) -> "Model":
     """Load an ONNX model as a JAX function. Nothing is compiled until it is called.
 
     Args:
         source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
         conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
             "im2col" force one method.
+        compact_weights: Keep 4-bit and 8-bit weights that small on the device, and dequantise
+            them in each call. By default they are dequantised once, which is faster.
         cache_size: How many compiled programs to keep. The least recently used is dropped.
 
     Raises:
         LoadError: The source cannot be read or is not a valid model.
         UnsupportedOpError: Some nodes cannot be run. The error lists them all.
     """
-    options = Options(conv)
+    options = Options(conv, compact_weights=compact_weights)
     if not isinstance(cache_size, int) or cache_size < 1:
         raise InputError(f"cache_size must be a positive integer, but it is {cache_size!r}.")
     return Model(Engine(read_model(source), options, cache_size))

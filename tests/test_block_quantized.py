@@ -1,8 +1,11 @@
+import gc
+
+import jax
 import ml_dtypes as ml
 import numpy as np
 import pytest
 
-from tests.kit import check, i32, i64, node, rand, randint
+from tests.kit import check, i32, i64, load, make, node, rand, randint
 
 
 def n_bits(*, bits=4, rows=70, columns=5, zeros=None, extras=(), dtype="float32"):
@@ -40,7 +43,7 @@ def n_bits(*, bits=4, rows=70, columns=5, zeros=None, extras=(), dtype="float32"
         {},
         {"zeros": "packed", "extras": ["bias"]},
         {"zeros": "float"},
-        {"zeros": "packed", "extras": ["g_idx"], "rows": 64},
+        {"extras": ["g_idx"], "rows": 64},
         {"bits": 8, "zeros": "packed"},
         {"bits": 2, "zeros": "packed"},
         {"bits": 2},
@@ -51,6 +54,28 @@ def n_bits(*, bits=4, rows=70, columns=5, zeros=None, extras=(), dtype="float32"
 )
 def test_mat_mul_n_bits(options):
     check(n_bits(**options))
+
+
+def dequantized_mat_mul():
+    body = "w = DequantizeLinear(codes, scale)\n y = MatMul(a, w)"
+    consts = {"codes": randint(256, 256, dtype="int8"), "scale": rand(256) / 100}
+    return make(21, body, {"a": rand(2, 256)}, consts, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "build", [dequantized_mat_mul, lambda: n_bits(rows=256, columns=256, zeros="packed")]
+)
+def test_compact_weights_stay_small(build):
+    def bytes_held(**options):
+        gc.collect()
+        before = sum(array.nbytes for array in jax.live_arrays())
+        model = load(case, **options)
+        model(case.feeds)
+        return sum(array.nbytes for array in jax.live_arrays()) - before
+
+    case = build()
+    assert bytes_held(compact_weights=True) < 256 * 256 * 1.1 < bytes_held() / 3
+    check(case, compact_weights=True)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
