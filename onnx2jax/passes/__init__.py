@@ -5,6 +5,7 @@ from typing import Any
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering.options import Options
 from onnx2jax.passes.batch_norm import fold_batch_norms
+from onnx2jax.passes.cache_capacity import separate_cache_capacities
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
 
@@ -14,4 +15,5 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = fuse_quantize_pairs(graph)
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)
+    graph = separate_cache_capacities(graph)
     return hoist_constants(graph.pruned(), constants, options)

@@ -1,0 +1,29 @@
+"""Key and value buffers of shape (batch, heads, capacity, features) that are partly filled."""
+
+import jax
+import jax.numpy as jnp
+
+
+def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity: int) -> jax.Array:
+    """The first `start` rows of `past`, then `new`, then zeros. Each sequence has its own start.
+
+    Unused rows may hold anything, and a NaN there would survive a weight of zero.
+    """
+    count = new.shape[2]
+    offsets = jnp.arange(capacity, dtype=jnp.int32)[:, None] - start.reshape(-1, 1, 1, 1)
+    if count == 0:
+        rows = jnp.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)
+    else:
+        rows = new if count == 1 else jnp.take_along_axis(new, offsets, 2, mode="clip")
+        rows = jnp.where((offsets >= 0) & (offsets < count), rows, 0)
+    if past is None or past.shape[2] == 0:
+        return rows
+    past = jnp.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
+    return jnp.where(offsets < 0, past, rows)
+
+
+def to_capacity(x: jax.Array, capacity: int) -> jax.Array:
+    """A mask or a bias with one column for each row of a buffer."""
+    return jax.lax.pad(
+        x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - 1) + [(0, capacity - x.shape[-1], 0)]
+    )

@@ -1,0 +1,158 @@
+"""Attention, which includes its input projection, and MultiHeadAttention, which does not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax import dtypes
+from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.matmul import matmul
+from onnx2jax.lowering import lowering
+from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
+
+
+@lowering("Attention", domain="com.microsoft")
+def attention(
+    x: jax.Array,
+    weights: jax.Array,
+    bias: jax.Array | None = None,
+    mask_index: jax.Array | None = None,
+    past: jax.Array | None = None,
+    attention_bias: jax.Array | None = None,
+    past_sequence_length: jax.Array | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[jax.Array | None, ...]:
+    if do_rotary:
+        raise ValueError(
+            "do_rotary is not supported, as its angles are unspecified. Export the model with "
+            "RotaryEmbedding and MultiHeadAttention, or with GroupQueryAttention"
+        )
+    if past_present_share_buffer and (past is None or past_sequence_length is None):
+        raise ValueError("past_present_share_buffer needs past and past_sequence_length")
+    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
+    q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
+    output, keys, values, _ = multi_head_attention(
+        q,
+        k,
+        v,
+        key_padding_mask=mask_index,
+        attention_bias=attention_bias,
+        past_key=None if past is None else past[0],
+        past_value=None if past is None else past[1],
+        past_sequence_length=past_sequence_length if past_present_share_buffer else None,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return (output, jnp.stack([keys, values])) if keys.shape == values.shape else (output,)
+
+
+@lowering("MultiHeadAttention", domain="com.microsoft")
+def multi_head_attention(
+    query: jax.Array,
+    key: jax.Array | None = None,
+    value: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    key_padding_mask: jax.Array | None = None,
+    attention_bias: jax.Array | None = None,
+    past_key: jax.Array | None = None,
+    past_value: jax.Array | None = None,
+    past_sequence_length: jax.Array | None = None,
+    cache_indirection: jax.Array | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    if cache_indirection is not None:
+        raise ValueError(
+            "cache_indirection is not supported. Export the decoder without beam search"
+        )
+    q, k, v = _heads(query, key, value, bias, num_heads)
+    start: Any = 0  # the position of the first new key
+    count = k.shape[2]
+    if past_key is None or past_value is None:
+        if past_key is not None or past_value is not None:
+            raise ValueError("past_key and past_value must be given together")
+    elif past_sequence_length is None:
+        start = past_key.shape[2]
+        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    else:
+        start, capacity = past_sequence_length.reshape(()), past_key.shape[2]
+        k, v = appended(past_key, k, start, capacity), appended(past_value, v, start, capacity)
+
+    keys = jnp.arange(k.shape[2], dtype=jnp.int32)
+    allowed = keys < start + count if isinstance(start, jax.Array) else None
+    if unidirectional and q.shape[2] != 1:
+        allowed = keys <= start + jnp.arange(q.shape[2], dtype=jnp.int32)[:, None]
+    wide = dtypes.accumulator(q.dtype)
+    added = None if attention_bias is None else attention_bias.astype(wide)
+    if isinstance(start, jax.Array):  # masks and biases stop at the buffer's last row in use
+        added = None if added is None else to_capacity(added, keys.size)
+        if key_padding_mask is not None and key_padding_mask.ndim > 1:
+            key_padding_mask = to_capacity(key_padding_mask, keys.size)
+    if key_padding_mask is not None:
+        # A finite penalty, so a row with no valid key attends to all of them.
+        valid = _valid_keys(key_padding_mask, q.shape[0], keys)
+        penalty = jnp.where(valid, wide.type(0), wide.type(mask_filter_value))
+        added = penalty if added is None else added + penalty
+    result = kernel.attention(
+        q, k, v, scale=scale or q.shape[-1] ** -0.5, bias=added, allowed=allowed
+    )
+    scores = jnp.maximum(result.biased, jnp.finfo(q.dtype).min)
+    return kernel.merge_heads(result.output), k, v, scores
+
+
+def _heads(
+    query: jax.Array,
+    key: jax.Array | None,
+    value: jax.Array | None,
+    bias: jax.Array | None,
+    heads: int,
+) -> list[jax.Array]:
+    """Query, key and value from any of their packings, as (batch, heads, positions, features)."""
+
+    def unpacked(x: jax.Array) -> list[jax.Array]:
+        return [part.reshape(*x.shape[:2], heads * x.shape[4]) for part in jnp.unstack(x, axis=3)]
+
+    if query.ndim == 5:
+        query, key, value = unpacked(query)
+    elif key is not None and key.ndim == 5:
+        key, value = unpacked(key)
+    if key is None or value is None:
+        raise ValueError("it needs key and value, unless they are packed in an input of rank 5")
+    parts = [query, key, value]
+    if bias is not None:
+        # Keys and values of rank 4 come from a cache, and have had their bias added.
+        biases = jnp.split(bias, [query.shape[2], 2 * query.shape[2]])
+        parts = [x if x.ndim == 4 else x + b for x, b in zip(parts, biases, strict=True)]
+    return [x if x.ndim == 4 else kernel.split_heads(x, heads) for x in parts]
+
+
+def _valid_keys(mask: jax.Array, batch: int, keys: jax.Array) -> jax.Array:
+    """Any form of mask as booleans that broadcast to (batch, heads, queries, keys)."""
+    if mask.ndim == 2 and mask.shape[1] == 1 and keys.size != 1:
+        return jnp.array(True)  # the same penalty on every key changes nothing
+    if mask.ndim in (2, 3):
+        return jnp.expand_dims(mask > 0, (1, 2) if mask.ndim == 2 else 1)
+    if mask.shape not in [(batch,), (2 * batch,), (3 * batch + 2,)]:
+        raise ValueError(
+            f"a mask of shape {mask.shape} is not supported. Give lengths, ends then starts, or "
+            "a mask of shape (batch, keys) or (batch, queries, keys)"
+        )
+    bounds = mask.reshape(-1, 1, 1, 1)
+    valid = keys < bounds[:batch]
+    return valid & (keys >= bounds[batch:]) if mask.size == 2 * batch else valid

@@ -1,0 +1,118 @@
+"""Convolutions and matrix products that onnxruntime's optimiser has merged with a neighbour."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels.matmul import matmul
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops import activations
+from onnx2jax.ops._attributes import choose
+from onnx2jax.ops.conv import convolution
+from onnx2jax.ops.linalg import gemm
+
+# Each takes its parameters by position.
+_ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
+    "": lambda x, *_: x,
+    "Clip": lambda x, low, high, *_: jnp.clip(x, low, high),
+    "Elu": lambda x, alpha, *_: activations.elu(x, alpha=alpha),
+    "HardSigmoid": lambda x, alpha, beta, *_: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
+    "HardSwish": lambda x, *_: activations.hard_swish(x),
+    "LeakyRelu": lambda x, alpha, *_: activations.leaky_relu(x, alpha=alpha),
+    "ParametricSoftplus": lambda x, alpha, beta, *_: alpha * activations.softplus(beta * x),
+    "Relu": lambda x, *_: activations.relu(x),
+    "ScaledTanh": lambda x, alpha, beta, *_: alpha * jnp.tanh(beta * x),
+    "Selu": lambda x, alpha, _, gamma, *rest: activations.selu(x, alpha=alpha, gamma=gamma),
+    "Sigmoid": lambda x, *_: activations.sigmoid(x),
+    "Softplus": lambda x, *_: activations.softplus(x),
+    "Softsign": lambda x, *_: activations.softsign(x),
+    "Tanh": lambda x, *_: jnp.tanh(x),
+    "ThresholdedRelu": lambda x, alpha, *_: activations.thresholded_relu(x, alpha=alpha),
+}
+
+
+def _activated(x: jax.Array, name: str, parameters: Sequence[float | None]) -> jax.Array:
+    function = choose("activation", name, _ACTIVATIONS)
+    try:
+        return function(x, *parameters)
+    except TypeError as error:
+        raise ValueError(f"the activation {name} lacks a parameter in {parameters}") from error
+
+
+@lowering("FusedConv", domain="com.microsoft", raw=("x", "w", "z"))
+def fused_conv(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    b: jax.Array | None = None,
+    z: Tensor = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    y = convolution(
+        ctx,
+        x,
+        w,
+        b,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    ).stored
+    if z is not None:
+        y = y + ctx.channels_last(z)
+    return ChannelsLast(_activated(y, activation, activation_params))
+
+
+@lowering("FusedGemm", domain="com.microsoft", raw=("b",))
+def fused_gemm(
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    c: jax.Array | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> jax.Array:
+    y = gemm(ctx, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activated(y, activation, (activation_alpha, activation_beta, activation_gamma))
+
+
+@lowering("FusedMatMul", domain="com.microsoft", raw=("b",))
+def fused_mat_mul(
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> jax.Array:
+    if transB or transBatchB:
+        b = ctx.packed(_arranged, b, transposed=transB, rows_first=transBatchB)
+    y = matmul(_arranged(a, transposed=transA, rows_first=transBatchA), ctx.array(b))
+    return y if alpha == 1 else y * alpha
+
+
+def _arranged(x: jax.Array, *, transposed: int, rows_first: int) -> jax.Array:
+    if rows_first:
+        x = jnp.moveaxis(x, 0, -2)
+    return x.mT if transposed and x.ndim > 1 else x

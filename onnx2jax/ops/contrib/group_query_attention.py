@@ -1,0 +1,148 @@
+"""GroupQueryAttention. Each sequence fills its cache from row 0, and `seqlens_k` says how far."""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.normalization import rms_normalize, widened
+from onnx2jax.lowering import INTERNAL, Tensor, dims, lowering
+from onnx2jax.ops._attributes import choose
+from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
+from onnx2jax.ops.contrib.rotary import rotated
+
+
+@lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))
+@lowering(
+    "GroupQueryAttention",
+    domain="com.microsoft",
+    static=("total_sequence_length",),
+    untrained=("cos_cache", "sin_cache"),
+)
+def group_query_attention(
+    query: jax.Array,
+    key: jax.Array | None = None,
+    value: jax.Array | None = None,
+    past_key: jax.Array | None = None,
+    past_value: jax.Array | None = None,
+    seqlens_k: jax.Array | None = None,
+    total_sequence_length: Tensor = None,
+    cos_cache: jax.Array | None = None,
+    sin_cache: jax.Array | None = None,
+    position_ids: jax.Array | None = None,
+    attention_bias: jax.Array | None = None,
+    head_sink: jax.Array | None = None,
+    k_scale: jax.Array | None = None,
+    v_scale: jax.Array | None = None,
+    q_norm_weight: jax.Array | None = None,
+    k_norm_weight: jax.Array | None = None,
+    query_seqlens: jax.Array | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[jax.Array, ...]:
+    if sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
+        raise ValueError(
+            "a quantised or evicting cache is not supported. Export the model without "
+            "k_quant_type, v_quant_type and sliding_window_cache"
+        )
+    if seqlens_k is None or total_sequence_length is None:
+        raise ValueError("it needs seqlens_k and total_sequence_length")
+    if total_sequence_length.ndim != 2:  # otherwise it has been through CacheCapacity already
+        total_sequence_length = cache_capacity(total_sequence_length, past_key)
+    capacity = total_sequence_length.shape[0]
+
+    q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
+    q = _normalized(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    length = q.shape[2]
+    ends = seqlens_k.reshape(-1, 1) + 1
+    # A first prompt is padded on the right, so it may have fewer tokens than rows.
+    counts = jnp.minimum(ends, length) if query_seqlens is None else query_seqlens.reshape(-1, 1)
+    starts = ends - counts
+    positions = starts + jnp.arange(length, dtype=jnp.int32)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise ValueError("do_rotary needs cos_cache and sin_cache")
+        places = positions if position_ids is None else position_ids
+        if position_ids is not None and query_seqlens is None:
+            # For a first prompt, the schema counts up from the very first id.
+            places = jnp.where(starts.any(), position_ids, position_ids[0, 0] + positions)
+        places = jnp.where(positions < ends, places, 0)  # padding may reach beyond the tables
+        q = rotated(q, places, cos_cache, sin_cache, rotary_interleaved)
+        k = k if k.shape[2] == 0 else rotated(k, places, cos_cache, sin_cache, rotary_interleaved)
+    if k.shape[2] == 0:  # the layer reads another layer's cache, which has the new rows already
+        starts = ends
+    k, v = appended(past_key, k, starts, capacity), appended(past_value, v, starts, capacity)
+
+    keys = jnp.arange(capacity, dtype=jnp.int32)
+    behind = positions[:, None, :, None] - keys
+    conditions = [keys < ends[:, None, :, None]]
+    if causal:
+        conditions.append(behind >= 0)
+    if local_window_size >= 0:
+        conditions.append(behind < local_window_size)
+    result = kernel.attention(
+        widened(q),
+        k,
+        v,
+        scale=scale or q.shape[-1] ** -0.5,
+        bias=None if attention_bias is None else to_capacity(attention_bias, capacity),
+        allowed=reduce(jnp.logical_and, conditions),
+        softcap=softcap,
+    )
+    output, probabilities = result.output, result.probabilities
+    if head_sink is not None or smooth_softmax == 1:
+        share = _share_beside_sink(result.biased, head_sink)
+        output, probabilities = output * share, probabilities * share
+    scores = jnp.where(result.biased == -jnp.inf, 0, result.biased)
+    step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [probabilities]})
+    return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(output), k, v, *step))
+
+
+@lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)
+def cache_capacity(total: Tensor, past: Tensor = None) -> Tensor:
+    """An empty tensor with as many rows as the present keys have.
+
+    Programs are cached by shape, so totals that fit in the same past buffer share one program.
+    """
+    rows = jax.core.max_dim(dims(total)[0], 0 if past is None else past.shape[2])
+    return np.empty((rows, 0), np.int32) if isinstance(rows, int) else jnp.empty((rows, 0))
+
+
+def _heads(
+    query: jax.Array, key: jax.Array | None, value: jax.Array | None, heads: int, shared: int
+) -> list[jax.Array]:
+    if key is None and value is None:
+        packed = kernel.split_heads(query, heads + 2 * shared)
+        return jnp.split(packed, [heads, heads + shared], 1)
+    if key is None or value is None:
+        raise ValueError("key and value must be given together")
+    return [kernel.split_heads(*pair) for pair in [(query, heads), (key, shared), (value, shared)]]
+
+
+def _normalized(x: jax.Array, weight: jax.Array | None, epsilon: float) -> jax.Array:
+    return x if weight is None else (rms_normalize(x, (-1,), epsilon) * weight).astype(x.dtype)
+
+
+def _share_beside_sink(scores: jax.Array, sink: jax.Array | None) -> jax.Array:
+    """The probability left for the keys when each head has one more score, with no value."""
+    total = jax.nn.logsumexp(scores, -1, keepdims=True)
+    return jax.nn.sigmoid(total if sink is None else total - sink.reshape(-1, 1, 1))

@@ -1,0 +1,111 @@
+"""Normalisation layers, most of them merged with the sum that comes before."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.kernels.normalization import standardize, widened
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.ops._attributes import require
+from onnx2jax.ops.normalization import layer_normalization
+
+
+@lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain
+def simplified_layer_normalization(
+    x: jax.Array, scale: jax.Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[jax.Array, jax.Array]:
+    axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
+    inverse = lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
+    stash = dtypes.canonical(dtypes.from_onnx(stash_type))
+    return (x * inverse * scale).astype(scale.dtype), inverse.astype(stash)
+
+
+@lowering("SkipLayerNormalization", domain="com.microsoft")
+def skip_layer_normalization(
+    x: jax.Array,
+    skip: jax.Array,
+    gamma: jax.Array,
+    beta: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[jax.Array, ...]:
+    total = _sum(x, skip, bias)
+    y, mean, inverse = layer_normalization(total, gamma, beta, epsilon=epsilon)
+    return y.astype(x.dtype), mean, inverse, total.astype(x.dtype)
+
+
+@lowering("SkipSimplifiedLayerNormalization", domain="com.microsoft")
+def skip_simplified_layer_normalization(
+    x: jax.Array,
+    skip: jax.Array,
+    gamma: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[jax.Array, ...]:
+    total = _sum(x, skip, bias)
+    y, inverse = simplified_layer_normalization(total, gamma, epsilon=epsilon)
+    return y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)
+
+
+@lowering("EmbedLayerNormalization", domain="com.microsoft")
+def embed_layer_normalization(
+    input_ids: jax.Array,
+    segment_ids: jax.Array | None = None,
+    word_embedding: jax.Array | None = None,
+    position_embedding: jax.Array | None = None,
+    segment_embedding: jax.Array | None = None,
+    gamma: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    position_ids: jax.Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    if word_embedding is None or position_embedding is None or gamma is None:
+        raise ValueError("it needs word_embedding, position_embedding and gamma")
+    if (segment_ids is None) != (segment_embedding is None):
+        raise ValueError("segment_ids and segment_embedding must be given together")
+    batch, length = input_ids.shape
+    words = jnp.take(word_embedding, input_ids, 0)
+    if position_ids is None:
+        places = lax.slice_in_dim(position_embedding, 0, length)
+    else:
+        places = jnp.take(position_embedding, position_ids, 0)
+    total = _sum(words, places)
+    if segment_ids is not None and segment_embedding is not None:
+        total += jnp.take(segment_embedding, segment_ids, 0)
+    y, *_ = layer_normalization(total, gamma, beta, epsilon=epsilon)
+    lengths = jnp.zeros(batch, jnp.int32) if mask is None else (mask == 1).sum(1, jnp.int32)
+    return y.astype(words.dtype), lengths, total.astype(words.dtype)
+
+
+def _sum(x: jax.Array, *others: jax.Array | None) -> jax.Array:
+    return sum((other for other in others if other is not None), widened(x))
+
+
+@lowering("GroupNorm", domain="com.microsoft", raw=("x",))
+def group_norm(
+    ctx: Context,
+    x: Tensor,
+    gamma: jax.Array,
+    beta: jax.Array,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    require("activation", activation, (0, 1))
+    image = ctx.array(x) if channels_last else ctx.channels_last(x)
+    *others, channels = image.shape
+    if channels % groups:
+        raise ValueError(f"{channels} channels do not divide into {groups} groups")
+    grouped = image.reshape(*others, groups, channels // groups)
+    y = standardize(grouped, (*range(1, len(others)), -1), epsilon).reshape(image.shape)
+    y = y * gamma + beta
+    y = (jax.nn.silu(y) if activation else y).astype(image.dtype)
+    return y if channels_last else ChannelsLast(y)
