@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.sampling import cubic_far, cubic_near
 from onnx2jax.ops._attributes import choose
 
 _ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
@@ -80,6 +81,4 @@ def weighted(
 
 
 def _cubic(x: NDArray, a: float) -> NDArray:
-    near = ((a + 2) * x - (a + 3)) * x * x + 1
-    far = a * (((x - 5) * x + 8) * x - 4)
-    return np.where(x <= 1, near, np.where(x < 2, far, 0))
+    return np.where(x <= 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))

@@ -95,7 +95,8 @@ def swish(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
 def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
     require("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # (1 + tanh(u)) / 2 is the logistic function of 2u, which keeps the small values exact.
+        return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     # jax.nn.gelu goes through erfc, which costs several times as much as erf.
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 

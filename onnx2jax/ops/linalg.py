@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.matmul import matmul
+from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
 
 
@@ -28,7 +29,11 @@ def gemm(
 ) -> jax.Array:
     # On CPU, `x @ w.T` with few rows is up to 13 times slower than with w stored transposed.
     right = ctx.packed(jnp.transpose, b) if transB else ctx.array(b)
-    y = jnp.matmul(a.T if transA else a, right, preferred_element_type=dtypes.accumulator(a.dtype))
+    y = jnp.matmul(
+        a.mT if transA and a.ndim > 1 else a,
+        right,
+        preferred_element_type=dtypes.accumulator(a.dtype),
+    )
     y = _scaled(y, alpha)
     if c is not None and beta != 0:
         y = y + _scaled(jnp.broadcast_to(c, y.shape), beta)
@@ -42,3 +47,35 @@ def _scaled(x: jax.Array, factor: float) -> jax.Array:
         if factor == 1
         else x * (int(factor) if factor % 1 == 0 and abs(factor) < 2**31 else factor)
     )
+
+
+@lowering("GroupedMatMul", since=29)
+def grouped_mat_mul(
+    x: jax.Array,
+    weights: jax.Array,
+    groups: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    transB: int = 0,
+) -> jax.Array:
+    matrix, wide = "nk" if transB else "kn", dtypes.accumulator(x.dtype)
+    if isinstance(groups.size, int) and groups.size < weights.shape[0]:
+        # With few tokens, as in decoding, most groups are never read.
+        chosen = jnp.take(weights, groups, axis=0)
+        y = jnp.einsum(f"mk,ms{matrix}->msn", x, chosen, preferred_element_type=wide)
+    else:
+        every = jnp.einsum(f"mk,g{matrix}->mgn", x, weights, preferred_element_type=wide)
+        y = jnp.take_along_axis(every, groups[..., None], axis=1)
+    return (y if bias is None else y + jnp.take(bias, groups, axis=0)).astype(x.dtype)
+
+
+@lowering("Einsum", since=12)
+def einsum(first: jax.Array, *rest: jax.Array, equation: str) -> jax.Array:
+    wide = dtypes.accumulator(first.dtype)
+    return jnp.einsum(equation, first, *rest, preferred_element_type=wide).astype(first.dtype)
+
+
+@lowering("Det", since=11)
+def det(x: jax.Array) -> jax.Array:
+    result: jax.Array = jnp.linalg.det(widened(x))
+    return result.astype(x.dtype)

@@ -1,12 +1,15 @@
 """Normalisation layers. Statistics are computed in float32 or wider."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.kernels.normalization import moments, rms_normalize, standardize, widened
+from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering, normalize_axis
+from onnx2jax.ops._attributes import require
 
 
 @lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"))
@@ -110,3 +113,60 @@ def instance_normalization(
     spatial = tuple(map(layout.axis, range(2, x.ndim)))
     scale, bias = (jnp.expand_dims(v, (0, *spatial)) for v in (scale, bias))
     return layout.wrap((standardize(stored, spatial, epsilon) * scale + bias).astype(stored.dtype))
+
+
+@lowering("GroupNormalization", since=18, raw=("x",))
+def group_normalization(
+    ctx: Context,
+    x: Tensor,
+    scale: jax.Array,
+    bias: jax.Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    if x.shape[1] % num_groups:
+        raise ValueError(f"{x.shape[1]} channels cannot make {num_groups} equal groups")
+    layout, [stored] = ctx.stored(x)
+    stored = ctx.array(stored)
+    at, width = layout.axis(1), x.shape[1] // num_groups
+    grouped = stored.reshape(*stored.shape[:at], num_groups, width, *stored.shape[at + 1 :])
+    # Before opset 21, there is one scale and one bias for each group, not for each channel.
+    shape = (num_groups, width if ctx.node.opset >= 21 else -1, *(1,) * (x.ndim - at - 1))
+    y = standardize(grouped, tuple(i for i in range(1, grouped.ndim) if i != at), epsilon)
+    y = y * scale.reshape(shape) + bias.reshape(shape)
+    return layout.wrap(y.reshape(stored.shape).astype(stored.dtype))
+
+
+@lowering("LRN", raw=("x",))
+def local_response_normalization(
+    ctx: Context,
+    x: Tensor,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> Tensor:
+    layout, [stored] = ctx.stored(x)
+    stored, axis = ctx.array(stored), layout.axis(1)
+    widths = [((size - 1) // 2, size // 2) if i == axis else (0, 0) for i in range(x.ndim)]
+    squares = jnp.pad(jnp.square(widened(stored)), widths)
+    sums = sum(lax.slice_in_dim(squares, i, i + x.shape[1], axis=axis) for i in range(size))
+    return layout.wrap((stored * (bias + alpha / size * sums) ** -beta).astype(stored.dtype))
+
+
+@lowering("LpNormalization")
+def lp_normalization(x: jax.Array, *, axis: int = -1, p: int = 2) -> jax.Array:
+    require("p", p, (1, 2))
+    sums = (abs(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)
+    return (x / jnp.where(sums == 0, jnp.inf, root(sums, p))).astype(x.dtype)
+
+
+@lowering("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: jax.Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> jax.Array:
+    mean, variance = moments(x, tuple(axes or range(x.ndim)))
+    return ((x - mean) / (root(variance) + epsilon)).astype(x.dtype)

@@ -23,10 +23,18 @@ def _register(op_type: str, function: Callable[[jax.Array, int], jax.Array]) -> 
         return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
 
 
+def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
+    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True))
+    # The peak's own 1 is kept out of the sum, or a confident row's small loss would round to zero.
+    peaks = (shifted == 0).astype(x.dtype)
+    rest = (jnp.exp(shifted) - peaks).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + (peaks.sum(axis, keepdims=True) - 1))
+
+
 def _hardmax(x: jax.Array, axis: int) -> jax.Array:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis, dtype=x.dtype)
 
 
 _register("Softmax", jax.nn.softmax)
-_register("LogSoftmax", jax.nn.log_softmax)
+_register("LogSoftmax", _log_softmax)
 _register("Hardmax", _hardmax)

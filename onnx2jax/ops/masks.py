@@ -1,0 +1,47 @@
+"""Operators that choose each element by its position."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Tensor, lowering, namespace, normalize_axis
+
+
+@lowering("Trilu", since=14, folds=True)
+def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
+    xp, k = namespace(x), 0 if k is None else k.reshape(())
+    rows, columns = xp.indices(x.shape[-2:], np.int32, sparse=True)
+    kept = columns - rows >= k if upper else columns - rows <= k
+    return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
+
+
+@lowering("EyeLike", since=9, shape_only=("x",))
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
+    rows, columns = x.shape
+    element = x.dtype if dtype is None else dtypes.from_onnx(dtype)
+    return jnp.eye(rows, columns, k, dtypes.canonical(element))
+
+
+@lowering("OneHot", since=9, folds=True, host=True, static=("depth",))
+def one_hot(indices: Tensor, depth: NDArray, values: Tensor, *, axis: int = -1) -> Tensor:
+    xp, axis = namespace(indices), normalize_axis(axis, indices.ndim + 1)
+    count = depth.item() if depth.dtype == object else int(depth.item())
+    whole = np.int64 if xp is np else dtypes.canonical(np.int64)
+    indices = xp.expand_dims(indices.astype(whole), axis)
+    classes = xp.arange(count, dtype=whole).reshape(count, *(1,) * (indices.ndim - axis - 1))
+    return xp.where((indices == classes) | (indices == classes - count), values[1:], values[:1])
+
+
+@lowering("ReverseSequence", since=10, folds=True)
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ValueError(f"the axes must be 0 and 1, but are {batch_axis} and {time_axis}")
+    xp = namespace(x)
+    steps = xp.expand_dims(xp.arange(x.shape[time_axis]), batch_axis)
+    lengths = xp.expand_dims(lengths, time_axis)
+    source = xp.where(steps < lengths, lengths - 1 - steps, steps)
+    return xp.take_along_axis(x, xp.expand_dims(source, tuple(range(2, x.ndim))), time_axis)

@@ -1,0 +1,30 @@
+"""Experimental operators that left the standard in opset 10, but that early exports carry."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.lowering import lowering
+from onnx2jax.ops.slicing import slice_axes
+
+lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=("starts", "ends", "axes"))(
+    slice_axes
+)
+
+
+@lowering("ImageScaler")
+def image_scaler(x: jax.Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> jax.Array:
+    return x * scale + jnp.array(bias, x.dtype)[:, None, None]
+
+
+@lowering("Scale", elementwise=True)
+def scaled(x: jax.Array, *, scale: float = 1.0) -> jax.Array:
+    return x * scale
+
+
+@lowering("Crop")
+def crop(x: jax.Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> jax.Array:
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return jax.lax.slice(x, (0, 0, top, left), (*x.shape[:2], top + height, left + width))
