@@ -17,6 +17,7 @@ from onnx2jax.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnx2jax.generation import generate
     from onnx2jax.lowering.registry import register_op
     from onnx2jax.model import Model, load
 
@@ -29,12 +30,18 @@ __all__ = [
     "Onnx2JaxWarning",
     "OperatorError",
     "UnsupportedOpError",
+    "generate",
     "load",
     "register_op",
 ]
 
 # Importing JAX takes a second, which `onnx2jax --help` should not wait for.
-_LAZY = {"Model": "model", "load": "model", "register_op": "lowering.registry"}
+_LAZY = {
+    "Model": "model",
+    "generate": "generation",
+    "load": "model",
+    "register_op": "lowering.registry",
+}
 
 
 def __dir__() -> list[str]:

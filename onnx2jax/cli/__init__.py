@@ -4,10 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from onnx2jax.cli import run
+from onnx2jax.cli import generate, run
 from onnx2jax.errors import Onnx2JaxError
 
-_COMMANDS = (run,)
+_COMMANDS = (
+    run,
+    generate,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,10 +1,11 @@
 """Everything about a loaded model that does not change with its params."""
 
+import copy
 import secrets
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnx2jax import passes
 from onnx2jax.errors import InputError, Onnx2JaxWarning, OperatorError
 from onnx2jax.graph.feeds import Signature
 from onnx2jax.graph.loading import ModelFile
+from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.signature import bind_dimensions
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.context import RNG_KEY
@@ -79,6 +81,13 @@ class Engine:
                 self._executor(feeds).warm_up(feeds, weights, target)
         except OperatorError as error:
             raise self._explained(error, feeds) from error.__cause__
+
+    def derived(self, rewrite: Callable[[Graph, Mapping[str, Any]], Graph]) -> "Engine":
+        """An engine that runs a rewrite of the optimised graph, with the same weights and cache."""
+        base, engine = self._executor({}), copy.copy(self)
+        engine.graph = rewrite(base.graph, base.constants)
+        engine._executors = {frozenset(): replace(base, graph=engine.graph, planners={})}
+        return engine
 
     def survey(self, feeds: Mapping[str, Any]) -> dict[str, Finding]:
         """Findings for the graph as the file has it, before any fusion."""

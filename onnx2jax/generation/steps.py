@@ -1,0 +1,151 @@
+"""The two graphs that decoding runs, made by wrapping the model's own graph.
+
+A cache has a fixed capacity, and each sequence fills its part from row 0. Both graphs take TOKENS,
+LENGTHS (each sequence's length, with the new tokens) and the cache under the model's own names.
+They give the logits of each sequence's last token, then the cache's new rows.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.dtypes import DType
+from onnx2jax.generation import rewrites
+from onnx2jax.generation.interface import Interface, refuse
+from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.lowering import INTERNAL, Tensor, lowering
+
+TOKENS, LENGTHS = "<tokens>", "<lengths>"
+
+
+def prompt_graph(interface: Interface, graph: Graph, constants: Mapping[str, Any]) -> Graph:
+    """For prompts that are padded on the right, where no token can see the padding."""
+    graph = rewrites.taking_branch(graph, "use_cache_branch", False)
+    graph, logits = rewrites.narrowing_logits(graph, constants, _last_token)
+    before = [_node("PromptInputs", (TOKENS, LENGTHS), "<mask>", "<positions>")]
+    before += _inputs(interface, cached=False)
+    outputs = (logits, *(slot.present for slot in interface.slots))
+    pasts = (slot.past.name for slot in interface.slots)
+    return _wrapped(graph, interface, (*before, *graph.nodes), tuple(pasts), outputs)
+
+
+def token_graph(interface: Interface, graph: Graph, constants: Mapping[str, Any]) -> Graph:
+    """For one more token in each sequence."""
+    graph = rewrites.taking_branch(graph, "use_cache_branch", True)
+    if "position_ids" not in interface.inputs:
+        graph = rewrites.with_positions(graph, constants, "<positions>")
+    in_place = fills_in_place(interface, graph)
+    caches = [cache_name(index) for index in range(len(interface.slots))]
+    form = {"axis": interface.slots[0].axis, "in_place": in_place}
+    before = [_node("TokenInputs", (LENGTHS, caches[0]), "<mask>", "<positions>", **form)]
+    before += _inputs(interface, cached=True)
+    after = []
+    for cache, slot in zip(caches, interface.slots, strict=True):
+        form = {"axis": slot.axis, "in_place": in_place}
+        before.append(_node("PastRows", (cache, LENGTHS), slot.past.name, **form))
+        after.append(_node("NewRow", (slot.present, LENGTHS), f"{cache} new", **form))
+    outputs = ("logits", *(node.outputs[0] for node in after))
+    return _wrapped(graph, interface, (*before, *graph.nodes, *after), tuple(caches), outputs)
+
+
+def cache_name(index: int) -> str:
+    return f"<cache {index}>"
+
+
+def fills_in_place(interface: Interface, graph: Graph) -> bool:
+    """Whether the model writes each token after its sequence's last, not at the cache's end."""
+    grouped = (node for node in graph.walk() if node.op_type == "GroupQueryAttention")
+    written = {name for node in grouped for name in node.inputs[3:5]}
+    kinds = {slot.past.name in written for slot in interface.slots}
+    if len(kinds) > 1:
+        refuse("GroupQueryAttention keeps only some of its cache")
+    return kinds.pop()
+
+
+def _inputs(interface: Interface, *, cached: bool) -> Iterator[Node]:
+    sources = {"input_ids": TOKENS, "attention_mask": "<mask>", "position_ids": "<positions>"}
+    for name, spec in interface.inputs.items():
+        if name in sources:
+            yield _node("AsDeclared", (sources[name],), name, dtype=spec.dtype)
+        elif name == "use_cache_branch":
+            yield _node("Flag", (), name, rank=len(spec.shape or ()), value=cached)
+
+
+def _last_token(sequence: str) -> Node:
+    return _node("LastToken", (sequence, LENGTHS), f"{sequence} <last>")
+
+
+def _wrapped(
+    graph: Graph,
+    interface: Interface,
+    nodes: tuple[Node, ...],
+    caches: tuple[str, ...],
+    outputs: tuple[str, ...],
+) -> Graph:
+    hidden = (name for name in graph.inputs if name not in interface.inputs)
+    inputs = (TOKENS, LENGTHS, *caches, *hidden)
+    return replace(graph, inputs=inputs, nodes=nodes, outputs=outputs).pruned()
+
+
+def _node(op_type: str, inputs: tuple[str, ...], *outputs: str, **attributes: Any) -> Node:
+    return Node(op_type, inputs, outputs, attributes, domain=INTERNAL)
+
+
+@lowering("AsDeclared", domain=INTERNAL)
+def _as_declared(x: jax.Array, *, dtype: DType) -> jax.Array:
+    return x.astype(dtype)
+
+
+@lowering("Flag", domain=INTERNAL, folds=True)
+def _flag(*, rank: int, value: bool) -> Tensor:
+    return np.full((1,) * rank, value)
+
+
+@lowering("PromptInputs", domain=INTERNAL, shape_only=("tokens",))
+def _prompt_inputs(tokens: Tensor, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+    columns = jnp.arange(tokens.shape[1])
+    mask = columns < lengths[:, None]
+    return mask, jnp.where(mask, columns, 0)  # padding may reach beyond the position table
+
+
+@lowering("LastToken", domain=INTERNAL)
+def _last(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    return _rows(x, lengths[:, None] - 1, 1)
+
+
+@lowering("TokenInputs", domain=INTERNAL, shape_only=("cache",))
+def _token_inputs(
+    lengths: jax.Array, cache: Tensor, *, axis: int, in_place: bool
+) -> tuple[jax.Array, jax.Array]:
+    capacity, lengths = cache.shape[axis], lengths[:, None]
+    if in_place:
+        return jnp.arange(capacity) < lengths, lengths - 1
+    return jnp.arange(capacity) >= capacity - lengths, lengths - 1
+
+
+@lowering("PastRows", domain=INTERNAL)
+def _past_rows(cache: jax.Array, lengths: jax.Array, *, axis: int, in_place: bool) -> jax.Array:
+    """The model appends to its past, so the padding goes first.
+
+    A gap before the new token would upset whatever counts rows, such as a sliding window.
+    """
+    if in_place:
+        return cache
+    capacity = cache.shape[axis]
+    return _rows(cache, jnp.arange(capacity - 1) - (capacity - lengths[:, None]), axis)
+
+
+@lowering("NewRow", domain=INTERNAL)
+def _new_row(present: jax.Array, lengths: jax.Array, *, axis: int, in_place: bool) -> jax.Array:
+    if in_place:
+        return _rows(present, lengths[:, None] - 1, axis)
+    return jax.lax.index_in_dim(present, -1, axis)
+
+
+def _rows(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    """Each sequence's own rows along an axis. A negative index gives row 0."""
+    return jax.vmap(lambda one, rows: jnp.take(one, rows, axis - 1, mode="clip"))(x, indices)
