@@ -4,12 +4,25 @@ Both operands are shifted to int8, since uint8 dots are slower than float32 ones
 zero points are applied to the result.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from onnx2jax.dtypes import DType
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import Context, Tensor, is_known
+
+
+class Operand(NamedTuple):
+    """The right side of a product."""
+
+    codes: jax.Array  # int8
+    zero: Tensor  # int32
+    column_sums: jax.Array
 
 
 def per_row(values: Tensor) -> Tensor:
@@ -23,30 +36,37 @@ def per_column(values: Tensor) -> Tensor:
     return values.reshape(()) if values is not None and values.shape == (1,) else values
 
 
+def right_operand(
+    ctx: Context,
+    b: Tensor,
+    zero: Tensor,
+    arrange: Callable[..., jax.Array] = jnp.asarray,
+    **options: int,
+) -> Operand:
+    """`arrange(b, **options)`, prepared once if `b` is a weight. `arrange` is a recipe."""
+    return Operand(
+        ctx.packed(_codes, b, arrange=arrange, **options),
+        _signed_zero(per_column(ctx.plain(zero)), b.dtype),
+        ctx.packed(_column_sums, b, arrange=arrange, **options),
+    )
+
+
+def product(a: jax.Array, a_zero: Tensor, b: Operand) -> jax.Array:
+    """`(a - a_zero) @ (b.codes - b.zero)`."""
+    left, a_zero = _signed(a), _signed_zero(a_zero, a.dtype)
+    y = jnp.matmul(jnp.atleast_2d(left), _matrix(b.codes), preferred_element_type=np.int32)
+    if not _is_zero(b.zero):
+        y -= b.zero * (left.sum(-1, np.int32, keepdims=True) - a_zero * a.shape[-1])
+    if not _is_zero(a_zero):
+        y -= a_zero * b.column_sums
+    return y.squeeze([axis for axis, x in ((-2, a), (-1, b.codes)) if x.ndim == 1])
+
+
 def integer_matmul(
     ctx: Context, a: jax.Array, b: Tensor, a_zero: Tensor, b_zero: Tensor
 ) -> jax.Array:
     """`(a - a_zero) @ (b - b_zero)`. `b` and the zero points may be raw."""
-    return product(
-        a,
-        ctx.packed(signed, b) if b.dtype != np.int8 else ctx.array(b),
-        ctx.packed(column_sums, b),
-        per_row(ctx.plain(a_zero)),
-        signed_zero(per_column(ctx.plain(b_zero)), b.dtype),
-    )
-
-
-def product(
-    a: jax.Array, b: jax.Array, sums: jax.Array, a_zero: Tensor, b_zero: Tensor
-) -> jax.Array:
-    """`(a - a_zero) @ (b - b_zero)` for a `b` that is `signed` and has these `column_sums`."""
-    left, a_zero = signed(a), signed_zero(a_zero, a.dtype)
-    y = jnp.matmul(jnp.atleast_2d(left), _matrix(b), preferred_element_type=np.int32)
-    if not _is_zero(b_zero):
-        y -= b_zero * (left.sum(-1, np.int32, keepdims=True) - a_zero * a.shape[-1])
-    if not _is_zero(a_zero):
-        y -= a_zero * sums
-    return y.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+    return product(a, per_row(ctx.plain(a_zero)), right_operand(ctx, b, b_zero))
 
 
 def integer_conv(
@@ -59,41 +79,48 @@ def integer_conv(
     groups: int,
 ) -> jax.Array:
     """The convolution of a channels-last `x`. XLA's own is slow on CPU, and refused on GPU."""
-    if w.shape[0] % groups:
-        raise ValueError(f"{w.shape[0]} output channels do not divide into {groups} groups")
+    outputs, per_group, *_ = w.shape
+    if outputs % groups:
+        raise ValueError(f"{outputs} output channels do not divide into {groups} groups")
     x_zero = jnp.zeros((), x.dtype) if x_zero is None else ctx.array(x_zero).reshape(())
     # The padding must hold the zero point, which stands for a real zero.
     taps = window.taps(window.padded(x ^ x_zero) ^ x_zero)
-    positions, (outputs, per_group, *_) = taps[0].shape[:-1], w.shape
-    kernel = ctx.packed(_kernel_matrices, w, groups=groups)
-    w_zero = signed_zero(per_column(ctx.plain(w_zero)), w.dtype)
-    if w_zero.ndim:
-        w_zero = w_zero.reshape(groups, 1, outputs // groups)
+    kernel = right_operand(ctx, w, w_zero, _kernel_matrices, groups=groups)
+    if kernel.zero.ndim:
+        kernel = kernel._replace(zero=kernel.zero.reshape(groups, 1, outputs // groups))
     if per_group == 1 and groups > 1:
-        rows = (kernel - w_zero).swapaxes(0, 1)
+        rows = (kernel.codes - kernel.zero).swapaxes(0, 1)
         centred = ((tap.astype(np.int32) - x_zero)[..., None] for tap in taps)
         y = sum((tap * row for tap, row in zip(centred, rows, strict=True)), jnp.int32(0))
-        return y.reshape(*positions, outputs)
-    pieces = [jax.lax.collapse(tap, 0, -1).reshape(-1, groups, per_group) for tap in taps]
-    patches = jnp.concatenate(pieces, axis=-1).swapaxes(0, 1)
-    y = product(patches, kernel, ctx.packed(_kernel_sums, w, groups=groups), x_zero, w_zero)
-    return y.swapaxes(0, 1).reshape(*positions, outputs)
+    else:
+        pieces = [lax.collapse(tap, 0, -1).reshape(-1, groups, per_group) for tap in taps]
+        y = product(jnp.concatenate(pieces, axis=-1).swapaxes(0, 1), x_zero, kernel).swapaxes(0, 1)
+    return y.reshape(*taps[0].shape[:-1], outputs)
 
 
-def signed(x: jax.Array) -> jax.Array:
+def _kernel_matrices(w: jax.Array, groups: int) -> jax.Array:
+    """(groups, cells * inputs, outputs), with inputs and outputs counted within a group."""
+    return jnp.moveaxis(w, 1, -1).reshape(groups, len(w) // groups, -1).swapaxes(1, 2)
+
+
+def _codes(b: jax.Array, arrange: Callable[..., jax.Array], **options: int) -> jax.Array:
+    return _signed(arrange(b, **options))
+
+
+def _column_sums(b: jax.Array, arrange: Callable[..., jax.Array], **options: int) -> jax.Array:
+    return _matrix(_codes(b, arrange, **options)).sum(-2, np.int32, keepdims=True)
+
+
+def _signed(x: jax.Array) -> jax.Array:
     if x.dtype not in (np.int8, np.uint8):
         raise TypeError(f"it multiplies int8 or uint8 values, not {x.dtype}")
     return x if x.dtype == np.int8 else (x ^ np.uint8(128)).view(np.int8)
 
 
-def signed_zero(zero: Tensor, dtype: np.dtype[np.generic]) -> Tensor:
-    """The zero point, in int32, of a tensor of `dtype` once that is `signed`."""
+def _signed_zero(zero: Tensor, dtype: DType) -> Tensor:
+    """The zero point, in int32, of a tensor of `dtype` once that is `_signed`."""
     zero = np.int32(0) if zero is None else zero.astype(np.int32)
     return zero - np.int32(128 if dtype == np.uint8 else 0)
-
-
-def column_sums(b: jax.Array) -> jax.Array:
-    return _matrix(signed(b)).sum(-2, np.int32, keepdims=True)
 
 
 def _matrix(b: jax.Array) -> jax.Array:
@@ -102,12 +129,3 @@ def _matrix(b: jax.Array) -> jax.Array:
 
 def _is_zero(zero: Tensor) -> bool:
     return is_known(zero) and not zero.any()
-
-
-def _kernel_matrices(w: jax.Array, groups: int) -> jax.Array:
-    """(groups, cells * inputs, outputs), with inputs and outputs counted within a group."""
-    return jnp.moveaxis(signed(w), 1, -1).reshape(groups, len(w) // groups, -1).swapaxes(1, 2)
-
-
-def _kernel_sums(w: jax.Array, groups: int) -> jax.Array:
-    return column_sums(_kernel_matrices(w, groups))

@@ -6,13 +6,14 @@ from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering.options import Options
 from onnx2jax.passes.batch_norm import fold_batch_norms
 from onnx2jax.passes.cache_capacity import separate_cache_capacities
+from onnx2jax.passes.dynamic_quantization import fuse_dynamic_products
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
 
 
 def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph:
     """A faster graph with the same outputs. Its new constants are added to `constants`."""
-    graph = fuse_quantize_pairs(graph)
+    graph = fuse_dynamic_products(fuse_quantize_pairs(graph))
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)
     graph = separate_cache_capacities(graph)

@@ -1,0 +1,161 @@
+"""Layers with 8-bit weights, whose products are exact and whose results are mostly floats."""
+
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels.recurrent import Transform
+from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops import _integer
+from onnx2jax.ops._integer import integer_matmul, per_column, per_row
+from onnx2jax.ops._quantizing import (
+    UINT8,
+    dynamically_quantized,
+    real,
+    requantized,
+    straight_through,
+)
+from onnx2jax.ops.arithmetic import div
+from onnx2jax.ops.contrib.attention import multi_head_attention
+from onnx2jax.ops.recurrent import lstm_by_products
+
+_contrib = partial(lowering, domain="com.microsoft")
+
+
+@_contrib("MatMulIntegerToFloat", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale"))
+def mat_mul_integer_to_float(
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    a_scale: jax.Array,
+    b_scale: jax.Array,
+    a_zero: Tensor = None,
+    b_zero: Tensor = None,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    scale = per_row(real(a_scale)) * per_column(real(b_scale))
+    y: jax.Array = real(integer_matmul(ctx, a, b, a_zero, b_zero)) * scale
+    return (y if bias is None else y + bias).astype(b_scale.dtype)
+
+
+@_contrib("DynamicQuantizeMatMul", raw=("b", "b_zero"), untrained=("b_scale",))
+def dynamic_quantize_mat_mul(
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    b_scale: jax.Array,
+    b_zero: Tensor = None,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    y = _dynamic_product(a, _integer.right_operand(ctx, b, b_zero), per_column(b_scale))
+    return y if bias is None else y + bias
+
+
+def _dynamic_product(a: jax.Array, b: _integer.Operand, b_scale: jax.Array) -> jax.Array:
+    """Quantises `a` and multiplies. The gradient is that of the product without the rounding."""
+    codes, scale, zero = dynamically_quantized(a)
+    y = real(_integer.product(codes, zero, b)) * (scale * b_scale)
+    return straight_through(a @ real(b.codes - b.zero) * b_scale, y)
+
+
+@_contrib("QGemm", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale", "y_scale"))
+def q_gemm(
+    ctx: Context,
+    a: jax.Array,
+    a_scale: jax.Array,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: jax.Array,
+    b_zero: Tensor,
+    c: jax.Array | None = None,
+    y_scale: jax.Array | None = None,
+    y_zero: jax.Array | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    right = _integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
+    sums = _integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
+    y, scale = real(sums if c is None else sums + c), alpha * a_scale * b_scale
+    if y_scale is None:
+        return y * scale
+    return requantized(y * div(scale, y_scale), y_zero, UINT8 if y_zero is None else y_zero.dtype)
+
+
+@_contrib("QAttention", raw=("w", "x_zero", "w_zero"), untrained=("x_scale", "w_scale"))
+def q_attention(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    bias: jax.Array,
+    x_scale: jax.Array,
+    w_scale: jax.Array,
+    mask_index: jax.Array | None = None,
+    x_zero: Tensor = None,
+    w_zero: Tensor = None,
+    past: jax.Array | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[jax.Array, jax.Array]:
+    if do_rotary or past_present_share_buffer:
+        raise ValueError(
+            "do_rotary and past_present_share_buffer are not supported. Quantise the model "
+            "before its attention is fused"
+        )
+    projected = mat_mul_integer_to_float(ctx, x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    query, key, value = jnp.split(projected, 3, axis=-1)
+    past_key, past_value = (None, None) if past is None else past
+    output, keys, values, _ = multi_head_attention(
+        query,
+        key,
+        value,
+        key_padding_mask=mask_index,
+        past_key=past_key,
+        past_value=past_value,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return output, jnp.stack([keys, values])
+
+
+@_contrib("DynamicQuantizeLSTM", raw=("w", "r"), untrained=("w_scale", "r_scale"))
+def dynamic_quantize_lstm(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    r: Tensor,
+    b: jax.Array | None = None,
+    sequence_lens: jax.Array | None = None,
+    initial_h: jax.Array | None = None,
+    initial_c: jax.Array | None = None,
+    p: jax.Array | None = None,
+    w_scale: Tensor = None,
+    w_zero: Tensor = None,
+    r_scale: Tensor = None,
+    r_zero: Tensor = None,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    if any(value is None for value in (w_scale, w_zero, r_scale, r_zero)):
+        raise ValueError("it needs the scales and the zero points of both W and R")
+
+    def times(weight: Tensor, scale: jax.Array, zero: jax.Array, direction: int) -> Transform:
+        right = _integer.right_operand(ctx, weight, zero[direction], _DIRECTIONS[direction])
+        return partial(_dynamic_product, b=right, b_scale=scale[direction])
+
+    products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
+    states = b, sequence_lens, initial_h, initial_c, p
+    return lstm_by_products(x, *products, *states, shape=r.shape[:2], **attributes)
+
+
+_DIRECTIONS = itemgetter(0), itemgetter(1)

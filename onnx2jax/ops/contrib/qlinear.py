@@ -1,0 +1,131 @@
+"""Float operators between a dequantisation and a quantisation, each with one scale a tensor."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.ops import activations, pooling, reductions
+from onnx2jax.ops._quantizing import dequantized, quantized
+
+_contrib = partial(lowering, domain="com.microsoft")
+
+
+def _register_binary(op_type: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @_contrib(op_type, elementwise=True)
+    def binary(
+        a: jax.Array,
+        a_scale: jax.Array,
+        a_zero: Tensor = None,
+        b: Tensor = None,
+        b_scale: Tensor = None,
+        b_zero: Tensor = None,
+        y_scale: Tensor = None,
+        y_zero: Tensor = None,
+    ) -> Tensor:
+        y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return _codes(y, y_scale, y_zero, a)
+
+
+_register_binary("QLinearAdd", operator.add)
+_register_binary("QLinearMul", operator.mul)
+
+
+def _unary(op_type: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Register `function(ctx, x, **attributes)`, which takes and gives floats in any layout."""
+
+    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @_contrib(op_type, raw=("x",))
+        def unary(
+            ctx: Context,
+            x: Tensor,
+            x_scale: jax.Array,
+            x_zero: Tensor = None,
+            y_scale: Tensor = None,
+            y_zero: Tensor = None,
+            *,
+            channels_last: int = 0,
+            **attributes: Any,
+        ) -> Tensor:
+            layout, [stored] = ctx.stored(ChannelsLast(ctx.array(x)) if channels_last else x)
+            y = function(ctx, layout.wrap(_real(stored, x_scale, x_zero)), **attributes)
+            layout, [stored] = ctx.stored(y)
+            y = layout.wrap(_codes(stored, y_scale, y_zero, x))
+            return ctx.channels_last(y) if channels_last else y
+
+        return function
+
+    return register
+
+
+_unary("QLinearAveragePool")(pooling.average_pool)
+_unary("QLinearGlobalAveragePool")(pooling.global_average_pool)
+
+
+@_unary("QLinearLeakyRelu")
+def _leaky_relu(ctx: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    layout, [stored] = ctx.stored(x)
+    return layout.wrap(activations.leaky_relu(stored, alpha=alpha))
+
+
+@_unary("QLinearSigmoid")
+def _sigmoid(ctx: Context, x: Tensor) -> Tensor:
+    layout, [stored] = ctx.stored(x)
+    return layout.wrap(activations.sigmoid(stored))
+
+
+@_unary("QLinearReduceMean")
+def _mean(ctx: Context, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1) -> Tensor:
+    return reductions.reduce_axes(ctx, reductions.mean, x, axes or range(x.ndim), keepdims)
+
+
+@_unary("QLinearSoftmax")
+def _softmax(ctx: Context, x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    # Before opset 13, all the axes from `axis` on form one row.
+    first = normalize_axis((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
+    return jax.nn.softmax(ctx.array(x), tuple(range(first, x.ndim)) if opset < 13 else first)
+
+
+@_contrib("QLinearWhere", elementwise=True)
+def qlinear_where(
+    condition: jax.Array,
+    a: jax.Array,
+    a_scale: jax.Array,
+    a_zero: jax.Array,
+    b: jax.Array,
+    b_scale: jax.Array,
+    b_zero: jax.Array,
+    y_scale: jax.Array,
+    y_zero: jax.Array,
+) -> Tensor:
+    y = jnp.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _codes(y, y_scale, y_zero, a)
+
+
+@_contrib("QLinearConcat", raw=("triples",))
+def qlinear_concat(
+    ctx: Context, y_scale: jax.Array, y_zero: jax.Array, *triples: Tensor, axis: int
+) -> Tensor:
+    layout, tensors = ctx.stored(*triples[::3])
+    scales, zeros = map(ctx.array, triples[1::3]), map(ctx.array, triples[2::3])
+    parts = [_real(*triple) for triple in zip(tensors, scales, zeros, strict=True)]
+    y = jnp.concatenate(parts, layout.axis(normalize_axis(axis, layout.rank)))
+    return layout.wrap(_codes(y, y_scale, y_zero, y_zero))
+
+
+def _real(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return dequantized(x, *_scalars(scale, zero))
+
+
+def _codes(y: Tensor, scale: Tensor, zero: Tensor, like: Tensor) -> Tensor:
+    return quantized(y, *_scalars(scale, zero), like.dtype)
+
+
+def _scalars(scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    if scale is None or scale.size != 1 or (zero is not None and zero.size != 1):
+        raise ValueError("each tensor needs one scale, and at most one zero point")
+    return scale.reshape(()), None if zero is None else zero.reshape(())
