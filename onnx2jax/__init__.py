@@ -17,6 +17,7 @@ from onnx2jax.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnx2jax import backend
     from onnx2jax.generation import generate
     from onnx2jax.lowering.registry import register_op
     from onnx2jax.model import Model, load
@@ -30,6 +31,7 @@ __all__ = [
     "Onnx2JaxWarning",
     "OperatorError",
     "UnsupportedOpError",
+    "backend",
     "generate",
     "load",
     "register_op",
@@ -53,6 +55,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
+        if name == "backend":
+            return importlib.import_module(f"{__name__}.backend")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
