@@ -18,12 +18,15 @@ from onnx2jax.errors import (
 
 if TYPE_CHECKING:
     from onnx2jax import backend
+    from onnx2jax.frozen import FrozenModel
     from onnx2jax.generation import generate
+    from onnx2jax.loader import load
     from onnx2jax.lowering.registry import register_op
-    from onnx2jax.model import Model, load
+    from onnx2jax.model import Model
 
 __all__ = [
     "DynamicShapeError",
+    "FrozenModel",
     "InputError",
     "LoadError",
     "Model",
@@ -40,8 +43,9 @@ __all__ = [
 # Importing JAX takes a second, which `onnx2jax --help` should not wait for.
 _LAZY = {
     "Model": "model",
+    "FrozenModel": "frozen",
     "generate": "generation",
-    "load": "model",
+    "load": "loader",
     "register_op": "lowering.registry",
 }
 

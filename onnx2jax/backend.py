@@ -12,7 +12,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError, UnsupportedOpError
-from onnx2jax.model import Model, load
+from onnx2jax.loader import load
+from onnx2jax.model import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -32,3 +32,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def refuse_to_overwrite(output: str, source: str) -> None:
+    if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
+        raise InputError(f"writing {output!r} would overwrite the model. Choose another name.")

@@ -1,5 +1,6 @@
-"""`load`, and the `Model` that it returns."""
+"""The `Model` that `onnx2jax.load` returns."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,44 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import dtypes
+from onnx2jax import dtypes, exporting, saving
 from onnx2jax.errors import InputError
+from onnx2jax.frozen import FrozenModel, weights_used
 from onnx2jax.graph.feeds import suggestion
-from onnx2jax.graph.loading import read_model
 from onnx2jax.graph.signature import ValueSpec, bind_dimensions
-from onnx2jax.graph.sources import Source
-from onnx2jax.lowering.context import RNG_KEY
-from onnx2jax.lowering.options import ConvChoice, Options
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.weight_cache import WeightCache
-
-
-def load(
-    source: Source,
-    *,
-    conv: ConvChoice = "auto",
-    compact_weights: bool = False,
-    cache_size: int = 128,
-) -> "Model":
-    """Load an ONNX model as a JAX function. Nothing is compiled until it is called.
-
-    Args:
-        source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
-        conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
-            "im2col" force one method.
-        compact_weights: Keep 4-bit and 8-bit weights that small on the device, and dequantise
-            them in each call. By default they are dequantised once, which is faster.
-        cache_size: How many compiled programs to keep. The least recently used is dropped.
-
-    Raises:
-        LoadError: The source cannot be read or is not a valid model.
-        UnsupportedOpError: Some nodes cannot be run. The error lists them all.
-    """
-    options = Options(conv, compact_weights=compact_weights)
-    if not isinstance(cache_size, int) or cache_size < 1:
-        raise InputError(f"cache_size must be a positive integer, but it is {cache_size!r}.")
-    return Model(Engine(read_model(source), options, cache_size))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -112,8 +83,7 @@ class Model:
         Inputs may be arrays or `jax.ShapeDtypeStruct`s. A tensor whose shape depends on values
         that are computed at run time is left out.
         """
-        findings = self._engine.survey(self._engine.signature.bind(args, kwargs, abstract=True))
-        return {name: x.shape for name, x in findings.items() if not name.startswith(RNG_KEY)}
+        return self._engine.shapes(self._engine.signature.bind(args, kwargs, abstract=True))
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
@@ -123,6 +93,56 @@ class Model:
     def cache_info(self) -> CacheInfo:
         """The compile cache's `hits`, `misses`, `maxsize` and `currsize`, as in functools."""
         return self._engine.cache.info()
+
+    def freeze(self, /, *args: Any, **kwargs: Any) -> FrozenModel:
+        """The model with its weights packed, to pass to a jitted function at full speed.
+
+        The inputs, which may be `jax.ShapeDtypeStruct`s, show which packed weights are needed.
+        """
+        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
+        weights = weights_used(self._engine, feeds)
+        return FrozenModel(self._engine, weights, self._weights.arrays(weights, None))
+
+    def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+        """Write an ONNX file with this model's params, atomically. It may be the file loaded.
+
+        With `external_data`, which is the default past 2 GB, the weights go to a file beside it.
+        """
+        if self._weights.traced:
+            raise InputError("the params are being traced. Save outside jax.jit and jax.grad.")
+        engine = self._engine
+        saving.save(engine.file, self._replaced, engine.options.outputs, path, external_data)
+
+    def export(
+        self, *, dims: Mapping[str, int | str] | None = None, platforms: Sequence[str] | None = None
+    ) -> jax.export.Exported:
+        """The model as StableHLO, weights included. Its `call` takes the inputs by position.
+
+        A model with random nodes takes one more argument, the `jax.random.key_data` of a key.
+
+        Args:
+            dims: A size, or an expression such as "32*k", for any dynamic dimension, by its name
+                or as "input:axis". The others stay symbolic.
+            platforms: Any of "cpu", "cuda", "rocm" and "tpu". The default is this machine's.
+        """
+        count = len(self.inputs)
+
+        def exported(*args: jax.Array) -> dict[str, Any]:
+            return self(*args[:count], rng_key=args[count] if args[count:] else None)
+
+        key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._engine.is_random
+        return exporting.export(exported, self.inputs, dims or {}, platforms, key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        replaced = {
+            name: np.asarray(x) if isinstance(x, jax.Array) else x
+            for name, x in self._replaced.items()
+            if not self._engine.weights.holds(self._engine.params[name], x)
+        }
+        return Model, (self._engine, replaced)
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name!r}: {spec}" for spec in self.inputs)

@@ -28,6 +28,13 @@ def add_command(
         default="auto",
         help="how to compute convolutions (default: auto)",
     )
+    parser.add_argument(
+        "--precision",
+        choices=("highest", "fast", "bfloat16"),
+        default="highest",
+        help="of matrix products and convolutions (default: highest)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
@@ -52,9 +59,9 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> "Model":
-    from onnx2jax.model import load
+    from onnx2jax.loader import load
 
-    return load(args.model, conv=args.conv)
+    return load(args.model, conv=args.conv, precision=args.precision)
 
 
 def _count(text: str) -> int:

@@ -39,7 +39,6 @@ def add_parser(commands: _arguments.Commands) -> None:
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TOKEN", help="a token that ends the text"
     )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.set_defaults(command=run)
 
 

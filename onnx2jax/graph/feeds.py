@@ -16,11 +16,11 @@ from onnx2jax.graph.signature import ValueSpec, check_shape
 
 
 class Signature:
-    """A model's inputs: those a call must give, and those whose default it may override."""
+    """A model's inputs: those a call must give, and those it may, such as initializers."""
 
-    def __init__(self, specs: Iterable[ValueSpec], defaults: Collection[str]) -> None:
+    def __init__(self, specs: Iterable[ValueSpec], required: Collection[str]) -> None:
         self.specs = {spec.name: spec for spec in specs}
-        self.required = tuple(spec for spec in self.specs.values() if spec.name not in defaults)
+        self.required = tuple(spec for spec in self.specs.values() if spec.name in required)
         self._required_names = tuple(spec.name for spec in self.required)
         self._usual = frozenset(self._required_names)
 

@@ -20,6 +20,15 @@ _CONSTANT_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 @dataclass(frozen=True, eq=False)
+class Contents:
+    """A whole ONNX model, apart from any file."""
+
+    #: The serialised `ModelProto`, in which each tensor's location is an index into `arrays`.
+    skeleton: bytes
+    arrays: tuple[NDArray, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class ModelFile:
     """What an ONNX file holds."""
 
@@ -27,22 +36,28 @@ class ModelFile:
     constants: Mapping[str, NDArray]
     inputs: tuple[ValueSpec, ...]  # with those that an initializer gives a default
     outputs: tuple[ValueSpec, ...]
+    contents: Contents
 
 
 def read_model(source: sources.Source) -> ModelFile:
     proto, origin = sources.read(source)
     _warn_of_newer_opsets(proto, origin.label)
     try:
-        arrays = tensors.detach(proto, origin)
-        graph, constants = freeze(proto, arrays)
-        inputs = tuple(map(ValueSpec.from_proto, proto.graph.input))
-        outputs = tuple(map(ValueSpec.from_proto, proto.graph.output))
+        arrays = tuple(tensors.detach(proto, origin))
+        return parse_model(Contents(proto.SerializeToString(), arrays))
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise LoadError(
             f"{origin.label} is not a valid ONNX graph: {_root_cause(error)}. "
             "Export the model again."
         ) from error
-    return ModelFile(graph, constants, inputs, outputs)
+
+
+def parse_model(contents: Contents) -> ModelFile:
+    proto = onnx.ModelProto.FromString(contents.skeleton)
+    graph, constants = freeze(proto, contents.arrays)
+    inputs = tuple(map(ValueSpec.from_proto, proto.graph.input))
+    outputs = tuple(map(ValueSpec.from_proto, proto.graph.output))
+    return ModelFile(graph, constants, inputs, outputs, contents)
 
 
 def freeze(

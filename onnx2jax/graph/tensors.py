@@ -31,6 +31,7 @@ def detach(proto: onnx.ModelProto, origin: Origin) -> list[NDArray]:
     reader = _Reader(origin)
     for graph in graphs(proto):
         _densify(graph, reader)
+        _tensorize_float_constants(graph)
     arrays: list[NDArray] = []
     for tensor in tensors(proto):
         array = reader.read(tensor)
@@ -76,6 +77,16 @@ def _densify(graph: onnx.GraphProto | onnx.FunctionProto, reader: "_Reader") -> 
             name = attribute.name.removeprefix("sparse_")
             dense = reader.dense(attribute.sparse_tensor)
             attribute.CopyFrom(onnx.helper.make_attribute(name, dense))
+
+
+def _tensorize_float_constants(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+    """A list of floats may be a trainable weight, and only a tensor can be saved anew."""
+    for attribute in (
+        a for node in graph.node if node.op_type == "Constant" for a in node.attribute
+    ):
+        if attribute.name == "value_floats" and not attribute.ref_attr_name:
+            tensor = numpy_helper.from_array(np.array(attribute.floats, np.float32))
+            attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
 
 
 class _Reader:

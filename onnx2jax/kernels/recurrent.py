@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from onnx2jax.kernels import loops
 
 Transform: TypeAlias = Callable[[jax.Array], jax.Array]
 State: TypeAlias = tuple[jax.Array, ...]  # the first entry is also the output
@@ -30,7 +31,7 @@ def run(
         return kept, jnp.where(live, new[0], 0)
 
     live = None if lengths is None else (jnp.arange(inputs.shape[0])[:, None] < lengths)[..., None]
-    last, outputs = lax.scan(step, initial, (inputs, live), reverse=reverse)
+    last, outputs = loops.scan(step, initial, (inputs, live), reverse=reverse)
     if lengths is not None:
         last = tuple(jnp.where(lengths[:, None] > 0, part, 0) for part in last)
     return outputs, last

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from onnx2jax.kernels import loops
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
 from onnx2jax.ops._attributes import require
@@ -60,7 +60,7 @@ def linear_attention(
 
     empty = jnp.zeros((batch, heads, features, v.shape[-1]), v.dtype)
     initial = empty if past_state is None else past_state.astype(v.dtype)
-    final, (y, states) = lax.scan(step, initial, (q, k, v, retention, rate))
+    final, (y, states) = loops.scan(step, initial, (q, k, v, retention, rate))
     y = y.swapaxes(0, 1).reshape(batch, length, outputs * v.shape[-1]).astype(query.dtype)
     return y, final.astype(state_dtype), *([] if states is None else [states.swapaxes(0, 1)])
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.graph.nodes import Graph
+from onnx2jax.kernels import loops
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering, namespace
 from onnx2jax.lowering.static import is_symbolic
 
@@ -77,11 +79,12 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor) -> Values
         if limit.item() >= np.iinfo(dtypes.canonical(np.int64)).max:  # an exporter's "no limit"
             limit = None
     last = None if limit is None else ctx.array(limit).reshape(())
+    first = jnp.zeros((), dtypes.canonical(np.int64))
     try:
         _, final = lax.while_loop(
             lambda carry: carry[1][0] if last is None else carry[1][0] & (carry[0] < last),
             lambda carry: (carry[0] + 1, advance(*carry)),
-            (jnp.zeros((), dtypes.canonical(np.int64)), ctx.array(state)),
+            (first, loops.settled(partial(advance, first), ctx.array(state))),
         )
     except TypeError as error:
         raise _changing_state() from error
@@ -98,7 +101,7 @@ def _scan(ctx: Context, step: Step, state: Values, count: int) -> tuple[Values, 
         return ctx.array(following), ctx.array(outputs)
 
     try:
-        return lax.scan(scanned, ctx.array(state), jnp.arange(count))
+        return loops.scan(scanned, ctx.array(state), jnp.arange(count))
     except TypeError as error:
         raise _changing_state() from error
 

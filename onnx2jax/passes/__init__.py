@@ -9,6 +9,7 @@ from onnx2jax.passes.cache_capacity import separate_cache_capacities
 from onnx2jax.passes.dynamic_quantization import fuse_dynamic_products
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
+from onnx2jax.passes.precision import multiply_in_bfloat16
 
 
 def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph:
@@ -17,4 +18,6 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)
     graph = separate_cache_capacities(graph)
+    if options.precision == "bfloat16":
+        graph = multiply_in_bfloat16(graph)
     return hoist_constants(graph.pruned(), constants, options)

@@ -24,7 +24,7 @@ class CompileCache(Generic[Entry]):
         self._building: set[Hashable] = set()
         self._lock = threading.Lock()
         self._built = threading.Condition(self._lock)
-        self._hits = self._misses = 0
+        self._hits = self.misses = 0
 
     def get(self, key: Hashable, build: Callable[[], Entry]) -> Entry:
         with self._lock:
@@ -38,7 +38,7 @@ class CompileCache(Generic[Entry]):
         try:
             entry = build()
             with self._lock:
-                self._misses += 1
+                self.misses += 1
                 self._entries[key] = entry
                 if len(self._entries) > self._maxsize:
                     self._entries.popitem(last=False)
@@ -50,4 +50,4 @@ class CompileCache(Generic[Entry]):
 
     def info(self) -> CacheInfo:
         with self._lock:
-            return CacheInfo(self._hits, self._misses, self._maxsize, len(self._entries))
+            return CacheInfo(self._hits, self.misses, self._maxsize, len(self._entries))

@@ -1,23 +1,21 @@
 """Everything about a loaded model that does not change with its params."""
 
-import copy
-import secrets
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax import passes
-from onnx2jax.errors import InputError, Onnx2JaxWarning, OperatorError
-from onnx2jax.graph.feeds import Signature
-from onnx2jax.graph.loading import ModelFile
+from onnx2jax import _compat, passes
+from onnx2jax.errors import InputError, LoadError, Onnx2JaxWarning, OperatorError
+from onnx2jax.graph.feeds import Signature, suggestion
+from onnx2jax.graph.loading import Contents, ModelFile, parse_model
 from onnx2jax.graph.nodes import Graph
+from onnx2jax.graph.selection import select_outputs
 from onnx2jax.graph.signature import bind_dimensions
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.context import RNG_KEY
@@ -26,105 +24,124 @@ from onnx2jax.lowering.static import is_host_only, to_jax
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
 from onnx2jax.passes.support import check_supported
+from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor
 from onnx2jax.runtime.narrowing import narrowing_risk
 from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.rng import key_data
 from onnx2jax.runtime.survey import Finding, survey
 from onnx2jax.runtime.target import Target, choose_target
-from onnx2jax.runtime.weight_cache import WeightCache
+from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
+
+_PICKLE_FORMAT = 1
+_COSTLY_TO_EMBED = 64 << 20
 
 
 class Engine:
-    def __init__(self, file: ModelFile, options: Options, cache_size: int) -> None:
+    def __init__(self, file: ModelFile, options: Options) -> None:
+        if options.outputs is not None:
+            file = select_outputs(file, options.outputs)
         check_supported(file.graph)
         self.file = file
         self.options = options
-        self.signature = Signature(file.inputs, defaults=file.constants)
+        self.signature = Signature(file.inputs, required=file.graph.inputs)
         self._defaults = frozenset(self.signature.specs.keys() & file.constants.keys())
         fixed = {name: x for name, x in file.constants.items() if name not in self._defaults}
         self.graph = thread_rng_keys(file.graph.pruned(), fixed)
+        self.is_random = RNG_KEY in self.graph.inputs
         self.constants = classify_constants(self.graph, file.constants)
         weights = (value for value in self.constants.values() if isinstance(value, Weight))
         self.params = {weight.param: weight for weight in weights if weight.param}
         self.weights = WeightCache()
-        self.cache: CompileCache[Program] = CompileCache(cache_size)
-        self._is_random = RNG_KEY in self.graph.inputs
+        self.cache: CompileCache[Program] = CompileCache(options.cache_size)
+        specs = self.signature.specs
+        for name in options.donate:
+            if name not in specs:
+                raise InputError(
+                    f"donate names the unknown input {name!r}.{suggestion(name, specs)}"
+                )
+        self._buckets = (
+            Buckets(options.buckets, specs.values(), self.shapes) if options.buckets else None
+        )
+        self._recompiles = RecompileWatch(specs.values(), options.buckets)
         self._executors: dict[frozenset[str], Executor] = {}
-        self._narrowing_checked = False
+        self._checked_narrowing = self._checked_embedding = False
         self._lock = threading.Lock()
-        self._executor({})
+        self.executor({})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        contents = self.file.contents
+        return restore, (_PICKLE_FORMAT, contents.skeleton, contents.arrays, asdict(self.options))
+
+    def __deepcopy__(self, memo: object) -> "Engine":
+        return self  # it is immutable, and pytrees compare it by identity
 
     def run(
-        self, feeds: dict[str, Any], weights: WeightCache, rng_key: Any, placed: Sequence[Any]
+        self, feeds: dict[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
     ) -> OrderedDict[str, Any]:
         """Outputs by name. `placed` are params that, like inputs, may decide the device."""
+        if self._buckets:
+            feeds, grown = self._buckets.padded(feeds)
         target = choose_target((*feeds.values(), rng_key, *placed), traced=weights.traced)
-        if self._is_random:
-            feeds[RNG_KEY] = _key_data(rng_key, target)
+        if self.is_random:
+            feeds[RNG_KEY] = key_data(rng_key, traced=target.traced)
         try:
-            if not target.traced:
+            if target.traced:
+                self._warn_of_tracing_costs(feeds, weights, target)
+                outputs = self._outputs(feeds, weights, target)
+            else:
                 with jax.core.eval_context(), jax.enable_x64(True):
-                    return self._outputs(feeds, weights, target)
-            if not target.x64 and not self._narrowing_checked:
-                self._check_narrowing(feeds)
-            return self._outputs(feeds, weights, target)
+                    outputs = self._outputs(feeds, weights, target)
         except OperatorError as error:
             raise self._explained(error, feeds) from error.__cause__
+        if self._buckets:
+            self._buckets.cut(outputs, feeds, grown)
+        return outputs
 
-    def warm_up(self, feeds: dict[str, Any], weights: WeightCache, placed: Sequence[Any]) -> None:
+    def warm_up(self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]) -> None:
+        if self._buckets:
+            feeds, _ = self._buckets.padded(feeds)
         target = choose_target((*feeds.values(), *placed), traced=False)
-        if self._is_random:
-            feeds[RNG_KEY] = _key_data(None, target)
+        if self.is_random:
+            feeds[RNG_KEY] = key_data(None, traced=False)
         try:
             with jax.core.eval_context(), jax.enable_x64(True):
-                self._executor(feeds).warm_up(feeds, weights, target)
+                self.executor(feeds).warm_up(feeds, weights, target)
         except OperatorError as error:
             raise self._explained(error, feeds) from error.__cause__
 
     def derived(self, rewrite: Callable[[Graph, Mapping[str, Any]], Graph]) -> "Engine":
-        """An engine that runs a rewrite of the optimised graph, with the same weights and cache."""
-        base, engine = self._executor({}), copy.copy(self)
+        """An engine that runs a rewrite of the optimised graph, with the same weights and cache.
+
+        Its inputs are not the user's, so it neither pads nor donates them.
+        """
+        base, engine = self.executor({}), object.__new__(Engine)
+        vars(engine).update(vars(self))
         engine.graph = rewrite(base.graph, base.constants)
-        engine._executors = {frozenset(): replace(base, graph=engine.graph, planners={})}
+        engine._buckets, engine._recompiles = None, RecompileWatch((), ())
+        options = replace(self.options, donate=())
+        engine._executors = {
+            frozenset(): replace(base, graph=engine.graph, options=options, planners={})
+        }
         return engine
 
     def survey(self, feeds: Mapping[str, Any]) -> dict[str, Finding]:
         """Findings for the graph as the file has it, before any fusion."""
         graph, constants = self._overriding(self._defaults.intersection(feeds))
         inputs = {name: self._declared(name, value) for name, value in feeds.items()}
-        if self._is_random:
+        if self.is_random:
             inputs[RNG_KEY] = jax.ShapeDtypeStruct((2, 2), np.uint32)
         try:
             return survey(graph, constants, inputs, self.options)
         except OperatorError as error:
             raise self._explained(error, feeds) from error.__cause__
 
-    def _declared(self, name: str, value: Any) -> Any:
-        """A tracer, which the caller's jit may have narrowed, as its declared shape and dtype."""
-        spec = self.signature.specs.get(name)
-        if spec is None or not isinstance(value, jax.core.Tracer):
-            return value
-        return jax.ShapeDtypeStruct(value.shape, spec.dtype or value.dtype)
+    def shapes(self, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        findings = self.survey(feeds)
+        return {name: x.shape for name, x in findings.items() if not name.startswith(RNG_KEY)}
 
-    def _outputs(
-        self, feeds: Mapping[str, Any], weights: WeightCache, target: Target
-    ) -> OrderedDict[str, Any]:
-        def finished(value: Any) -> Any:
-            if isinstance(value, jax.Array) or value is None or isinstance(value, dict):
-                return value
-            if isinstance(value, list):
-                return [finished(item) for item in value]
-            if isinstance(value, Weight):
-                return weights.arrays([value], target.placement)[0]
-            # A copy, since the array may be a cached constant or the caller's own input.
-            return value.copy() if is_host_only(value) else _on_device(value.copy(), target)
-
-        outputs = self._executor(feeds).run(feeds, weights, target)
-        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-        return OrderedDict(zip(self.graph.outputs, map(finished, outputs), strict=True))
-
-    def _executor(self, feeds: Mapping[str, Any]) -> Executor:
+    def executor(self, feeds: Mapping[str, Any]) -> Executor:
         """An initializer that is fed is no constant, so each set of them has its own graph."""
         overridden = self._defaults.intersection(feeds) if self._defaults else self._defaults
         if overridden not in self._executors:
@@ -135,9 +152,29 @@ class Engine:
                 self._executors.setdefault(overridden, executor)
         return self._executors[overridden]
 
-    def _overriding(self, names: frozenset[str]) -> tuple[Any, dict[str, Any]]:
+    def _overriding(self, names: frozenset[str]) -> tuple[Graph, dict[str, Any]]:
         graph = replace(self.graph, inputs=(*self.graph.inputs, *sorted(names)))
         return graph, {name: x for name, x in self.constants.items() if name not in names}
+
+    def _declared(self, name: str, value: Any) -> Any:
+        """A tracer, which the caller's jit may have narrowed, as its declared shape and dtype."""
+        spec = self.signature.specs.get(name)
+        if spec is None or not isinstance(value, jax.core.Tracer):
+            return value
+        return jax.ShapeDtypeStruct(value.shape, spec.dtype or value.dtype)
+
+    def _outputs(
+        self, feeds: Mapping[str, Any], weights: WeightSource, target: Target
+    ) -> OrderedDict[str, Any]:
+        compiled = self.cache.misses
+        values = self.executor(feeds).run(feeds, weights, target)
+        if self.cache.misses != compiled and not target.traced:
+            self._recompiles.note_compile(feeds)
+        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+        outputs = OrderedDict()
+        for name, value in zip(self.graph.outputs, values, strict=True):
+            outputs[name] = _finished(value, weights, target)
+        return outputs
 
     def _explained(self, error: OperatorError, feeds: Mapping[str, Any]) -> Exception:
         # Exporters reuse names for unrelated axes, so a clash is only an error once a node fails.
@@ -147,34 +184,51 @@ class Engine:
             return InputError(f"{clash} As they are, {error}")
         return error
 
-    def _check_narrowing(self, feeds: Mapping[str, Any]) -> None:
-        risk = narrowing_risk(self.graph, self.constants, self.survey(feeds))
-        self._narrowing_checked = True
-        if risk:
-            warnings.warn(risk, Onnx2JaxWarning, stacklevel=4)
+    def _warn_of_tracing_costs(
+        self, feeds: Mapping[str, Any], weights: WeightSource, target: Target
+    ) -> None:
+        if not target.x64 and not self._checked_narrowing:
+            risk = narrowing_risk(self.graph, self.constants, self.survey(feeds))
+            self._checked_narrowing = True
+            if risk:
+                warnings.warn(risk, Onnx2JaxWarning, stacklevel=4)
+        if not weights.traced and not self._checked_embedding:
+            self._checked_embedding = True
+            size = sum(array.nbytes for array in self.file.contents.arrays)
+            if size > _COSTLY_TO_EMBED and _compat.embeds_closed_over_arrays():
+                warnings.warn(
+                    f"if a jitted function closes over this model, this version of JAX copies its "
+                    f"{size >> 20} MB of weights into the program, and compiles slowly. Pass "
+                    "model.freeze(...) as an argument, use jax 0.12, or set "
+                    "JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS=1 before importing JAX.",
+                    Onnx2JaxWarning,
+                    stacklevel=4,
+                )
 
 
-def _on_device(array: Any, target: Target) -> jax.Array:
+def restore(
+    version: int, skeleton: bytes, arrays: Sequence[Any], options: dict[str, Any]
+) -> Engine:
+    """Pickles name this function, so it keeps its name, its place and its arguments."""
+    if version > _PICKLE_FORMAT:
+        raise LoadError(f"this model was pickled in format {version}. Upgrade onnx2jax to read it.")
+    return Engine(parse_model(Contents(skeleton, tuple(arrays))), Options(**options))
+
+
+def _finished(value: Any, weights: WeightSource, target: Target) -> Any:
+    """An output as the user gets it."""
+    if isinstance(value, jax.Array | dict) or value is None:
+        return value
+    if isinstance(value, list):
+        return [_finished(item, weights, target) for item in value]
+    if isinstance(value, Weight):
+        return weights.arrays([value], target.placement)[0]
+    value = value.copy()  # it may be a cached constant, or the caller's own input
+    if is_host_only(value):
+        return value
+    if not target.traced:
+        return jax.device_put(value, target.placement)
     try:
-        return (
-            jax.device_put(to_jax(array), target.placement) if target.placement else to_jax(array)
-        )
+        return to_jax(value)
     except OverflowError as error:
         raise InputError(f"in a constant output, {error}") from error
-
-
-def _key_data(rng_key: Any, target: Target) -> Any:
-    """Two raw keys: one for nodes without a `seed` attribute, and one for those with."""
-    if rng_key is None:
-        if target.traced:
-            warnings.warn(
-                "the model draws random numbers, and a jitted function will repeat the same ones "
-                "in every call. Pass rng_key=jax.random.key(...) as one of its arguments.",
-                Onnx2JaxWarning,
-                stacklevel=4,
-            )
-        return np.array([[secrets.randbits(32), secrets.randbits(32)], [0, 0]], np.uint32)
-    try:
-        return jnp.stack([jax.random.bits(rng_key, (2,), np.uint32)] * 2)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"rng_key must be one key from jax.random.key: {error}") from error

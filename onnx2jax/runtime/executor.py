@@ -19,7 +19,7 @@ from onnx2jax.runtime.program import Program, build_program
 from onnx2jax.runtime.provenance import OPAQUE
 from onnx2jax.runtime.stages import Planner, Stage
 from onnx2jax.runtime.target import Target
-from onnx2jax.runtime.weight_cache import WeightCache
+from onnx2jax.runtime.weight_cache import WeightSource
 
 # On a direct call, an input this small that decides a shape joins the cache key.
 _PIN_LIMIT = 16
@@ -36,10 +36,10 @@ class Executor:
     #: By graph, and by whether the call is traced: what one mode finds need not bind the other.
     planners: dict[tuple[Graph, bool], Planner]
 
-    def run(self, inputs: Mapping[str, Any], weights: WeightCache, target: Target) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> list[Any]:
         return _Call(self, weights, target).run(self.graph, inputs, frozenset())
 
-    def warm_up(self, inputs: Mapping[str, Any], weights: WeightCache, target: Target) -> None:
+    def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
         _Call(self, weights, target, compile_only=True).run(self.graph, inputs, frozenset())
 
@@ -47,14 +47,14 @@ class Executor:
 @dataclass(slots=True)
 class _Call:
     executor: Executor
-    weights: WeightCache
+    weights: WeightSource
     target: Target
     compile_only: bool = False
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         planners, key = self.executor.planners, (graph, self.target.traced)
         planner = planners.get(key) or planners.setdefault(
-            key, Planner(graph, self.executor.constants)
+            key, Planner(graph, self.executor.constants, graph is self.executor.graph)
         )
         while True:
             try:
@@ -88,7 +88,7 @@ class _Call:
         groups: Collection[frozenset[str]] = planner.pinnable
         if self.target.traced:
             groups = [*planner.pinnable_when_traced]
-            if planner.graph is not self.executor.graph:  # a loop needs its body's condition
+            if not planner.is_main:  # a loop needs its body's condition
                 groups += [planner.sources[name] - {OPAQUE} for name in planner.graph.outputs]
         pinned: list[str] = []
         for group in groups:
@@ -150,7 +150,7 @@ class _Call:
             return
         weights = self.weights.arguments(program.weights, self.target.placement)
         if program.computed:
-            outputs = program.function(weights, list(traced.values()))
+            outputs = program.function(weights, *traced.values())
             values.update(zip(program.computed, outputs, strict=True))
         if program.known:
             values.update(program.known)
@@ -165,11 +165,12 @@ class _Call:
                 raise need
         constants = {name: self.executor.constants[name] for name in stage.graph.captures}
         options, target = self.executor.options, self.target
-        program = build_program(stage, constants | fixed, traced, options, target.platform)
+        donated = () if target.traced else stage.spent.intersection(options.donate)
+        program = build_program(stage, constants | fixed, traced, options, target.platform, donated)
         if program.computed and not target.traced:
             # Compiling here, where the cache lets one thread in, keeps the others from doing it.
             weights = self.weights.arguments(program.weights, target.placement)
-            program.function.lower(weights, list(traced.values())).compile()
+            program.function.lower(weights, *traced.values()).compile()
         return program
 
 

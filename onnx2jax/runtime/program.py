@@ -1,7 +1,8 @@
 """One stage of a graph, specialised to input shapes, as a jitted function of its weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
+from onnx2jax.runtime.sharding import partitioned_by_xla
 from onnx2jax.runtime.stages import Stage
 from onnx2jax.runtime.weight_cache import WeightList
 
 
 @dataclass(frozen=True)
 class Program:
-    #: Maps (the arrays of `weights`, the traced inputs) to the outputs that `computed` names.
+    #: Maps (the arrays of `weights`, *the traced inputs) to the outputs that `computed` names.
     function: Any
     weights: WeightList
     computed: tuple[str, ...]
@@ -32,6 +34,7 @@ def build_program(
     traced: Mapping[str, Any],
     options: Options,
     platform: str | None,
+    donated: Collection[str] = (),
 ) -> Program:
     """`known` holds the constants and the inputs to specialise on; `traced`, the other inputs."""
     names = tuple(traced)
@@ -54,14 +57,20 @@ def build_program(
         return stand_in(weight)
 
     with jax.core.eval_context():
-        jax.eval_shape(lambda inputs: outputs(record, inputs), abstract(list(traced.values())))
+        shapes = jax.eval_shape(partial(outputs, record), abstract(list(traced.values())))
     weights = tuple(wanted)
 
-    def onnx_model(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
+    def with_weights(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
 
+    def onnx_model(arrays: Sequence[jax.Array], *inputs: Any) -> Any:
+        return partitioned_by_xla(with_weights, shapes, arrays, inputs)
+
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
-    return Program(jax.jit(onnx_model), WeightList(weights), computed, settled)
+    function = jax.jit(
+        onnx_model, donate_argnums=[1 + i for i, name in enumerate(names) if name in donated]
+    )
+    return Program(function, WeightList(weights), computed, settled)
 
 
 def stand_in(weight: Weight) -> jax.Array:

@@ -23,6 +23,8 @@ class Stage:
     #: The inputs that must be known, each with a node that needs it.
     needed: Mapping[str, Node]
     deciding: frozenset[str]
+    #: The model's inputs that nothing reads after this stage, so that it may overwrite them.
+    spent: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Planner:
 
     graph: Graph
     constants: Mapping[str, Any]
+    is_main: bool = True
     #: What tracing has found beyond the lowerings' declarations: values needed, and host nodes.
     found_needs: Mapping[Node, tuple[str, ...]] = field(default_factory=dict)
     found_host: frozenset[Node] = frozenset()
@@ -67,7 +70,7 @@ class Planner:
             host |= {node}
         else:
             return None
-        return Planner(self.graph, self.constants, needs, host, self.graphs)
+        return Planner(self.graph, self.constants, self.is_main, needs, host, self.graphs)
 
     def _needs(self, node: Node) -> list[str]:
         entry = lookup(node)
@@ -93,7 +96,7 @@ class Planner:
             depth += depth % 2 == on_host
             groups[depth].append(node)
             depths.update(dict.fromkeys(node.outputs, depth))
-        stages = []
+        stages: list[Stage] = []
         read_later = set(self.graph.outputs)
         for depth in sorted(groups, reverse=True):
             graph = self._graph(groups[depth], read_later)
@@ -103,7 +106,9 @@ class Planner:
                 for name in self._needs(node)
                 if name not in static and name in graph.inputs
             }
-            stages.append(Stage(graph, depth % 2 == 0, needed, deciding))
+            # Only the last stage: one before it may have to run again under a better plan.
+            spent = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
+            stages.append(Stage(graph, depth % 2 == 0, needed, deciding, frozenset(spent)))
             read_later.update(graph.inputs)
         return tuple(reversed(stages))
 

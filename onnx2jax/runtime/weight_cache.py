@@ -1,6 +1,7 @@
 """The weight cache: packed weights on the device, shared by all of a model's programs."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,21 @@ class WeightList:
     weights: tuple[Weight, ...]
 
 
-class WeightCache:
+class WeightSource(ABC):
+    """Where a call gets the arrays of its weights."""
+
+    #: Whether a caller's transformation is tracing them.
+    traced: bool
+
+    @abstractmethod
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        """The weights in canonical dtypes, on `placement` or else uncommitted."""
+
+    def arguments(self, wanted: WeightList, placement: Sharding | None) -> list[jax.Array]:
+        return self.arrays(wanted.weights, placement)
+
+
+class WeightCache(WeightSource):
     """Arrays for weights. A child cache replaces some params, and shares all they do not touch."""
 
     def __init__(
@@ -55,7 +70,6 @@ class WeightCache:
                 return self._lists.setdefault(wanted, {}).setdefault(placement, arrays)
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        """The weights in canonical dtypes, on `placement` or else uncommitted."""
         own = [weight for weight in weights if self._owns(weight)]
         found: dict[Weight, jax.Array] = {}
         if self._parent is not None:

@@ -1,0 +1,101 @@
+"""Exporting a model to StableHLO through `jax.export`, with its dimensions kept symbolic."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from onnx2jax import dtypes
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.graph.feeds import suggestion
+from onnx2jax.graph.signature import ValueSpec
+
+
+def export(
+    function: Callable[..., Any],
+    specs: Sequence[ValueSpec],
+    dims: Mapping[str, int | str],
+    platforms: Sequence[str] | None,
+    extra: Sequence[jax.ShapeDtypeStruct],
+) -> jax.export.Exported:
+    """`function` of one array for each spec, and then of `extra`."""
+    shapes = _shapes(specs, dims)
+    limits: set[str] = set()
+    while True:
+        try:
+            structs = _structs(specs, shapes, sorted(limits))
+            return jax.export.export(jax.jit(function), platforms=platforms)(*structs, *extra)
+        except (OperatorError, DynamicShapeError) as error:
+            # A table of N positions cut to a length has min(length, N) rows. Stating that the
+            # length is at most N settles that, and the artefact then checks it in each call.
+            found = {
+                f"{name} <= {most}" for name, most in re.findall(r"min\((\w+), (\d+)\)", str(error))
+            }
+            if found <= limits:
+                raise _with_remedy(error, shapes) from error
+            limits |= found
+
+
+def _shapes(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> list[list[str]]:
+    """Each axis in the syntax of `jax.export.symbolic_shape`."""
+    symbols: dict[str, str] = {}
+    names: list[str] = []
+    shapes = []
+    for spec in specs:
+        if spec.kind != "tensor" or spec.shape is None or spec.dtype in (None, dtypes.STRING):
+            raise InputError(
+                f"input {spec.name!r} is {spec}, but export needs a numeric tensor of known rank."
+            )
+        shape = []
+        for axis, size in enumerate(spec.shape):
+            if not isinstance(size, int):
+                place = f"{spec.name}:{axis}"
+                name = size or place
+                names += [name, place]
+                symbol = symbols.setdefault(name, _identifier(name, len(symbols), symbols))
+                size = dims.get(place, dims.get(name, symbol))
+            shape.append(str(size))
+        shapes.append(shape)
+    if unknown := [name for name in dims if name not in names]:
+        raise InputError(
+            f"unknown dimension {unknown[0]!r}.{suggestion(unknown[0], names)} The dynamic "
+            f"dimensions are {list(symbols)}."
+        )
+    return shapes
+
+
+def _identifier(name: str, index: int, taken: Mapping[str, str]) -> str:
+    usable = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name not in (
+        "min",
+        "max",
+        "mod",
+        "floordiv",
+    )
+    return name if usable and name not in taken.values() else f"dim_{index}"
+
+
+def _structs(
+    specs: Sequence[ValueSpec], shapes: list[list[str]], constraints: Sequence[str]
+) -> list[jax.ShapeDtypeStruct]:
+    scope = jax.export.SymbolicScope(constraints)
+    try:
+        parsed = [jax.export.symbolic_shape(",".join(shape), scope=scope) for shape in shapes]
+    except (ValueError, SyntaxError) as error:
+        raise InputError(
+            f"a dimension must be a size or an expression such as '32*k': {error}"
+        ) from error
+    pairs = zip(parsed, specs, strict=True)
+    return [
+        jax.ShapeDtypeStruct(shape, dtypes.canonical(spec.dtype or "")) for shape, spec in pairs
+    ]
+
+
+def _with_remedy(error: Exception, shapes: list[list[str]]) -> Exception:
+    symbols = sorted({size for shape in shapes for size in shape if not size.isdecimal()})
+    if not symbols:
+        return error
+    return type(error)(
+        f"{error}\nThe export keeps {', '.join(symbols)} symbolic. Fix those that the model "
+        "computes with to a size, or to a multiple such as '32*k', through `dims` or --dim."
+    )

@@ -1,0 +1,91 @@
+"""A model whose pytree leaves are its packed weights."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from onnx2jax.errors import InputError
+from onnx2jax.lowering import Weight
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.program import stand_in
+from onnx2jax.runtime.weight_cache import WeightSource
+
+
+@jax.tree_util.register_pytree_node_class
+class FrozenModel:
+    """A model for inference, to pass to a jitted function. Get one from `Model.freeze`.
+
+    Its leaves are the weights as the kernels want them, so no call spends time repacking.
+    """
+
+    def __init__(self, engine: Engine, weights: tuple[Weight, ...], arrays: Sequence[Any]) -> None:
+        self._engine = engine
+        self._order = weights
+        self._arrays = list(arrays)
+
+    def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """The outputs by name, as from `Model`."""
+        feeds = self._engine.signature.bind(args, kwargs)
+        return self._engine.run(feeds, self._weights, rng_key, ())
+
+    def __repr__(self) -> str:
+        return f"<onnx2jax.FrozenModel with {len(self._order)} packed weights>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InputError(
+            "packed weights have no stable format. Pickle the Model, and freeze it again."
+        )
+
+    def __deepcopy__(self, memo: object) -> "FrozenModel":
+        return self
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Engine, tuple[Weight, ...]]]:
+        return self._arrays, (self._engine, self._order)
+
+    @classmethod
+    def tree_unflatten(
+        cls, static: tuple[Engine, tuple[Weight, ...]], leaves: Sequence[Any]
+    ) -> "FrozenModel":
+        return cls(*static, leaves)
+
+    @cached_property
+    def _weights(self) -> "_Packed":
+        return _Packed(dict(zip(self._order, self._arrays, strict=True)))
+
+
+def weights_used(engine: Engine, feeds: Mapping[str, Any]) -> tuple[Weight, ...]:
+    """The packed weights that a traced call with such inputs takes."""
+    recorder = _Recorder()
+    abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    key = jax.random.key(0)
+    jax.eval_shape(lambda traced: engine.run({**feeds, **traced}, recorder, key, ()), abstract)
+    return tuple(recorder.seen)
+
+
+class _Recorder(WeightSource):
+    traced = True
+
+    def __init__(self) -> None:
+        self.seen: dict[Weight, None] = {}
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        self.seen.update(dict.fromkeys(weights))
+        return list(map(stand_in, weights))
+
+
+class _Packed(WeightSource):
+    def __init__(self, arrays: dict[Weight, Any]) -> None:
+        self._arrays = arrays
+        self.traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        try:
+            return [self._arrays[weight] for weight in weights]
+        except KeyError:
+            raise InputError(
+                "these inputs need weights that the frozen model does not hold. Call "
+                "Model.freeze with inputs like them."
+            ) from None

@@ -1,0 +1,31 @@
+"""Running on meshes with explicit axes, where JAX wants a sharding stated for every result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def partitioned_by_xla(function: Callable[..., Any], outputs: Any, *args: Sequence[Any]) -> Any:
+    """`function(*args)`, with the sharding of its inner tensors left to the compiler.
+
+    `outputs` gives the shapes of its results. One whose first axis is as long as a sharded first
+    axis of the last argument's arrays, a batch, is sharded likewise; the others are replicated.
+    """
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    if mesh is None:
+        return function(*args)
+    types = (jax.typeof(array) for array in jax.tree.leaves(args[-1]) if array.ndim)
+    batches = {t.shape[0]: t.sharding.spec[0] for t in types if any(t.sharding.spec[:1])}
+
+    def sharding(output: jax.ShapeDtypeStruct) -> NamedSharding:
+        first = (batches.get(size) for size in output.shape[:1])
+        return NamedSharding(mesh, PartitionSpec(*first))
+
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    axes = tuple(name for name, kind in kinds if kind == AxisType.Explicit)
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(sharding, outputs)
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
