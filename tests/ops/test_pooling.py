@@ -1,0 +1,94 @@
+import pytest
+from hypothesis import given
+
+from tests.kit import check, f32, i64, make, node, rand, randint
+from tests.ops.drawing import channels_last, check_transformed, draws
+
+
+def pool(draw, op_type, dtype="float32", **attributes):
+    rank, auto_pad = draw.int(1, 3), draw.one(None, None, None, "VALID", "SAME_UPPER", "SAME_LOWER")
+    kernel, same = draw.ints(rank, 1, 3), "SAME" in str(auto_pad)
+    # With SAME, onnxruntime ignores dilation, and shifts windows that are smaller than the stride.
+    dilations = draw.ints(rank, 1, 1 if same else 2)
+    sizes = [(k - 1) * d + draw.int(1, 5) for k, d in zip(kernel, dilations, strict=True)]
+    shape = (draw.int(1, 2), draw.int(1, 3), *sizes)
+    return node(
+        op_type,
+        {"x": rand(*shape) if dtype == "float32" else randint(*shape, dtype=dtype) // 2},
+        opset=22,
+        auto_pad=auto_pad,
+        ceil_mode=0 if auto_pad else draw.flag(),
+        dilations=dilations,
+        kernel_shape=kernel,
+        pads=None if auto_pad else [draw.int(0, k - 1) for k in kernel * 2],
+        strides=[draw.int(1, k if same else 3) for k in kernel],
+        **attributes,
+    )
+
+
+@given(draws)
+def test_max_pool(draw):
+    dtype, outputs = draw.one("float32", "int8", "uint8"), draw.one("y", "y, indices")
+    check(pool(draw, "MaxPool", dtype, outputs=outputs, storage_order=draw.flag()))
+
+
+@given(draws)
+def test_average_and_lp_pool(draw):
+    if draw.int(0, 2):
+        check(pool(draw, "AveragePool", count_include_pad=draw.flag()))
+    else:
+        check(pool(draw, "LpPool", p=draw.int(1, 3)))
+
+
+@pytest.mark.parametrize("op_type", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
+@pytest.mark.parametrize("shape", [(2, 3, 4), (1, 2, 3, 2, 4)])
+def test_global_pool(op_type, shape):
+    check(channels_last(node(op_type, {"x": rand(*shape)}), len(shape) > 3))
+
+
+def test_wide_window():
+    check(node("AveragePool", {"x": rand(1, 2, 90)}, kernel_shape=[40], strides=[7], pads=[3, 1]))
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
+def test_transformations(op_type):
+    check_transformed(node(op_type, {"x": rand(1, 2, 5)}, kernel_shape=[2], pads=[1, 0]))
+
+
+def test_max_unpool_inverts_max_pool_of_an_odd_size():
+    body = """
+        p, i = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+        y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(p, i, shape)"""
+    check(make(21, body, {"x": rand(2, 2, 5, 5)}, {"shape": i64([2, 2, 5, 5])}))
+
+
+ROIS = f32([[0.3, 1.2, 15, 11], [4, 4, 4, 4], [-5, -3, 6.5, 30], [9, 8, 2, 3]])
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize(("opset", "ratio"), [(10, 0), (16, 0), (16, 2)])
+def test_roi_align(mode, opset, ratio):
+    feeds = {"x": rand(2, 3, 7, 9), "rois": ROIS[:3], "batch": i64([1, 0, 1])}
+    case = node(
+        "RoiAlign",
+        feeds,
+        opset=opset,
+        case={"atol": 1e-5},
+        mode=mode,
+        output_height=2,
+        output_width=3,
+        sampling_ratio=ratio,
+        spatial_scale=0.5,
+        coordinate_transformation_mode="half_pixel" if opset > 10 else None,
+    )
+    check_transformed(case) if (opset, ratio) == (16, 0) else check(case)
+
+
+def test_roi_align_without_regions():
+    check(node("RoiAlign", {"x": rand(1, 2, 4, 4), "rois": rand(0, 4), "batch": i64([])}))
+
+
+def test_max_roi_pool():
+    rois = f32([[index % 2, *roi] for index, roi in enumerate(ROIS)])
+    feeds = {"x": rand(2, 3, 7, 9), "rois": rois}
+    check(node("MaxRoiPool", feeds, pooled_shape=[3, 2], spatial_scale=0.5))
