@@ -7,8 +7,6 @@ from onnx2jax.errors import OperatorError
 from tests.kit import I64_MAX, I64_MIN, check, f32, i32, i64, load, node, rand, strings
 from tests.ops.drawing import channels_last, check_any_way, check_transformed, draws, values
 
-REFERENCE = {"oracle": "reference"}
-
 
 @given(draws)
 def test_pad(draw):
@@ -45,7 +43,11 @@ CASES = {
         case={"oracle": [strings(["", "a", "", ""])]},
     ),
     "pad-reflect-repeats": lambda: node(
-        "Pad", {"x": rand(3)}, {"pads": i64([7, 4])}, mode="reflect", case=REFERENCE
+        "Pad",
+        {"x": f32([1, 2, 3])},
+        {"pads": i64([5, 0])},
+        mode="reflect",
+        case={"oracle": [f32([2, 1, 2, 3, 2, 1, 2, 3])]},
     ),
     "pad-run-time-pads": lambda: node("Pad", {"x": rand(2, 3), "pads": i64([1, 0, 0, 2])}),
     "center-crop-pad": lambda: node(
