@@ -48,7 +48,7 @@ def mat_mul_n_bits(
         )
     else:
         weight = ctx.packed(_float_weight, *stored, bits=bits, block_size=block_size, shape=(K, N))
-    y = matmul(a, weight)
+    y = matmul(a, weight, ctx.platform)
     return y if bias is None else y + bias
 
 

@@ -108,7 +108,7 @@ def fused_mat_mul(
 ) -> jax.Array:
     if transB or transBatchB:
         b = ctx.packed(_arranged, b, transposed=transB, rows_first=transBatchB)
-    y = matmul(_arranged(a, transposed=transA, rows_first=transBatchA), ctx.array(b))
+    y = matmul(_arranged(a, transposed=transA, rows_first=transBatchA), ctx.array(b), ctx.platform)
     return y if alpha == 1 else y * alpha
 
 
