@@ -54,10 +54,24 @@ def read_model(source: sources.Source) -> ModelFile:
 
 def parse_model(contents: Contents) -> ModelFile:
     proto = onnx.ModelProto.FromString(contents.skeleton)
-    graph, constants = freeze(proto, contents.arrays)
     inputs = tuple(map(ValueSpec.from_proto, proto.graph.input))
     outputs = tuple(map(ValueSpec.from_proto, proto.graph.output))
+    _forget_map_types(proto.graph)
+    graph, constants = freeze(proto, contents.arrays)
     return ModelFile(graph, constants, inputs, outputs, contents)
+
+
+def _forget_map_types(graph: onnx.GraphProto) -> None:
+    """onnx_ir refuses to read them, and nodes need no types."""
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        element = value.type
+        while (kind := element.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            element = getattr(element, kind).elem_type
+        if kind == "map_type":
+            value.ClearField("type")
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _forget_map_types(attribute.g)
 
 
 def freeze(

@@ -23,7 +23,8 @@ class Target(NamedTuple):
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:
     sharding = None
     for value in inputs:
-        for array in value if isinstance(value, list) else (value,):
+        items = [*value.values()] if isinstance(value, dict) else value
+        for array in items if isinstance(items, list) else (items,):
             if isinstance(array, jax.core.Tracer):
                 traced = True
             elif sharding is None and _is_placed(array):
