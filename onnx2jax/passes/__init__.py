@@ -10,10 +10,12 @@ from onnx2jax.passes.dynamic_quantization import fuse_dynamic_products
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
 from onnx2jax.passes.precision import multiply_in_bfloat16
+from onnx2jax.passes.tables import build_tables
 
 
 def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph:
     """A faster graph with the same outputs. Its new constants are added to `constants`."""
+    graph = build_tables(graph, constants)
     graph = fuse_dynamic_products(fuse_quantize_pairs(graph))
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)

@@ -21,9 +21,11 @@ from onnx2jax.lowering import Weight
 from onnx2jax.lowering.context import RNG_KEY
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, to_jax
+from onnx2jax.passes.bounds import apply_bounds
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
 from onnx2jax.passes.support import check_supported
+from onnx2jax.passes.tables import split_string_labels
 from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor
@@ -42,6 +44,7 @@ class Engine:
     def __init__(self, file: ModelFile, options: Options) -> None:
         if options.outputs is not None:
             file = select_outputs(file, options.outputs)
+        file = apply_bounds(file, options.bounds)
         check_supported(file.graph)
         self.file = file
         self.options = options
@@ -51,6 +54,7 @@ class Engine:
         self.graph = thread_rng_keys(file.graph.pruned(), fixed)
         self.is_random = RNG_KEY in self.graph.inputs
         self.constants = classify_constants(self.graph, file.constants)
+        self.graph = split_string_labels(self.graph, self.constants)
         weights = (value for value in self.constants.values() if isinstance(value, Weight))
         self.params = {weight.param: weight for weight in weights if weight.param}
         self.weights = WeightCache()

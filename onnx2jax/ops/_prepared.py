@@ -1,0 +1,52 @@
+"""Operators whose attributes are a whole model: trees, coefficients, a vocabulary.
+
+Each is written as a function from its attributes to a function of its one input, and a pass calls
+the first of them once, at load. If the result is a `jax.tree_util.Partial`, it is compiled, and
+its arrays reach the program as arguments. Any other function runs in NumPy, on the host.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax.tree_util import Partial
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+
+Prepared: TypeAlias = Callable[[Any], Any]
+Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
+
+#: By the function that is registered as the lowering.
+PREPARERS: dict[Callable[..., Any], Callable[..., Prepared]] = {}
+
+
+def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
+    """Register a function of an operator's attributes. `fields` are as for `lowering`."""
+
+    def register(prepare: Preparer) -> Preparer:
+        # Shapes are surveyed in the graph as the file has it, which still holds such nodes.
+        def unprepared(ctx: Context, x: Tensor, **attributes: Any) -> Any:
+            function = prepare(**attributes)
+            if isinstance(function, Partial):
+                return jax.tree.map(ctx.array, function)(ctx.array(x))
+            return function(ctx.known(x))
+
+        *inputs, _ = inspect.signature(unprepared).parameters.values()
+        signature = inspect.Signature([*inputs, *inspect.signature(prepare).parameters.values()])
+        unprepared.__signature__ = signature  # type: ignore[attr-defined]
+        PREPARERS[lowering(op_type, raw=("x",), **fields)(unprepared)] = prepare
+        return prepare
+
+    return register
+
+
+@lowering("Prepared", domain=INTERNAL)
+def apply_with_tables(x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
+    return jax.tree.unflatten(structure, tables)(x)
+
+
+@lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))
+def apply_on_host(x: NDArray, *, function: Prepared) -> Any:
+    return function(x)

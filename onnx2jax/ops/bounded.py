@@ -1,0 +1,132 @@
+"""Fixed-size forms of the operators whose result size depends on values.
+
+Each gives the true size first. Its other outputs are cut to `bound` or padded with zeros, which
+are valid indices for whatever gathers with them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering, normalize_axis
+from onnx2jax.ops._boxes import check_detections, corners, suppressed
+from onnx2jax.ops.top_k import top_k
+
+Results = tuple[jax.Array, ...]
+
+
+def _int64(x: jax.Array) -> jax.Array:
+    return x.astype(dtypes.canonical(np.int64))
+
+
+def _fitted(x: jax.Array, count: jax.Array, bound: int, axis: int = 0) -> jax.Array:
+    """The first `count` slices along the axis, in `bound` places."""
+    x = jnp.moveaxis(x, axis, -1)[..., :bound]
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, bound - x.shape[-1])])
+    return jnp.moveaxis(jnp.where(jnp.arange(bound) < count, x, jnp.zeros_like(x)), -1, axis)
+
+
+@lowering("BoundedNonZero", domain=INTERNAL)
+def nonzero(x: jax.Array, *, bound: int) -> Results:
+    rows = jnp.stack(jnp.nonzero(x, size=bound)) if x.ndim else jnp.zeros((0, bound), np.int32)
+    return _int64(jnp.count_nonzero(x)), _int64(rows)
+
+
+@lowering("BoundedCompress", domain=INTERNAL)
+def compress(x: jax.Array, condition: jax.Array, *, bound: int, axis: int | None = None) -> Results:
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = normalize_axis(axis, x.ndim)
+    if condition.ndim != 1:
+        raise ValueError(f"its condition must have rank 1, not {condition.ndim}")
+    count, rows = nonzero(condition[: x.shape[axis]], bound=min(bound, x.shape[axis]))
+    return count, _fitted(jnp.take(x, rows[0], axis), count, bound, axis)
+
+
+@lowering("BoundedUnique", domain=INTERNAL)
+def unique(x: jax.Array, *, bound: int, axis: int | None = None, sorted: int = 1) -> Results:
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = normalize_axis(axis, x.ndim)
+    size = x.shape[axis]
+    _, first, inverse, counts = jnp.unique(x, True, True, True, axis, size=size)
+    count, inverse = jnp.count_nonzero(counts), inverse.reshape(-1)
+    if not sorted:
+        order = jnp.argsort(jnp.where(counts > 0, first, size))
+        first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]
+    values = _fitted(jnp.take(x, first[:bound], axis), count, bound, axis)
+    first, counts = (_int64(_fitted(y, count, bound)) for y in (first, counts))
+    return _int64(count), values, first, _int64(inverse), counts
+
+
+@lowering("BoundedTopK", domain=INTERNAL)
+def bounded_top_k(
+    x: jax.Array, k: jax.Array, *, bound: int, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Results:
+    axis, count = normalize_axis(axis, x.ndim), k.reshape(())
+    best = top_k(x, np.array(min(bound, x.shape[axis])), axis=axis, largest=largest)
+    return count, *(_fitted(y, count, bound, axis) for y in best)
+
+
+@lowering("BoundedRange", domain=INTERNAL)
+def arange(
+    start: jax.Array, limit: jax.Array, delta: jax.Array, *, bound: int, stash_type: int = 1
+) -> Results:
+    wide = dtypes.accumulator(start.dtype)
+    first, last, step = (x.reshape(()).astype(wide) for x in (start, limit, delta))
+    if dtypes.is_integer(wide):
+        count = -((_int64(first) - _int64(last)) // _int64(step))
+    else:
+        span = last.astype(dtypes.canonical(np.float64)) - first.astype(
+            dtypes.canonical(np.float64)
+        )
+        # XLA would multiply by a constant divisor's reciprocal, and miss a whole quotient.
+        count = _int64(jnp.ceil(span / lax.optimization_barrier(step.astype(span.dtype))))
+    count = jnp.where(step == 0, jnp.iinfo(count.dtype).max, jnp.maximum(count, 0))
+    values = jnp.arange(bound, dtype=wide) * step + first
+    return count, _fitted(values.astype(start.dtype), count, bound)
+
+
+@lowering("BoundedNonMaxSuppression", domain=INTERNAL, raw=("per_class",))
+def non_max_suppression(
+    ctx: Context,
+    boxes: jax.Array,
+    scores: jax.Array,
+    per_class: Tensor = None,
+    iou_threshold: jax.Array | None = None,
+    score_threshold: jax.Array | None = None,
+    *,
+    bound: int,
+    center_point_box: int = 0,
+) -> Results:
+    check_detections(boxes, scores)
+    if per_class is None or scores.size == 0:
+        return _int64(jnp.zeros(())), _int64(jnp.zeros((bound, 3)))
+    if is_known(per_class):
+        per_class = per_class.clip(0, 2**31 - 1)  # exporters write INT64_MAX for no limit
+    most = ctx.array(per_class).reshape(())
+    overlap = 0.0 if iou_threshold is None else lax.stop_gradient(iou_threshold).reshape(())
+    boxes, scores = lax.stop_gradient((boxes, scores))
+    eligible = ~jnp.isnan(scores) if score_threshold is None else scores > score_threshold.ravel()
+
+    def select(edges: jax.Array, scores: jax.Array, eligible: jax.Array) -> Results:
+        """One class's count and first picks. It counts on past the bound."""
+
+        def pick(state: Results) -> Results:
+            count, picks, alive = state
+            best = jnp.argmax(alive & (scores == scores.max(where=alive, initial=-np.inf)))
+            alive &= ~suppressed(edges[:, best], edges, overlap) & (jnp.arange(len(alive)) != best)
+            return count + 1, picks.at[count].set(best.astype(np.int32), mode="drop"), alive
+
+        start: Results = jnp.zeros((), np.int32), jnp.zeros(bound, np.int32), eligible
+        return lax.while_loop(lambda s: (s[0] < most) & s[2].any(), pick, start)[:2]
+
+    edges = corners(boxes, bool(center_point_box))
+    counts, picks = jax.vmap(jax.vmap(select, (None, 0, 0)))(edges, scores, eligible)
+    ends, row = counts.cumsum(), jnp.arange(bound)
+    group = jnp.minimum(jnp.searchsorted(ends, row, side="right"), len(ends) - 1)
+    image, label = jnp.divmod(group, scores.shape[1])
+    index = picks[image, label, row - ends[group] + counts[image, label]]
+    return _int64(ends[-1]), _int64(_fitted(jnp.stack([image, label, index], 1), ends[-1], bound))

@@ -1,0 +1,88 @@
+"""Scaling, filling and arranging numeric features."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
+from onnx2jax.ops._attributes import choose
+from onnx2jax.ops._prepared import Prepared, prepared
+from onnx2jax.ops.gather import gather
+from onnx2jax.ops.ml import ML
+from onnx2jax.ops.ml._scores import Floats, Ints, as_rows, floats
+
+
+@prepared("Scaler", domain=ML)
+def scaler(*, offset: Floats = (), scale: Floats = ()) -> Prepared:
+    def rescale(offset: jax.Array, scale: jax.Array, x: jax.Array) -> jax.Array:
+        return ((x - _per_feature(offset, x)) * _per_feature(scale, x)).astype(np.float32)
+
+    return Partial(rescale, floats(offset or [0]), floats(scale or [1]))
+
+
+@prepared("Imputer", domain=ML)
+def imputer(
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Prepared:
+    if bool(imputed_value_floats) == bool(imputed_value_int64s):
+        raise ValueError("it needs exactly one of imputed_value_floats and imputed_value_int64s")
+    replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+
+    def impute(values: jax.Array, x: jax.Array) -> jax.Array:
+        missing = jnp.isnan(x) if math.isnan(replaced) else x == replaced
+        return jnp.where(missing, _per_feature(values, x).astype(x.dtype), x)
+
+    if imputed_value_floats:
+        return Partial(impute, floats(imputed_value_floats))
+    return Partial(impute, np.array(imputed_value_int64s, np.int64))
+
+
+def _per_feature(values: jax.Array, x: jax.Array) -> jax.Array:
+    if len(values) == 1:
+        return values[0]
+    if x.shape[-1:] != values.shape:
+        raise ValueError(f"it needs {len(values)} features on its last axis")
+    return values
+
+
+@lowering("Binarizer", domain=ML)
+def binarizer(x: jax.Array, *, threshold: float = 0.0) -> jax.Array:
+    return (x > threshold).astype(x.dtype)
+
+
+@lowering("Normalizer", domain=ML)
+def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
+    x = x.astype(np.float32)
+    measures = {
+        "MAX": lambda: x.max(axis=-1, keepdims=True, initial=-np.inf),
+        "L1": lambda: jnp.abs(x).sum(axis=-1, keepdims=True),
+        "L2": lambda: (x * x).sum(axis=-1, keepdims=True),
+    }
+    size = choose("norm", norm, measures)()
+    size = jnp.where(size == 0, 1, size)  # before the root, whose slope at zero is infinite
+    return x / (jnp.sqrt(size) if norm == "L2" else size)
+
+
+@lowering("ArrayFeatureExtractor", domain=ML, folds=True, raw=("indices",))
+def array_feature_extractor(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+    flat = (indices if is_known(indices) else ctx.array(indices)).reshape(-1)
+    return gather(ctx, x[None] if x.ndim == 1 else x, flat, axis=-1)
+
+
+@lowering("FeatureVectorizer", domain=ML, folds=True)
+def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
+    if len(inputs) != len(inputdimensions):
+        raise ValueError(f"it has {len(inputdimensions)} inputdimensions for {len(inputs)} inputs")
+    xp, blocks = namespace(*inputs), []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        rows = x.reshape(x.shape[0], math.prod(x.shape[1:])) if x.ndim > 2 else as_rows(x)
+        block = rows[:, :width].astype(np.float32)
+        blocks.append(xp.pad(block, ((0, 0), (0, width - block.shape[1]))))
+    return xp.concatenate(blocks, axis=1)

@@ -1,0 +1,102 @@
+"""Upper bounds, which let value-dependent shapes work under jit and vmap."""
+
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.kit import I64_MAX, bools, expected, f32, i64, load, make, node, rand
+
+REPEATS = f32([[2, 0, 2, 1], [0, 0, 0, 3], [2, 0, 2, 1], [1, 0, 1, 1]])
+MASK = bools([1, 0, 1, 1])
+
+
+def padded(x, bound, axis):
+    x = np.moveaxis(x, axis, 0)[:bound]
+    return np.moveaxis(np.concatenate([x, np.zeros((bound - len(x), *x.shape[1:]))]), 0, axis)
+
+
+@pytest.mark.parametrize(
+    ("case", "axes", "bound"),
+    [
+        (node("NonZero", {"x": REPEATS}), [1], 20),
+        (node("Compress", {"x": REPEATS, "mask": MASK}, axis=-1), [1], 5),
+        (node("Unique", {"x": REPEATS}, outputs="y, i, j, n", sorted=0), [0, 0, None, 0], 6),
+        (node("Unique", {"x": REPEATS}, outputs="y, i, j, n", axis=0), [0, 0, None, 0], 2),
+        (node("TopK", {"x": REPEATS, "k": i64([3])}, outputs="y, i", axis=0, largest=0), [0, 0], 6),
+        (node("Range", {"start": i64(9), "limit": i64(-1), "delta": i64(-3)}), [0], 2),
+        (node("Range", {"start": f32(0), "limit": f32(123)}, {"delta": f32(41)}), [0], 5),
+    ],
+    ids=["NonZero", "Compress", "Unique", "Unique-axis", "TopK", "Range", "Range-float"],
+)
+def test_results_are_padded_or_cut_and_counted(case, axes, bound):
+    model, want = load(case, bounds={"y": bound}), expected(case)
+    batch = {name: x[None] for name, x in case.feeds.items()}
+    *got, count = jax.jit(jax.vmap(lambda feeds: model(feeds)))(batch).values()
+    assert count[0] == want[0].shape[axes[0]]
+    for one, wanted, axis in zip(got, want, axes, strict=True):
+        np.testing.assert_array_equal(
+            one[0], wanted if axis is None else padded(wanted, bound, axis)
+        )
+
+
+def detector(seed=0):
+    body = """
+        boxes = Slice(head, zero, four, two)
+        logits = Slice(head, four, end, two)
+        by_class = Transpose<perm=[0, 2, 1]>(logits)
+        scores = Sigmoid(by_class)
+        [nms] keep = NonMaxSuppression(boxes, scores, end, iou, least)
+        index = Gather<axis=1>(keep, column)
+        found = Gather<axis=1>(boxes, index)"""
+    consts = {"zero": i64([0]), "four": i64([4]), "two": i64([2]), "end": i64([I64_MAX])}
+    consts |= {"iou": f32([0.3]), "least": f32([0.6]), "column": i64(2)}
+    return make(13, body, {"head": rand(2, 40, 7, seed=seed)}, consts, outputs="keep, found")
+
+
+@pytest.mark.parametrize("bound", [5, 100])
+def test_a_detector_works_under_jit_and_vmap(bound):
+    cases = [detector(seed) for seed in range(3)]
+    model = load(cases[0], bounds={"nms": bound})
+    got = jax.jit(jax.vmap(model))(np.stack([case.feeds["head"] for case in cases]))
+    for image, (keep, found) in enumerate(map(expected, cases)):
+        assert got["keep.count"][image] == len(keep)
+        np.testing.assert_array_equal(got["keep"][image], padded(keep, bound, 0))
+        np.testing.assert_array_equal(got["found"][image, :, : len(keep)], found[:, :bound])
+
+
+def test_the_count_is_a_declared_int64_output():
+    case = detector()
+    model = load(case, bounds={"keep": 9})
+    assert (model.outputs[-1].name, str(model.outputs[-1])) == ("keep.count", "int64[]")
+    outputs = model(case.feeds)
+    assert outputs["keep.count"].dtype == outputs["keep"].dtype == np.int64
+
+
+def test_the_program_does_not_grow_with_the_bound():
+    case = detector()
+    programs = [
+        jax.jit(load(case, bounds={"nms": n}).__call__).lower(case.feeds) for n in (50, 5000)
+    ]
+    small, large = (program.as_text().count("\n") for program in programs)
+    assert small == large
+
+
+def test_without_a_bound_the_error_names_the_node_and_both_remedies():
+    case = detector()
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"'nms'.*pin 'head'.*bounds=\{'nms'"):
+        jax.jit(load(case).__call__)(case.feeds)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [
+        ({"absent": 5}, r"this model has: 'nms' \(NonMaxSuppression\)"),
+        ({"scores": 5}, r"this model has: 'nms' \(NonMaxSuppression\)"),
+        ({"nms": 0}, "positive integer"),
+        ({"nms": 5, "keep": 6}, "twice"),
+    ],
+)
+def test_bad_bounds_are_refused(bounds, message):
+    with pytest.raises(onnx2jax.InputError, match=message):
+        load(detector(), bounds=bounds)
