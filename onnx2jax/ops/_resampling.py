@@ -38,13 +38,13 @@ class Axis:
                 self.size / 2 * (1 - self.resized / exact) + (x + 0.5) / self.scale - 0.5
             ),
             "pytorch_half_pixel": lambda: x if single else (x + 0.5) / self.scale - 0.5,
-            "align_corners": lambda: x if single else x * last / (exact - 1),
+            "align_corners": lambda: x if single else x * last / (self.resized - 1),
             "asymmetric": lambda: x / self.scale,
             "tf_half_pixel_for_nn": lambda: (x + 0.5) / self.scale,
             "tf_crop_and_resize": lambda: (
                 x + (start + end) / 2 * last
                 if single
-                else start * last + x * (end - start) * last / (exact - 1)
+                else start * last + x * (end - start) * last / (self.resized - 1)
             ),
         }
         return np.asarray(choose("coordinate_transformation_mode", mode, modes)())

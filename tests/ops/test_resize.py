@@ -24,6 +24,8 @@ def test_resize(draw):
         consts = {"sizes": i64([1, 2, *resized])}
     assume(min(resized) > 0)
     if crops:
+        # onnxruntime does not crop an axis that keeps its length.
+        assume(all(old != new for old, new in zip(lengths, resized, strict=True)))
         consts["roi"] = f32([0, 0, 0.125, -0.25, 1, 1, 0.75, 1.25])
     case = node(
         "Resize",
@@ -69,3 +71,9 @@ def test_any_rank_of_integers(shape):
 def test_transformations():
     feeds, consts = {"x": rand(1, 1, 3, 4)}, {"scales": f32([1, 1, 2, 1.5])}
     check_transformed(node("Resize", feeds, consts, inputs="x, , scales", mode="linear"))
+
+
+def test_aligned_corners_use_the_rounded_length():
+    feeds, consts = {"x": ramp(1, 1, 4, 5)}, {"scales": f32([1, 1, 0.6, 1.5])}
+    attributes = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    check(node("Resize", feeds, consts, inputs="x, , scales", **attributes))
