@@ -22,7 +22,7 @@ FOLD_LIMIT = 1024
 def is_known(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(is_known, value))
-    return value is None or isinstance(value, np.ndarray | np.generic | dict)
+    return value is None or isinstance(value, (np.ndarray, np.generic, dict))
 
 
 def is_small(value: Any) -> bool:

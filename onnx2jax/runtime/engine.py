@@ -221,7 +221,7 @@ def restore(
 
 def _finished(value: Any, weights: WeightSource, target: Target) -> Any:
     """An output as the user gets it."""
-    if isinstance(value, jax.Array | dict) or value is None:
+    if isinstance(value, (dict, jax.Array)) or value is None:
         return value
     if isinstance(value, list):
         return [_finished(item, weights, target) for item in value]

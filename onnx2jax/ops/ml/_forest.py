@@ -155,7 +155,8 @@ def _walk(
     if columns < width:
         raise ValueError(f"it needs {width} features, but has {columns}")
     flat = x.astype(jnp.promote_types(x.dtype, thresholds.dtype)).reshape(-1)
-    starts = jnp.arange(rows, dtype=np.int32) * columns
+    # One long axis, of trees by rows, vectorises better than a short axis of rows.
+    starts = jnp.tile(jnp.arange(rows, dtype=np.int32) * columns, len(roots))
 
     def step(node: jax.Array, _: None) -> tuple[jax.Array, None]:
         value, threshold = _take(flat, starts + _take(features, node)), _take(thresholds, node)
@@ -168,10 +169,10 @@ def _walk(
             passed |= (_take(sets[1], _take(sets[0], node)) == value[..., None]).any(axis=-1)
         return _take(children, 2 * node + passed), None
 
-    node = roots[:, None] + jnp.zeros_like(x, np.int32, shape=(1, rows))
+    node = (roots[:, None] + jnp.zeros_like(x, np.int32, shape=(1, rows))).reshape(starts.shape)
     if depth and rows != 0:
         node = lax.scan(step, node, length=depth)[0]
-    return node - inner
+    return node.reshape(len(roots), rows) - inner
 
 
 def _tallier(votes: Votes, aggregate: str) -> Callable[..., jax.Array]:
