@@ -13,7 +13,31 @@ from onnx2jax import backend
 
 pytestmark = pytest.mark.official
 
-EXPECTED_FAILURES = {}
+CAUSES = {
+    "it expects the random numbers of NumPy's generator": [
+        *(
+            f"bernoulli{kind}{form}"
+            for kind in ("", "_double", "_seed")
+            for form in ("", "_expanded")
+        ),
+        *(f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")),
+    ],
+    "the expansion takes the log of a sum that has rounded to 1, but more is expected": [
+        f"logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
+        for bits in (16, 32, 64)
+        for axis in (0, 1, -1)
+        for version in ("", "_ver18")
+    ],
+    "it expects rounding noise of 2e-7 where the result is 0": [
+        "dft_inverse",
+        "dft_inverse_opset19",
+    ],
+    "2 of 192 values are two float16 steps away": ["attention_4d_causal_fp16_expanded"],
+    "it counts the overhang of ceil_mode as padding, which onnxruntime does not": [
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    ],
+}
+EXPECTED_FAILURES = {f"test_{name}": cause for cause, names in CAUSES.items() for name in names}
 
 
 @cache
