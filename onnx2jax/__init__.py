@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from onnx2jax.loader import load
     from onnx2jax.lowering.registry import register_op
     from onnx2jax.model import Model
+    from onnx2jax.persistent_cache import enable_persistent_cache
 
 __all__ = [
     "DynamicShapeError",
@@ -35,6 +36,7 @@ __all__ = [
     "OperatorError",
     "UnsupportedOpError",
     "backend",
+    "enable_persistent_cache",
     "generate",
     "load",
     "register_op",
@@ -44,6 +46,7 @@ __all__ = [
 _LAZY = {
     "Model": "model",
     "FrozenModel": "frozen",
+    "enable_persistent_cache": "persistent_cache",
     "generate": "generation",
     "load": "loader",
     "register_op": "lowering.registry",

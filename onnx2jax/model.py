@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import dtypes, exporting, saving
+from onnx2jax import dtypes, exporting, profiling, saving
 from onnx2jax.errors import InputError
 from onnx2jax.frozen import FrozenModel, weights_used
 from onnx2jax.graph.feeds import suggestion
@@ -89,6 +89,11 @@ class Model:
         """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
         feeds = self._engine.signature.bind(args, kwargs, abstract=True)
         self._engine.warm_up(feeds, self._weights, self._placed)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
+        """Run the compiled model a few times, and report its time by node and its memory."""
+        feeds = self._engine.signature.bind(args, kwargs)
+        return profiling.profile(self._engine, feeds, self._weights, self._placed)
 
     def cache_info(self) -> CacheInfo:
         """The compile cache's `hits`, `misses`, `maxsize` and `currsize`, as in functools."""

@@ -13,7 +13,7 @@ def mlp():
     return make(17, body, {"x": rand(5, 4)}, weights, dims={"x": ["batch", 4]}, atol=1e-5)
 
 
-def convnet(batch="batch"):
+def convnet(batch="batch", dtype="float32"):
     """Each kind of convolution, with a folded BatchNormalization and a residual connection."""
     body = """
         c = Conv<pads=[1, 1, 1, 1]>(x, kernel)
@@ -38,7 +38,8 @@ def convnet(batch="batch"):
         "pointwise": rand(4, 4, 1, 1),
         "up": rand(4, 2, 2, 2),
     }
-    feeds = {"x": rand(4 if batch == "batch" else batch, 3, 6, 6)}
+    weights = {name: weight.astype(dtype) for name, weight in weights.items()}
+    feeds = {"x": rand(4 if batch == "batch" else batch, 3, 6, 6, dtype=dtype)}
     return make(17, body, feeds, weights, dims={"x": [batch, 3, 6, 6]}, atol=1e-5)
 
 

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from onnx2jax.cli import export, generate, run
+from onnx2jax.cli import bench, export, generate, profile, run
 from onnx2jax.errors import Onnx2JaxError
 
-_COMMANDS = (run, generate, export)
+_COMMANDS = (run, profile, bench, generate, export)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,6 +34,9 @@ def add_command(
         default="highest",
         help="of matrix products and convolutions (default: highest)",
     )
+    parser.add_argument(
+        "--cache-dir", metavar="FOLDER", help="keep compiled programs here, for later runs"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
@@ -60,8 +63,17 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> "Model":
     from onnx2jax.loader import load
+    from onnx2jax.persistent_cache import enable_persistent_cache
 
+    if args.cache_dir:
+        enable_persistent_cache(args.cache_dir)
     return load(args.model, conv=args.conv, precision=args.precision)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, but got {text!r}")
+    return int(text)
 
 
 def _count(text: str) -> int:

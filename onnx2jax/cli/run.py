@@ -1,6 +1,8 @@
 """`onnx2jax run`."""
 
 import argparse
+import json
+import math
 import time
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -43,16 +45,32 @@ def run(args: argparse.Namespace) -> int:
     seconds = time.perf_counter() - compiled
 
     arrays = dict(_arrays(outputs))
+    compiling = max(compiled - started - seconds, 0)
+    if args.save:
+        _save(arrays, args.save)
+    if args.json:
+        report = {
+            "inputs": {name: _summary(array) for name, array in feeds.items()},
+            "outputs": {name: _summary(array) for name, array in arrays.items()},
+        }
+        print(json.dumps({**report, "compile_seconds": compiling, "run_seconds": seconds}))
+        return 0
     for name, array in feeds.items():
         print(f"input  {name}: {array.dtype}{list(array.shape)}")
     for name, array in arrays.items():
         print(f"output {name}: {array.dtype}{list(array.shape)} {_preview(array)}")
-    compiling = max(compiled - started - seconds, 0)
     print(f"compile {compiling:.2f} s, run {seconds * 1e3:.2f} ms on {jax.default_backend()}")
-    if args.save:
-        _save(arrays, args.save)
-        print(f"saved {args.save}")
     return 0
+
+
+def _summary(array: Any) -> dict[str, Any]:
+    # JSON has no NaN, infinity or complex numbers, so those are written as text.
+    items = array.reshape(-1)[:_SHOWN].tolist()
+    plain = [
+        x if isinstance(x, int | str) or (isinstance(x, float) and math.isfinite(x)) else str(x)
+        for x in items
+    ]
+    return {"dtype": str(array.dtype), "shape": list(array.shape), "first_values": plain}
 
 
 def _arrays(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

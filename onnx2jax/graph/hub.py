@@ -44,3 +44,8 @@ class HubFile:
                 f"cannot download {str(self.path)!r} from {self.repo!r}. Check the name, the "
                 f"network and, for a private model, your login. The hub client says: {error}"
             ) from error
+
+
+def local_path(name: str) -> Path:
+    """A path, or where the file that an hf:// name stands for lies in the cache."""
+    return HubFile.parse(name).download() if name.startswith(SCHEME) else Path(name).expanduser()

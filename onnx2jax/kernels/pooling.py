@@ -23,6 +23,8 @@ def lowest(dtype: dtypes.DType) -> Any:
 
 
 def by_window(x: jax.Array, window: Window, combine: Combine, identity: Any) -> jax.Array:
+    if max(window.dilations) > 1:  # reduce_window has no gradient for a dilated maximum
+        return reduce(combine, window.taps(window.padded(x, identity)))
     y: jax.Array = lax.reduce_window(
         x,
         np.array(identity, x.dtype),
@@ -30,7 +32,6 @@ def by_window(x: jax.Array, window: Window, combine: Combine, identity: Any) -> 
         (1, *window.shape, 1),
         (1, *window.strides, 1),
         ((0, 0), *window.pads, (0, 0)),
-        window_dilation=(1, *window.dilations, 1),
     )
     return y
 

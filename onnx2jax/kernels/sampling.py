@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, TypeAlias
 
 import jax
@@ -58,20 +58,21 @@ def sample(images: jax.Array, batch: jax.Array, axes: Sequence[Taps]) -> jax.Arr
 Sampler: TypeAlias = Callable[[jax.Array, jax.Array, Any], jax.Array]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def accumulate(
-    sampler: Sampler, maximum: bool, count: jax.Array, images: jax.Array, geometry: Any
+def accumulate_fixed(
+    sampler: Sampler, maximum: bool, count: Any, images: jax.Array, geometry: Any
 ) -> jax.Array:
-    """The sum or the maximum of `sampler(i, images, geometry)` for i below a run-time count.
-
-    JAX cannot transpose such a loop, so the gradient, for the images only, is a second loop.
-    """
+    """The sum or the maximum of `sampler(i, images, geometry)` for i below `count`."""
 
     def step(i: jax.Array, so_far: jax.Array) -> jax.Array:
         return (jnp.maximum if maximum else jnp.add)(so_far, sampler(i, images, geometry))
 
     result: jax.Array = lax.fori_loop(1, count, step, sampler(0 * count, images, geometry))
     return result
+
+
+# JAX cannot transpose a loop with a run-time count, so the gradient, for the images only, is a
+# second loop.
+accumulate = jax.custom_vjp(accumulate_fixed, nondiff_argnums=(0, 1))
 
 
 def _forward(sampler: Sampler, maximum: bool, *operands: Any) -> tuple[jax.Array, Any]:

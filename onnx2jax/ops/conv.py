@@ -44,12 +44,14 @@ def _channels_last_kernel(w: jax.Array) -> jax.Array:
 
 
 def _convolve(ctx: Context, *operands: Any) -> jax.Array:
-    if ctx.options.conv != "auto":
-        return _FORCED[ctx.options.conv](*operands)
-    method = conv.fastest_on_cpu(*operands)
-    if method is conv.direct:
-        return method(*operands)
-    return ctx.by_platform(cpu=lambda: method(*operands), other=lambda: conv.direct(*operands))
+    def by(method: conv.Method) -> jax.Array:
+        with jax.named_scope(f"method={method.__name__}"):  # for the profiler
+            return method(*operands)
+
+    method = _FORCED.get(ctx.options.conv) or conv.fastest_on_cpu(*operands)
+    if ctx.options.conv != "auto" or method is conv.direct:
+        return by(method)
+    return ctx.by_platform(cpu=lambda: by(method), other=lambda: by(conv.direct))
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:

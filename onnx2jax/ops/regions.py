@@ -55,7 +55,10 @@ def roi_align(
     bins = _Bins(batch_indices, start, size, jnp.maximum(samples, 0).astype(np.int32))
     counts = bins.samples.prod(axis=1, dtype=np.int32)[:, None, None, None]
     sampler = partial(_sample, shape=shape, maximum=mode == "max")
-    y = sampling.accumulate(sampler, mode == "max", counts.max(initial=1), images, bins)
+    if sampling_ratio > 0:  # a loop of known length has derivatives of every kind
+        y = sampling.accumulate_fixed(sampler, mode == "max", sampling_ratio**2, images, bins)
+    else:
+        y = sampling.accumulate(sampler, mode == "max", counts.max(initial=1), images, bins)
     y = jnp.where(counts == 0, 0, y if mode == "max" else y / jnp.maximum(counts, 1))
     return ChannelsLast(_unless_unknown_image(y, batch_indices, x).astype(images.dtype))
 

@@ -6,6 +6,7 @@ from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering.options import Options
 from onnx2jax.passes.batch_norm import fold_batch_norms
 from onnx2jax.passes.cache_capacity import separate_cache_capacities
+from onnx2jax.passes.chains import cut_long_chains
 from onnx2jax.passes.dynamic_quantization import fuse_dynamic_products
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
@@ -22,4 +23,4 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = separate_cache_capacities(graph)
     if options.precision == "bfloat16":
         graph = multiply_in_bfloat16(graph)
-    return hoist_constants(graph.pruned(), constants, options)
+    return cut_long_chains(hoist_constants(graph.pruned(), constants, options))

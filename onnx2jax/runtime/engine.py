@@ -28,7 +28,7 @@ from onnx2jax.passes.support import check_supported
 from onnx2jax.passes.tables import split_string_labels
 from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
-from onnx2jax.runtime.executor import Executor
+from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.narrowing import narrowing_risk
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
@@ -104,16 +104,29 @@ class Engine:
         return outputs
 
     def warm_up(self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]) -> None:
-        if self._buckets:
-            feeds, _ = self._buckets.padded(feeds)
-        target = choose_target((*feeds.values(), *placed), traced=False)
-        if self.is_random:
-            feeds[RNG_KEY] = key_data(None, traced=False)
+        feeds, target = self._direct(feeds, placed)
         try:
             with jax.core.eval_context(), jax.enable_x64(True):
                 self.executor(feeds).warm_up(feeds, weights, target)
         except OperatorError as error:
             raise self._explained(error, feeds) from error.__cause__
+
+    def launches(
+        self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]
+    ) -> list[Launch]:
+        feeds, target = self._direct(feeds, placed)
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return self.executor(feeds).launches(feeds, weights, target)
+
+    def _direct(
+        self, feeds: dict[str, Any], placed: Sequence[Any]
+    ) -> tuple[dict[str, Any], Target]:
+        """What a direct call would give the executor."""
+        if self._buckets:
+            feeds, _ = self._buckets.padded(feeds)
+        if self.is_random:
+            feeds = {**feeds, RNG_KEY: key_data(None, traced=False)}
+        return feeds, choose_target((*feeds.values(), *placed), traced=False)
 
     def derived(self, rewrite: Callable[[Graph, Mapping[str, Any]], Graph]) -> "Engine":
         """An engine that runs a rewrite of the optimised graph, with the same weights and cache.

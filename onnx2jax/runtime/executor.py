@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,14 @@ from onnx2jax.runtime.weight_cache import WeightSource
 _PIN_LIMIT = 16
 
 
+class Launch(NamedTuple):
+    stage: Stage
+    program: Program
+    weights: list[jax.Array]
+    traced: Mapping[str, Any]
+    fixed: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Executor:
     """Runs a graph, and the subgraphs of those of its nodes that are host steps."""
@@ -39,6 +47,14 @@ class Executor:
     def run(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> list[Any]:
         return _Call(self, weights, target).run(self.graph, inputs, frozenset())
 
+    def launches(
+        self, inputs: Mapping[str, Any], weights: WeightSource, target: Target
+    ) -> list[Launch]:
+        """Run, and give each program that ran with its arguments."""
+        launched: list[Launch] = []
+        _Call(self, weights, target, launched=launched).run(self.graph, inputs, frozenset())
+        return launched
+
     def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
         _Call(self, weights, target, compile_only=True).run(self.graph, inputs, frozenset())
@@ -50,6 +66,7 @@ class _Call:
     weights: WeightSource
     target: Target
     compile_only: bool = False
+    launched: list[Launch] | None = None
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         planners, key = self.executor.planners, (graph, self.target.traced)
@@ -150,6 +167,8 @@ class _Call:
             return
         weights = self.weights.arguments(program.weights, self.target.placement)
         if program.computed:
+            if self.launched is not None:
+                self.launched.append(Launch(stage, program, weights, traced, fixed))
             outputs = program.function(weights, *traced.values())
             values.update(zip(program.computed, outputs, strict=True))
         if program.known:
@@ -166,7 +185,9 @@ class _Call:
         constants = {name: self.executor.constants[name] for name in stage.graph.captures}
         options, target = self.executor.options, self.target
         donated = () if target.traced else stage.spent.intersection(options.donate)
-        program = build_program(stage, constants | fixed, traced, options, target.platform, donated)
+        # The program outlives the call, and the caller may write to a pinned array afterwards.
+        known = constants | jax.tree.map(np.copy, fixed)
+        program = build_program(stage, known, traced, options, target.platform, donated)
         if program.computed and not target.traced:
             # Compiling here, where the cache lets one thread in, keeps the others from doing it.
             weights = self.weights.arguments(program.weights, target.placement)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,12 @@ def test_reads_inputs_and_saves_outputs(cli, arguments):
     assert cli("run", case, *arguments, "--save", "out.npz").code == 0
     with np.load("out.npz") as saved:
         assert_matches(case, [saved["hidden"], saved["file"]], expected(case))
+
+
+def test_json_describes_the_outputs(cli):
+    report = json.loads(cli("run", mlp(), "--json", "--dim", "x:0=2").out)
+    assert report["outputs"]["y"]["shape"] == [2, 3]
+    assert len(report["outputs"]["y"]["first_values"]) == 6
 
 
 def test_generated_input_takes_its_sizes_from_the_files(cli):

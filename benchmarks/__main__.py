@@ -1,0 +1,97 @@
+"""onnx2jax beside onnxruntime and OpenVINO, with outputs checked in the same run."""
+
+import argparse
+import json
+import statistics
+import sys
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from benchmarks import zoo
+from benchmarks.overhead import call_overhead
+from benchmarks.report import draw_chart, machine, print_header, print_row
+from onnx2jax.comparison import peers
+from onnx2jax.comparison.benchmark import OURS, Result, benchmark, peak_flops
+
+DEFAULT = (
+    *("resnet50", "resnet50:2", "minilm", "minilm:2", "yolo", "ppocr_det", "ppocr_rec", "vit"),
+    *("whisper_encoder", "basic_pitch", "magika"),
+)
+
+
+def measure(label: str, args: argparse.Namespace) -> Result:
+    name, _, variant = label.partition(":")
+    feeds, check = zoo.inputs(name, int(variant or 0)), partial(zoo.assert_close, name)
+    return benchmark(str(zoo.path(name)), feeds, check, rounds=args.rounds, startup=args.startup)
+
+
+def ratios(result: Result) -> dict[str, float]:
+    """Each peer's time over ours: above 1 we are faster."""
+    return {name: x / result.seconds[OURS] for name, x in result.seconds.items() if name != OURS}
+
+
+def print_startup(results: dict[str, Result], runtimes: list[str]) -> None:
+    firsts, peaks = ([f"{name}, {unit}" for name in runtimes] for unit in ("s", "MB"))
+    print_header("First result and peak memory", "From the cache, s", *firsts, *peaks)
+    for label, result in results.items():
+        seconds = [
+            result.cached_first_result_seconds,
+            *map(result.first_result_seconds.get, runtimes),
+        ]
+        sizes = map(result.peak_bytes.get, runtimes)
+        print_row(
+            label,
+            *(f"{x:.2f}" if x else "" for x in seconds),
+            *(f"{x / 1e6:.0f}" if x else "" for x in sizes),
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("models", nargs="*", default=DEFAULT, metavar="NAME[:VARIANT]")
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--startup", action="store_true", help="also first results and memory")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="an image; needs matplotlib")
+    args = parser.parse_args()
+    names = [label.partition(":")[0] for label in args.models]
+    if unknown := set(names) - set(zoo.MODELS):
+        parser.error(f"unknown {sorted(unknown)}; choose from {', '.join(zoo.MODELS)}")
+    if "onnxruntime" not in (others := peers.installed()):
+        parser.error("onnxruntime is needed to check the outputs")
+    zoo.fetch(names)
+
+    peak, overhead = peak_flops(), call_overhead()
+    print(f"{machine()}\nMatrix products peak at {peak / 1e9:.0f} GFLOP/s.")
+    print(f"A cached call costs {overhead * 1e6:.0f} µs more than a bare jitted function.")
+    print_header("Model", "ms", "Share of peak", *(f"Against {name}" for name in others))
+    results = {}
+    for label in args.models:
+        result = results[label] = measure(label, args)
+        seconds, against = result.seconds[OURS], ratios(result)
+        cells = (f"{against[name]:.2f}" if name in against else "" for name in others)
+        print_row(label, f"{seconds * 1e3:.2f}", f"{result.flops / seconds / peak:.0%}", *cells)
+    speeds = {label: ratios(result) for label, result in results.items()}
+    columns = ([row[name] for row in speeds.values() if name in row] for name in others)
+    print_row(
+        "geometric mean",
+        "",
+        "",
+        *(f"{statistics.geometric_mean(c):.2f}" if c else "" for c in columns),
+    )
+    if args.startup:
+        print_startup(results, [OURS, *others])
+    for label, result in results.items():
+        for name, cause in (result.failures | result.mismatches).items():
+            print(f"{label} in {name}: {cause}", file=sys.stderr)
+    if args.json:
+        report = {"machine": machine(), "peak_flops_per_second": peak, "overhead_seconds": overhead}
+        models = {label: asdict(result) for label, result in results.items()}
+        args.json.write_text(json.dumps({**report, "models": models}, indent=1))
+    if args.chart:
+        draw_chart(speeds, others, args.chart)
+    return any("onnxruntime" in r.failures | r.mismatches for r in results.values())
+
+
+sys.exit(main())

@@ -1,0 +1,113 @@
+"""What a model costs inside a larger JAX program: `python -m benchmarks.composing`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+import onnx2jax
+from benchmarks import zoo
+from benchmarks.report import machine, print_header, print_row
+from onnx2jax.comparison.timing import best_times
+
+MODELS = ("resnet50", "minilm")
+ENVIRONMENTS, STEPS = 4096, 20
+
+
+def finishing(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    return lambda: jax.block_until_ready(function(*args))
+
+
+def inside_jit(name: str) -> None:
+    model, feeds = onnx2jax.load(zoo.path(name)), zoo.inputs(name)
+    passed = jax.jit(lambda model, feeds: model(feeds))
+    forms = {
+        "direct": finishing(model, feeds),
+        "closed over": finishing(jax.jit(lambda feeds: model(feeds)), feeds),
+        "frozen": finishing(passed, model.freeze(feeds), feeds),
+        "trainable": finishing(passed, model, feeds),
+    }
+    want = zoo.reference(name)
+    for call in forms.values():
+        zoo.assert_close(name, call().values(), want)
+    direct, *others = best_times(forms, rounds=14).values()
+    print_row(name, f"{direct * 1e3:.1f}", *(f"{seconds / direct:.2f}" for seconds in others))
+
+
+def in_bfloat16(name: str) -> None:
+    feeds, [want] = zoo.inputs(name), zoo.reference(name)
+    load = partial(onnx2jax.load, zoo.path(name))
+    calls = {choice: finishing(load(precision=choice), feeds) for choice in ("highest", "bfloat16")}
+    errors = [
+        np.abs(y - want).max() / np.abs(want).max()
+        for call in calls.values()
+        for y in call().values()
+    ]
+    full, half = best_times(calls, rounds=3).values()
+    print_row(name, *(f"{error:.1e}" for error in errors), f"{half / full:.2f}")
+
+
+def policy_network() -> bytes:
+    """A 16-64-64-16 perceptron whose batch is fixed at 1, as policies are usually exported."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        policy (float[1, 16] state) => (float[1, 16] action) {
+            a = Gemm(state, w0, b0)
+            b = Tanh(a)
+            c = Gemm(b, w1, b1)
+            d = Tanh(c)
+            action = Gemm(d, w2, b2)
+        }""")
+    rng = np.random.default_rng(0)
+    for layer, (rows, columns) in enumerate([(16, 64), (64, 64), (64, 16)]):
+        for name, shape in ((f"w{layer}", (rows, columns)), (f"b{layer}", columns)):
+            weight = rng.normal(0, rows**-0.5, shape).astype(np.float32)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    return model.SerializeToString()
+
+
+def rollout() -> None:
+    policy, session = onnx2jax.load(policy_network()), ort.InferenceSession(policy_network())
+    start = np.random.default_rng(1).normal(size=(ENVIRONMENTS, 1, 16)).astype(np.float32)
+
+    @jax.jit
+    def ours(states: jax.Array) -> jax.Array:
+        def step(states: jax.Array, _: None) -> tuple[jax.Array, None]:
+            return 0.9 * states + 0.1 * jax.vmap(policy)(states)["action"], None
+
+        return jax.lax.scan(step, states, length=STEPS)[0]
+
+    def peer() -> np.ndarray:
+        states = start
+        for _ in range(STEPS):
+            actions = np.stack([session.run(None, {"state": state})[0] for state in states])
+            states = 0.9 * states + 0.1 * actions
+        return states
+
+    np.testing.assert_allclose(ours(start), peer(), atol=1e-4)
+    a, b = best_times({"ours": finishing(ours, start), "peer": peer}, rounds=2).values()
+    print_row(
+        f"{ENVIRONMENTS} environments, {STEPS} steps",
+        f"{a * 1e3:.1f}",
+        f"{b * 1e3:.0f}",
+        f"{b / a:.0f}",
+    )
+
+
+def main() -> None:
+    print(machine())
+    print_header("Model", "Direct, ms", "Closed over", "Frozen argument", "Trainable argument")
+    for name in MODELS:
+        inside_jit(name)
+    print_header("Model", "Error, highest", "Error, bfloat16", "Time, bfloat16")
+    for name in MODELS:
+        in_bfloat16(name)
+    print_header("Policy", "onnx2jax, ms", "onnxruntime loop, ms", "Speed ratio")
+    rollout()
+
+
+main()
