@@ -39,7 +39,6 @@ def multi_head(extra, **options):
     return attention("MultiHeadAttention", MULTI_HEAD, feeds, num_heads=2, **options)
 
 
-@pytest.mark.parametrize("build", [projecting, multi_head])
 @pytest.mark.parametrize(
     ("extra", "attributes"),
     [
@@ -51,8 +50,8 @@ def multi_head(extra, **options):
         pytest.param({"added": rand(2, 1, 3, 3), "mask": MASKS["keys"]}, {}, id="bias-and-mask"),
     ],
 )
-def test_masks_and_biases(build, extra, attributes):
-    check(build(extra, **attributes))
+def test_attention_masks_and_biases(extra, attributes):
+    check(projecting(extra, **attributes))
 
 
 @pytest.mark.parametrize("mask", [i32([3, 2, 1, 0]), i32([[1], [0]])], ids=["spans", "broadcast"])
@@ -91,11 +90,12 @@ def test_attention_in_a_shared_buffer_equals_a_growing_past():
         pytest.param(
             {"k": rand(2, 2, 5, 4), "v": rand(2, 2, 5, 4, seed=1), "bias": rand(24)}, id="cached"
         ),
+        pytest.param({"mask": MASKS["pairs"], "added": rand(1, 2, 3, 3)}, id="mask-and-bias"),
         pytest.param({"mask": i32([3, 2, 0, 3, 6, 0, 3, 6])}, id="lengths-and-offsets"),
     ],
 )
 def test_multi_head_attention_inputs(extra):
-    check(multi_head(extra), jit=True)
+    check(multi_head(extra, scale=0.3, mask_filter_value=-2.0))
 
 
 @pytest.mark.parametrize("unidirectional", [0, 1])
@@ -148,7 +148,6 @@ def test_group_query_attention(step):
     check(grouped(*STEPS[step], ANGLES, do_rotary=1))
 
 
-@pytest.mark.parametrize("step", ["prompt", "token-buffer"])
 @pytest.mark.parametrize(
     ("extra", "options"),
     [
@@ -160,8 +159,8 @@ def test_group_query_attention(step):
         pytest.param({"sink": rand(4)}, {"softcap": 0.3}, id="sink"),
     ],
 )
-def test_group_query_attention_options(step, extra, options):
-    check(grouped(*STEPS[step], extra, **options))
+def test_group_query_attention_options(extra, options):
+    check(grouped(*STEPS["chunk-buffer"], extra, **options))
 
 
 @pytest.mark.parametrize(

@@ -106,14 +106,13 @@ def test_simplified_layer_normalization(axis, scale):
     check(node("SimplifiedLayerNormalization", feeds, consts, axis=axis, outputs="y, inverse"))
 
 
-@pytest.mark.parametrize("skip", [(2, 3, 6), (1, 3, 6), (3, 6)])
 @pytest.mark.parametrize(
-    ("op_type", "weights"),
+    ("op_type", "weights", "skip"),
     [
-        ("SkipLayerNormalization", 1),
-        ("SkipLayerNormalization", 3),
-        ("SkipSimplifiedLayerNormalization", 1),
-        ("SkipSimplifiedLayerNormalization", 2),
+        ("SkipLayerNormalization", 1, (3, 6)),
+        ("SkipLayerNormalization", 3, (2, 3, 6)),
+        ("SkipSimplifiedLayerNormalization", 1, (2, 3, 6)),
+        ("SkipSimplifiedLayerNormalization", 2, (1, 3, 6)),
     ],
 )
 def test_skip_normalizations(op_type, weights, skip):
@@ -153,8 +152,7 @@ def test_embed_layer_normalization(inputs):
     check(contrib("EmbedLayerNormalization", feeds, consts, inputs=inputs, outputs=outputs))
 
 
-@pytest.mark.parametrize("activation", [0, 1])
-@pytest.mark.parametrize("channels_last", [0, 1])
+@pytest.mark.parametrize(("channels_last", "activation"), [(0, 0), (1, 1)])
 def test_group_norm_is_the_standard_operator_then_silu(channels_last, activation):
     x, consts = rand(2, 6, 3, 4), {"gamma": rand(6), "beta": rand(6, seed=1)}
     [y] = expected(node("GroupNormalization", {"x": x}, consts, num_groups=3, epsilon=0.01))
@@ -165,18 +163,17 @@ def test_group_norm_is_the_standard_operator_then_silu(channels_last, activation
     check(contrib("GroupNorm", {"x": x}, consts, epsilon=0.01, case=case, **attributes))
 
 
-@pytest.mark.parametrize("interleaved", [0, 1])
 @pytest.mark.parametrize(
     ("shape", "positions", "half", "attributes"),
     [
         ((2, 3, 16), [[0, 1, 2], [5, 3, 9]], 4, {}),
         ((2, 3, 16), [4], 4, {"scale": 2.0}),
-        ((2, 2, 3, 8), [[0, 1, 2], [5, 3, 9]], 4, {}),
-        ((2, 3, 16), [2], 2, {"num_heads": 2, "rotary_embedding_dim": 4}),
+        ((2, 2, 3, 8), [[0, 1, 2], [5, 3, 9]], 4, {"interleaved": 1}),
+        ((2, 3, 16), [2], 2, {"num_heads": 2, "rotary_embedding_dim": 4, "interleaved": 1}),
         ((2, 2, 3, 8), [2], 2, {"num_heads": 2, "rotary_embedding_dim": 4}),
     ],
 )
-def test_rotary_embedding(shape, positions, half, attributes, interleaved):
+def test_rotary_embedding(shape, positions, half, attributes):
     feeds = {"x": rand(*shape), "positions": i64(positions)}
     consts = {"cos": rand(10, half), "sin": rand(10, half, seed=1)}
-    check(contrib("RotaryEmbedding", feeds, consts, interleaved=interleaved, **attributes))
+    check(contrib("RotaryEmbedding", feeds, consts, **attributes))

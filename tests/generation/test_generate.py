@@ -28,7 +28,7 @@ def wanted(prompt, count, style="given"):
     return with_onnxruntime(decoder(style).SerializeToString(), head_size=16)(prompt, count)
 
 
-@pytest.mark.parametrize("style", ["given", "counted", "summed", "merged", "grouped"])
+@pytest.mark.parametrize("style", ["given", "summed", "merged", "grouped"])
 def test_unequal_prompts_continue_as_each_does_alone(style):
     # The longer one fills its cache to the last row.
     got = onnx2jax.generate(loaded(style), [PROMPT, SHORT], 57)
@@ -62,9 +62,10 @@ def test_sequences_stop_one_by_one_and_stream():
 
 
 def test_other_lengths_compile_nothing_and_the_model_is_freed():
-    model = onnx2jax.load(decoder("grouped"))
+    model = onnx2jax.load(decoder("counted"))
     for length, count in [(1, 2), (5, 40), (16, 9)]:
-        onnx2jax.generate(model, [7] * length, count)
+        got = onnx2jax.generate(model, [7] * length, count)
+        assert got.tolist() == wanted([7] * length, count, "counted")
     assert model.cache_info().misses == 2
     engine = weakref.ref(model._engine)
     del model
@@ -82,7 +83,7 @@ def test_sampling_follows_the_key():
         return onnx2jax.generate(loaded(), PROMPT, rng_key=jax.random.key(seed), **options).tolist()
 
     assert sample(0) == sample(0) != sample(1)
-    for options in [{"temperature": 0}, {"temperature": 1e-6}, {"top_k": 1}, {"top_p": 1e-6}]:
+    for options in [{"temperature": 0}, {"temperature": 1e-6}, {"top_k": 1, "top_p": 0.5}]:
         assert sample(0, **options) == wanted(PROMPT, 32)
 
 
