@@ -25,6 +25,7 @@ def reference(name: str, variant: int = 0) -> list[Any]:
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", "1")  # no int8 saturation
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1  # with more, the order of sums breaks a forest's exact ties
     session = ort.InferenceSession(path(name), options, ["CPUExecutionProvider"])
     return list(session.run(None, inputs(name, variant)))
 

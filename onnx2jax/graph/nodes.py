@@ -19,6 +19,8 @@ class Node:
     name: str = ""
     domain: str = ""
     opset: int = 1
+    #: The file's node that a pass made this one from. Errors speak of that one.
+    original: "Node | None" = None
 
     @cached_property
     def subgraphs(self) -> tuple["Graph", ...]:
@@ -49,6 +51,8 @@ class Node:
         return replace(self, attributes=attributes)
 
     def __str__(self) -> str:
+        if self.original is not None:
+            return str(self.original)
         return f"node {self.label!r} ({self.operator}, opset {self.opset})"
 
 

@@ -12,11 +12,11 @@ from onnx2jax.graph.nodes import Node
 from onnx2jax.graph.signature import ValueSpec
 from onnx2jax.lowering import INTERNAL
 
-_OPERATORS = ("Compress", "NonMaxSuppression", "NonZero", "Range", "TopK", "Unique")
+BOUNDABLE = ("Compress", "NonMaxSuppression", "NonZero", "Range", "TopK", "Unique")
 
 
 def takes_bound(node: Node) -> bool:
-    return node.operator in _OPERATORS and "k" not in node.attributes
+    return node.operator in BOUNDABLE and "k" not in node.attributes
 
 
 def apply_bounds(file: ModelFile, bounds: Mapping[str, int]) -> ModelFile:
@@ -54,7 +54,7 @@ def _named(file: ModelFile, name: str) -> Node:
     listed = ", ".join(f"{node.label!r} ({node.op_type})" for node in candidates) or "none"
     raise InputError(
         f"bounds names {name!r}, which is not a node that can take a bound. Those are the "
-        f"{', '.join(_OPERATORS)} nodes outside subgraphs; this model has: {listed}."
+        f"{', '.join(BOUNDABLE)} nodes outside subgraphs; this model has: {listed}."
     )
 
 
@@ -74,6 +74,7 @@ def _bounded(node: Node, size: int) -> Node:
         op_type=f"Bounded{node.op_type}",
         domain=INTERNAL,
         name=node.label,
+        original=node,
         outputs=(f"{_first_output(node)}.count", *node.outputs),
         attributes={**node.attributes, "bound": size},
     )

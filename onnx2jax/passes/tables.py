@@ -39,7 +39,7 @@ def split_string_labels(graph: Graph, constants: dict[str, Any]) -> Graph:
         attributes[_INTEGER_LABELS[node.operator]] = tuple(positions)
         constants[table] = np.array(names, object)
         yield replace(node, outputs=(position, *scores), attributes=attributes)
-        yield Node("Gather", (table, position), (label,), name=node.label, opset=13)
+        yield Node("Gather", (table, position), (label,), name=node.label, opset=13, original=node)
 
     return graph.rewritten(lambda graph: (x for node in graph.nodes for x in split(node))).pruned()
 
@@ -57,7 +57,7 @@ def _prepared(node: Node, constants: dict[str, Any]) -> Node:
         function = prepare(**node.attributes)
     except (ValueError, LookupError, TypeError) as error:
         raise LoadError(f"{node} has attributes that cannot be used: {error}.") from error
-    internal = replace(node, domain=INTERNAL, name=node.label)
+    internal = replace(node, domain=INTERNAL, name=node.label, original=node)
     if not isinstance(function, Partial):
         return replace(internal, op_type="PreparedOnHost", attributes={"function": function})
     tables, structure = jax.tree.flatten(function)

@@ -156,7 +156,9 @@ class Engine:
 
     def shapes(self, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         findings = self.survey(feeds)
-        return {name: x.shape for name, x in findings.items() if not name.startswith(RNG_KEY)}
+        graph = self.file.graph
+        named = {*graph.inputs, *graph.captures, *(x for node in graph.walk() for x in node.outputs)}
+        return {name: found.shape for name, found in findings.items() if name in named}
 
     def executor(self, feeds: Mapping[str, Any]) -> Executor:
         """An initializer that is fed is no constant, so each set of them has its own graph."""

@@ -14,6 +14,7 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
+from onnx2jax.passes.bounds import BOUNDABLE, takes_bound
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program, build_program
 from onnx2jax.runtime.provenance import OPAQUE
@@ -225,8 +226,12 @@ def _dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError
         {source for name in read for source in planner.sources.get(name, ())} - {OPAQUE}
     )
     inputs = ", ".join(map(repr, sources)) or "the inputs that decide it"
+    if takes_bound(node) and node is need.nodes[-1] and planner.is_main:
+        bound = f"Or give the node an upper bound, with load(..., bounds={{{node.label!r}: size}})."
+    else:
+        bound = f"An upper bound is no remedy here: only {', '.join(BOUNDABLE)} in the main graph take one."
     return DynamicShapeError(
         f"{node} {need.reason}, so it cannot run on the traced values inside jax.jit or another "
-        f"transformation. Call the model outside it, pin {inputs} by passing a concrete NumPy "
-        f"value, or give the node an upper bound with load(..., bounds={{{node.label!r}: size}})."
+        f"transformation. Call the model outside it, prune the node with load(..., outputs=[...]), "
+        f"or pin {inputs} by passing a concrete NumPy value. {bound}"
     )
