@@ -11,6 +11,8 @@ from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.signature import ValueSpec
 
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
 
 def export(
     function: Callable[..., Any],
@@ -20,6 +22,11 @@ def export(
     extra: Sequence[jax.ShapeDtypeStruct],
 ) -> jax.export.Exported:
     """`function` of one array for each spec, and then of `extra`."""
+    platforms = [platforms] if isinstance(platforms, str) else platforms
+    if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
+        raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
+    if negative := [name for name, size in dims.items() if str(size).startswith("-")]:
+        raise InputError(f"the size of {negative[0]!r} is negative. Leave it out to keep it symbolic.")
     shapes = _shapes(specs, dims)
     limits: set[str] = set()
     while True:

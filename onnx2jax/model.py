@@ -50,7 +50,9 @@ class Model:
     @property
     def params(self) -> dict[str, jax.Array]:
         """The trainable float weights, under their ONNX names and in ONNX layout."""
-        return dict(self._params)
+        params, replaced = self._engine.params, self._replaced
+        kept = params.arrays(name for name in params.weights if name not in replaced)
+        return {name: kept[name] if name in kept else replaced[name] for name in params.weights}
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
         """A model with some or all `params` replaced. It shares this one's compiled programs."""
@@ -105,8 +107,9 @@ class Model:
         The inputs, which may be `jax.ShapeDtypeStruct`s, show which packed weights are needed.
         """
         feeds = self._engine.signature.bind(args, kwargs, abstract=True)
-        weights = weights_used(self._engine, feeds)
-        return FrozenModel(self._engine, weights, self._weights.arrays(weights, None))
+        with jax.enable_x64(dtypes.x64_enabled() or not self._weights.traced):
+            weights = weights_used(self._engine, feeds)
+            return FrozenModel(self._engine, weights, self._weights.arrays(weights, None))
 
     def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
         """Write an ONNX file with this model's params, atomically. It may be the file loaded.
@@ -141,8 +144,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         replaced = {
             name: np.asarray(x) if isinstance(x, jax.Array) else x
-            for name, x in self._replaced.items()
-            if not self._engine.weights.holds(self._engine.params[name], x)
+            for name, x in self._engine.params.changed(self._replaced).items()
         }
         return Model, (self._engine, replaced)
 
@@ -155,36 +157,21 @@ class Model:
         return f"<onnx2jax.Model ({inputs}) -> ({outputs})>"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Engine]:
-        return [(jax.tree_util.DictKey(name), x) for name, x in self._params.items()], self._engine
+        return [(jax.tree_util.DictKey(name), x) for name, x in self.params.items()], self._engine
 
     def tree_flatten(self) -> tuple[list[Any], Engine]:
-        return list(self._params.values()), self._engine
+        return list(self.params.values()), self._engine
 
     @classmethod
     def tree_unflatten(cls, engine: Engine, leaves: Sequence[Any]) -> "Model":
         # JAX may pass any objects as leaves, so they are checked only when the model is called.
-        return cls(engine, dict(zip(engine.params, leaves, strict=True)))
-
-    @cached_property
-    def _params(self) -> dict[str, Any]:
-        engine = self._engine
-        kept = [weight for name, weight in engine.params.items() if name not in self._replaced]
-        with jax.enable_x64(True):
-            arrays = iter(engine.weights.arrays(kept, None))
-        return {
-            name: self._replaced[name] if name in self._replaced else next(arrays)
-            for name in engine.params
-        }
+        return cls(engine, dict(zip(engine.params.weights, leaves, strict=True)))
 
     @cached_property
     def _weights(self) -> WeightCache:
-        base, params = self._engine.weights, self._engine.params
-        changed = {
-            name: self._checked_param(name, value)
-            for name, value in self._replaced.items()
-            if not base.holds(params[name], value)
-        }
-        return WeightCache(base, changed) if changed else base
+        changed = self._engine.params.changed(self._replaced)
+        checked = {name: self._checked_param(name, value) for name, value in changed.items()}
+        return WeightCache(self._engine.weights, checked) if checked else self._engine.weights
 
     @cached_property
     def _placed(self) -> list[Any]:
@@ -192,9 +179,9 @@ class Model:
         return [x for x in concrete if getattr(x, "committed", False)][:1]
 
     def _checked_param(self, name: str, value: Any) -> Any:
-        weight = self._engine.params.get(name)
+        weight = self._engine.params.weights.get(name)
         if weight is None:
-            hint = suggestion(str(name), self._engine.params)
+            hint = suggestion(str(name), self._engine.params.weights)
             raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
         is_array = isinstance(value, jax.Array | np.ndarray)
         if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):

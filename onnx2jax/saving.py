@@ -32,8 +32,6 @@ def save(
     """Write `file` with `params` replaced and, if they were chosen, with other `outputs`."""
     target = Path(path).expanduser()
     proto = onnx.ModelProto.FromString(file.contents.skeleton)
-    if outputs is not None:
-        _select(proto, list(outputs))
     replaced = {id(file.constants[name]): value for name, value in params.items()}
     arrays = file.contents.arrays
     size = len(file.contents.skeleton) + sum(array.nbytes for array in arrays)
@@ -54,6 +52,8 @@ def save(
                 fill(data, location)
         else:
             fill(None, "")
+        if outputs is not None:
+            _select(proto, list(outputs))
         with files.replacing(target) as stream:
             stream.write(proto.SerializeToString())
     except BaseException:

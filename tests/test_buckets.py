@@ -92,3 +92,10 @@ def test_sentences_of_any_length_cost_six_compiles():
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
         zoo.assert_close("minilm", model(feeds).values(), unpadded.run(None, feeds))
     assert model.cache_info().misses <= 6
+
+
+def test_one_array_may_serve_two_donated_inputs():
+    case = make(17, "y = Exp(h)\n z = Cos(c)", {"h": rand(4), "c": rand(4)}, outputs="y, z")
+    zeros = jnp.zeros(4)
+    outputs = load(case, donate=["h", "c"])(zeros, zeros)
+    assert [y.tolist() for y in outputs.values()] == [[1] * 4] * 2

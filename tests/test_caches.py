@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnx2jax.runtime.cache import CompileCache
-from tests.kit import assert_matches, expected, load, rand
+from tests.kit import assert_matches, expected, i64, load, make, rand
 from tests.models import convnet, mlp
 
 
@@ -112,7 +112,17 @@ def test_first_call_inside_jit_caches_no_tracer():
 def test_dropping_a_model_frees_its_weights():
     model = load(mlp())
     model(rand(1, 4))
-    weight = weakref.ref(model.params["w2"])
-    del model
+    on_host = model._engine.file.contents.arrays
+    weights = [weakref.ref(x) for x in (*on_host, *jax.tree.leaves(model.freeze(rand(1, 4))))]
+    del model, on_host
     gc.collect()
-    assert weight() is None
+    jax.numpy.zeros(1).block_until_ready()  # lets JAX release the NumPy arrays that it shared
+    gc.collect()
+    assert [weight() for weight in weights] == [None] * 8
+
+
+def test_only_the_deciding_value_joins_the_key():
+    body = "longest = ReduceMax(lengths)\n y = Expand(x, longest)"
+    model = load(make(17, body, {"lengths": i64([1, 5]), "x": rand(1)}))
+    assert [model([first, 5], [1])["y"].size for first in range(4)] == [5] * 4
+    assert model.cache_info().misses == 2

@@ -141,3 +141,15 @@ def test_dimensions_and_shapes_resolve_without_compiling():
 def test_dynamic_dims_reports_a_clash_that_would_broadcast():
     with pytest.raises(InputError, match="'batch' is 2 in 'ids'"):
         load(encoder()).dynamic_dims(IDS, IDS[:1])
+
+
+def test_input_buffer_may_be_refilled_after_the_call():
+    body = "a = MatMul(w, w)\n b = MatMul(a, w)\n c = ReduceMax<keepdims=0>(b)\n y = Mul(x, c)"
+    model = load(make(17, body, {"x": rand(65536), "w": rand(300, 300)}))
+    block, w = np.zeros(65536 + 16, np.float32), jnp.eye(300)
+    start = -block.ctypes.data % 64 // 4  # JAX shares a buffer that is aligned like this
+    buffer, outputs = block[start : start + 65536], []
+    for frame in range(6):
+        buffer[:] = frame
+        outputs.append(model(buffer, w)["y"])
+    assert [y[-1].item() for y in outputs] == list(range(6))

@@ -164,3 +164,9 @@ def test_initializer_that_is_an_input_is_an_optional_input():
 def test_bad_options_are_refused(option):
     with pytest.raises(onnx2jax.InputError, match=next(iter(option))):
         load(mlp(), **option)
+
+
+def test_function_may_import_an_opset_with_the_same_meaning():
+    functions = '<domain: "local", opset_import: ["" : 17]> Rectify (p) => (q) { q = Relu(p) }'
+    case = make(18, "y = local.Rectify(x)", {"x": f32([-1, 2])}, functions=functions, outputs="float[2] y")
+    assert load(case)(case.feeds)["y"].tolist() == [0, 2]

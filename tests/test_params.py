@@ -61,3 +61,25 @@ def test_new_params_change_the_result_without_compiling_or_touching_the_original
 def test_wrong_params_are_refused(params, message):
     with pytest.raises(InputError, match=message):
         load(mlp()).apply(params, rand(5, 4))
+
+
+def test_attention_mask_is_not_a_param():
+    consts = {"w": rand(2, 2), "mask": f32([[0, -np.inf], [0, 0]])}
+    case = make(17, "s = MatMul(x, w)\n m = Add(s, mask)\n y = Softmax(m)", {"x": rand(2, 2)}, consts)
+    assert list(load(case).params) == ["w"]
+
+
+def test_donating_the_params_leaves_the_model_whole():
+    case = mlp()
+    model = load(case)
+    before = model(case.feeds)["y"]
+    for array in model.params.values():
+        array.delete()  # as donation does
+    np.testing.assert_array_equal(model(case.feeds)["y"], before)
+    np.testing.assert_array_equal(model.params["w2"], rand(8, 3))
+
+
+def test_frozen_model_keeps_float64():
+    case = convnet(dtype="float64")
+    model = load(case)
+    np.testing.assert_array_equal(model.freeze(case.feeds)(case.feeds)["y"], model(case.feeds)["y"])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import OperatorError
 from onnx2jax.generation import steps
 from onnx2jax.generation.interface import Interface, refuse
 from onnx2jax.model import Model
@@ -48,8 +49,9 @@ class Decoding:
         self._decoder = _DECODERS.get(engine) or _DECODERS.setdefault(engine, Decoder(model))
         self._decoder.interface.check_batch(len(prompts))
         longest = max(map(len, prompts))
+        self._exact_width, self._exact_capacity = max(longest, 2), max(longest + new_tokens - 1, 2)
         self._width = _rounded(longest, _LEAST_PROMPT)
-        self._capacity = _rounded(longest + new_tokens - 1, _LEAST_CAPACITY)
+        self._capacity = _rounded(self._exact_capacity, _LEAST_CAPACITY)
         if not self._decoder.trusted:
             self._check_positions([prompt[:1] for prompt in prompts])
         self._start(prompts)
@@ -57,20 +59,35 @@ class Decoding:
     def append(self, tokens: NDArray) -> None:
         """Add one token to each sequence."""
         self._lengths = self._lengths + 1
-        caches = {steps.cache_name(index): cache for index, cache in enumerate(self._caches)}
-        self.logits, *rows = self._run(self._decoder.token, tokens[:, None], caches)
+        try:
+            self.logits, *rows = self._step(tokens)
+        except OperatorError:  # a causal mask of fixed size may end before the rounded size does
+            self._capacity = self._exact_capacity
+            self._caches = _allocated(self._caches, self._capacity, self._decoder.axes)
+            self.logits, *rows = self._step(tokens)
         # Donating the cache to the step itself makes XLA copy it.
         self._caches = _written(self._caches, rows, self._lengths - 1, self._decoder.axes)
 
+    def _step(self, tokens: NDArray) -> list[jax.Array]:
+        caches = {steps.cache_name(index): cache for index, cache in enumerate(self._caches)}
+        return self._run(self._decoder.token, tokens[:, None], caches)
+
     def _start(self, prompts: Sequence[NDArray]) -> None:
         self._lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        try:
+            self.logits, *rows = self._read(prompts)
+        except OperatorError:  # as in `append`
+            self._width = self._exact_width
+            self.logits, *rows = self._read(prompts)
+        self._caches = _allocated(rows, self._capacity, self._decoder.axes)
+
+    def _read(self, prompts: Sequence[NDArray]) -> list[jax.Array]:
         tokens = np.stack([np.pad(row, (0, self._width - len(row)), "edge") for row in prompts])
         pasts = {
             slot.past.name: np.empty(slot.empty_shape(len(prompts)), slot.past.dtype)
             for slot in self._decoder.interface.slots
         }
-        self.logits, *rows = self._run(self._decoder.prompt, tokens, pasts)
-        self._caches = _allocated(rows, self._capacity, self._decoder.axes)
+        return self._run(self._decoder.prompt, tokens, pasts)
 
     def _run(self, engine: Engine, tokens: NDArray, caches: dict[str, Any]) -> list[jax.Array]:
         feeds = {steps.TOKENS: tokens.astype(np.int32), steps.LENGTHS: self._lengths, **caches}
@@ -101,7 +118,7 @@ def _rounded(size: int, least: int) -> int:
 @partial(jax.jit, static_argnames=("capacity", "axes"))
 def _allocated(rows: list[jax.Array], capacity: int, axes: tuple[int, ...]) -> list[jax.Array]:
     return [
-        jnp.pad(x, [(0, capacity - size if i == axis else 0) for i, size in enumerate(x.shape)])
+        jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, capacity - size if i == axis else 0, 0) for i, size in enumerate(x.shape)])
         for x, axis in zip(rows, axes, strict=True)
     ]
 

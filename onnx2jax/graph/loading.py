@@ -80,6 +80,7 @@ def freeze(
     """The main graph, and the constants of all graphs. `arrays` come from `tensors.detach`."""
     model = ir.serde.deserialize_model(proto)
     if model.functions:
+        _align_opsets(model)
         InlinePass()(model)
     model.graph.sort()
     freezer = _Freezer(model, arrays)
@@ -87,6 +88,21 @@ def freeze(
     if undefined := [name for name in graph.captures if name not in freezer.constants]:
         raise ValueError(f"no node, input or initializer defines {undefined[0]!r}")
     return graph, freezer.constants
+
+
+def _align_opsets(model: ir.Model) -> None:
+    """A function may import another opset than the model, if its operators mean the same in both."""
+
+    def version(node: ir.Node, opset: int) -> int | None:
+        known = onnx.defs.has(node.op_type, opset, node.domain)
+        return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version if known else None
+
+    for function in model.functions.values():
+        for domain, own in function.opset_imports.items():
+            models = model.opset_imports.get(domain, own)
+            nodes = (node for node in function.all_nodes() if node.domain == domain)
+            if all(version(node, own) == version(node, models) for node in nodes):
+                function.opset_imports[domain] = models
 
 
 def _root_cause(error: BaseException) -> str:

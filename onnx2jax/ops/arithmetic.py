@@ -33,7 +33,8 @@ def mul(a: Tensor, b: Tensor) -> Tensor:
 @binary("Div")
 def div(a: Tensor, b: Tensor) -> Tensor:
     if is_symbolic(a) or is_symbolic(b):
-        return a // b
+        # Toward zero. These comparisons raise if a sign is open, and XLA then divides.
+        return np.frompyfunc(lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b), 2, 1)(a, b)
     if not is_known([a, b]):
         if dtypes.is_integer(a.dtype):
             return lax.div(*jnp.broadcast_arrays(a, b.astype(a.dtype)))

@@ -51,9 +51,9 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`x` as `dtype`, by the rules of Cast. A known value stays known."""
     if is_symbolic(x):
-        if dtypes.is_integer(dtype):
+        if dtype in (np.int32, np.int64):
             return x
-        raise TypeError("a symbolic size has no float value")
+        raise TypeError(f"a symbolic size has no {dtype} value")
     if not is_known(x):
         if dtype == dtypes.STRING or dtypes.is_float6(dtype):
             raise NeedsHost("gives strings or 6-bit floats, which XLA cannot hold")

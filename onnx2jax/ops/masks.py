@@ -24,7 +24,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     return jnp.eye(rows, columns, k, dtypes.canonical(element))
 
 
-@lowering("OneHot", since=9, folds=True, host=True, static=("depth",))
+@lowering("OneHot", since=9, folds=True, host=True, static=("depth",), untrained=("values",))
 def one_hot(indices: Tensor, depth: NDArray, values: Tensor, *, axis: int = -1) -> Tensor:
     xp, axis = namespace(indices), normalize_axis(axis, indices.ndim + 1)
     count = depth.item() if depth.dtype == object else int(depth.item())

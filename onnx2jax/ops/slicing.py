@@ -112,11 +112,10 @@ def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
 
 
 def _clamped(index: Any, size: Any, low: int, high: Any) -> Any:
-    if isinstance(index, int):
-        # A huge number means "to the end", but a symbolic size cannot be compared with it.
-        if jax.export.is_symbolic_dim(size) and abs(index) >= _INT32_MAX:
-            return high if index > 0 else low
-        index += size if index < 0 else 0
+    # A huge number means "to the end", but a symbolic size cannot be compared with it.
+    if jax.export.is_symbolic_dim(size) and isinstance(index, int) and abs(index) >= _INT32_MAX:
+        return high if index > 0 else low
+    index += size if index < 0 else 0
     return jax.core.min_dim(jax.core.max_dim(index, low), high)
 
 

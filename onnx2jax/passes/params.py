@@ -32,6 +32,7 @@ def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str,
             and (array.size > 1 or (array.size == 1 and array.ndim > 0 and name in layer_inputs))
             and name not in untrained
             and not (name in sizing and is_small(array))
+            and (name in layer_inputs or not _is_mask(array))
         )
         if trainable:
             constants[name] = shared.setdefault(id(array), Weight.stored(array, name))
@@ -40,6 +41,12 @@ def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str,
         else:
             constants[name] = Weight.stored(array)
     return constants
+
+
+def _is_mask(array: NDArray) -> bool:
+    """Whether it holds the huge negatives that hide attention scores. Training makes them NaN."""
+    # A mask shows in its first rows, and the rest of a mapped file can stay unread.
+    return not (array.reshape(-1)[: 1 << 20] > -1e4).all()
 
 
 def _untrained(graph: Graph) -> set[str]:

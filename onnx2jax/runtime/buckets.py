@@ -118,7 +118,7 @@ def _stand_in(array: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 def _pad(array: Any, shape: tuple[int, ...]) -> Any:
     widths = [(0, after - before) for before, after in zip(array.shape, shape, strict=True)]
     if isinstance(array, jax.ShapeDtypeStruct):
-        return _stand_in(array, shape)
+        return jax.ShapeDtypeStruct(shape, array.dtype, sharding=array.sharding)
     if isinstance(array, jax.core.Tracer):
         return jnp.pad(array, widths)
     padded = np.pad(np.asarray(array), widths, constant_values="" if array.dtype == object else 0)

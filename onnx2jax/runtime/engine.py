@@ -30,6 +30,7 @@ from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.narrowing import narrowing_risk
+from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
 from onnx2jax.runtime.survey import Finding, survey
@@ -55,8 +56,7 @@ class Engine:
         self.is_random = RNG_KEY in self.graph.inputs
         self.constants = classify_constants(self.graph, file.constants)
         self.graph = split_string_labels(self.graph, self.constants)
-        weights = (value for value in self.constants.values() if isinstance(value, Weight))
-        self.params = {weight.param: weight for weight in weights if weight.param}
+        self.params = Params(self.constants)
         self.weights = WeightCache()
         self.cache: CompileCache[Program] = CompileCache(options.cache_size)
         specs = self.signature.specs
@@ -241,7 +241,7 @@ def _finished(value: Any, weights: WeightSource, target: Target) -> Any:
     if isinstance(value, list):
         return [_finished(item, weights, target) for item in value]
     if isinstance(value, Weight):
-        return weights.arrays([value], target.placement)[0]
+        return weights.arrays([value], target.placement)[0].copy()  # the user may donate it
     value = value.copy()  # it may be a cached constant, or the caller's own input
     if is_host_only(value):
         return value

@@ -22,8 +22,6 @@ from onnx2jax.runtime.stages import Planner, Stage
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
 
-# On a direct call, an input this small that decides a shape joins the cache key.
-_PIN_LIMIT = 16
 
 
 class Launch(NamedTuple):
@@ -118,7 +116,10 @@ class _Call:
     def _can_pin(self, value: Any) -> bool:
         if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
             return False
-        return not is_host_only(value) and (self.target.traced or value.size <= _PIN_LIMIT)
+        if self.target.traced:
+            return not is_host_only(value)
+        # A flag or a rate joins the cache key. Data would compile again for each of its values.
+        return value.size == 1 and value.dtype.kind in "biu"
 
     def _run_on_host(self, stage: Stage, values: dict[str, Any], known: set[str]) -> None:
         executor = self.executor
@@ -157,6 +158,8 @@ class _Call:
                 fixed[name] = value
             else:
                 traced[name] = value if self.target.x64 else _narrowed(name, value)
+        if self.executor.options.donate and not self.target.traced:
+            _separate(traced, self.executor.options.donate)
         key = (
             stage.graph,
             self.target,
@@ -171,6 +174,9 @@ class _Call:
             if self.launched is not None:
                 self.launched.append(Launch(stage, program, weights, traced, fixed))
             outputs = program.function(weights, *traced.values())
+            if not self.target.traced and np.ndarray in map(type, traced.values()):
+                # JAX reads a NumPy array as it runs, and the caller may refill it once we return.
+                jax.tree.leaves(outputs)[0].block_until_ready()
             values.update(zip(program.computed, outputs, strict=True))
         if program.known:
             values.update(program.known)
@@ -194,6 +200,13 @@ class _Call:
             weights = self.weights.arguments(program.weights, target.placement)
             program.function.lower(weights, *traced.values()).compile()
         return program
+
+
+def _separate(inputs: dict[str, Any], donated: Collection[str]) -> None:
+    """One array cannot be both donated and passed again, as one `zeros` for two states would be."""
+    for name in inputs.keys() & donated:
+        if isinstance(array := inputs[name], jax.Array) and sum(x is array for x in inputs.values()) > 1:
+            inputs[name] = array.copy()
 
 
 def _form(value: Any) -> Hashable:

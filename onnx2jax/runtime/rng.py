@@ -15,7 +15,7 @@ from onnx2jax.errors import InputError, Onnx2JaxWarning
 def key_data(rng_key: Any, *, traced: bool) -> Any:
     """Two raw keys: one for nodes without a `seed` attribute, and one for those with."""
     if rng_key is None:
-        if traced:
+        if traced or isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):  # or any jit is active
             warnings.warn(
                 "the model draws random numbers, and a jitted function will repeat the same ones "
                 "in every call. Pass rng_key=jax.random.key(...) as one of its arguments.",

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,10 +50,7 @@ class WeightCache(WeightSource):
         self._parent = parent
         self._params = params or {}
         self.traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
-        # A function of its own, so that JAX drops the compiled recipes along with the model.
-        self._pack: Any = (
-            parent._pack if parent else jax.jit(lambda *a: _pack(*a), static_argnums=0)
-        )
+        self._packers: dict[tuple[Weight, ...], Any] = parent._packers if parent else {}
         self._arrays: dict[tuple[Weight, bool, Sharding | None], jax.Array] = {}
         self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]
         self._lists = WeakKeyDictionary()
@@ -79,9 +77,11 @@ class WeightCache(WeightSource):
         found.update(zip(own, arrays, strict=True))
         return [found[weight] for weight in weights]
 
-    def holds(self, weight: Weight, array: object) -> bool:
-        """Whether this very array is the one cached for the weight."""
-        return array is not None and self._arrays.get((weight, False, None)) is array
+    def _pack(self, weights: tuple[Weight, ...], leaves: list[Any]) -> list[jax.Array]:
+        # As static arguments, the weights would live on in JAX's caches after the model is gone.
+        if weights not in self._packers:
+            self._packers.setdefault(weights, jax.jit(partial(_pack, weights)))
+        return list(self._packers[weights](leaves))
 
     def _owns(self, weight: Weight) -> bool:
         return self._parent is None or any(leaf.param in self._params for leaf in weight.leaves)
@@ -93,7 +93,7 @@ class WeightCache(WeightSource):
         fixed = [leaf for leaf in leaves if leaf.param not in self._params]
         given = dict(zip(fixed, self._parent.arrays(fixed, None), strict=True))
         arrays = [given[x] if x in given else self._params[str(x.param)] for x in leaves]
-        return list(self._pack(tuple(weights), arrays))
+        return self._pack(tuple(weights), arrays)
 
     def _cached(self, weights: list[Weight], placement: Sharding | None) -> list[jax.Array]:
         narrow = not dtypes.x64_enabled()

@@ -78,3 +78,24 @@ def test_command_writes_an_artefact_that_needs_jax_alone(tmp_path):
         assert not {"onnx", "onnx2jax"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_negative_and_narrowed_symbolic_sizes_keep_their_meaning():
+    body = """
+        n = Shape(x)
+        back = Neg(n)
+        tail = Slice(table, back, end)
+        gap = Sub(n, five)
+        half = Div(gap, two)
+        big = Mul(n, scale)
+        byte = Cast<to=2>(big)"""
+    consts = {"end": i64([2**63 - 1]), "five": i64([5]), "two": i64([2]), "scale": i64([150])}
+    case = make(17, body, {"x": rand(2)}, {**consts, "table": rand(5)}, dims={"x": ["n"]}, outputs="tail, half, byte")
+    outputs = load(case).export().call(case.feeds["x"])
+    assert [y.tolist() for y in outputs.values()] == [y.tolist() for y in expected(case)]
+
+
+@pytest.mark.parametrize("arguments", [{"platforms": ["gpu"]}, {"dims": {"batch": -1}}])
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(InputError, match=r"'gpu'|negative"):
+        load(convnet()).export(**arguments)

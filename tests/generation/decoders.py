@@ -72,7 +72,7 @@ _GROUPED = """
 _RESULTS = ("logits", "keys", "values")
 
 
-def decoder(style, names=None):
+def decoder(style, names=None, mask_size=0):
     """`style` is "grouped", "merged", or how the model finds its positions."""
     past = np.zeros((1, 2, 0, 16), np.float32)
     feeds = {"input_ids": i64([[0]]), "attention_mask": i64([[1]])}
@@ -84,10 +84,17 @@ def decoder(style, names=None):
         body = _merged(_COUNTED + _PLACES["counted"] + _MASKED)
     else:
         body = _GROUPED if style == "grouped" else _COUNTED + _PLACES[style] + _MASKED
+    if mask_size:  # as in GPT-2, which cuts its causal mask from a table
+        cut = """starts = Unsqueeze(first, axis0)
+            ends = Unsqueeze(end, axis0)
+            band = Slice(triangle, starts, ends, axis0)
+            causal = Slice(band, axis0, ends, axis1)"""
+        body = body.replace("causal = GreaterOrEqual(behind, zero)", cut)
     cache = ("batch", 2, "past", "size" if style == "grouped" else 16)
     dims = {"input_ids": ("batch", "new"), "position_ids": ("batch", "new")}
     dims |= {"attention_mask": ("batch", "total"), "past_key": cache, "past_value": cache}
-    constants = {name: value for name, value in _constants().items() if name in _words(body)}
+    constants = _constants() | {"triangle": np.tri(mask_size, dtype=bool)}
+    constants = {name: value for name, value in constants.items() if name in _words(body)}
     case = make(18, body, feeds, constants, outputs=", ".join(_RESULTS), dims=dims)
     for output in case.model.graph.output:
         output.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))

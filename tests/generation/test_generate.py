@@ -36,6 +36,11 @@ def test_unequal_prompts_continue_as_each_does_alone(style):
     assert got.tolist() == [wanted(PROMPT, 57, style), [0] * 6 + wanted(SHORT, 57, style)]
 
 
+def test_a_causal_mask_of_fixed_size_can_be_filled():
+    model = onnx2jax.load(decoder("given", mask_size=12))
+    assert onnx2jax.generate(model, PROMPT, 4).tolist() == wanted(PROMPT, 4)
+
+
 def test_the_result_has_the_rank_of_the_prompt():
     assert onnx2jax.generate(loaded(), PROMPT).tolist() == wanted(PROMPT, 32)
     assert onnx2jax.generate(loaded(), jax.numpy.array([SHORT]), 1).tolist() == [wanted(SHORT, 1)]
