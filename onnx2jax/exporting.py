@@ -26,7 +26,9 @@ def export(
     if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
         raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
     if negative := [name for name, size in dims.items() if str(size).startswith("-")]:
-        raise InputError(f"the size of {negative[0]!r} is negative. Leave it out to keep it symbolic.")
+        raise InputError(
+            f"the size of {negative[0]!r} is negative. Leave it out to keep it symbolic."
+        )
     shapes = _shapes(specs, dims)
     limits: set[str] = set()
     while True:

@@ -22,7 +22,9 @@ def updated_page():
     for schema in onnx.defs.get_all_schemas_with_history():
         domain, op_type, since = schema.domain, schema.name, schema.since_version
         # Constant has no lowering, since loading turns it into a constant.
-        if op_type == "Constant" or registry.find(Node(op_type, (), (), domain=domain, opset=since)):
+        if op_type == "Constant" or registry.find(
+            Node(op_type, (), (), domain=domain, opset=since)
+        ):
             first[domain][op_type] = min(since, first[domain].get(op_type, since))
         else:
             missing[domain].add(f"{op_type} {since}")

@@ -168,5 +168,7 @@ def test_bad_options_are_refused(option):
 
 def test_function_may_import_an_opset_with_the_same_meaning():
     functions = '<domain: "local", opset_import: ["" : 17]> Rectify (p) => (q) { q = Relu(p) }'
-    case = make(18, "y = local.Rectify(x)", {"x": f32([-1, 2])}, functions=functions, outputs="float[2] y")
+    case = make(
+        18, "y = local.Rectify(x)", {"x": f32([-1, 2])}, functions=functions, outputs="float[2] y"
+    )
     assert load(case)(case.feeds)["y"].tolist() == [0, 2]

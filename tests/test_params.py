@@ -65,7 +65,9 @@ def test_wrong_params_are_refused(params, message):
 
 def test_attention_mask_is_not_a_param():
     consts = {"w": rand(2, 2), "mask": f32([[0, -np.inf], [0, 0]])}
-    case = make(17, "s = MatMul(x, w)\n m = Add(s, mask)\n y = Softmax(m)", {"x": rand(2, 2)}, consts)
+    case = make(
+        17, "s = MatMul(x, w)\n m = Add(s, mask)\n y = Softmax(m)", {"x": rand(2, 2)}, consts
+    )
     assert list(load(case).params) == ["w"]
 
 

@@ -118,7 +118,11 @@ def _rounded(size: int, least: int) -> int:
 @partial(jax.jit, static_argnames=("capacity", "axes"))
 def _allocated(rows: list[jax.Array], capacity: int, axes: tuple[int, ...]) -> list[jax.Array]:
     return [
-        jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, capacity - size if i == axis else 0, 0) for i, size in enumerate(x.shape)])
+        jax.lax.pad(
+            x,
+            jnp.zeros((), x.dtype),
+            [(0, capacity - size if i == axis else 0, 0) for i, size in enumerate(x.shape)],
+        )
         for x, axis in zip(rows, axes, strict=True)
     ]
 

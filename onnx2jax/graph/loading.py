@@ -91,11 +91,13 @@ def freeze(
 
 
 def _align_opsets(model: ir.Model) -> None:
-    """A function may import another opset than the model, if its operators mean the same in both."""
+    """A function may import another opset than the model, if its operators are the same there."""
 
     def version(node: ir.Node, opset: int) -> int | None:
         known = onnx.defs.has(node.op_type, opset, node.domain)
-        return onnx.defs.get_schema(node.op_type, opset, node.domain).since_version if known else None
+        return (
+            onnx.defs.get_schema(node.op_type, opset, node.domain).since_version if known else None
+        )
 
     for function in model.functions.values():
         for domain, own in function.opset_imports.items():

@@ -1,6 +1,5 @@
 """Ways to convolve. All take x as (N, ..., C) and the kernel as (..., C / groups, outputs)."""
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -67,13 +66,3 @@ def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> j
     for index in range(1, len(taps)):
         y += taps[index] * rows[index]
     return y.astype(x.dtype)
-
-
-def fastest_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> Method:
-    cells = math.prod(window.shape)
-    per_group = kernel.shape[-2]
-    if groups > 1 and per_group == 1 and cells <= 128:
-        return depthwise
-    if cells == 1:
-        return im2col
-    return direct

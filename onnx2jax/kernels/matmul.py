@@ -1,41 +1,51 @@
 """Matrix products."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from onnx2jax import dtypes
 
-_BAND_ROWS = 32
-_LEAST_WEIGHTS = 1 << 18  # a smaller matrix stays in the processor's cache
-_MOST_PARTIAL_SUMS = 1 << 18
+_FEW_ROWS = 16
 
 
-def matmul(a: jax.Array, b: jax.Array, platform: str | None = None) -> jax.Array:
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`, with half-precision products summed in float32."""
-    return wide_matmul(a, b, platform).astype(a.dtype)
+    return wide_matmul(a, b).astype(a.dtype)
 
 
-def wide_matmul(a: jax.Array, b: jax.Array, platform: str | None = None) -> jax.Array:
-    """`a @ b` in the dtype that it is summed in. A known `platform` allows its own tactics."""
-    if platform == "cpu" and _is_row_times_large_matrix(a, b):
-        return _by_bands(a, b)
+def wide_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in the dtype that it is summed in."""
     return jnp.matmul(a, b, preferred_element_type=dtypes.accumulator(a.dtype))
 
 
-def _is_row_times_large_matrix(a: jax.Array, b: jax.Array) -> bool:
-    if b.ndim != 2 or a.shape[-1:] != b.shape[:1] or not a.dtype == b.dtype == jnp.float32:
-        return False
-    return a.size == len(b) and b.size >= _LEAST_WEIGHTS and len(b) % _BAND_ROWS == 0
+def is_large(shape: tuple[int, ...], dtype: dtypes.DType) -> bool:
+    """Whether a weight is best stored with a row for each output.
 
-
-def _by_bands(row: jax.Array, matrix: jax.Array) -> jax.Array:
-    """One product for each band of the matrix's rows, then their sum.
-
-    Decoding is bound by reading weights. On CPU a batched product reads each band in order and
-    uses every core, and takes up to half the processor time of a plain one.
+    XLA's CPU kernel repacks its right operand in every call. For a matrix that is not in the
+    processor's cache, that is up to twice as fast from rows as from columns.
     """
-    bands, columns = len(matrix) // _BAND_ROWS, matrix.shape[1]
-    while bands * columns > _MOST_PARTIAL_SUMS and bands % 2 == 0:
-        bands //= 2
-    partial_sums = row.reshape(bands, 1, -1) @ matrix.reshape(bands, -1, columns)
-    return partial_sums.sum(0).reshape(*row.shape[:-1], columns)
+    return dtype == jnp.float32 and isinstance(size := math.prod(shape), int) and size >= 1 << 17
+
+
+def times_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`x @ rows.T`."""
+    return lax.dot_general(x, rows, (((x.ndim - 1,), (1,)), ((), ())))
+
+
+def has_few_rows(x: jax.Array) -> bool:
+    return isinstance(count := math.prod(x.shape[:-1]), int) and 0 < count <= _FEW_ROWS
+
+
+def rows_times(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`times_rows` with the weight on the left, so that on CPU only the small `x` is repacked."""
+    flat, outputs = x.reshape(-1, x.shape[-1]), len(rows)
+    if len(flat) == 1 and outputs % 8 == 0:  # a batched product uses every core
+        y = jnp.einsum("bnk,bmk->bnm", rows.reshape(8, outputs // 8, -1), jnp.stack([flat] * 8))
+    else:
+        y = times_rows(rows, flat)
+    # Without the barrier, XLA folds the transpose back into the product.
+    turned: jax.Array = lax.optimization_barrier(y.reshape(outputs, len(flat))).T
+    return turned.reshape(*x.shape[:-1], outputs)

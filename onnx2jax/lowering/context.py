@@ -84,8 +84,13 @@ class Context:
 
         `recipe` is a pure JAX function defined at module level, and `options` are hashable.
         """
+        array: jax.Array = self.array(self.derived(recipe, *tensors, **options))
+        return array
+
+    def derived(self, recipe: Callable[..., jax.Array], *tensors: Tensor, **options: Any) -> Tensor:
+        """Like `packed`, but a function of weights stays a weight, for further packing."""
         if all(isinstance(tensor, Weight) for tensor in tensors):
-            return self.fetch(derive(recipe, tensors, **options))
+            return derive(recipe, tensors, **options)
         return recipe(*map(self.array, tensors), **options)
 
     def channels_last(self, x: Tensor) -> jax.Array:

@@ -1,19 +1,16 @@
 """Convolutions. They take any layout and give channels-last, which later nodes carry along."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import jax
 from jax import lax
 
 from onnx2jax.kernels import conv, conv_transpose
+from onnx2jax.kernels.conv_tactics import IM2COL, LAX, Tactic, fastest_on_cpu
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops._attributes import require
 from onnx2jax.ops._windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
-
-_FORCED: dict[str, conv.Method] = {"lax": conv.direct, "im2col": conv.im2col}
 
 
 @lowering("Conv", raw=("x", "w"))
@@ -35,23 +32,22 @@ def convolution(
         x.shape[2:], w.shape[2:], auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
     )
     check_fits(window, x.shape[2:])
-    y = _convolve(ctx, ctx.channels_last(x), ctx.packed(_channels_last_kernel, w), window, group)
+    y = _convolve(ctx, ctx.channels_last(x), w, window, group)
     return ChannelsLast(y if b is None else y + b)
 
 
-def _channels_last_kernel(w: jax.Array) -> jax.Array:
-    return w.transpose(*range(2, w.ndim), 1, 0)
+def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int) -> jax.Array:
+    def by(tactic: Tactic) -> jax.Array:
+        kernel = ctx.packed(tactic.pack, w, **tactic.options)
+        with jax.named_scope(f"method={tactic.name}"):  # for the profiler
+            return tactic.run(image, kernel, window, groups)
 
-
-def _convolve(ctx: Context, *operands: Any) -> jax.Array:
-    def by(method: conv.Method) -> jax.Array:
-        with jax.named_scope(f"method={method.__name__}"):  # for the profiler
-            return method(*operands)
-
-    method = _FORCED.get(ctx.options.conv) or conv.fastest_on_cpu(*operands)
-    if ctx.options.conv != "auto" or method is conv.direct:
-        return by(method)
-    return ctx.by_platform(cpu=lambda: by(method), other=lambda: by(conv.direct))
+    if ctx.options.conv != "auto":
+        return by(IM2COL if ctx.options.conv == "im2col" else LAX)
+    tactic = fastest_on_cpu(image.shape[1:-1], w.shape, w.dtype, window, groups)
+    return (
+        by(LAX) if tactic is LAX else ctx.by_platform(cpu=lambda: by(tactic), other=lambda: by(LAX))
+    )
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
@@ -91,13 +87,16 @@ def transposed_convolution(
         return lax.pad(y, y.dtype.type(0), [(0, 0, 0), *config, (0, 0, 0)])
 
     def by_dilation() -> jax.Array:
-        kernel = ctx.packed(conv_transpose.pack_flipped, w, groups=group)
-        return cropped(conv_transpose.by_dilation(image, kernel, window, group))
+        """Put zeros between the inputs, and convolve. Only vendor kernels skip those zeros."""
+        kernel = ctx.packed(LAX.pack, ctx.derived(conv_transpose.flipped, w, groups=group))
+        full = conv_transpose.full_window(window.shape, window.dilations)
+        return cropped(conv.direct(image, kernel, full, group, input_dilation=window.strides))
 
     def by_phases() -> jax.Array:
-        kernel = ctx.packed(conv_transpose.pack_phases, w, groups=group, strides=window.strides)
-        method = partial(_convolve, ctx)
-        return cropped(conv_transpose.by_phases(image, kernel, window, group, method))
+        dense = ctx.derived(conv_transpose.phases, w, groups=group, strides=window.strides)
+        full = conv_transpose.full_window(dense.shape[2:], window.dilations)
+        y = _convolve(ctx, image, dense, full, group)
+        return cropped(conv_transpose.interleaved(y, window.strides, group))
 
     if ctx.options.conv == "lax" or max(window.dilations) > 1:
         y = by_dilation()

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
-from onnx2jax.kernels.matmul import matmul, wide_matmul
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops._products import product
 
 
-@lowering("MatMul")
-def mat_mul(ctx: Context, a: jax.Array, b: jax.Array) -> jax.Array:
-    return matmul(a, b, ctx.platform)
+@lowering("MatMul", raw=("b",))
+def mat_mul(ctx: Context, a: jax.Array, b: Tensor) -> jax.Array:
+    return product(ctx, a, b).astype(a.dtype)
 
 
 @lowering("Gemm", raw=("b",))
@@ -27,9 +27,7 @@ def gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> jax.Array:
-    # On CPU, `x @ w.T` with few rows is up to 13 times slower than with w stored transposed.
-    right = ctx.packed(jnp.transpose, b) if transB else ctx.array(b)
-    y = wide_matmul(a.mT if transA and a.ndim > 1 else a, right, ctx.platform)
+    y = product(ctx, a.mT if transA and a.ndim > 1 else a, b, transposed=bool(transB))
     y = _scaled(y, alpha)
     if c is not None and beta != 0:
         y = y + _scaled(jnp.broadcast_to(c, y.shape), beta)

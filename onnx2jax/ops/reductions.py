@@ -13,6 +13,7 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import root
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.ops.barrier import barrier
 
 #: Reduces a tensor over the axes, and keeps them with size 1.
 Reducer = Callable[[Tensor, tuple[int, ...]], Tensor]
@@ -23,6 +24,9 @@ def reduce_axes(
 ) -> Tensor:
     axes = tuple({normalize_axis(axis, data.ndim) for axis in axes})
     layout, [stored] = ctx.stored(data)
+    if layout.channels_last:
+        # On CPU, XLA would pull whole convolutions into this kernel, and run them slowly there.
+        stored = barrier(ctx, stored, cpu_only=True)
     wide = stored.astype(dtypes.accumulator(stored.dtype))
     result = layout.wrap(reducer(wide, tuple(map(layout.axis, axes))).astype(stored.dtype))
     return result if keepdims else ctx.plain(result).squeeze(axes)

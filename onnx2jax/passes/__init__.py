@@ -4,13 +4,14 @@ from typing import Any
 
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering.options import Options
+from onnx2jax.passes.barriers import insert_barriers
 from onnx2jax.passes.batch_norm import fold_batch_norms
 from onnx2jax.passes.cache_capacity import separate_cache_capacities
-from onnx2jax.passes.chains import cut_long_chains
 from onnx2jax.passes.dynamic_quantization import fuse_dynamic_products
 from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
 from onnx2jax.passes.precision import multiply_in_bfloat16
+from onnx2jax.passes.siblings import merge_sibling_products
 from onnx2jax.passes.tables import build_tables
 
 
@@ -20,7 +21,8 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = fuse_dynamic_products(fuse_quantize_pairs(graph))
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)
+    graph = merge_sibling_products(graph, constants)
     graph = separate_cache_capacities(graph)
     if options.precision == "bfloat16":
         graph = multiply_in_bfloat16(graph)
-    return cut_long_chains(hoist_constants(graph.pruned(), constants, options))
+    return insert_barriers(hoist_constants(graph.pruned(), constants, options))

@@ -20,7 +20,9 @@ _LAYERS = {
 def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str, Any]:
     """Each constant that the graph reads, as a `Weight` or, if it is static, as it was."""
     used = set(graph.captures)
-    untrained, sizing, layer_inputs = _untrained(graph), _sizing(graph), _layer_inputs(graph)
+    untrained, sizing = _untrained(graph), _sizing(graph)
+    layer_inputs = {name for n in graph.walk() if n.op_type in _LAYERS for name in n.inputs}
+    learnt = layer_inputs | _biases(graph)
     constants: dict[str, Any] = {}
     shared: dict[int, Weight] = {}  # a local function's weights appear once for each call
     for name, array in arrays.items():
@@ -29,7 +31,7 @@ def classify_constants(graph: Graph, arrays: Mapping[str, NDArray]) -> dict[str,
         trainable = (
             dtypes.is_float(array.dtype)
             and array.dtype.itemsize > 1
-            and (array.size > 1 or (array.size == 1 and array.ndim > 0 and name in layer_inputs))
+            and (array.size > 1 or (array.size == 1 and array.ndim > 0 and name in learnt))
             and name not in untrained
             and not (name in sizing and is_small(array))
             and (name in layer_inputs or not _is_mask(array))
@@ -75,14 +77,10 @@ def _sizing(graph: Graph) -> set[str]:
     return names
 
 
-def _layer_inputs(graph: Graph) -> set[str]:
-    names: set[str] = set()
-    products: set[str] = set()
-    constants = set(graph.captures)
-    for node in graph.walk():
-        is_bias = node.op_type == "Add" and not products.isdisjoint(node.inputs)
-        if is_bias or node.op_type in _LAYERS:
-            names.update(node.inputs)
-        if node.op_type == "MatMul" and not constants.isdisjoint(node.inputs):
-            products.update(node.outputs)
-    return names
+def _biases(graph: Graph) -> set[str]:
+    """What is added to a product with a constant."""
+    constants, nodes = set(graph.captures), list(graph.walk())
+    layers = (n for n in nodes if n.op_type == "MatMul" and not constants.isdisjoint(n.inputs))
+    products = {node.outputs[0] for node in layers}
+    sums = (n for n in nodes if n.op_type == "Add" and not products.isdisjoint(n.inputs))
+    return {name for node in sums for name in node.inputs}

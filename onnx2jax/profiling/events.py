@@ -63,7 +63,12 @@ def _read(data: Any) -> tuple[list[tuple[float, float]], list[Event]]:
             marks.append((start, seconds))
         elif event.name in latest:
             # On CPU, a kernel that goes to other threads has its true end in a second event.
+            # That event may in turn wait for the kernels that follow, so stop at the next of them.
             kernel = kernels[index := latest.pop(event.name)]
+            later = (
+                e.start for e in kernels[index + 1 :] if e.start > kernel.start + kernel.seconds
+            )
+            start = min(start, next(later, start))
             kernels[index] = kernel._replace(seconds=max(kernel.seconds, start - kernel.start))
         elif instruction := dict(event.stats).get("hlo_op"):
             latest[f"end: {instruction}"] = len(kernels)

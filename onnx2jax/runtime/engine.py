@@ -157,7 +157,11 @@ class Engine:
     def shapes(self, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         findings = self.survey(feeds)
         graph = self.file.graph
-        named = {*graph.inputs, *graph.captures, *(x for node in graph.walk() for x in node.outputs)}
+        named = {
+            *graph.inputs,
+            *graph.captures,
+            *(x for node in graph.walk() for x in node.outputs),
+        }
         return {name: found.shape for name, found in findings.items() if name in named}
 
     def executor(self, feeds: Mapping[str, Any]) -> Executor:

@@ -23,7 +23,6 @@ from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
-
 class Launch(NamedTuple):
     stage: Stage
     program: Program
@@ -205,7 +204,10 @@ class _Call:
 def _separate(inputs: dict[str, Any], donated: Collection[str]) -> None:
     """One array cannot be both donated and passed again, as one `zeros` for two states would be."""
     for name in inputs.keys() & donated:
-        if isinstance(array := inputs[name], jax.Array) and sum(x is array for x in inputs.values()) > 1:
+        if (
+            isinstance(array := inputs[name], jax.Array)
+            and sum(x is array for x in inputs.values()) > 1
+        ):
             inputs[name] = array.copy()
 
 
@@ -242,7 +244,7 @@ def _dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError
     if takes_bound(node) and node is need.nodes[-1] and planner.is_main:
         bound = f"Or give the node an upper bound, with load(..., bounds={{{node.label!r}: size}})."
     else:
-        bound = f"An upper bound is no remedy here: only {', '.join(BOUNDABLE)} in the main graph take one."
+        bound = f"An upper bound suits only {', '.join(BOUNDABLE)}, outside subgraphs."
     return DynamicShapeError(
         f"{node} {need.reason}, so it cannot run on the traced values inside jax.jit or another "
         f"transformation. Call the model outside it, prune the node with load(..., outputs=[...]), "

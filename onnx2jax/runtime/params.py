@@ -26,4 +26,6 @@ class Params:
 
     def changed(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `params` that are not the very arrays handed out."""
-        return {name: x for name, x in params.items() if x is None or x is not self._arrays.get(name)}
+        return {
+            name: x for name, x in params.items() if x is None or x is not self._arrays.get(name)
+        }

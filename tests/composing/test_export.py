@@ -90,7 +90,14 @@ def test_negative_and_narrowed_symbolic_sizes_keep_their_meaning():
         big = Mul(n, scale)
         byte = Cast<to=2>(big)"""
     consts = {"end": i64([2**63 - 1]), "five": i64([5]), "two": i64([2]), "scale": i64([150])}
-    case = make(17, body, {"x": rand(2)}, {**consts, "table": rand(5)}, dims={"x": ["n"]}, outputs="tail, half, byte")
+    case = make(
+        17,
+        body,
+        {"x": rand(2)},
+        {**consts, "table": rand(5)},
+        dims={"x": ["n"]},
+        outputs="tail, half, byte",
+    )
     outputs = load(case).export().call(case.feeds["x"])
     assert [y.tolist() for y in outputs.values()] == [y.tolist() for y in expected(case)]
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
-from onnx2jax.kernels.matmul import matmul
-from onnx2jax.lowering import lowering
+from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops._products import product
 from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
 
 
-@lowering("Attention", domain="com.microsoft")
+@lowering("Attention", domain="com.microsoft", raw=("weights",))
 def attention(
+    ctx: Context,
     x: jax.Array,
-    weights: jax.Array,
+    weights: Tensor,
     bias: jax.Array | None = None,
     mask_index: jax.Array | None = None,
     past: jax.Array | None = None,
@@ -39,7 +40,8 @@ def attention(
         )
     if past_present_share_buffer and (past is None or past_sequence_length is None):
         raise ValueError("past_present_share_buffer needs past and past_sequence_length")
-    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
+    projected = product(ctx, x, weights)
+    projected = (projected if bias is None else projected + bias).astype(x.dtype)
     q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
     output, keys, values, _ = multi_head_attention(

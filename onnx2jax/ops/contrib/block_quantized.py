@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels.bits import regrouped, resized
-from onnx2jax.kernels.matmul import matmul
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
+from onnx2jax.ops._products import product
 from onnx2jax.ops._quantizing import dequantized
 
 
@@ -43,12 +43,12 @@ def mat_mul_n_bits(
     stored = [tensor for tensor in (b, scales, zeros) if tensor is not None]
     if ctx.options.compact_weights or g_idx is not None:
         columns = [ctx.packed(_as_columns, tensor, count=N) for tensor in stored]
-        weight = _decoded(
+        weight: Tensor = _decoded(
             *columns, bits=bits, block_size=block_size, rows=K, blocks=ctx.array(g_idx)
         )
     else:
-        weight = ctx.packed(_float_weight, *stored, bits=bits, block_size=block_size, shape=(K, N))
-    y = matmul(a, weight, ctx.platform)
+        weight = ctx.derived(_float_weight, *stored, bits=bits, block_size=block_size, shape=(K, N))
+    y = product(ctx, a, weight).astype(a.dtype)
     return y if bias is None else y + bias
 
 

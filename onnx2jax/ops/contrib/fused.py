@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.matmul import matmul
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops import activations
 from onnx2jax.ops._attributes import choose
+from onnx2jax.ops._products import product
 from onnx2jax.ops.conv import convolution
 from onnx2jax.ops.linalg import gemm
 
@@ -107,9 +107,9 @@ def fused_mat_mul(
     transBatchB: int = 0,
 ) -> jax.Array:
     if transB or transBatchB:
-        b = ctx.packed(_arranged, b, transposed=transB, rows_first=transBatchB)
-    y = matmul(_arranged(a, transposed=transA, rows_first=transBatchA), ctx.array(b), ctx.platform)
-    return y if alpha == 1 else y * alpha
+        b = ctx.derived(_arranged, b, transposed=transB, rows_first=transBatchB)
+    y = product(ctx, _arranged(a, transposed=transA, rows_first=transBatchA), b)
+    return (y if alpha == 1 else y * alpha).astype(a.dtype)
 
 
 def _arranged(x: jax.Array, *, transposed: int, rows_first: int) -> jax.Array:

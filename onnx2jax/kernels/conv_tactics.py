@@ -1,0 +1,86 @@
+"""Choosing how to convolve. A tactic packs a kernel of (outputs, inputs, ...), and then runs."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.dtypes import DType
+from onnx2jax.kernels import conv, matmul, winograd
+from onnx2jax.kernels.window import Window
+
+
+def _channels_last(w: jax.Array) -> jax.Array:
+    return w.transpose(*range(2, w.ndim), 1, 0)
+
+
+@dataclass(frozen=True)
+class Tactic:
+    name: str
+    run: conv.Method
+    pack: Callable[..., jax.Array] = _channels_last
+    options: Mapping[str, int] = field(default_factory=dict)  # for `pack`
+
+
+LAX = Tactic("lax", conv.direct)
+IM2COL = Tactic("im2col", conv.im2col)
+
+
+def fastest_on_cpu(
+    sizes: tuple[int, ...], kernel: tuple[int, ...], dtype: DType, window: Window, groups: int
+) -> Tactic:
+    """By the layer's shape alone. The batch has no say, so that all batches share the packing."""
+    outputs, inputs, *_ = kernel
+    cells, results = math.prod(window.shape), window.output_sizes(sizes)
+    if groups > 1 and inputs == 1 and cells <= 128:
+        return Tactic("depthwise", conv.depthwise)
+    large = groups == 1 and matmul.is_large(kernel, dtype)
+    if cells == 1:
+        return Tactic("matmul", _by_rows, _rows) if large else Tactic("matmul", conv.im2col)
+    if groups > 1 or dtype != jnp.float32 or not all(isinstance(size, int) for size in results):
+        return LAX
+    if tile := winograd.tile_size(results, kernel, window):
+        return Tactic(
+            "winograd", partial(winograd.convolve, tile=tile), winograd.pack, {"tile": tile}
+        )
+    # XLA's kernel works along the last axis and the outputs, and idles where either is short.
+    if large and results[-1] <= 8 and cells <= 49:
+        return Tactic("im2col", _by_rows, _rows)
+    if outputs <= 16 and results[-1] >= 32 and window.dilations[-1] == 1:
+        count = min(32 // outputs, 8)
+        options = {"count": count, "stride": window.strides[-1]}
+        return Tactic("widened", partial(_widened, count=count), _side_by_side, options)
+    return LAX
+
+
+def _rows(w: jax.Array) -> jax.Array:
+    return jnp.moveaxis(w, 1, -1).reshape(len(w), -1)
+
+
+def _by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
+    taps = window.taps(window.padded(x))
+    patches = jnp.concatenate(taps, axis=-1)
+    return (matmul.rows_times if matmul.has_few_rows(patches) else matmul.times_rows)(patches, rows)
+
+
+def _side_by_side(w: jax.Array, *, count: int, stride: int) -> jax.Array:
+    """One wider kernel whose outputs are those of `count` neighbouring positions."""
+    others = [(0, 0)] * (w.ndim - 1)
+    shifted = [jnp.pad(w, [*others, (i * stride, (count - 1 - i) * stride)]) for i in range(count)]
+    return _channels_last(jnp.concatenate(shifted))
+
+
+def _widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int, count: int) -> jax.Array:
+    *others, width = window.output_sizes(x.shape[1:-1])
+    (before, after), stride = window.pads[-1], window.strides[-1]
+    wide = replace(
+        window,
+        shape=kernel.shape[:-2],
+        strides=(*window.strides[:-1], stride * count),
+        pads=(*window.pads[:-1], (before, after + -width % count * stride)),
+    )
+    y = conv.direct(x, kernel, wide, groups)
+    return y.reshape(x.shape[0], *others, y.shape[-2] * count, y.shape[-1] // count)[..., :width, :]

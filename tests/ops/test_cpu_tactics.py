@@ -1,0 +1,52 @@
+"""The fast paths that only large or oddly shaped layers take."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.kit import check, load, make, node, rand
+
+
+@pytest.mark.parametrize(
+    ("method", "image", "kernel", "attributes"),
+    [
+        ("winograd", (2, 128, 15, 17), (128, 128, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ("winograd", (1, 128, 9, 8), (130, 128, 3, 3), {"pads": [0, 3, 0, 1]}),
+        ("im2col", (2, 128, 7, 9), (128, 128, 3, 3), {"strides": [2, 2], "pads": [1, 0, 1, 1]}),
+        ("im2col", (1, 256, 5, 1), (128, 256, 5, 1), {}),
+        ("matmul", (1, 512, 9, 9), (256, 512, 1, 1), {"strides": [2, 1]}),
+        ("widened", (2, 3, 6, 71), (16, 3, 3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 0]}),
+        ("widened", (1, 2, 140), (1, 2, 33), {"strides": [3], "pads": [4, 0]}),
+    ],
+)
+def test_convolution_matches_onnxruntime_and_has_the_plain_gradient(
+    method, image, kernel, attributes
+):
+    x, w = rand(*image), rand(*kernel) / np.float32(np.prod(kernel[1:])) ** 0.5
+    case = node("Conv", {"x": x}, {"w": w}, case={"atol": 1e-5}, **attributes)
+    check(case, jit=True)
+    assert f"method={method}" in jax.jit(load(case)).lower(x).as_text(debug_info=True)
+    fast, plain = (
+        jax.grad(lambda model, x: model(x)["y"].mean() * 100, (0, 1))(load(case, conv=conv), x)
+        for conv in ("auto", "lax")
+    )
+    for got, want in zip(jax.tree.leaves(fast), jax.tree.leaves(plain), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("shape", [(512,), (1, 512), (2, 3, 512), (40, 512), (0, 512)])
+def test_large_matrix_with_any_number_of_rows(shape):
+    case = node("MatMul", {"x": rand(*shape)}, {"w": rand(512, 256) / 16}, case={"atol": 1e-5})
+    check(case, jit=True)
+
+
+def test_products_that_share_an_input_become_one():
+    body = "q = MatMul(x, wq)\n e = Exp(q)\n k = MatMul(x, wk)\n v = MatMul(x, wv)"
+    weights = {"wq": rand(4, 3), "wk": rand(4, 2), "wv": rand(4, 5)}
+    case = make(17, body, {"x": rand(2, 6, 4)}, weights, outputs="e, k, v")
+    check(case)
+    model = load(case)
+    assert str(jax.make_jaxpr(model)(case.feeds)).count("dot_general") == 1
+    assert {name: w.shape for name, w in model.params.items()} == {
+        name: w.shape for name, w in weights.items()
+    }
