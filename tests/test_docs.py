@@ -1,5 +1,6 @@
 """The manual's examples run as written, on a small model saved as model.onnx."""
 
+import json
 import re
 from pathlib import Path
 
@@ -20,6 +21,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(mlp().model, "model.onnx")
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("path", ROOT.glob("notebooks/*.ipynb"), ids=lambda path: path.stem)
+def test_notebook_runs(path):
+    cells = json.loads(path.read_text())["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
 
 
 def test_links_lead_somewhere():

@@ -110,9 +110,7 @@ def _tokenizer(source: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise InputError(
-            "this command needs tokenizers. Run `pip install 'onnx2jax[generate]'`."
-        ) from error
+        raise InputError("this command needs tokenizers. Run `pip install tokenizers`.") from error
     path = hub.HubFile.parse(source).download() if source.startswith(hub.SCHEME) else source
     try:
         settings = json.loads(Path(path).read_bytes()) | {"padding": None, "truncation": None}

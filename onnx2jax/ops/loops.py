@@ -15,6 +15,7 @@ from onnx2jax.graph.nodes import Graph
 from onnx2jax.kernels import loops
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering, namespace
 from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.ops.counter_slices import with_counter_slices
 
 Values: TypeAlias = list[Any]
 #: From the iteration number and the state, to the next state and this iteration's outputs.
@@ -23,6 +24,7 @@ Step: TypeAlias = Callable[[Any, Values], tuple[Values, Values]]
 # Up to this many, a loop that may stop early skips its remaining iterations one by one. Unlike
 # lax.while_loop, that can be differentiated in reverse.
 _MOST_SKIPPED = 4096
+_MOST_TABULATED = 1 << 20
 
 
 @lowering("Loop", raw=("limit", "condition", "initial"))
@@ -32,6 +34,10 @@ def loop(
     counted = (condition is None and limit is not None) or _never_stops(ctx, body)
     state = [np.ones((), bool) if condition is None else ctx.plain(condition).reshape(())]
     state += map(ctx.plain, initial)
+
+    if not ctx.eager and isinstance(limit, np.ndarray) and not is_symbolic(limit):
+        most = _MOST_TABULATED if counted else _MOST_SKIPPED
+        body = with_counter_slices(ctx, body, limit.item()) if 0 < limit.item() <= most else body
 
     def step(index: Any, state: Values) -> tuple[Values, Values]:
         scalars = zip((index, state[0]), body.inputs, strict=False)

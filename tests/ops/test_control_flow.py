@@ -87,6 +87,24 @@ def test_loop_that_slices_by_its_counter_and_appends_to_a_sequence():
     assert model.cache_info().misses < 12
 
 
+@pytest.mark.parametrize(("count", "compiled_once"), [(30, True), (31, False)])
+def test_slice_that_follows_the_counter_compiles_once_if_its_size_stays(count, compiled_once):
+    body = """
+        y = Loop(n, go, sum) <body = b (int64 i, bool c, float s) => (bool c2, float s2) {
+            c2 = Identity(c)
+            start = Unsqueeze(i, zero)
+            end = Add(start, two)
+            window = Slice(x, start, end, one)
+            part = ReduceMax<keepdims=0>(window)
+            s2 = Add(s, part)
+        }>"""
+    consts = {"n": i64(count), "go": bools(True), "sum": f32(0)}
+    consts |= {"zero": i64([0]), "one": i64([1]), "two": i64([2])}
+    case = make(17, body, {"x": rand(2, 31)}, consts, outputs="float y")
+    check(case)
+    assert ("scan" in primitives(load(case), case.feeds)) == compiled_once
+
+
 def test_counter_takes_the_rank_that_the_body_declares():
     body = """
         y = Loop(n, go) <body = b (int64[1] i, bool[1] c) => (bool[1] c2, int64[2] o) {

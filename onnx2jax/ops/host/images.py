@@ -20,7 +20,7 @@ def image_decoder(*, pixel_format: str = "RGB") -> Prepared:
         try:
             from PIL import Image
         except ImportError:
-            raise ImportError("it needs Pillow: pip install 'onnx2jax[images]'") from None
+            raise ImportError("it needs Pillow: pip install pillow") from None
         try:
             with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
                 if image.mode.startswith("I"):  # converting would clip 16-bit grey, not scale it
