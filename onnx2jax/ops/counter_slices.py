@@ -33,13 +33,8 @@ def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:
             arithmetic.append(node)
             settled.update(node.outputs)
             moving.update(() if moving.isdisjoint(node.reads) else node.outputs)
-        elif (
-            node.operator == "Slice"
-            and entry.builtin
-            and settled.issuperset(filter(None, node.inputs[1:]))
-        ):
-            if not moving.isdisjoint(node.inputs[1:3]) and moving.isdisjoint(node.inputs[3:]):
-                slices.append(node)
+        elif node.operator == "Slice" and entry.builtin and _follows(node, settled, moving):
+            slices.append(node)
     if not slices:
         return body
     bounds = tuple(name for node in slices for name in node.inputs[1:3])
@@ -64,6 +59,15 @@ def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:
         )
 
     return replace(body, nodes=tuple(looked_up(n) if n in slices else n for n in body.nodes))
+
+
+def _follows(node: Node, settled: set[str], moving: set[str]) -> bool:
+    """Whether a Slice's starts or ends move with the counter, and nothing else about it is open."""
+    return (
+        settled.issuperset(filter(None, node.inputs[1:]))
+        and not moving.isdisjoint(node.inputs[1:3])
+        and moving.isdisjoint(node.inputs[3:])
+    )
 
 
 @lowering("SliceAt", domain=INTERNAL, static=("axes", "steps"))
