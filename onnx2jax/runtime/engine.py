@@ -17,10 +17,8 @@ from onnx2jax.graph.loading import Contents, ModelFile, parse_model
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.selection import select_outputs
 from onnx2jax.graph.signature import bind_dimensions
-from onnx2jax.lowering import Weight
 from onnx2jax.lowering.context import RNG_KEY
 from onnx2jax.lowering.options import Options
-from onnx2jax.lowering.static import is_host_only, to_jax
 from onnx2jax.passes.bounds import apply_bounds
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
@@ -30,6 +28,7 @@ from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.narrowing import narrowing_risk
+from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
@@ -196,7 +195,7 @@ class Engine:
         # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
         outputs = OrderedDict()
         for name, value in zip(self.graph.outputs, values, strict=True):
-            outputs[name] = _finished(value, weights, target)
+            outputs[name] = finished(value, weights, target)
         return outputs
 
     def _explained(self, error: OperatorError, feeds: Mapping[str, Any]) -> Exception:
@@ -236,22 +235,3 @@ def restore(
     if version > _PICKLE_FORMAT:
         raise LoadError(f"this model was pickled in format {version}. Upgrade onnx2jax to read it.")
     return Engine(parse_model(Contents(skeleton, tuple(arrays))), Options(**options))
-
-
-def _finished(value: Any, weights: WeightSource, target: Target) -> Any:
-    """An output as the user gets it."""
-    if isinstance(value, (dict, jax.Array)) or value is None:
-        return value
-    if isinstance(value, list):
-        return [_finished(item, weights, target) for item in value]
-    if isinstance(value, Weight):
-        return weights.arrays([value], target.placement)[0].copy()  # the user may donate it
-    value = value.copy()  # it may be a cached constant, or the caller's own input
-    if is_host_only(value):
-        return value
-    if not target.traced:
-        return jax.device_put(value, target.placement)
-    try:
-        return to_jax(value)
-    except OverflowError as error:
-        raise InputError(f"in a constant output, {error}") from error

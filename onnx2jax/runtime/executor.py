@@ -1,6 +1,6 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,16 +8,17 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import DynamicShapeError, InputError
+from onnx2jax.errors import InputError
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
-from onnx2jax.passes.bounds import BOUNDABLE, takes_bound
+from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program, build_program
 from onnx2jax.runtime.provenance import OPAQUE
+from onnx2jax.runtime.remedies import dynamic_shape_error
 from onnx2jax.runtime.stages import Planner, Stage
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
@@ -76,7 +77,7 @@ class _Call:
                 return self._run_plan(planner, dict(inputs), known)
             except NeedsHost as need:
                 if (wiser := planner.learning(need)) is None:
-                    raise _dynamic_shape_error(need, planner) from need.__cause__
+                    raise dynamic_shape_error(need, planner) from need.__cause__
                 planner = planners[key] = wiser
 
     def _run_plan(
@@ -147,7 +148,7 @@ class _Call:
                     f"has a result whose shape depends on the values of {name!r}", name
                 )
                 need.nodes.append(node)
-                raise _dynamic_shape_error(need, planner)
+                raise dynamic_shape_error(need, planner)
             if not is_known(values[name]):
                 values[name] = np.asarray(values[name])
         fixed, traced = {}, {}
@@ -162,8 +163,8 @@ class _Call:
         key = (
             stage.graph,
             self.target,
-            tuple(map(_form, traced.values())),
-            tuple(zip(fixed, map(_content, fixed.values()), strict=True)) if fixed else (),
+            tuple(map(keys.form, traced.values())),
+            tuple(zip(fixed, map(keys.content, fixed.values()), strict=True)) if fixed else (),
         )
         program = self.executor.cache.get(key, lambda: self._build(stage, fixed, traced))
         if self.compile_only:
@@ -211,42 +212,8 @@ def _separate(inputs: dict[str, Any], donated: Collection[str]) -> None:
             inputs[name] = array.copy()
 
 
-def _form(value: Any) -> Hashable:
-    if isinstance(value, list):
-        return list, *map(_form, value)
-    return value is None if value is None or isinstance(value, dict) else (value.shape, value.dtype)
-
-
-def _content(value: Any) -> Hashable:
-    if isinstance(value, list):
-        return list, *map(_content, value)
-    if isinstance(value, dict):
-        return dict, *((key, _content(np.asarray(item))) for key, item in value.items())
-    if value is None:
-        return None
-    return _form(value), tuple(value.flat) if value.dtype == object else value.tobytes()
-
-
 def _narrowed(name: str, value: Any) -> Any:
     try:
         return jax.tree.map(lambda x: dtypes.narrow(x) if isinstance(x, np.ndarray) else x, value)
     except OverflowError as error:
         raise InputError(f"in {name!r}, {error}") from error
-
-
-def _dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
-    node = need.nodes[0]
-    read = [need.value] if need.value else need.nodes[-1].reads
-    sources = sorted(
-        {source for name in read for source in planner.sources.get(name, ())} - {OPAQUE}
-    )
-    inputs = ", ".join(map(repr, sources)) or "the inputs that decide it"
-    if takes_bound(node) and node is need.nodes[-1] and planner.is_main:
-        bound = f"Or give the node an upper bound, with load(..., bounds={{{node.label!r}: size}})."
-    else:
-        bound = f"An upper bound suits only {', '.join(BOUNDABLE)}, outside subgraphs."
-    return DynamicShapeError(
-        f"{node} {need.reason}, so it cannot run on the traced values inside jax.jit or another "
-        f"transformation. Call the model outside it, prune the node with load(..., outputs=[...]), "
-        f"or pin {inputs} by passing a concrete NumPy value. {bound}"
-    )
