@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import lowering, normalize_axis
+from onnx2jax.lowering import Context, lowering, normalize_axis
 
 
 @lowering("DFT", since=20, static=("length", "axis"))
@@ -43,6 +45,7 @@ def dft_17(
 
 @lowering("STFT", since=17, static=("frame_step", "frame_length"))
 def stft(
+    ctx: Context,
     signal: jax.Array,
     frame_step: NDArray,
     window: jax.Array | None = None,
@@ -63,6 +66,10 @@ def stft(
     frames = jax.vmap(lambda at: lax.dynamic_slice_in_dim(samples, at, length, 1), out_axes=1)(
         starts
     )
+    if ctx.platform == "cpu":
+        # In float32, a quiet bin can cancel to exactly 0 + 0i. Exporters write a phase as
+        # atan(imag / real), which is then NaN.
+        frames = frames.astype(dtypes.canonical(np.result_type(frames.dtype, np.float64)))
     frames = frames if window is None else frames * window
     return _forward(frames, None, 2, onesided).astype(signal.dtype)
 

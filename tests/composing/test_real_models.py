@@ -45,16 +45,16 @@ def test_gradient_predicts_the_change_in_the_loss(real):
         [y] = model.apply(params, feeds).values()
         return jnp.vdot(y, direction)
 
-    def moved(step):
-        [y] = model.apply(
-            jax.tree.map(lambda w, g: w + step * g, model.params, grads), feeds
-        ).values()
-        return np.vdot(np.asarray(y, np.float64), direction)
+    def dot(a, b):
+        return np.vdot(np.asarray(a, np.float64), b)
 
-    grads = jax.jit(jax.grad(loss))(model.params)
-    slope = sum(float(jnp.vdot(g, g)) for g in grads.values())
-    step = 1e-3 * float(jnp.linalg.norm(before)) / slope
-    assert (moved(step) - moved(-step)) / (2 * step) == pytest.approx(slope, rel=0.02)
+    params, grads = jax.device_get((model.params, jax.jit(jax.grad(loss))(model.params)))
+    step = 1e-3 * np.linalg.norm(before) / sum(dot(g, g) for g in grads.values())
+    up, down = ({k: w + np.float32(s) * grads[k] for k, w in params.items()} for s in (step, -step))
+    # So small a step is mostly rounded away, so predict from what is left of it.
+    predicted = sum(dot(grads[name], up[name] - down[name]) for name in params)
+    [high], [low] = (model.apply(moved, feeds).values() for moved in (up, down))
+    assert dot(high - low, direction) == pytest.approx(predicted, rel=0.02)
 
 
 @pytest.mark.zoo

@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from tests.kit import check, f32, i64, node, rand
+from tests.kit import check, f32, i64, load, node, rand
 from tests.ops.drawing import check_transformed
 
 CLOSE = {"atol": 1e-5}
@@ -48,3 +49,9 @@ def test_window(name, periodic):
 def test_mel_weight_matrix(bands, length):
     sizes = {"bands": i64(bands), "length": i64(length), "rate": i64(16000)}
     check(node("MelWeightMatrix", {}, sizes | {"low": f32(20), "high": f32(8000)}))
+
+
+def test_stft_keeps_a_quiet_bin_from_cancelling_to_zero():
+    feeds = {"signal": np.array([1, -1, 2**-30, 0], np.float32).reshape(1, 4, 1)}
+    case = node("STFT", feeds, {"step": i64(4), "window": np.ones(4, np.float32)})
+    assert load(case)(feeds)["y"][0, 0, 0].tolist() == [2**-30, 0]
