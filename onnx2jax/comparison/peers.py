@@ -14,6 +14,7 @@ Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 def _onnxruntime(ort: Any, path: str, gpu: bool) -> Runner:
     options = ort.SessionOptions()
     options.log_severity_level = 3
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 may saturate
     fastest_first = ort.get_available_providers() if gpu else ["CPUExecutionProvider"]
     session = ort.InferenceSession(path, options, [p for p in fastest_first if "Azure" not in p])
     return lambda feeds: list(session.run(None, feeds))
