@@ -49,7 +49,7 @@ def test_gradient_predicts_the_change_in_the_loss(real):
         return np.vdot(np.asarray(a, np.float64), b)
 
     params, grads = jax.device_get((model.params, jax.jit(jax.grad(loss))(model.params)))
-    step = 1e-3 * np.linalg.norm(before) / sum(dot(g, g) for g in grads.values())
+    step = 5e-4 * np.linalg.norm(before) / sum(dot(g, g) for g in grads.values())
     up, down = ({k: w + np.float32(s) * grads[k] for k, w in params.items()} for s in (step, -step))
     # So small a step is mostly rounded away, so predict from what is left of it.
     predicted = sum(dot(grads[name], up[name] - down[name]) for name in params)
