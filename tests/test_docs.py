@@ -24,7 +24,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("path", ROOT.glob("notebooks/*.ipynb"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook_runs(path):
     cells = json.loads(path.read_text())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
