@@ -71,6 +71,8 @@ def by_hand():
         node("Trilu", x),
         node("ReduceLogSumExp", x),
         node("MaxRoiPool", image, {"rois": f32([[0, 0, 0, 3, 2]])}, pooled_shape=[2, 2]),
+        # As in PyTorch, the regions get no gradient, so they are constants here.
+        node("RoiAlign", image, {"rois": f32([[0, 0.5, 3, 2]]), "at": i64([0])}, sampling_ratio=2),
         node("SimplifiedLayerNormalization", {**x, "scale": rand(3)}),
         node("Affine", x, opset=8, alpha=2.0, beta=1.0),
         node("Crop", image, opset=8, border=[1, 1, 1, 0]),
