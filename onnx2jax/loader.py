@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onnx2jax.errors import InputError
+from onnx2jax.graph.limits import Limits
 from onnx2jax.graph.loading import read_model
 from onnx2jax.graph.sources import Source
 from onnx2jax.lowering.options import ConvChoice, Options, Precision
@@ -22,6 +23,7 @@ def load(
     buckets: Mapping[str, Iterable[int]] | None = None,
     donate: Iterable[str] = (),
     cache_size: int = 128,
+    limits: Mapping[str, int] | None = None,
 ) -> Model:
     """Load an ONNX model as a JAX function. Nothing is compiled until it is called.
 
@@ -41,6 +43,8 @@ def load(
             This is exact along a batch or under an attention mask, but not through a convolution.
         donate: Inputs whose JAX arrays a direct call may overwrite, such as streaming state.
         cache_size: How many compiled programs to keep. The least recently used is dropped.
+        limits: New values for any of the limits past which a model is refused: "subgraph_depth",
+            "function_depth", "function_nodes", "folded_bytes" and "tensor_bytes".
 
     Raises:
         LoadError: The source cannot be read or is not a valid model.
@@ -58,6 +62,7 @@ def load(
         },
         donate=_items("donate", donate),
         cache_size=cache_size,
+        limits=Limits.chosen(_mapping("limits", limits)),
     )
     return Model(Engine(read_model(source), options))
 

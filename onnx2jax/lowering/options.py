@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import jax
 
 from onnx2jax.errors import InputError
+from onnx2jax.graph.limits import Limits
 
 ConvChoice = Literal["auto", "lax", "im2col"]
 Precision = Literal["highest", "fast", "bfloat16"]
@@ -23,6 +24,7 @@ class Options:
     buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     donate: tuple[str, ...] = ()
     cache_size: int = 128
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         for name, choices in (("conv", get_args(ConvChoice)), ("precision", get_args(Precision))):

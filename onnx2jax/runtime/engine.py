@@ -13,6 +13,7 @@ import numpy as np
 from onnx2jax import _compat, passes
 from onnx2jax.errors import InputError, LoadError, Onnx2JaxWarning, OperatorError
 from onnx2jax.graph.feeds import Signature, suggestion
+from onnx2jax.graph.limits import Limits
 from onnx2jax.graph.loading import Contents, ModelFile, parse_model
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.selection import select_outputs
@@ -234,4 +235,5 @@ def restore(
     """Pickles name this function, so it keeps its name, its place and its arguments."""
     if version > _PICKLE_FORMAT:
         raise LoadError(f"this model was pickled in format {version}. Upgrade onnx2jax to read it.")
-    return Engine(parse_model(Contents(skeleton, tuple(arrays))), Options(**options))
+    limits = Limits(**options.pop("limits"))
+    return Engine(parse_model(Contents(skeleton, tuple(arrays))), Options(**options, limits=limits))
