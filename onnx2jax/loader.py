@@ -64,7 +64,7 @@ def load(
         cache_size=cache_size,
         limits=Limits.chosen(_mapping("limits", limits)),
     )
-    return Model(Engine(read_model(source), options))
+    return Model(Engine(read_model(source, options.limits), options))
 
 
 def _items(option: str, given: Iterable[Any]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from onnx2jax import dtypes, files
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
-from onnx2jax.graph import tensors
+from onnx2jax.graph import protos, tensors
 from onnx2jax.graph.loading import ModelFile
 
 _PROTOBUF_LIMIT = 2**31 - 2**20
@@ -39,8 +39,8 @@ def save(
         raise InputError(f"{size} bytes do not fit in one ONNX file. Allow external_data.")
 
     def fill(data: BinaryIO | None, location: str) -> None:
-        for tensor in tensors.tensors(proto):
-            original = arrays[int(tensor.external_data[0].value)]
+        for tensor in protos.tensors(proto):
+            original = tensors.attached(tensor, arrays)
             array = np.asarray(replaced.get(id(original), original), original.dtype)
             _store(tensor, array, data, location)
 

@@ -46,6 +46,12 @@ class HubFile:
             ) from error
 
 
+def blob_folders(file: Path) -> list[Path]:
+    """If the file is in the hub's cache, where its links lead: the repo's blobs, or shared ones."""
+    repos = (x.parent for x in file.parent.resolve().parents if x.name == "snapshots")
+    return [x / "blobs" for repo in repos if "--" in repo.name for x in (repo, repo.parent)]
+
+
 def local_path(name: str) -> Path:
     """A path, or where the file that an hf:// name stands for lies in the cache."""
     return HubFile.parse(name).download() if name.startswith(SCHEME) else Path(name).expanduser()

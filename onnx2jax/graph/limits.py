@@ -1,16 +1,19 @@
 """How much a model may ask of the loader and the tracer. `docs/loading.md` explains each limit."""
 
+import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cache
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
 
 
@@ -22,7 +25,7 @@ class LimitExceeded(ValueError):
 class Limits:
     subgraph_depth: int = 32
     function_depth: int = 64
-    function_nodes: int = 1_000_000
+    function_nodes: int = 250_000
     folded_bytes: int = 1 << 30
     #: None stands for the memory of whichever machine the model runs on.
     tensor_bytes: int | None = None
@@ -45,18 +48,21 @@ class Limits:
         if amount > (limit := getattr(self, name)):
             raise _exceeded(name, amount, what, f"the limit of {limit:,}")
 
-    def check_tensor(self, nbytes: int, what: str) -> None:
-        what = f"{what} needs {nbytes:,} bytes"
+    def check_tensor(self, shape: Sequence[Any], dtype: DType, what: str) -> None:
+        """This runs for every node that is traced, so it does little until it has to refuse."""
+        # XLA multiplies the other sizes of an empty tensor too, and aborts if they overflow.
+        nbytes = math.prod(filter(None, shape)) * dtype.itemsize
+        most = _host_memory() if self.tensor_bytes is None else self.tensor_bytes
+        if not isinstance(nbytes, int) or nbytes <= most:  # it may be symbolic
+            return
+        what = f"{what}, {dtype}{list(shape)}, needs {nbytes:,} bytes"
         if self.tensor_bytes is not None:
             self.check("tensor_bytes", nbytes, what)
-        elif nbytes > _host_memory() and nbytes > _device_memory():
-            memory = max(_host_memory(), _device_memory())
-            raise _exceeded("tensor_bytes", nbytes, what, f"the {memory:,} of memory here")
+        elif nbytes > (most := max(most, _device_memory())):
+            raise _exceeded("tensor_bytes", nbytes, what, f"the {most:,} of memory here")
 
-    @property
-    def surely_fits(self) -> int:
-        """A size in bytes up to which `check_tensor` need not be asked."""
-        return _host_memory() if self.tensor_bytes is None else self.tensor_bytes
+
+DEFAULT_LIMITS = Limits()
 
 
 def _exceeded(name: str, amount: int, what: str, limit: str) -> LimitExceeded:

@@ -9,6 +9,7 @@ import onnx
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
+from onnx2jax.graph import protos
 
 # Exporters write these for "any size". Two of them need not be equal.
 _PLACEHOLDERS = {"", "?", "-1", "*", "None"}
@@ -31,7 +32,7 @@ class ValueSpec:
 
     @staticmethod
     def from_proto(value: onnx.ValueInfoProto) -> "ValueSpec":
-        return _spec(value.name, value.type)
+        return _spec(protos.text(value.name), value.type)
 
     def __str__(self) -> str:
         sizes = ("?" if size is None else str(size) for size in self.shape or ())
@@ -58,7 +59,7 @@ def _spec(name: str, proto: onnx.TypeProto) -> ValueSpec:
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return None if dim.dim_param in _PLACEHOLDERS else dim.dim_param
+    return None if dim.dim_param in _PLACEHOLDERS else protos.text(dim.dim_param)
 
 
 def check_shape(spec: ValueSpec, shape: tuple[int, ...]) -> None:

@@ -236,4 +236,6 @@ def restore(
     if version > _PICKLE_FORMAT:
         raise LoadError(f"this model was pickled in format {version}. Upgrade onnx2jax to read it.")
     limits = Limits(**options.pop("limits"))
-    return Engine(parse_model(Contents(skeleton, tuple(arrays))), Options(**options, limits=limits))
+    return Engine(
+        parse_model(Contents(skeleton, tuple(arrays)), limits), Options(**options, limits=limits)
+    )
