@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import zoo
 from benchmarks.overhead import call_overhead
 from benchmarks.report import draw_chart, machine, print_header, print_row
+from onnx2jax import load
 from onnx2jax.comparison import peers
 from onnx2jax.comparison.benchmark import OURS, Result, benchmark, peak_flops
 
@@ -23,7 +24,8 @@ DEFAULT = (
 def measure(label: str, args: argparse.Namespace) -> Result:
     name, _, variant = label.partition(":")
     feeds, check = zoo.inputs(name, int(variant or 0)), partial(zoo.assert_close, name)
-    return benchmark(str(zoo.path(name)), feeds, check, rounds=args.rounds, startup=args.startup)
+    path = str(zoo.path(name))
+    return benchmark(load(path), path, feeds, check, rounds=args.rounds, startup=args.startup)
 
 
 def ratios(result: Result) -> dict[str, float]:

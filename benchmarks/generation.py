@@ -2,21 +2,23 @@
 
 import argparse
 import json
-import resource
+import math
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from benchmarks import zoo
+from onnx2jax.comparison.startup import peak_bytes
+from onnx2jax.comparison.timing import best_times
 
 PROMPTS = {  # "The capital of France is", in each model's tokens
     "distilgpt2_kv": [464, 3139, 286, 4881, 318],
     "smollm2_q4": [504, 3575, 282, 4649, 314],
 }
-_PAUSE = 0.08  # lets a contender's spinning threads stop
 
 Generator = Callable[[list[int], int], list[int]]
 
@@ -70,13 +72,8 @@ def compare(name: str, count: int, rounds: int) -> dict[str, dict[str, float]]:
     results = {contender: _in_subprocess(contender, name, count) for contender in CONTENDERS}
     generators = {contender: build(path) for contender, build in CONTENDERS.items()}
     tokens = {contender: generate(prompt, count) for contender, generate in generators.items()}
-    best = dict.fromkeys(CONTENDERS, float("inf"))
-    for _ in range(rounds):
-        for contender, generate in generators.items():
-            time.sleep(_PAUSE)
-            started = time.perf_counter()
-            generate(prompt, count)
-            best[contender] = min(best[contender], time.perf_counter() - started)
+    calls = {contender: partial(run, prompt, count) for contender, run in generators.items()}
+    best = best_times(calls, rounds)
     for contender, result in results.items():
         same = np.equal(tokens[contender], tokens["onnxruntime"])[len(prompt) :]
         result["tokens_per_second"] = count / best[contender]
@@ -94,22 +91,15 @@ def _in_subprocess(contender: str, name: str, count: int) -> dict[str, float]:
 def _cold_start(contender: str, name: str, count: int) -> dict[str, float]:
     started = time.perf_counter()
     CONTENDERS[contender](str(zoo.path(name)))(PROMPTS[name], count)
-    return {"cold_seconds": time.perf_counter() - started, "peak_megabytes": _peak_bytes() / 1e6}
-
-
-def _peak_bytes() -> int:
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, getrusage starts a child at its parent's peak.
-    with open("/proc/self/status") as status:
-        return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+    seconds = time.perf_counter() - started
+    return {"cold_seconds": seconds, "peak_megabytes": (peak_bytes() or math.nan) / 1e6}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(PROMPTS), help=", ".join(PROMPTS))
     parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cold", choices=CONTENDERS, help="measure only this one's first run")
     args = parser.parse_args()
     if unknown := set(args.models) - set(PROMPTS):

@@ -34,6 +34,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def refuse_to_overwrite(output: str, source: str) -> None:
-    if os.path.exists(output) and os.path.exists(source) and os.path.samefile(output, source):
-        raise InputError(f"writing {output!r} would overwrite the model. Choose another name.")
+def check_output(output: str, *sources: str) -> None:
+    """Refuse, before any long work, an output that cannot be written or is one of the sources."""
+    target = os.path.expanduser(output)
+    folder = os.path.dirname(target) or "."
+    if not output or os.path.isdir(target):
+        raise InputError(f"cannot write {output!r}, which names no file. Choose another name.")
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {output!r}: its folder is missing or read-only.")
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"cannot write {output!r}, which is not a regular file.")
+    for source in map(os.path.expanduser, sources):
+        if os.path.exists(target) and os.path.exists(source) and os.path.samefile(target, source):
+            raise InputError(f"writing {output!r} would overwrite {source!r}. Choose another name.")

@@ -1,11 +1,10 @@
 """`onnx2jax export`."""
 
 import argparse
-import json
 
 from onnx2jax import files
-from onnx2jax.cli import _arguments
-from onnx2jax.errors import InputError
+from onnx2jax.cli import _arguments, _exits
+from onnx2jax.cli._console import Progress, Report
 
 _EXAMPLES = """\
   onnx2jax export model.onnx -o model.jax
@@ -18,12 +17,13 @@ To run the result with JAX alone:
 
 def add_parser(commands: _arguments.Commands) -> None:
     summary = "write a model as StableHLO that runs with JAX alone"
-    parser = _arguments.add_command(commands, "export", summary, _EXAMPLES)
+    parser = _arguments.add_command(commands, "export", summary, _EXAMPLES, run)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the file to write")
     parser.add_argument(
         "--dim",
         action="append",
         default=[],
+        type=_arguments.assignment("batch=8", str.strip),
         metavar="NAME=SIZE",
         help="fix a dimension to a size, or to a multiple such as 32*k; the rest stay symbolic",
     )
@@ -33,31 +33,22 @@ def add_parser(commands: _arguments.Commands) -> None:
         choices=("cpu", "cuda", "rocm", "tpu"),
         help="a platform to lower for; may be repeated (default: this machine's)",
     )
-    parser.set_defaults(command=run)
 
 
-def run(args: argparse.Namespace) -> int:
-    dims = dict(text.rpartition("=")[::2] for text in args.dim)
-    if "" in dims:
-        raise InputError(f"--dim takes NAME=SIZE, as in batch=8, but got {dims['']!r}.")
-    files.refuse_to_overwrite(args.output, args.model)
-    model = _arguments.load_model(args)
-    exported = model.export(dims=dims, platforms=args.platform)
-    try:
-        data = exported.serialize()
-    except ImportError as error:
-        raise InputError(
-            "writing StableHLO needs flatbuffers. Run `pip install flatbuffers`."
-        ) from error
+def run(args: argparse.Namespace, progress: Progress) -> Report:
+    _exits.require("flatbuffers", "writing StableHLO")
+    files.check_output(args.output, args.model)
+    model = _arguments.load_model(args, progress)
+    progress("exporting")
+    exported = model.export(dims=dict(args.dim), platforms=args.platform)
+    data = exported.serialize()
     with files.replacing(args.output) as file:
         file.write(data)
     names = [*(spec.name for spec in model.inputs), "rng_key"]
     inputs = {name: aval.str_short() for name, aval in zip(names, exported.in_avals, strict=False)}
-    if args.json:
-        report = {"file": args.output, "bytes": len(data), "platforms": exported.platforms}
-        print(json.dumps({**report, "inputs": inputs}))
-        return 0
-    print(f"wrote {args.output}: {len(data) / 1e6:.1f} MB, for {', '.join(exported.platforms)}")
-    for name, text in inputs.items():
-        print(f"input {name!r}: {text}")
-    return 0
+    report = {"file": args.output, "bytes": len(data), "platforms": exported.platforms}
+    lines = [
+        f"wrote {args.output!r}: {len(data) / 1e6:.1f} MB, for {', '.join(exported.platforms)}",
+        *(f"input {name!r}: {text}" for name, text in inputs.items()),
+    ]
+    return Report({**report, "inputs": inputs}, "\n".join(lines))

@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import re
 import secrets
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from onnx2jax.cli import _arguments
+from onnx2jax.cli import _arguments, _exits
+from onnx2jax.cli._console import Progress, Report
 from onnx2jax.errors import InputError
+from onnx2jax.text import printable
 
 _EXAMPLES = """\
   onnx2jax generate model.onnx "The capital of France is" --tokenizer tokenizer.json
@@ -20,7 +22,7 @@ _TOKENIZER = "tokenizer.json"
 
 def add_parser(commands: _arguments.Commands) -> None:
     summary = "continue a text with a language model"
-    parser = _arguments.add_command(commands, "generate", summary, _EXAMPLES)
+    parser = _arguments.add_command(commands, "generate", summary, _EXAMPLES, run)
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     parser.add_argument(
         "--tokenizer",
@@ -28,7 +30,12 @@ def add_parser(commands: _arguments.Commands) -> None:
         help=f"a {_TOKENIZER} file or its hf:// address (default: the one that comes with MODEL)",
     )
     parser.add_argument(
-        "-n", "--max-new-tokens", type=int, default=32, metavar="N", help="(default: 32)"
+        "-n",
+        "--max-new-tokens",
+        type=_arguments.count,
+        default=32,
+        metavar="N",
+        help="(default: 32)",
     )
     parser.add_argument("--temperature", type=float, metavar="T", help="sample at this temperature")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
@@ -39,39 +46,44 @@ def add_parser(commands: _arguments.Commands) -> None:
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TOKEN", help="a token that ends the text"
     )
-    parser.set_defaults(command=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace, progress: Progress) -> Report:
+    _exits.require("tokenizers", "generate")
+
     import jax
 
     from onnx2jax.generation import generate
 
     tokenizer = _tokenizer(args.tokenizer or _beside(args.model))
-    prompt = tokenizer.encode(args.prompt).ids
+    prompt = _encoded(tokenizer, args.prompt)
     stops = [_token(tokenizer, text) for text in args.stop]
     sampling = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
     if any(value is not None for value in sampling.values()):
         seed = secrets.randbits(32) if args.seed is None else args.seed
         sampling["rng_key"] = jax.random.key(seed % 2**32)
-    model = _arguments.load_model(args)
+    model = _arguments.load_model(args, progress)
     text = _Text(tokenizer, prompt)
 
     def show(tokens: Any) -> None:
         shown = text.add(int(tokens[0]))
         if not args.json:
-            print(args.prompt * (len(text.tokens) == 1) + shown, end="", flush=True)
+            progress.end()
+            print(_harmless(args.prompt * (len(text.tokens) == 1) + shown), end="", flush=True)
 
+    progress("compiling and generating")
     started = time.perf_counter()
     generate(model, prompt, args.max_new_tokens, stop_tokens=stops, on_token=show, **sampling)
     seconds = time.perf_counter() - started
-    if args.json:
-        result = {"prompt_tokens": prompt, "tokens": text.tokens, "text": text.decoded()}
-        print(json.dumps({**result, "seconds": seconds}))
-    else:
-        print(text.decoded()[text.shown :] if text.tokens else args.prompt)
-        print(f"{len(text.tokens)} tokens in {seconds:.1f} s, with compiling", file=sys.stderr)
-    return 0
+    data = {"prompt_tokens": prompt, "tokens": text.tokens, "text": text.decoded()}
+    rest = _harmless(text.decoded()[text.shown :] if text.tokens else args.prompt)
+    timing = f"{len(text.tokens)} tokens in {seconds:.1f} s, with compiling"
+    return Report({**data, "seconds": seconds}, rest, remark=timing)
+
+
+def _harmless(text: str) -> str:
+    """Control characters are spelt out, but not tabs and line breaks, or a script's joiners."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)
 
 
 class _Text:
@@ -105,15 +117,13 @@ def _beside(model: str) -> str:
 
 
 def _tokenizer(source: str) -> Any:
-    from onnx2jax.graph import hub
+    from tokenizers import Tokenizer
 
+    from onnx2jax.graph.hub import local_path
+
+    path = local_path(source)
     try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise InputError("this command needs tokenizers. Run `pip install tokenizers`.") from error
-    path = hub.HubFile.parse(source).download() if source.startswith(hub.SCHEME) else source
-    try:
-        settings = json.loads(Path(path).read_bytes()) | {"padding": None, "truncation": None}
+        settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
         tokenizer = Tokenizer.from_str(json.dumps(settings))
         # From version 1, only a compiled tokenizer encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
@@ -121,8 +131,15 @@ def _tokenizer(source: str) -> Any:
         raise InputError(f"cannot read {source!r} as a {_TOKENIZER} file: {error}") from error
 
 
+def _encoded(tokenizer: Any, text: str, **options: bool) -> list[int]:
+    try:
+        return list(tokenizer.encode(text, **options).ids)
+    except Exception as error:  # a word outside its vocabulary, or bytes that are not UTF-8
+        raise InputError(f"the tokenizer cannot encode {text!r}: {error}") from error
+
+
 def _token(tokenizer: Any, text: str) -> int:
-    tokens = tokenizer.encode(text, add_special_tokens=False).ids
+    tokens = _encoded(tokenizer, text, add_special_tokens=False)
     if len(tokens) != 1:
         raise InputError(f"--stop takes one token, but {text!r} is {len(tokens)} tokens.")
     return int(tokens[0])

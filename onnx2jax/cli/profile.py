@@ -1,10 +1,10 @@
 """`onnx2jax profile`."""
 
 import argparse
-import json
 
 from onnx2jax import files
 from onnx2jax.cli import _arguments
+from onnx2jax.cli._console import Progress, Report
 
 _EXAMPLES = """\
   onnx2jax profile model.onnx --dim batch=8
@@ -14,20 +14,21 @@ _EXAMPLES = """\
 
 def add_parser(commands: _arguments.Commands) -> None:
     summary = "show where a model spends its time and memory"
-    parser = _arguments.add_command(commands, "profile", summary, _EXAMPLES)
+    parser = _arguments.add_command(commands, "profile", summary, _EXAMPLES, run)
     _arguments.add_input_arguments(parser)
     parser.add_argument("--trace", metavar="FILE", help="also write a timeline for Perfetto")
-    parser.set_defaults(command=run)
 
 
-def run(args: argparse.Namespace) -> int:
-    from onnx2jax.cli._inputs import gather_inputs
+def run(args: argparse.Namespace, progress: Progress) -> Report:
+    if args.trace is not None:
+        files.check_output(args.trace, *_arguments.files_read(args))
 
-    if args.trace:
-        files.refuse_to_overwrite(args.trace, args.model)
-    model = _arguments.load_model(args)
-    profile = model.profile(gather_inputs(model.inputs, args))
-    print(json.dumps(profile.to_dict()) if args.json else profile)
+    from onnx2jax.cli._inputs import actual_inputs
+
+    model = _arguments.load_model(args, progress)
+    feeds = actual_inputs(model._engine.file, args)
+    progress("compiling and profiling")
+    profile = model.profile(feeds)
     if args.trace:
         profile.save_trace(args.trace)
-    return 0
+    return Report(profile.to_dict(), str(profile))

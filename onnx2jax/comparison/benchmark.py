@@ -12,8 +12,8 @@ import numpy as np
 from onnx2jax.comparison import peers
 from onnx2jax.comparison.startup import measure_startup
 from onnx2jax.comparison.timing import best_times
-from onnx2jax.loader import load
-from onnx2jax.profiling.flops import count_flops
+from onnx2jax.model import Model
+from onnx2jax.profiling.flops import total_flops
 
 OURS = "onnx2jax"
 
@@ -37,6 +37,7 @@ class Result:
 
 
 def benchmark(
+    model: Model,
     path: str,
     feeds: Mapping[str, Any],
     check: Check,
@@ -45,15 +46,14 @@ def benchmark(
     startup: bool,
     **options: Any,
 ) -> Result:
-    """`options` go to `load`. With `startup`, also measure first results and memory."""
-    model, gpu = load(path, **options), jax.default_backend() != "cpu"
+    """`model` is `load(path, **options)`. With `startup`, also measure first results and memory."""
+    gpu, their_feeds = jax.default_backend() != "cpu", peers.plain_feeds(feeds)
     outputs = list(model(feeds).values())
-    shapes = model.resolved_shapes(feeds)
-    result = Result(sum(count_flops(node, shapes) for node in model._engine.graph.walk()))
+    result = Result(total_flops(model._engine.graph, model.resolved_shapes(feeds)).flops)
     contenders: dict[str, Callable[[], object]] = {OURS: lambda: _finish(model(feeds))}
     for name in peers.installed():
         try:
-            contender = partial(peers.open_peer(name, path, gpu=gpu), feeds)
+            contender = partial(peers.open_peer(name, path, gpu=gpu), their_feeds)
             theirs = contender()
         except Exception as error:  # a peer's failures share no base class
             result.failures[name] = " ".join(str(error).split())[:200]

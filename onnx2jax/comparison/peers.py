@@ -1,22 +1,33 @@
-"""The other runtimes, each set up for its best float32 latency."""
+"""The other runtimes: each at its best float32 latency, and onnxruntime as a reference."""
 
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from onnx2jax.errors import Onnx2JaxError
 
 #: From inputs by name to outputs in graph order.
 Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 
 
-def _onnxruntime(ort: Any, path: str, gpu: bool) -> Runner:
+class ComparisonError(Onnx2JaxError):
+    """There is no result to compare ours with."""
+
+
+def _session_options(ort: Any) -> Any:
     options = ort.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # its errors arrive as exceptions too
     options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 may saturate
+    return options
+
+
+def _onnxruntime(ort: Any, path: str, gpu: bool) -> Runner:
     fastest_first = ort.get_available_providers() if gpu else ["CPUExecutionProvider"]
-    session = ort.InferenceSession(path, options, [p for p in fastest_first if "Azure" not in p])
+    providers = [name for name in fastest_first if "Azure" not in name]
+    session = ort.InferenceSession(path, _session_options(ort), providers)
     return lambda feeds: list(session.run(None, feeds))
 
 
@@ -44,3 +55,25 @@ def import_peer(name: str) -> Any:
 
 def open_peer(name: str, path: str, *, gpu: bool) -> Runner:
     return _OPENERS[name](import_peer(name), path, gpu)
+
+
+def plain_feeds(feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Peers take Python numbers in a map, and nothing for an empty optional."""
+    return {
+        name: {key: x.item() for key, x in value.items()} if isinstance(value, dict) else value
+        for name, value in feeds.items()
+        if value is not None
+    }
+
+
+def run_as_written(path: str, feeds: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """onnxruntime's outputs on CPU, without the rewrites by which it departs from the graph."""
+    ort = import_peer("onnxruntime")
+    options = _session_options(ort)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1  # with more, the order of sums breaks a forest's exact ties
+    try:
+        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+        return dict(zip(names, session.run(list(names), plain_feeds(feeds)), strict=True))
+    except Exception as error:  # its failures share no base class
+        raise ComparisonError(f"onnxruntime cannot run the model: {str(error).strip()}") from error

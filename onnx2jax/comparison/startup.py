@@ -22,7 +22,10 @@ def measure_startup(runtime: str, path: str, feeds: Mapping[str, Any], **setting
     request = pickle.dumps((runtime, path, dict(feeds), settings))
     done = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True)
     if done.returncode:
-        raise RuntimeError(f"{runtime} failed in a new process: {done.stderr.decode()[-500:]}")
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise peers.ComparisonError(
+            f"{runtime} failed in a new process, with exit code {done.returncode}. {cause}"
+        )
     return Startup(*json.loads(done.stdout.splitlines()[-1]))
 
 
@@ -37,7 +40,7 @@ def _first_result(runtime: str, path: str, feeds: Any, settings: dict[str, Any])
     if runtime != "onnx2jax":
         peers.import_peer(runtime)
         started = time.perf_counter()
-        peers.open_peer(runtime, path, **settings)(feeds)
+        peers.open_peer(runtime, path, **settings)(peers.plain_feeds(feeds))
     else:
         import jax
 

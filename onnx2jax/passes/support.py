@@ -8,12 +8,17 @@ from onnx2jax.graph.nodes import Graph, Node
 from onnx2jax.lowering import registry
 
 
+def complaint(node: Node) -> str | None:
+    """Why the node cannot be run, if so, to follow its operator's name."""
+    entry = registry.find(node)
+    return "has no lowering" if entry is None else entry.complaint(node)
+
+
 def check_supported(graph: Graph) -> None:
     problems: dict[str, list[Node]] = defaultdict(list)
     for node in graph.walk():
-        entry = registry.find(node)
-        if complaint := "has no lowering" if entry is None else entry.complaint(node):
-            problems[f"{node.operator} (opset {node.opset}) {complaint}"].append(node)
+        if reason := complaint(node):
+            problems[f"{node.operator} (opset {node.opset}) {reason}"].append(node)
     if not problems:
         return
     lines = "".join(f"\n  {problem}: {_where(nodes)}" for problem, nodes in problems.items())

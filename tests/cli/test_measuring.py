@@ -43,7 +43,7 @@ def test_bench_fails_when_the_outputs_differ(cli):
         "--latency-only",
         "--precision",
         "bfloat16",
-        "--tolerance",
+        "--rtol",
         "1e-5",
     )
     assert code == 1

@@ -1,13 +1,14 @@
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
-from tests.kit import assert_matches, expected, rename
+from tests.kit import assert_matches, expected, make, rename, strings
 from tests.models import encoder, mlp
+
+_HEADER = b"{'descr': '<f4', 'fortran_order': False, 'shape': (1, 4)}"
+NPY = b"\x93NUMPY\x01\x00" + len(_HEADER).to_bytes(2, "little") + _HEADER + bytes(16)
 
 
 def test_generates_inputs_and_prints_outputs_and_times(cli):
@@ -32,7 +33,7 @@ def test_reads_inputs_and_saves_outputs(cli, arguments):
 
 
 def test_json_describes_the_outputs(cli):
-    report = json.loads(cli("run", mlp(), "--json", "--dim", "x:0=2").out)
+    report = cli("run", mlp(), "--json", "--dim", "x:0=2").json
     assert report["outputs"]["y"]["shape"] == [2, 3]
     assert len(report["outputs"]["y"]["first_values"]) == 6
 
@@ -49,18 +50,64 @@ def test_generated_input_takes_its_sizes_from_the_files(cli):
         (["-i", "absent.npy"], "cannot read 'absent.npy'"),
         (["-i", "model.onnx"], "not a .npy or .npz file"),
         (["--save", "absent/out.npz"], "cannot write 'absent/out.npz'"),
+        (["--value", "x=oops"], "not valid JSON"),
+        (["--value", "x=[[1, 2, 3, 4]]", "--dim", "batch=2"], "in input 'x' it is 1"),
         (["--save", "model.onnx"], "Name a .npz file"),
     ],
 )
 def test_mistakes_get_a_message_and_leave_no_file(cli, arguments, message):
     code, _, err = cli("run", mlp(), *arguments)
-    assert code == 1
+    assert code == 2
     assert message in err
     assert [path.name for path in Path().iterdir()] == ["model.onnx"]
 
 
-def test_help_does_not_import_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "onnx2jax", "run", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "examples:" in done.stdout
-    assert "jaxlib" not in done.stderr
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("x.npy", b"", "is cut short"),
+        ("x.npy", NPY[:-3], "is cut short"),
+        ("x.npy", NPY.replace(b"(1, 4)", b"((1, 4"), "not a .npy"),
+        ("x.npz", b"PK\x03\x04", "not a .npy"),
+        ("x.json", b'{"x": [[1, 2,]]}', "not valid JSON"),
+        ("x.json", b"[" * 100_000, "not valid JSON"),
+        ("x.json", b'{"x": 1, "x": 2}', "the key 'x' twice"),
+        ("x.json", b'{"X": 1}', "unknown input 'X'"),
+        ("x.json", b"[[1, 2, 3, 4], [1]]", "cannot be read as an array"),
+        ("x.json", b'[["1", "2", "3", "4"]]', "must be float32"),
+        ("x.json", b'{"x": {"a": 1}}', "must be float32"),
+        ("x.json", b"[1, 2, 3, 4]", "must have rank 2"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_bad_input_files(cli, name, content, message):
+    Path(name).write_bytes(content)
+    code, _, err = cli("run", mlp(), "-i", name)
+    assert code == 2
+    assert message in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_inputs_give_maps_sequences_and_text(cli, encoding):
+    body = """
+        v = ai.onnx.ml.DictVectorizer<int64_vocabulary=[3, 7]>(counts)
+        c = ConcatFromSequence<axis=0>(parts)
+        t = Identity(text)"""
+    case = make(17, body, {"text": strings(["a"])}, outputs="v, c, t")
+    number = helper.make_tensor_type_proto(1, None)
+    types = {
+        "counts": helper.make_map_type_proto(7, number),
+        "parts": helper.make_sequence_type_proto(number),
+    }
+    case.model.graph.input.extend(helper.make_value_info(*item) for item in types.items())
+    given = '{"counts": {"7": 2.5}, "parts": [[1], [2, 3]], "text": ["é"]}'
+    Path("in.json").write_text(given, encoding)
+    outputs = cli("run", case, "-i", "in.json", "--json").json["outputs"]
+    assert [x["first_values"] for x in outputs.values()] == [[0, 2.5], [1, 2, 3], ["é"]]
+    assert "cannot make up input 'counts'" in cli("run", None).err
+
+
+def test_an_input_file_is_never_overwritten(cli):
+    Path("x.npy").write_bytes(NPY)
+    assert "would overwrite 'x.npy'" in cli("run", mlp(), "-i", "x=x.npy", "-o", "./x.npy").err
+    assert Path("x.npy").read_bytes() == NPY

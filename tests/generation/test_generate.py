@@ -151,7 +151,7 @@ def test_the_command_line(tmp_path, capsys):
     model = tmp_path / "model.onnx"
     model.write_bytes(decoder("grouped").SerializeToString())
     command = ["generate", str(model), "w27 w18", "-n", "4"]
-    assert main(command) == 1
+    assert main(command) == 2
     assert "--tokenizer" in capsys.readouterr().err
 
     vocabulary = {f"w{token}": token for token in range(VOCABULARY)}

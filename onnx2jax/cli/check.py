@@ -1,0 +1,80 @@
+"""`onnx2jax check`."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from onnx2jax.cli import _arguments, _exits
+from onnx2jax.cli._console import Progress, Report
+from onnx2jax.text import printable, table
+
+if TYPE_CHECKING:
+    from onnx2jax.comparison.agreement import Agreement
+    from onnx2jax.comparison.checking import Verdict
+
+_EXAMPLES = """\
+  onnx2jax check model.onnx --dim batch=8
+  onnx2jax check model.onnx --input inputs.npz --rtol 1e-5 --atol 1e-6
+
+On a mismatch, it names the first node that diverges. Real inputs show more than made-up ones.
+"""
+_CAUSES = {
+    "node": "It differs when it runs alone on onnxruntime's inputs, so the cause is in this node.",
+    "accumulation": (
+        "Every node agrees when it runs alone on onnxruntime's inputs. Small differences, such as "
+        "rounding, grow past the tolerance here."
+    ),
+    "fusion": (
+        "It agrees once inner values are exposed, so the cause is in how it is fused with the "
+        "nodes before it."
+    ),
+}
+
+
+def add_parser(commands: _arguments.Commands) -> None:
+    summary = "compare a model's outputs with onnxruntime's"
+    parser = _arguments.add_command(commands, "check", summary, _EXAMPLES, run)
+    _arguments.add_input_arguments(parser)
+    _arguments.add_tolerance_arguments(parser)
+
+
+def run(args: argparse.Namespace, progress: Progress) -> Report:
+    _exits.require("onnxruntime", "check")
+
+    from onnx2jax.cli._inputs import actual_inputs
+    from onnx2jax.comparison.agreement import Tolerance
+    from onnx2jax.comparison.checking import check
+    from onnx2jax.graph.hub import local_path
+
+    model = _arguments.load_model(args, progress)
+    feeds = actual_inputs(model._engine.file, args)
+    path = str(local_path(args.model))
+    verdict = check(model, path, feeds, Tolerance(args.rtol, args.atol), progress)
+    rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
+    header = ("max error", "elements", "output", "result")
+    text = "\n".join([table(header, rows, numeric=2), "", *map(printable, _conclusion(verdict))])
+    data = {"match": verdict.match, **asdict(verdict)}
+    return Report(data, text, 0 if verdict.match else _exits.NEGATIVE)
+
+
+def _row(name: str, found: "Agreement") -> tuple[str, ...]:
+    result = f"DIFFERS: {found.difference}" if found.difference else "agrees"
+    nans = f" ({found.shared_nans} are NaN in both)" if found.shared_nans else ""
+    return f"{found.max_error:.2g}", str(found.elements), name, result + nans
+
+
+def _conclusion(verdict: "Verdict") -> Iterator[str]:
+    if drawn := verdict.random_values:
+        names = ", ".join(map(repr, drawn))
+        yield f"Random, so taken from onnxruntime and not checked: {names}."
+    if verdict.match:
+        yield "The outputs match onnxruntime's."
+        return
+    yield "The outputs differ from onnxruntime's."
+    if found := verdict.divergence:
+        yield f"The first node that diverges is {found.node!r} ({found.operator})."
+        yield f"In its output {found.output!r}, {found.difference}."
+        yield _CAUSES[found.cause]
+    else:
+        yield f"The first node that diverges was not found: {verdict.search_failure}"

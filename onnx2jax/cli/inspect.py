@@ -1,0 +1,51 @@
+"""`onnx2jax inspect`."""
+
+import argparse
+from dataclasses import asdict
+
+from onnx2jax.cli import _arguments, _exits
+from onnx2jax.cli._console import Progress, Report
+
+_EXAMPLES = """\
+  onnx2jax inspect model.onnx
+  onnx2jax inspect model.onnx --dim batch=8 --dim sequence=128 --shapes
+
+It traces the model, but neither compiles nor runs it.
+"""
+
+
+def add_parser(commands: _arguments.Commands) -> None:
+    summary = "describe a model, and say whether it can run and be jitted"
+    parser = _arguments.add_command(commands, "inspect", summary, _EXAMPLES, run, compiles=False)
+    _arguments.add_input_arguments(parser, generates=False)
+    parser.add_argument(
+        "--shapes", action="store_true", help="list the shape of each node's result"
+    )
+
+
+def run(args: argparse.Namespace, progress: Progress) -> Report:
+    from onnx2jax.cli import _description
+    from onnx2jax.cli._inputs import abstract_inputs
+    from onnx2jax.graph.limits import Limits
+    from onnx2jax.graph.loading import read_model
+    from onnx2jax.inspection.inventory import take_inventory
+    from onnx2jax.inspection.tracing import trace
+    from onnx2jax.lowering.options import Options
+
+    _arguments.start_loading(args, progress)
+    options = Options(limits=Limits.chosen(dict(args.limit)))
+    file = read_model(args.model)
+    feeds, dimensions = abstract_inputs(file, args)
+    progress("tracing")
+    inventory, traced = take_inventory(file), trace(file, feeds, options)
+    runnable = not inventory.unsupported and traced.failure is None
+    data = {
+        "runnable": runnable,
+        **_description.signature(file),
+        **asdict(inventory),
+        "dims": dimensions.sizes,
+        "assumed_dims": dimensions.assumed,
+        **asdict(traced),
+    }
+    text = _description.describe(file, inventory, dimensions, traced, with_nodes=args.shapes)
+    return Report(data, text, 0 if runnable else _exits.NEGATIVE)

@@ -1,0 +1,1 @@
+"""Describing a model without compiling or running it, for the `inspect` command."""

@@ -1,0 +1,105 @@
+"""What tracing shows for inputs of given shapes: inner shapes, FLOPs, and whether jit works."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from onnx2jax.errors import DynamicShapeError, Onnx2JaxError
+from onnx2jax.graph.loading import ModelFile
+from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.lowering import Weight
+from onnx2jax.lowering.options import Options
+from onnx2jax.lowering.static import is_host_only
+from onnx2jax.passes.support import complaint
+from onnx2jax.profiling.flops import total_flops
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.program import abstract, stand_in
+from onnx2jax.runtime.weight_cache import WeightSource
+
+
+@dataclass(frozen=True)
+class Jit:
+    """Whether the model runs under `jax.jit` with every input traced. None if that is unknown."""
+
+    possible: bool | None
+    node: str | None = None
+    operator: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    shapes: dict[str, tuple[int, ...]]
+    flops: int = 0
+    flops_complete: bool = False
+    jit: Jit = Jit(None)
+    #: Why the model cannot run on inputs like these.
+    failure: str | None = None
+
+
+def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
+    """Traces all that needs neither an unsupported node nor an input that `feeds` lacks."""
+    graph = _reachable(file, feeds)
+    whole = len(graph.nodes) == len(file.graph.nodes)
+    try:
+        engine = Engine(file if whole else replace(file, graph=graph), options)
+        shapes = engine.shapes(feeds)
+    except Onnx2JaxError as error:
+        return Trace({}, failure=str(error))
+    flops, complete = total_flops(graph.pruned(), shapes)
+    jit = _try_jit(engine, feeds)
+    return Trace(
+        shapes, flops, complete and whole, Jit(None) if jit.possible and not whole else jit
+    )
+
+
+def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
+    available, nodes = {*feeds, *file.constants}, []
+    for node in file.graph.nodes:
+        nested = (inner for graph in node.subgraphs for inner in graph.walk())
+        if available.issuperset(node.reads) and not any(map(complaint, (node, *nested))):
+            nodes.append(node)
+            available.update(node.outputs)
+    kept = set(nodes)
+    wanted = [name for node in file.graph.nodes if node not in kept for name in node.reads]
+    outputs = (name for name in (*file.graph.outputs, *wanted) if name in available)
+    inputs = (name for name in file.graph.inputs if name in feeds)
+    return Graph(tuple(inputs), tuple(nodes), tuple(dict.fromkeys(outputs)))
+
+
+class _StandIns(WeightSource):
+    traced = True
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        return [stand_in(weight) for weight in weights]
+
+
+def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
+    nodes = list(engine.file.graph.pruned().walk())
+    for name, value in feeds.items():
+        if is_host_only(value):
+            reader = next((node for node in nodes if name in node.reads), None)
+            return _blocked(reader, f"input {name!r} holds strings or a map, which XLA cannot.")
+
+    def call(inputs: dict[str, Any], key: jax.Array) -> None:
+        outputs = engine.run(inputs, _StandIns(), jax.random.wrap_key_data(key), [])
+        for name in outputs:
+            if is_host_only(outputs[name]):
+                raise DynamicShapeError(f"output {name!r} holds strings or maps, which XLA cannot.")
+
+    try:
+        jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
+    except Onnx2JaxError as error:
+        reason = str(error)  # the runtime's messages start with the file's node
+        return _blocked(
+            next((node for node in nodes if reason.startswith(str(node))), None), reason
+        )
+    return Jit(True)
+
+
+def _blocked(node: Node | None, reason: str) -> Jit:
+    return Jit(False, node.label, node.operator, reason) if node else Jit(False, reason=reason)

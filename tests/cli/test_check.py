@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax import passes
+from onnx2jax.comparison.agreement import Tolerance, compare
+from tests.kit import INF, NAN, bools, f16, f32, i64, make, node, rand, strings
+from tests.models import convnet, mlp
+
+
+def break_tanh(error=0.1):
+    onnx2jax.register_op("Tanh")(lambda x: jnp.tanh(x) + error)
+
+
+def divergence(result):
+    assert (result.code, result.json["match"]) == (1, False)
+    found = result.json["divergence"]
+    return found["node"], found["operator"], found["cause"]
+
+
+def test_matching_outputs(cli):
+    result = cli("check", convnet(), "--json", "--dim", "batch=2")
+    assert (result.code, result.json["match"], result.json["divergence"]) == (0, True, None)
+    assert result.json["outputs"]["y"]["elements"] == 4
+    assert result.json["outputs"]["y"]["max_error"] < 1e-5
+
+
+def test_names_a_wrong_operator(cli):
+    break_tanh()
+    code, out, _ = cli("check", mlp())
+    assert code == 1
+    assert "The first node that diverges is 'a' (Tanh)." in out
+
+
+def test_tolerance_flags(cli):
+    break_tanh(1e-4)
+    assert cli("check", mlp()).code == 0
+    assert divergence(cli("check", None, "--json", "--rtol", "1e-5"))[1] == "Tanh"
+    assert cli("check", None, "--rtol", "0", "--atol", "0.01").code == 0
+
+
+def test_a_node_that_only_amplifies_is_not_blamed(cli):
+    break_tanh(1e-5)
+    body = "a = Tanh(x)\n b = Mul(a, big)\n c = Sin(b)\n y = Neg(c)"
+    case = make(17, body, {"x": rand(8)}, {"big": f32(1e4)})
+    assert divergence(cli("check", case, "--json")) == ("c", "Sin", "accumulation")
+
+
+def test_a_fault_that_exposure_hides_is_found(cli, monkeypatch):
+    optimize = passes.optimize
+
+    def with_faulty_fusion(graph, *args):
+        """Cos(Exp(x)) turns into Sin(Exp(x)), unless the result of Exp is an output."""
+        if "b" not in graph.outputs and "b" not in graph.inputs:
+            nodes = (replace(x, op_type="Sin") if x.op_type == "Cos" else x for x in graph.nodes)
+            graph = replace(graph, nodes=tuple(nodes))
+        return optimize(graph, *args)
+
+    monkeypatch.setattr(passes, "optimize", with_faulty_fusion)
+    body = "a = Abs(x)\n b = Exp(a)\n c = Cos(b)\n d = Neg(c)\n e = Add(d, a)\n y = Neg(e)"
+    case = make(17, body, {"x": rand(8)})
+    assert divergence(cli("check", case, "--json")) == ("c", "Cos", "fusion")
+
+
+def test_looks_into_the_branch_taken(cli):
+    break_tanh()
+    body = """
+        a = Abs(x)
+        b = If(flag) <
+            then_branch = t () => (float[3] p) { q = Tanh(a)\n p = Neg(q) },
+            else_branch = e () => (float[3] r) { r = Neg(a) }>
+        y = Exp(b)"""
+    case = make(17, body, {"x": rand(3), "flag": bools(True)})
+    assert divergence(cli("check", case, "--json")) == ("q", "Tanh", "node")
+    assert cli("check", None, "--value", "flag=false").code == 0
+
+
+def test_looks_into_local_functions(cli):
+    break_tanh()
+    functions = """<domain: "local", opset_import: ["" : 17]>
+        F (p) => (r) { q = Tanh(p)\n r = Neg(q) }"""
+    case = make(17, "a = local.F(x)\n y = Exp(a)", {"x": rand(3)}, functions=functions)
+    assert divergence(cli("check", case, "--json"))[1:] == ("Tanh", "node")
+
+
+def test_inner_values_that_onnxruntime_cannot_give_are_skipped(cli):
+    break_tanh()
+    body = "a = Cast<to=16>(x)\n b = Cast<to=1>(a)\n y = Tanh(b)"
+    assert divergence(cli("check", make(17, body, {"x": rand(3)}), "--json"))[0] == "y"
+
+
+def test_random_draws_are_shared_and_reported_as_unchecked(cli):
+    body = "noise = RandomNormalLike(x)\n sum = Add(x, noise)\n y = Tanh(sum)"
+    result = cli("check", make(17, body, {"x": rand(9)}, outputs="y, noise"), "--json")
+    assert (result.code, result.json["random_values"]) == (0, ["noise"])
+    assert list(result.json["outputs"]) == ["y"]
+    break_tanh()
+    assert divergence(cli("check", None, "--json"))[0] == "y"
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (node("RandomNormalLike", {"x": rand(2)}), "every output is drawn at random"),
+        (make(17, "y = custom.Twice(x)", {"x": rand(2)}), "onnxruntime cannot run the model"),
+    ],
+)
+def test_nothing_to_compare_is_no_match(cli, case, message):
+    onnx2jax.register_op("Twice", domain="custom")(lambda x: 2 * x)
+    result = cli("check", case, "--json")
+    assert (result.code, result.json["error"]["type"]) == (5, "ComparisonError")
+    assert message in result.err
+
+
+def test_sequences_maps_strings_and_nan(cli):
+    body = """
+        s = SplitToSequence(x)
+        m = ai.onnx.ml.ZipMap<classlabels_strings=["a", "b"]>(x)
+        t = StringConcat(word, word)
+        minus = Neg(x)
+        n = Log(minus)"""
+    case = make(20, body, {"x": rand(3, 2), "word": strings(["a"])}, outputs="s, m, t, n")
+    result = cli("check", case, "--json")
+    found = {name: (x["elements"], x["shared_nans"]) for name, x in result.json["outputs"].items()}
+    assert (result.code, found) == (0, {"s": (6, 0), "m": (6, 0), "t": (1, 0), "n": (6, 6)})
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "difference"),
+    [
+        (f32([NAN, INF, -INF]), f32([NAN, INF, -INF]), None),
+        (f32([1, NAN]), f32([1, 2]), "1 of 2 elements differ; at [1] it is nan, not 2.0"),
+        (f32([3e38]), f32([INF]), "it is 3e+38, not inf"),
+        (f32(1), f32(2), "at [] it is 1.0, not 2.0"),
+        (f32([]), f32([]), None),
+        (f32([1e-7]), f32([2e-7]), "1 of 1"),
+        (f32([640, 0.5, 0.1]), f32([640, 0.5, 0.11]), "at [2]"),
+        (f32([1e4, 1e4, 0.01]), f32([1e4, 1e4, 0]), None),
+        (f16([1.003]), f16([1]), None),
+        (i64([2**62 + 1]), i64([2**62]), "1 of 1"),
+        (i64([1]), f32([1]), "it is int64, not float32"),
+        (f32([[1]]), f32([1]), "shape (1, 1), not a tensor of shape (1,)"),
+        (strings(["a", "b"]), strings(["a", "c"]), "it is 'b', not 'c'"),
+        ([f32([1])], [f32([1])] * 2, "a sequence of 1, not a sequence of 2"),
+        ([{"a": 1.0}], [{"a": 2.0}], "in item 0, 1 of 1"),
+        ({"a": 1.0}, {"b": 1.0}, "lacks the key 'b'"),
+        (None, np.zeros(0), "an empty optional"),
+    ],
+)
+def test_what_counts_as_a_difference(ours, theirs, difference):
+    found = compare(ours, theirs, Tolerance()).difference
+    assert found is None if difference is None else difference in found
