@@ -109,14 +109,12 @@ def _findings(
     else:
         yield "unsupported", "none"
     if trace.failure:
-        yield "runs", f"not with these inputs: {trace.failure}"
+        inputs = "the assumed sizes" if dimensions.assumed else "these inputs"
+        yield "runs", f"not with {inputs}: {trace.failure}"
     yield "jit", _jit(trace.jit)
 
 
 def _jit(jit: Jit) -> str:
     if jit.possible is None:
         return "unknown, since the model cannot be traced to its end"
-    if jit.possible:
-        return "yes"
-    named = jit.node is None or str(jit.reason).startswith("node ")
-    return f"no: {jit.reason}" + ("" if named else f" Node {jit.node!r} ({jit.operator}) reads it.")
+    return "yes" if jit.possible else f"no: {jit.reason}"

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     model = _arguments.load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
-    path = str(local_path(args.model))
+    path = local_path(args.model)
     verdict = check(model, path, feeds, Tolerance(args.rtol, args.atol), progress)
     rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
     header = ("max error", "elements", "output", "result")

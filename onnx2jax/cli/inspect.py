@@ -34,11 +34,13 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     _arguments.start_loading(args, progress)
     options = Options(limits=Limits.chosen(dict(args.limit)))
-    file = read_model(args.model)
+    file = read_model(args.model, options.limits)
     feeds, dimensions = abstract_inputs(file, args)
     progress("tracing")
     inventory, traced = take_inventory(file), trace(file, feeds, options)
-    runnable = not inventory.unsupported and traced.failure is None
+    runnable: bool | None = not inventory.unsupported
+    if runnable and traced.failure:
+        runnable = None if dimensions.assumed else False  # a guess that fails proves nothing
     data = {
         "runnable": runnable,
         **_description.signature(file),
@@ -48,4 +50,4 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         **asdict(traced),
     }
     text = _description.describe(file, inventory, dimensions, traced, with_nodes=args.shapes)
-    return Report(data, text, 0 if runnable else _exits.NEGATIVE)
+    return Report(data, text, _exits.NEGATIVE if runnable is False else 0)

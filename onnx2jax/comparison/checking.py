@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from onnx2jax.comparison import peers
@@ -29,7 +30,7 @@ class Verdict:
 
 def check(
     model: Model,
-    path: str,
+    path: Path,
     feeds: Mapping[str, Any],
     tolerance: Tolerance,
     progress: Callable[[str], None],
@@ -41,10 +42,10 @@ def check(
     if not names:
         raise peers.ComparisonError("every output is drawn at random, so none can be compared.")
     progress("running onnxruntime")
-    if pair.random_values:
+    if pair.random_values or not _is_binary(path):
         theirs = pair.theirs([*names, *pair.random_values])
     else:
-        theirs = peers.run_as_written(path, feeds, names)
+        theirs = peers.run_as_written(str(path), feeds, names)
     progress("compiling and running")
     draws = {name: theirs[name] for name in pair.random_values}
     ours = pair.ours(names, draws) if draws else model(feeds)
@@ -57,3 +58,11 @@ def check(
     except (Onnx2JaxError, MemoryError) as error:  # the mismatch itself must still be reported
         divergence, failure = None, str(error) or "the inner values do not fit in memory."
     return Verdict(outputs, pair.random_values, divergence, failure)
+
+
+def _is_binary(path: Path) -> bool:
+    """Then onnxruntime reads the user's own file, which spares a copy and tests our loader."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(1) == b"\x08"  # the IR version comes first

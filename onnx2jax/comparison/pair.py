@@ -87,4 +87,5 @@ class Pair:
         return replace(self.engine.file.contents, skeleton=proto.SerializeToString())
 
     def _edited(self, proto: onnx.ModelProto) -> "Pair":
-        return Pair(Engine(parse_model(self._contents(proto)), self.engine.options), self.feeds)
+        options = self.engine.options
+        return Pair(Engine(parse_model(self._contents(proto), options.limits), options), self.feeds)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from onnx2jax.errors import DynamicShapeError, Onnx2JaxError
+from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.graph.loading import ModelFile
 from onnx2jax.graph.nodes import Graph, Node
 from onnx2jax.lowering import Weight
@@ -19,6 +19,8 @@ from onnx2jax.profiling.flops import total_flops
 from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.program import abstract, stand_in
 from onnx2jax.runtime.weight_cache import WeightSource
+
+_UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
         engine = Engine(file if whole else replace(file, graph=graph), options)
         shapes = engine.shapes(feeds)
     except Onnx2JaxError as error:
-        return Trace({}, failure=str(error))
+        given = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
+        return Trace(given, failure=str(error))
     flops, complete = total_flops(graph.pruned(), shapes)
     jit = _try_jit(engine, feeds)
     return Trace(
@@ -80,26 +83,34 @@ class _StandIns(WeightSource):
 
 def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
     nodes = list(engine.file.graph.pruned().walk())
-    for name, value in feeds.items():
-        if is_host_only(value):
-            reader = next((node for node in nodes if name in node.reads), None)
-            return _blocked(reader, f"input {name!r} holds strings or a map, which XLA cannot.")
+    if name := _first_untraceable(feeds):
+        reader = next((node for node in nodes if name in node.reads), None)
+        return _blocked(reader, f"input {name!r} {_UNTRACEABLE}")
+    verdict = Jit(True)
 
     def call(inputs: dict[str, Any], key: jax.Array) -> None:
+        nonlocal verdict
         outputs = engine.run(inputs, _StandIns(), jax.random.wrap_key_data(key), [])
-        for name in outputs:
-            if is_host_only(outputs[name]):
-                raise DynamicShapeError(f"output {name!r} holds strings or maps, which XLA cannot.")
+        if name := _first_untraceable(outputs):
+            writer = next((node for node in nodes if name in node.outputs), None)
+            verdict = _blocked(writer, f"output {name!r} {_UNTRACEABLE}")
 
     try:
         jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
     except Onnx2JaxError as error:
         reason = str(error)  # the runtime's messages start with the file's node
-        return _blocked(
-            next((node for node in nodes if reason.startswith(str(node))), None), reason
-        )
-    return Jit(True)
+        return _blocked(next((x for x in nodes if reason.startswith(str(x))), None), reason)
+    return verdict
+
+
+def _first_untraceable(values: Mapping[str, Any]) -> str | None:
+    """Sequences and maps are pytrees, so only their elements matter."""
+    found = (name for name in values if any(map(is_host_only, jax.tree.leaves(values[name]))))
+    return next(found, None)
 
 
 def _blocked(node: Node | None, reason: str) -> Jit:
-    return Jit(False, node.label, node.operator, reason) if node else Jit(False, reason=reason)
+    if node is None:
+        return Jit(False, reason=reason)
+    named = reason if reason.startswith(str(node)) else f"at {node}, {reason}"
+    return Jit(False, node.label, node.operator, named)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
 
 import onnx2jax
@@ -153,3 +154,8 @@ def test_sequences_maps_strings_and_nan(cli):
 def test_what_counts_as_a_difference(ours, theirs, difference):
     found = compare(ours, theirs, Tolerance()).difference
     assert found is None if difference is None else difference in found
+
+
+def test_a_model_in_text_form(cli):
+    onnx.save(mlp().model, "model.onnx", "json")
+    assert cli("check", None).code == 0

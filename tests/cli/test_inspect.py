@@ -88,8 +88,9 @@ _GROWING = """
         (make(17, _GROWING, {"x": rand(2), "n": i64(2)}), ("y", "Loop")),
         (make(17, _GROWING, {"x": rand(2)}, {"n": i64(2)}), None),
         (node("RandomNormalLike", {"x": rand(2)}), None),
+        (node("ai.onnx.ml.ZipMap", {"x": rand(1, 2)}, classlabels_strings=["a", "b"]), None),
     ],
-    ids=["nonzero", "shape-input", "growing-loop", "unrolled-loop", "random"],
+    ids=["nonzero", "shape-input", "growing-loop", "unrolled-loop", "random", "maps"],
 )
 def test_the_verdict_on_jit_is_what_jit_does(cli, case, blocker):
     result = cli("inspect", case, "--json")
@@ -117,7 +118,9 @@ def test_a_given_value_resolves_the_shapes_that_it_decides(cli):
 
 
 def test_sizes_that_the_model_cannot_take_are_reported_with_the_rest(cli):
-    result = cli("inspect", encoder(), "--json", "--dim", "sequence=17")
+    guessed = cli("inspect", encoder(), "--json")
+    assert (guessed.code, guessed.json["runnable"]) == (0, None)
+    result = cli("inspect", None, "--json", "--dim", "sequence=17", "--dim", "batch=1")
     assert (result.code, result.json["op_counts"]["Gather"]) == (1, 1)
     assert "node 'sum' (Add" in result.json["failure"]
 
