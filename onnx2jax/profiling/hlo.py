@@ -51,6 +51,8 @@ def kernel_origins(text: str, labels: Container[str]) -> dict[str, Origin]:
 
 def _label(scope: str, labels: Container[str]) -> str | None:
     """The innermost node in a path of scopes. Labels have slashes too, so try every stretch."""
+    # HLO text writes quotes, and each byte outside ASCII, as C escapes.
+    scope = scope.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
     parts = scope.split(";")[0].split("/")[1:-1]
     for stop in range(len(parts), 0, -1):
         for start in range(stop):
