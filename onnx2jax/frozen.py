@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
+from onnx2jax import display
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.engine import Engine
@@ -14,7 +15,6 @@ from onnx2jax.runtime.program import stand_in
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
-@jax.tree_util.register_pytree_node_class
 class FrozenModel:
     """A model for inference, to pass to a jitted function. Get one from `Model.freeze`.
 
@@ -32,7 +32,10 @@ class FrozenModel:
         return self._engine.run(feeds, self._weights, rng_key, ())
 
     def __repr__(self) -> str:
-        return f"<onnx2jax.FrozenModel with {len(self._order)} packed weights>"
+        return display.as_text("onnx2jax.FrozenModel", self._engine)
+
+    def _repr_html_(self) -> str:
+        return display.as_html("onnx2jax.FrozenModel", self._engine)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InputError(
@@ -42,18 +45,16 @@ class FrozenModel:
     def __deepcopy__(self, memo: object) -> "FrozenModel":
         return self
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[Engine, tuple[Weight, ...]]]:
-        return self._arrays, (self._engine, self._order)
-
-    @classmethod
-    def tree_unflatten(
-        cls, static: tuple[Engine, tuple[Weight, ...]], leaves: Sequence[Any]
-    ) -> "FrozenModel":
-        return cls(*static, leaves)
-
     @cached_property
     def _weights(self) -> "_Packed":
         return _Packed(dict(zip(self._order, self._arrays, strict=True)))
+
+
+jax.tree_util.register_pytree_node(
+    FrozenModel,
+    lambda model: (model._arrays, (model._engine, model._order)),
+    lambda static, leaves: FrozenModel(*static, leaves),
+)
 
 
 def weights_used(engine: Engine, feeds: Mapping[str, Any]) -> tuple[Weight, ...]:

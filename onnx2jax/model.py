@@ -1,14 +1,14 @@
 """The `Model` that `onnx2jax.load` returns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from onnx2jax import dtypes, exporting, profiling, saving
+from onnx2jax import display, dtypes, exporting, profiling, saving
 from onnx2jax.errors import InputError
 from onnx2jax.frozen import FrozenModel, weights_used
 from onnx2jax.graph.feeds import suggestion
@@ -18,7 +18,6 @@ from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.weight_cache import WeightCache
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class Model:
     """An ONNX model as a pure function. It is an immutable pytree whose leaves are `params`.
 
@@ -45,6 +44,7 @@ class Model:
 
     @property
     def outputs(self) -> tuple[ValueSpec, ...]:
+        """The outputs, in graph order."""
         return self._engine.file.outputs
 
     @property
@@ -152,20 +152,10 @@ class Model:
         return self
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{spec.name!r}: {spec}" for spec in self.inputs)
-        outputs = ", ".join(f"{spec.name!r}: {spec}" for spec in self.outputs)
-        return f"<onnx2jax.Model ({inputs}) -> ({outputs})>"
+        return display.as_text("onnx2jax.Model", self._engine)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Engine]:
-        return [(jax.tree_util.DictKey(name), x) for name, x in self.params.items()], self._engine
-
-    def tree_flatten(self) -> tuple[list[Any], Engine]:
-        return list(self.params.values()), self._engine
-
-    @classmethod
-    def tree_unflatten(cls, engine: Engine, leaves: Sequence[Any]) -> "Model":
-        # JAX may pass any objects as leaves, so they are checked only when the model is called.
-        return cls(engine, dict(zip(engine.params.weights, leaves, strict=True)))
+    def _repr_html_(self) -> str:
+        return display.as_html("onnx2jax.Model", self._engine)
 
     @cached_property
     def _weights(self) -> WeightCache:
@@ -191,3 +181,16 @@ class Model:
                 "Params keep the layout that they have in the ONNX file."
             )
         return value
+
+
+def _unflatten(engine: Engine, leaves: Iterable[Any]) -> Model:
+    # JAX may pass any objects as leaves, so they are checked only when the model is called.
+    return Model(engine, dict(zip(engine.params.weights, leaves, strict=True)))
+
+
+jax.tree_util.register_pytree_with_keys(
+    Model,
+    lambda model: ([(jax.tree_util.DictKey(k), x) for k, x in model.params.items()], model._engine),
+    _unflatten,
+    lambda model: (model.params.values(), model._engine),
+)

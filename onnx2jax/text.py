@@ -1,4 +1,4 @@
-"""Plain-text tables that are safe to print."""
+"""Plain text that is safe to print: names, quantities and tables."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,23 @@ from collections.abc import Sequence
 def printable(name: str) -> str:
     """A name from a model's file, with the characters that could steer a terminal spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def shortened(text: str, longest: int) -> str:
+    """The text without its middle, if it is too long. Names differ at both ends."""
+    kept = (longest - 3) // 2
+    return text if len(text) <= longest else f"{text[:kept]}...{text[-kept:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_bytes(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: int) -> str:

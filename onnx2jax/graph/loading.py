@@ -14,7 +14,7 @@ from onnx2jax.graph.flattening import flatten
 from onnx2jax.graph.limits import DEFAULT_LIMITS, LimitExceeded, Limits
 from onnx2jax.graph.nesting import check_nesting
 from onnx2jax.graph.nodes import Graph
-from onnx2jax.graph.signature import ValueSpec
+from onnx2jax.graph.signature import ValueSpec, value_spec
 
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # what the lowerings were written against
 
@@ -61,8 +61,8 @@ def parse_model(contents: Contents, limits: Limits = DEFAULT_LIMITS) -> ModelFil
     graph, constants = freeze(proto, contents.arrays, limits)
     if not all(graph.inputs):
         raise ValueError("it has an input without a name")
-    inputs = tuple(map(ValueSpec.from_proto, proto.graph.input))
-    outputs = tuple(map(ValueSpec.from_proto, proto.graph.output))
+    inputs = tuple(map(value_spec, proto.graph.input))
+    outputs = tuple(map(value_spec, proto.graph.output))
     return ModelFile(graph, constants, inputs, outputs, contents)
 
 

@@ -10,6 +10,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
 from onnx2jax.graph import protos
+from onnx2jax.text import printable
 
 # Exporters write these for "any size". Two of them need not be equal.
 _PLACEHOLDERS = {"", "?", "-1", "*", "None"}
@@ -30,16 +31,16 @@ class ValueSpec:
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
 
-    @staticmethod
-    def from_proto(value: onnx.ValueInfoProto) -> "ValueSpec":
-        return _spec(protos.text(value.name), value.type)
-
     def __str__(self) -> str:
-        sizes = ("?" if size is None else str(size) for size in self.shape or ())
+        sizes = ("?" if size is None else printable(str(size)) for size in self.shape or ())
         element = "string" if self.dtype == dtypes.STRING else self.dtype or "unknown"
         text = f"{element}[{'...' if self.shape is None else ', '.join(sizes)}]"
         text = text if self.kind == "tensor" else f"{self.kind} of {text}"
         return f"optional {text}" if self.optional else text
+
+
+def value_spec(value: onnx.ValueInfoProto) -> ValueSpec:
+    return _spec(protos.text(value.name), value.type)
 
 
 def _spec(name: str, proto: onnx.TypeProto) -> ValueSpec:

@@ -1,15 +1,28 @@
-"""A profile, and its forms: a table, JSON, and a trace."""
+"""A profile, and its forms: tables in text and HTML, JSON, and a trace."""
 
 import json
 import os
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from onnx2jax import files
-from onnx2jax.text import table
+from onnx2jax import files, markup
+from onnx2jax.text import counted, in_bytes, shortened, table
 
-_SHOWN = 20
+_Line: TypeAlias = tuple[float, tuple[str, ...]]  # seconds, and the cells that say of what
+
+_ROWS_IN_TEXT = 20
+_ROWS_IN_HTML = 10
+_LONGEST_NAME = 60
+_GROUP_COLUMNS = ("MFLOP", "GFLOP/s", "ops", "method", "shape", "first node")
+_MEANINGS = {
+    "weights": "as the file has them",
+    "packed_weights": "as the device has them",
+    "temporaries": "scratch space during a call",
+    "outputs": "the results of a call",
+    "intermediates": "if every node's result had its own buffer",
+    "saved_by_reuse": "what fusion and shared buffers save of that",
+}
 
 
 @dataclass(frozen=True)
@@ -28,24 +41,36 @@ class Group:
         return self.flops / self.seconds / 1e9 if self.seconds else 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Memory:
-    """Sizes in bytes."""
+    """Sizes in bytes. Print it to see what each means."""
 
-    weights: int  # as the file has them
-    packed_weights: int  # as the device has them
+    weights: int
+    packed_weights: int
     temporaries: int
     outputs: int
-    intermediates: int  # all the nodes' results, if each had a buffer of its own
+    intermediates: int
 
     @property
     def saved_by_reuse(self) -> int:
         return max(self.intermediates - self.temporaries - self.outputs, 0)
 
-    def __str__(self) -> str:
-        sizes = {**asdict(self), "saved_by_reuse": self.saved_by_reuse}
-        rows = [(f"{size / 1e6:.1f}", name.replace("_", " ")) for name, size in sizes.items()]
-        return table(("MB", "memory"), rows, numeric=1)
+    def __repr__(self) -> str:
+        rows = [(in_bytes(size), *_explained(name)) for name, size in self._sizes().items()]
+        return table(("size", "memory", ""), rows, numeric=1)
+
+    def _repr_html_(self) -> str:
+        in_use = self.packed_weights + self.temporaries + self.outputs
+        return markup.report("Memory", f"{in_bytes(in_use)} on the device in a call", self._table())
+
+    def _table(self) -> str:
+        sizes = self._sizes()
+        largest = max(*sizes.values(), 1)
+        rows = [(in_bytes(n), markup.Bar(n / largest), *_explained(k)) for k, n in sizes.items()]
+        return markup.table(("size", "", "memory", ""), rows, numeric=1)
+
+    def _sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _MEANINGS}
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +101,7 @@ class Profile:
                 {**asdict(g), "gflops_per_second": g.gflops_per_second} for g in self.groups
             ],
             "by_op_type": self.by_op_type,
-            "memory": {**asdict(self.memory), "saved_by_reuse": self.memory.saved_by_reuse},
+            "memory": self.memory._sizes(),
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -85,24 +110,57 @@ class Profile:
             file.write(json.dumps({"traceEvents": self._trace}).encode())
 
     def __repr__(self) -> str:
-        total = sum(group.seconds for group in self.groups) or 1.0
+        def timed(lines: list[_Line], header: tuple[str, ...], numeric: int) -> str:
+            lines = _first(_ROWS_IN_TEXT, lines, len(header))
+            rows = [(*self._time(seconds), *cells) for seconds, cells in lines]
+            return table(("ms", "%", *header), rows, numeric + 2)
 
-        def time(seconds: float) -> tuple[str, str]:
-            return f"{seconds * 1e3:.3f}", f"{100 * seconds / total:.1f}"
-
-        groups = [(*time(group.seconds), *_details(group)) for group in self.groups[:_SHOWN]]
-        if rest := self.groups[_SHOWN:]:
-            seconds = sum(group.seconds for group in rest)
-            groups.append((*time(seconds), "", "", "", "", "", f"{len(rest)} more"))
-        header = ("ms", "%", "MFLOP", "GFLOP/s", "ops", "method", "shape", "first node")
-        op_types = [(*time(seconds), name) for name, seconds in self.by_op_type.items()]
         parts = (
             f"{self.seconds * 1e3:.3f} ms a call",
-            table(header, groups, numeric=4),
-            table(("ms", "%", "op type"), op_types, numeric=2),
+            timed(self._group_lines(), _GROUP_COLUMNS, numeric=2),
+            timed(self._op_type_lines(), ("op type",), numeric=0),
             str(self.memory),
         )
         return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        def timed(lines: list[_Line], header: tuple[str, ...], numeric: int) -> str:
+            lines = _first(_ROWS_IN_HTML, lines, len(header))
+            longest = max((seconds for seconds, _ in lines), default=0) or 1.0
+            rows: list[markup.Row] = [
+                (*self._time(s), markup.Bar(s / longest), *cells) for s, cells in lines
+            ]
+            return markup.table(("ms", "%", "", *header), rows, numeric + 2)
+
+        groups = counted(len(self.groups), "group")
+        return markup.report(
+            "Profile",
+            f"{self.seconds * 1e3:.3f} ms a call · {groups} of fused nodes",
+            timed(self._group_lines(), _GROUP_COLUMNS, numeric=3),
+            markup.folded("By operator", timed(self._op_type_lines(), ("op type",), numeric=0)),
+            markup.folded("Memory", self.memory._table()),
+        )
+
+    def _group_lines(self) -> list[_Line]:
+        return [(group.seconds, _details(group)) for group in self.groups]
+
+    def _op_type_lines(self) -> list[_Line]:
+        return [(seconds, (name,)) for name, seconds in self.by_op_type.items()]
+
+    def _time(self, seconds: float) -> tuple[str, str]:
+        total = sum(group.seconds for group in self.groups) or 1.0
+        return f"{seconds * 1e3:.3f}", f"{100 * seconds / total:.1f}"
+
+
+def _first(count: int, lines: list[_Line], columns: int) -> list[_Line]:
+    """The first lines, and one that adds up the others."""
+    rest = lines[count:]
+    summed = sum(seconds for seconds, _ in rest), (*[""] * (columns - 1), f"{len(rest)} more")
+    return lines[:count] + [summed] * bool(rest)
+
+
+def _explained(size: str) -> tuple[str, str]:
+    return size.replace("_", " "), _MEANINGS[size]
 
 
 def _details(group: Group) -> tuple[str, ...]:
@@ -113,5 +171,5 @@ def _details(group: Group) -> tuple[str, ...]:
         ops or "(copies)",
         group.method,
         "" if group.shape is None else "x".join(map(str, group.shape)),
-        group.nodes[0] if group.nodes else "",
+        shortened(group.nodes[0], _LONGEST_NAME) if group.nodes else "",
     )
