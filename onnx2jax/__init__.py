@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from onnx2jax.lowering.registry import register_op
     from onnx2jax.model import Model
     from onnx2jax.persistent_cache import enable_persistent_cache
+    from onnx2jax.session import InferenceSession
 
 __all__ = [
     "DynamicShapeError",
     "FrozenModel",
+    "InferenceSession",
     "InputError",
     "LoadError",
     "Model",
@@ -46,6 +48,7 @@ __all__ = [
 _LAZY = {
     "Model": "model",
     "FrozenModel": "frozen",
+    "InferenceSession": "session",
     "enable_persistent_cache": "persistent_cache",
     "generate": "generation",
     "load": "loader",

@@ -14,6 +14,8 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError, UnsupportedOpError
 from onnx2jax.loader import load
 from onnx2jax.model import Model
+from onnx2jax.session.providers import find_device
+from onnx2jax.session.results import to_numpy
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -97,21 +99,12 @@ class _Prepared(BackendRep):
         values = inputs if isinstance(inputs, list | tuple) else [inputs]
         with jax.default_device(self._device):
             outputs = self._model(*values, **kwargs)
-        return self._outputs(*(_to_numpy(outputs[name]) for name in self._names))
-
-
-def _to_numpy(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_to_numpy(item) for item in value]
-    return np.array(value) if isinstance(value, jax.Array) else value
+        return self._outputs(*(to_numpy(outputs[name]) for name in self._names))
 
 
 def _find_device(device: str) -> Any:
     match = re.fullmatch(r"(\w+)(?::(\d+))?", device)
-    try:
-        return match and jax.local_devices(backend=match[1].lower())[int(match[2] or 0)]
-    except (RuntimeError, IndexError):
-        return None
+    return match and find_device(match[1].lower(), int(match[2] or 0))
 
 
 def _type_of(value: Any) -> onnx.TypeProto:
