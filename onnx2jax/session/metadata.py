@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx2jax import dtypes
-from onnx2jax.graph import tensors
+from onnx2jax.graph import protos, tensors
 from onnx2jax.graph.loading import Contents, ModelFile
 
 _UNSET_VERSION = 2**63 - 1
@@ -56,11 +56,12 @@ def describe(file: ModelFile) -> Description:
     graph = proto.graph
     declared = (*graph.input, *graph.output, *graph.value_info)
     symbols = {dim.dim_param for value in declared for dim in _dims(value.type)} - {""}
-    inputs = [_node_arg(value.name, value.type, symbols) for value in graph.input]
+    inputs = [_node_arg(protos.text(value.name), value.type, symbols) for value in graph.input]
     # Like onnxruntime, fill in what the file leaves open about its outputs.
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         graph = onnx.shape_inference.infer_shapes(proto).graph
-    types = {value.name: value.type for value in (*graph.value_info, *graph.input, *graph.output)}
+    values = (*graph.value_info, *graph.input, *graph.output)
+    types = {protos.text(value.name): value.type for value in values}
     for spec in file.outputs:  # the options of `load` can add some
         if spec.name not in types:
             element = 0 if spec.dtype is None else dtypes.to_onnx(spec.dtype)
@@ -85,10 +86,10 @@ def describe(file: ModelFile) -> Description:
 
 def _with_small_tensors(contents: Contents) -> onnx.ModelProto:
     proto = onnx.ModelProto.FromString(contents.skeleton)
-    for tensor in tensors.tensors(proto):
-        array = contents.arrays[int(tensor.external_data[0].value)]
+    for tensor in protos.tensors(proto):
+        array = tensors.attached(tensor, contents.arrays)
         if array.size <= _SHAPE_SIZED:
-            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(array, protos.text(tensor.name)))
     return proto
 
 
@@ -98,7 +99,7 @@ def _node_arg(name: str, proto: onnx.TypeProto, symbols: Container[str]) -> Node
     def size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
         if dim.HasField("dim_value"):
             return dim.dim_value if dim.dim_value >= 0 else None
-        return dim.dim_param if dim.dim_param in symbols else None
+        return protos.text(dim.dim_param) if dim.dim_param in symbols else None
 
     return NodeArg(name, _type_string(proto), tuple(map(size, _dims(proto))))
 
