@@ -34,13 +34,17 @@ def report(title: str, summary: str, *parts: str) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Row], numeric: int) -> str:
-    """The first `numeric` columns are aligned to the right, and the rest to the left."""
+    """The first `numeric` columns are aligned to the right, and the rest to the left.
+
+    A column that is empty in every row is left out.
+    """
+    used = [index for index in range(len(header)) if any(row[index] for row in rows)]
 
     def line(tag: str, row: Row) -> str:
         cells = (
             f'<{tag} style="{_CELL};text-align:{"right" if index < numeric else "left"}">'
-            f"{_bar(cell) if isinstance(cell, Bar) else _text(cell)}</{tag}>"
-            for index, cell in enumerate(row)
+            f"{_content(row[index])}</{tag}>"
+            for index in used
         )
         return f"<tr>{''.join(cells)}</tr>"
 
@@ -56,8 +60,10 @@ def folded(label: str, part: str) -> str:
     return f'<details><summary style="cursor:pointer">{_text(label)}</summary>{part}</details>'
 
 
-def _bar(bar: Bar) -> str:
-    width = max(round(80 * bar.share), 1)
+def _content(cell: str | Bar) -> str:
+    if isinstance(cell, str):
+        return _text(cell)
+    width = max(round(80 * cell.share), 1)
     return f'<div style="width:{width}px;height:9px;background-color:#4a90d9"></div>'
 
 

@@ -67,7 +67,7 @@ def test_large_model_stays_short():
 
 def test_long_profile_adds_up_what_it_leaves_out(profile):
     long = replace(profile, groups=(replace(profile.groups[0], seconds=1e-3),) * 100)
-    assert ["90.000", "90.0", *[""] * 6, "90 more"] in rows(long)
+    assert ["90.000", "90.0", "", "", "", "90 more"] in rows(long)
     assert "80 more" in str(long)
     assert len(str(long).splitlines()) < 40
 

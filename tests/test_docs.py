@@ -1,20 +1,22 @@
-"""The manual's examples run as written, on a small model saved as model.onnx."""
+"""The manual's examples run as written, on a small model saved as model.onnx, and so do the
+notebooks."""
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import onnx
 import pytest
 
-from tests import support_table
+from tests import notebooks, support_table
 from tests.models import mlp
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Optax lags behind JAX's
-@pytest.mark.parametrize("page", ["usage", "dynamic-shapes", "composing"])
+@pytest.mark.parametrize("page", ["usage", "dynamic-shapes", "composing", "session"])
 def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
     assert blocks
@@ -23,11 +25,29 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec("\n".join(blocks), {})
 
 
+def assert_presentable(notebook):
+    """Every cell ran, in order, and left no warning, progress bar or path of this machine."""
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert any(output.get("data", {}).keys() & {"text/html", "image/png"} for output in outputs)
+    for output in outputs:
+        assert output.get("name") != "stderr", output["text"]
+        shown = {kind: x for kind, x in output.get("data", output).items() if kind != "image/png"}
+        assert not re.search(r"site-packages|/(home|root|tmp|Users)/|widget-view", str(shown))
+
+
+@pytest.mark.parametrize("path", notebooks.NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_is_stored_with_its_outputs(path):
+    assert_presentable(json.loads(path.read_bytes()))
+    assert path.stat().st_size < 150_000
+
+
 @pytest.mark.downloads
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="RapidOCR needs Python below 3.13")
+@pytest.mark.parametrize("path", notebooks.NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path):
-    cells = json.loads(path.read_text())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    assert_presentable(notebooks.executed(path))
 
 
 def test_links_lead_somewhere():
