@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from onnx2jax.text import printable
 
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS = 2.0
 _REMINDER_SECONDS = 10.0
 
 

@@ -43,7 +43,8 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     model = _arguments.load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
-    compared, tolerance = not model._engine.is_random, Tolerance(args.rtol, args.atol)
+    compared = not model._engine.is_random
+    tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)
 
     def check(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
         for spec, got, want in zip(model.outputs, ours, theirs, strict=False):

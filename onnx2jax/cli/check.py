@@ -50,7 +50,8 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     model = _arguments.load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
     path = local_path(args.model)
-    verdict = check(model, path, feeds, Tolerance(args.rtol, args.atol), progress)
+    tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)
+    verdict = check(model, path, feeds, tolerance, progress)
     rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
     header = ("max error", "elements", "output", "result")
     text = "\n".join([table(header, rows, numeric=2), "", *map(printable, _conclusion(verdict))])

@@ -9,8 +9,10 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
+from onnx2jax.graph.loading import ModelFile
 
 _RTOL = 1e-3
+_LEAST_SCALE = 1e-3  # onnxruntime's Sigmoid is off by 1e-7, however small its result
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,24 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    #: The machine epsilon of the model's weights, whose rounding shows in wider outputs too.
+    epsilon: float = 0.0
+
+    @staticmethod
+    def for_model(file: ModelFile, rtol: float | None, atol: float | None) -> "Tolerance":
+        kinds = {x.dtype for x in file.constants.values() if x.dtype.itemsize == 2 and x.size > 1}
+        epsilons = (float(jnp.finfo(dtype).eps) for dtype in kinds if dtypes.is_float(dtype))
+        return Tolerance(rtol, atol, max(epsilons, default=0.0))
 
     def allowed(self, magnitudes: NDArray, dtype: dtypes.DType) -> NDArray:
-        rtol = max(_RTOL, 4 * float(jnp.finfo(dtype).eps)) if self.rtol is None else self.rtol
+        epsilon = max(self.epsilon, float(jnp.finfo(dtype).eps))
+        rtol = max(_RTOL, 4 * epsilon) if self.rtol is None else self.rtol
         if self.atol is not None or not magnitudes.size:
             return (self.atol or 0) + rtol * magnitudes
         # A sum that cancels keeps the rounding error of its terms, so the tensor's scale counts.
         # Its largest value would be too lax a scale: a few coordinates may stand among scores.
-        return rtol * (max(float(np.median(magnitudes)), min(magnitudes.max(), 1)) + magnitudes)
+        scale = max(float(np.median(magnitudes)), min(magnitudes.max(), 1), _LEAST_SCALE)
+        return rtol * (scale + magnitudes)
 
 
 @dataclass(frozen=True)

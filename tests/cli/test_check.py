@@ -43,6 +43,13 @@ def test_tolerance_flags(cli):
     assert cli("check", None, "--rtol", "0", "--atol", "0.01").code == 0
 
 
+def test_half_precision_weights_widen_the_default_tolerance(cli):
+    break_tanh(3e-3)
+    body = "wide = Cast<to=1>(w)\n sum = Add(x, wide)\n y = Tanh(sum)"
+    assert cli("check", make(17, body, {"x": rand(2)}, {"w": f16([1, 2])})).code == 0
+    assert cli("check", make(17, body, {"x": rand(2)}, {"w": f32([1, 2])})).code == 1
+
+
 def test_a_node_that_only_amplifies_is_not_blamed(cli):
     break_tanh(1e-5)
     body = "a = Tanh(x)\n b = Mul(a, big)\n c = Sin(b)\n y = Neg(c)"
@@ -137,7 +144,8 @@ def test_sequences_maps_strings_and_nan(cli):
         (f32([3e38]), f32([INF]), "it is 3e+38, not inf"),
         (f32(1), f32(2), "at [] it is 1.0, not 2.0"),
         (f32([]), f32([]), None),
-        (f32([1e-7]), f32([2e-7]), "1 of 1"),
+        (f32([1e-5]), f32([2e-5]), "1 of 1"),
+        (f32([4e-8]), f32([9e-8]), None),
         (f32([640, 0.5, 0.1]), f32([640, 0.5, 0.11]), "at [2]"),
         (f32([1e4, 1e4, 0.01]), f32([1e4, 1e4, 0]), None),
         (f16([1.003]), f16([1]), None),
