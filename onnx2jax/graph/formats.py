@@ -1,57 +1,19 @@
-"""The forms of an ONNX file: binary, and three kinds of text. A file's content decides which."""
+"""From bytes to a `ModelProto`, or to the reason why not. The content decides the form."""
 
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import onnx
-from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import LoadError
-from onnx2jax.graph import lookalikes
+from onnx2jax.graph import lookalikes, text_forms
 from onnx2jax.text import printable
 
 #: The most bytes that protobuf reads or writes as one message.
 MOST_BYTES = 2**31 - 1
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_COMMENTS = r"(?:\s|#.*)*+"
-
-
-@dataclass(frozen=True)
-class TextForm:
-    name: str
-    suffixes: tuple[str, ...]
-    start: str  # a pattern for what comes after any comments
-    parse: Callable[[str], onnx.ModelProto]
-    write: Callable[[onnx.ModelProto], str]
-
-
-TEXT_FORMS = (
-    TextForm(
-        "ONNX JSON",
-        (".json", ".onnxjson"),
-        r"\{",
-        lambda text: json_format.Parse(text, onnx.ModelProto()),
-        lambda proto: json_format.MessageToJson(proto, preserving_proto_field_name=True),
-    ),
-    TextForm(
-        "ONNX text",
-        (".onnxtxt", ".onnxtext"),
-        r"<|\w+\s*\(",
-        onnx.parser.parse_model,
-        onnx.printer.to_text,
-    ),
-    TextForm(
-        "ONNX textproto",
-        (".textproto", ".txtpb", ".prototxt", ".pbtxt"),
-        r"[a-z_]+\s*[:{<]",
-        lambda text: text_format.Parse(text, onnx.ModelProto()),
-        text_format.MessageToString,
-    ),
-)
 
 
 def parse(data: bytes, label: str) -> onnx.ModelProto:
@@ -106,9 +68,7 @@ def _parse_text(data: bytes, encoding: str, label: str) -> onnx.ModelProto:
             f"{label} is neither a binary ONNX model nor Unicode text: {error}. If it is a model "
             "in a text form, save it as UTF-8."
         ) from error
-    form = next(
-        (form for form in TEXT_FORMS if re.match(f"{_COMMENTS}(?:{form.start})", text)), None
-    )
+    form = text_forms.of_content(text)
     if form is None:
         raise LoadError(
             f"{label} is text, but not an ONNX model. It starts with {text[:80]!r}. Download or "

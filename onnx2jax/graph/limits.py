@@ -65,6 +65,19 @@ class Limits:
 DEFAULT_LIMITS = Limits()
 
 
+#: What Python and XLA raise on reaching limits of their own.
+EXHAUSTION = (MemoryError, RecursionError, jax.errors.JaxRuntimeError)
+
+
+def reason(error: BaseException) -> str:
+    """The error's message, with the way out if the machine has run out of something."""
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply for Python's stack. Raise sys.setrecursionlimit."
+    if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+        return f"memory has run out. Free some, or use smaller inputs. {error}".strip()
+    return str(error)
+
+
 def _exceeded(name: str, amount: int, what: str, limit: str) -> LimitExceeded:
     return LimitExceeded(
         f"{what}, which is over {limit}. If that is intended, raise the limit with "

@@ -1,7 +1,10 @@
 """Choosing other tensors as a model's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import onnx
 
 from onnx2jax.errors import InputError
 from onnx2jax.graph.feeds import suggestion
@@ -26,3 +29,34 @@ def select_outputs(file: ModelFile, names: Sequence[str]) -> ModelFile:
     declared = {spec.name: spec for spec in (*file.inputs, *file.outputs)}
     outputs = tuple(declared.get(name, ValueSpec(name, None, None)) for name in names)
     return replace(file, graph=graph, outputs=outputs)
+
+
+def select_in_proto(proto: onnx.ModelProto, names: list[str]) -> None:
+    """The same choice, made in place in a proto that is about to be saved."""
+    graph = proto.graph
+    inferred = onnx.shape_inference.infer_shapes(proto).graph
+    types = {value.name: value for value in (*inferred.value_info, *graph.input, *graph.output)}
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    for output in outputs:
+        output.MergeFrom(types.get(output.name, onnx.ValueInfoProto()))
+    graph.ClearField("output")
+    graph.output.extend(outputs)
+    producers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), list(names)
+    while pending:
+        if (name := pending.pop()) and name not in needed:
+            needed.add(name)
+            pending.extend(_reads(producers[name]) if name in producers else ())
+    fields: list[Any] = [graph.node, graph.initializer, graph.input, graph.value_info]
+    for field in fields:
+        for index, item in reversed(list(enumerate(field))):
+            if needed.isdisjoint(item.output if isinstance(item, onnx.NodeProto) else [item.name]):
+                del field[index]
+
+
+def _reads(node: onnx.NodeProto) -> Iterable[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _reads(inner)

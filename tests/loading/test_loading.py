@@ -1,28 +1,13 @@
 import io
-import mmap
-import sys
-import types
 
 import numpy as np
-import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 import onnx2jax
-from onnx2jax.graph.loading import read_model
-from tests.kit import assert_matches, check, expected, f32, load, make, rand
+from tests.kit import check, f32, i64, load, make, rand
+from tests.loading.files import assert_runs
 from tests.models import mlp
-
-
-def assert_runs(source, case=None):
-    case = case or mlp()
-    assert_matches(case, list(onnx2jax.load(source)(case.feeds).values()), expected(case))
-
-
-def save_with_external_data(folder, name="model.onnx"):
-    folder.mkdir(parents=True, exist_ok=True)
-    options = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
-    onnx.save(mlp().model, folder / name, **options)
-    return folder / name
 
 
 @pytest.mark.parametrize("form", [bytes, bytearray, memoryview, io.BytesIO])
@@ -34,72 +19,6 @@ def test_loading_leaves_a_proto_unchanged():
     proto = mlp().model
     assert_runs(proto)
     assert proto == mlp().model
-
-
-def test_loads_external_data_by_path_and_by_file_object(tmp_path, monkeypatch):
-    path = save_with_external_data(tmp_path / "models")
-    assert_runs(path)
-    with path.open("rb") as file:
-        assert_runs(file)
-    monkeypatch.chdir(path.parent)
-    assert_runs(path.name)
-
-
-def test_external_data_is_mapped(tmp_path):
-    owner = read_model(save_with_external_data(tmp_path)).constants["w1"]
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
-
-
-def hub_cache(root):
-    """The Hugging Face cache's layout: every file of a snapshot is a link into blobs/."""
-    blobs, snapshot = root / "blobs", root / "snapshots" / "abc" / "onnx"
-    save_with_external_data(blobs)
-    snapshot.mkdir(parents=True)
-    for name, blob in {"model.onnx": "1111", "weights.bin": "2222"}.items():
-        (blobs / name).rename(blobs / blob)
-        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
-    return snapshot
-
-
-def test_loads_through_the_hub_caches_links(tmp_path):
-    assert_runs(hub_cache(tmp_path) / "model.onnx")
-
-
-def test_loads_through_a_link_to_the_model_alone(tmp_path):
-    (tmp_path / "current.onnx").symlink_to(save_with_external_data(tmp_path / "v1"))
-    assert_runs(tmp_path / "current.onnx")
-
-
-def test_hub_url_downloads_external_data_too(tmp_path, monkeypatch):
-    snapshot, requests = hub_cache(tmp_path), []
-
-    def download(repo, filename, revision):
-        requests.append((repo, filename, revision))
-        return str(snapshot.parent / filename)
-
-    monkeypatch.setitem(
-        sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=download)
-    )
-    assert_runs("hf://org/repo@v2/onnx/model.onnx")
-    assert requests == [
-        ("org/repo", "onnx/model.onnx", "v2"),
-        ("org/repo", "onnx/weights.bin", "v2"),
-    ]
-
-
-def test_hub_url_needs_a_file_and_the_client(monkeypatch):
-    with pytest.raises(onnx2jax.LoadError, match="hf://org/repo/file"):
-        onnx2jax.load("hf://org/repo")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(onnx2jax.LoadError, match="pip install huggingface_hub"):
-        onnx2jax.load("hf://org/repo/model.onnx")
-
-
-def test_bytes_cannot_find_external_data(tmp_path):
-    with pytest.raises(onnx2jax.LoadError, match=r"'weights.bin'.*by its path"):
-        onnx2jax.load(save_with_external_data(tmp_path).read_bytes())
 
 
 def test_every_unsupported_node_is_listed_at_once():
@@ -172,3 +91,33 @@ def test_function_may_import_an_opset_with_the_same_meaning():
         18, "y = local.Rectify(x)", {"x": f32([-1, 2])}, functions=functions, outputs="float[2] y"
     )
     assert load(case)(case.feeds)["y"].tolist() == [0, 2]
+
+
+def test_function_keeps_its_own_opset():
+    """Before opset 13, Softmax works on all the axes from its own on."""
+    functions = '<domain: "local", opset_import: ["" : 11]> Old (p) => (q) { q = Softmax(p) }'
+    feeds = {"x": np.zeros((1, 2, 2), np.float32)}
+    case = make(18, "y = local.Old(x)", feeds, functions=functions, outputs="float[1, 2, 2] y")
+    np.testing.assert_array_equal(load(case)(feeds)["y"], np.full((1, 2, 2), 0.25))
+
+
+def test_function_may_return_its_input_or_one_value_twice():
+    functions = """<domain: "local", opset_import: ["" : 18]>
+        F (p) => (p, q, q) { r = Abs(p)\n q = Neg(r) }"""
+    outputs = "float[1] a, float[1] b, float[1] c"
+    case = make(18, "a, b, c = local.F(x)", {"x": f32([2])}, functions=functions, outputs=outputs)
+    assert [x.item() for x in load(case)(case.feeds).values()] == [2, -2, -2]
+
+
+def test_names_in_a_legacy_code_page_load():
+    data = mlp().model.SerializeToString().replace(b"w1", b"\xe91").replace(b"batch", b"b\xe4tch")
+    assert_runs(data)
+    assert "\\xe91" in onnx2jax.load(data).params
+
+
+def test_sparse_strings_are_placed_by_their_coordinates():
+    case = make(18, "y = Identity(w)", {}, outputs="string[2, 2] y")
+    values = numpy_helper.from_array(np.array(["a"], object), "w")
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(i64([[1, 0]])), [2, 2])
+    case.model.graph.sparse_initializer.append(sparse)
+    assert load(case)()["y"].tolist() == [["", ""], ["a", ""]]
