@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from onnx2jax.errors import InputError
-from onnx2jax.graph.limits import Limits
+from onnx2jax.errors import InputError, LoadError
+from onnx2jax.graph.limits import EXHAUSTION, Limits, reason
 from onnx2jax.graph.loading import read_model
 from onnx2jax.graph.sources import Source
 from onnx2jax.lowering.options import ConvChoice, Options, Precision
@@ -64,7 +64,10 @@ def load(
         cache_size=cache_size,
         limits=Limits.chosen(_mapping("limits", limits)),
     )
-    return Model(Engine(read_model(source, options.limits), options))
+    try:
+        return Model(Engine(read_model(source, options.limits), options))
+    except EXHAUSTION as error:
+        raise LoadError(f"cannot load the model: {reason(error)}") from error
 
 
 def _items(option: str, given: Iterable[Any]) -> tuple[Any, ...]:

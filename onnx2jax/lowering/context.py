@@ -1,5 +1,6 @@
 """What a lowering may ask of the program that is being traced."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from onnx2jax.dtypes import DType
 from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.layout import ChannelsLast, Layout, to_channels_last
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import Tensor, is_host_only, is_known, to_jax
@@ -47,6 +50,7 @@ class Context:
     deciding: Collection[str] = frozenset()
     node: Node = field(default=Node("", (), ()))
     values: Mapping[str, Any] = field(default_factory=dict)
+    folded: FoldBudget = field(default_factory=FoldBudget)
 
     def array(self, value: Any) -> Any:
         """Any kind of tensor as a JAX array in ONNX layout; a sequence as a list of them."""
@@ -76,6 +80,12 @@ class Context:
             return np.asarray(array)
         subject = repr(name) if name else "its inputs"
         raise NeedsHost(f"has a result whose shape depends on the values of {subject}", name)
+
+    def reserve(self, shape: Sequence[int], dtype: DType) -> None:
+        """Refuse a result that is over a limit. Ask before computing a large one in NumPy."""
+        self.options.limits.check_tensor(shape, dtype, "its result")
+        if not self.eager:
+            self.folded.check(math.prod(shape) * dtype.itemsize, self.options.limits)
 
     def packed(
         self, recipe: Callable[..., jax.Array], *tensors: Tensor, **options: Any

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import Onnx2JaxError, OperatorError
+from onnx2jax.graph.limits import reason
 from onnx2jax.graph.nodes import Node
-from onnx2jax.lowering import static
+from onnx2jax.lowering import budget, static
 from onnx2jax.lowering.context import Context, NeedsHost
 from onnx2jax.lowering.layout import ChannelsLast, to_channels_last
 from onnx2jax.lowering.registry import Lowering, lookup
@@ -25,6 +26,7 @@ def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, A
         outputs = _outputs(node, entry, inputs, ctx)
         if any(node.outputs[len(outputs) :]):
             raise ValueError(f"it names {len(node.outputs)} outputs, but has {len(outputs)}")
+        budget.check_results(outputs, ctx.options.limits)
     except NeedsHost as need:
         need.nodes.append(node)
         raise
@@ -32,7 +34,7 @@ def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, A
         raise
     except Exception as error:
         raise OperatorError(
-            f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {error}"
+            f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {reason(error)}"
         ) from error
     return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
 
@@ -58,17 +60,37 @@ def _fold(
     node: Node, entry: Lowering, roles: list[str], inputs: list[Any], small: bool, ctx: Context
 ) -> Sequence[Any] | None:
     """Known outputs from known inputs, or None if the node is better left to XLA."""
-    symbolic = any(map(static.is_symbolic, inputs))
     demanded = ctx.eager or any(name in ctx.deciding for name in node.outputs)
-    if entry.folds and (small or demanded or any(map(static.is_host_only, inputs))):
-        try:
-            with np.errstate(all="ignore"):
-                return [_settle(output) for output in _call(node, entry, inputs, ctx)]
-        except (TypeError, jax.errors.InconclusiveDimensionOperation):
-            if not symbolic:  # symbolic sizes support only part of NumPy
-                raise
-    if not demanded or symbolic:
+    needed = demanded or any(map(static.is_host_only, inputs))
+    if not (needed or (small and entry.folds)):
         return None
+    read = [x for x, role in zip(inputs, roles, strict=True) if role not in entry.shape_only]
+    if (needed or entry.elementwise) and (large := budget.foreseen(read, entry.elementwise)):
+        if not needed:
+            return None
+        ctx.reserve(*large)
+    outputs = _in_numpy(node, entry, inputs, ctx) if entry.folds else None
+    if outputs is None and demanded and not any(map(static.is_symbolic, inputs)):
+        outputs = _in_jax(node, entry, roles, inputs, ctx)
+    if outputs is not None and needed and not ctx.eager:
+        budget.check_results(outputs, ctx.options.limits)  # raising the other limit would not help
+        ctx.folded.spend(outputs, ctx.options.limits)
+    return outputs
+
+
+def _in_numpy(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Any] | None:
+    try:
+        with np.errstate(all="ignore"):
+            return [_settle(output) for output in _call(node, entry, inputs, ctx)]
+    except (TypeError, jax.errors.InconclusiveDimensionOperation):
+        if not any(map(static.is_symbolic, inputs)):  # symbolic sizes support only part of NumPy
+            raise
+    return None
+
+
+def _in_jax(
+    node: Node, entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context
+) -> Sequence[Any]:
     with jax.core.eval_context(), jax.enable_x64(True):
         outputs = _trace(node, entry, roles, inputs, ctx)
         return [replace(ctx, eager=True).known(output) for output in outputs]
@@ -132,6 +154,6 @@ def _describe(value: Any) -> str:
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
     dtype = "string" if value.dtype == object else value.dtype
     text = f"{dtype}{list(value.shape)}"
-    return (
-        f"{text} = {value.tolist()}" if isinstance(value, np.ndarray) and value.size <= 8 else text
-    )
+    if isinstance(value, np.ndarray) and 0 < value.size <= 8:
+        return f"{text} = {str(value.tolist())[:200]}"
+    return text

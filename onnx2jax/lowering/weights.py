@@ -21,6 +21,7 @@ class Weight:
     param: str | None = None  # its name in `Model.params`
     recipe: Callable[..., jax.Array] | None = None
     operands: tuple["Weight", ...] = field(default=(), repr=False)
+    depth: int = 0  # of the longest chain of recipes that leads to it
     _derived: dict[Hashable, "Weight"] = field(default_factory=dict, repr=False)
 
     @staticmethod
@@ -59,6 +60,7 @@ def derive(recipe: Callable[..., jax.Array], operands: Sequence[Weight], **optio
         with jax.core.eval_context(), jax.enable_x64(True):
             structs = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
             result = jax.eval_shape(function, *structs)
-        weight = Weight(result.shape, result.dtype, recipe=function, operands=tuple(operands))
+        depth = 1 + max(operand.depth for operand in operands)
+        weight = Weight(result.shape, result.dtype, None, None, function, tuple(operands), depth)
         known.setdefault(key, weight)  # another thread may have been here first
     return known[key]

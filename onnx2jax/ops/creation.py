@@ -37,7 +37,7 @@ def tile(ctx: Context, data: Tensor, repeats: NDArray) -> Tensor:
     if (
         is_known(data)
         and not is_symbolic(repeats)
-        and _worth_folding(ctx, data.size * math.prod(counts))
+        and _worth_folding(ctx, data.size * math.prod(counts), data.dtype)
     ):
         return np.tile(data, counts)
     return jnp.tile(ctx.array(data), counts)
@@ -61,12 +61,14 @@ def arange(
     whole = dtypes.is_integer(start.dtype)
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
     wide = dtypes.accumulator(start.dtype)
-    if _worth_folding(ctx, count):
+    if _worth_folding(ctx, count, start.dtype):
         return (np.arange(count).astype(wide) * step + first).astype(start.dtype)
     steps = jnp.arange(count, dtype=dtypes.canonical(wide))
     values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
     return values.astype(dtypes.canonical(start.dtype))
 
 
-def _worth_folding(ctx: Context, size: int) -> bool:
-    return size <= FOLD_LIMIT or ctx.eager or ctx.node.outputs[0] in ctx.deciding
+def _worth_folding(ctx: Context, size: int, dtype: dtypes.DType) -> bool:
+    if demanded := ctx.eager or ctx.node.outputs[0] in ctx.deciding:
+        ctx.reserve([size], dtype)
+    return demanded or size <= FOLD_LIMIT

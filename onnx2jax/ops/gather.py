@@ -15,6 +15,7 @@ def gather(ctx: Context, data: Tensor, indices: Tensor, *, axis: int = 0) -> Ten
     size = data.shape[axis]
     check_bounds(indices, size)
     if is_known([data, indices]):
+        ctx.reserve(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
         return np.take(data, indices, axis)
     if (
         is_known(indices)

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Tensor, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Context, Tensor, lowering, namespace, normalize_axis
 
 
 @lowering("Trilu", since=14, folds=True)
@@ -25,9 +25,13 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
 
 
 @lowering("OneHot", since=9, folds=True, host=True, static=("depth",), untrained=("values",))
-def one_hot(indices: Tensor, depth: NDArray, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(
+    ctx: Context, indices: Tensor, depth: NDArray, values: Tensor, *, axis: int = -1
+) -> Tensor:
     xp, axis = namespace(indices), normalize_axis(axis, indices.ndim + 1)
     count = depth.item() if depth.dtype == object else int(depth.item())
+    if xp is np:
+        ctx.reserve([max(indices.size, 1), count], values.dtype)
     whole = np.int64 if xp is np else dtypes.canonical(np.int64)
     indices = xp.expand_dims(indices.astype(whole), axis)
     classes = xp.arange(count, dtype=whole).reshape(count, *(1,) * (indices.ndim - axis - 1))

@@ -78,6 +78,8 @@ def _padded(
     if any(jax.export.is_symbolic_dim(size) for size in pads):
         x = ctx.array(x)
     added = [(jax.core.max_dim(a, 0), jax.core.max_dim(b, 0)) for a, b in widths]
+    if is_known(x):
+        ctx.reserve([size + sum(pair) for size, pair in zip(x.shape, added, strict=True)], x.dtype)
     if mode != "constant":  # as in onnxruntime, what is cropped is not copied
         return layout.wrap(namespace(x).pad(_cropped(x, widths), added, mode))
     if value is None or 0 in value.shape:

@@ -6,16 +6,17 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import lowering
+from onnx2jax.lowering import Context, lowering
 
 
 @lowering("HannWindow", since=17, folds=True, host=True, static=("size",))
-def hann(size: NDArray, *, output_datatype: int = 1, periodic: int = 1) -> NDArray:
-    return _cosine_sum((0.5, -0.5), size, output_datatype, periodic)
+def hann(ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1) -> NDArray:
+    return _cosine_sum(ctx, (0.5, -0.5), size, output_datatype, periodic)
 
 
 @lowering("HammingWindow", since=29, folds=True, host=True, static=("size",))
 def hamming(
+    ctx: Context,
     size: NDArray,
     *,
     alpha: float = 0.54,
@@ -23,21 +24,28 @@ def hamming(
     output_datatype: int = 1,
     periodic: int = 1,
 ) -> NDArray:
-    return _cosine_sum((alpha, -beta), size, output_datatype, periodic)
+    return _cosine_sum(ctx, (alpha, -beta), size, output_datatype, periodic)
 
 
 @lowering("HammingWindow", since=17, folds=True, host=True, static=("size",))
-def hamming_17(size: NDArray, *, output_datatype: int = 1, periodic: int = 1) -> NDArray:
-    return _cosine_sum((25 / 46, -21 / 46), size, output_datatype, periodic)
+def hamming_17(
+    ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1
+) -> NDArray:
+    return _cosine_sum(ctx, (25 / 46, -21 / 46), size, output_datatype, periodic)
 
 
 @lowering("BlackmanWindow", since=17, folds=True, host=True, static=("size",))
-def blackman(size: NDArray, *, output_datatype: int = 1, periodic: int = 1) -> NDArray:
-    return _cosine_sum((0.42, -0.5, 0.08), size, output_datatype, periodic)
+def blackman(
+    ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1
+) -> NDArray:
+    return _cosine_sum(ctx, (0.42, -0.5, 0.08), size, output_datatype, periodic)
 
 
-def _cosine_sum(weights: Sequence[float], size: NDArray, datatype: int, periodic: int) -> NDArray:
+def _cosine_sum(
+    ctx: Context, weights: Sequence[float], size: NDArray, datatype: int, periodic: int
+) -> NDArray:
     count = size.item()
+    ctx.reserve([count, len(weights)], np.dtype(float))
     angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
     window: NDArray = np.cos(np.outer(angles, range(len(weights)))) @ np.array(weights)
     return window.astype(dtypes.from_onnx(datatype))
@@ -51,6 +59,7 @@ def _cosine_sum(weights: Sequence[float], size: NDArray, datatype: int, periodic
     static=("bands", "dft_length", "sample_rate", "lower_hertz", "upper_hertz"),
 )
 def mel_weight_matrix(
+    ctx: Context,
     bands: NDArray,
     dft_length: NDArray,
     sample_rate: NDArray,
@@ -60,6 +69,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> NDArray:
     length, rate = dft_length.item(), sample_rate.item()
+    ctx.reserve([length // 2 + 1, bands.item()], np.dtype(float))
     limits = np.array([lower_hertz.item(), upper_hertz.item()], np.float64)
     if limits.min() < 0 or (length + 1) * limits.max() // rate > length // 2:
         raise ValueError(f"the edges {limits.tolist()} must lie from 0 to below {rate / 2} Hz")
