@@ -16,6 +16,9 @@ from onnx2jax.lowering.registry import lookup
 from onnx2jax.lowering.static import is_known, is_small
 from onnx2jax.lowering.weights import derive
 
+_LONGEST_CHAIN = 64  # of recipes, which run by recursion
+_MOST_FOLDED = 1 << 20  # bytes for one node, since only small results are kept
+
 
 def hoist_constants(graph: Graph, constants: dict[str, Any], options: Options) -> Graph:
     """Small results are computed now. Functions of weights become weights, and stay trainable."""
@@ -23,7 +26,7 @@ def hoist_constants(graph: Graph, constants: dict[str, Any], options: Options) -
     def remaining(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
             node = node.with_subgraphs(hoisted)
-            results = _results(node, constants)
+            results = _results(node, constants, options)
             if results is None or (options.compact_weights and _inflates(node, constants, results)):
                 yield node
             else:
@@ -32,8 +35,11 @@ def hoist_constants(graph: Graph, constants: dict[str, Any], options: Options) -
     def hoisted(graph: Graph) -> Graph:
         return replace(graph, nodes=tuple(remaining(graph)))
 
+    # Within a trace, a large result that a lowering leaves to JAX is never computed.
+    found: list[Graph] = []
     with jax.core.eval_context(), jax.enable_x64(True):
-        return hoisted(graph)
+        jax.eval_shape(lambda: found.append(hoisted(graph)))
+    return found[0]
 
 
 def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) -> bool:
@@ -46,29 +52,31 @@ def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) ->
     return 1 in read and max(widths(results.values()), default=1) > 1
 
 
-def _results(node: Node, constants: dict[str, Any]) -> dict[str, Any] | None:
+def _results(node: Node, constants: dict[str, Any], options: Options) -> dict[str, Any] | None:
     if node.subgraphs or not all(name in constants for name in node.reads):
         return None
     inputs = {name: constants[name] for name in node.reads}
-    entry = lookup(node)
+    entry, ctx = lookup(node), _context(options)
     try:
         if any(isinstance(inputs[name], Weight) for name in entry.value_reads(node)):
-            return _derived_weights(node, inputs)
+            return _derived_weights(node, inputs, ctx)
         if entry.folds:
-            results = evaluate(node, inputs, _CONTEXT)
+            results = evaluate(node, inputs, ctx)
             return results if all(is_known(x) and is_small(x) for x in results.values()) else None
     except (OperatorError, NeedsHost):
         pass  # The node may lie in a branch that never runs. If it does run, it fails then.
     return None
 
 
-def _derived_weights(node: Node, inputs: dict[str, Any]) -> dict[str, Weight] | None:
+def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[str, Weight] | None:
     weights = {name: value for name, value in inputs.items() if isinstance(value, Weight)}
+    if any(weight.depth >= _LONGEST_CHAIN for weight in weights.values()):
+        return None
 
     def recipe(output: str, *arrays: jax.Array) -> jax.Array:
         values = {**inputs, **dict(zip(weights, arrays, strict=True))}
-        with _CONTEXT.options.tracing():
-            array = _CONTEXT.array(evaluate(node, values, _CONTEXT)[output])
+        with ctx.options.tracing():
+            array = ctx.array(evaluate(node, values, ctx)[output])
         if not isinstance(array, jax.Array):
             raise NeedsHost("gives no tensor")
         return array
@@ -84,4 +92,8 @@ def _unavailable(*args: object) -> NoReturn:
     raise NeedsHost("needs a program to run in")
 
 
-_CONTEXT = Context(Options(), platform=None, fetch=_unavailable, run_graph=_unavailable)
+def _context(options: Options) -> Context:
+    limits = replace(options.limits, folded_bytes=min(options.limits.folded_bytes, _MOST_FOLDED))
+    return Context(
+        Options(limits=limits), platform=None, fetch=_unavailable, run_graph=_unavailable
+    )
