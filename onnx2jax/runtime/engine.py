@@ -13,7 +13,7 @@ import numpy as np
 from onnx2jax import _compat, passes
 from onnx2jax.errors import InputError, LoadError, Onnx2JaxWarning, OperatorError
 from onnx2jax.graph.feeds import Signature, suggestion
-from onnx2jax.graph.limits import Limits
+from onnx2jax.graph.limits import EXHAUSTION, Limits, reason
 from onnx2jax.graph.loading import Contents, ModelFile, parse_model
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.selection import select_outputs
@@ -39,6 +39,7 @@ from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 
 _PICKLE_FORMAT = 1
 _COSTLY_TO_EMBED = 64 << 20
+_FAILURES = (OperatorError, *EXHAUSTION)
 
 
 class Engine:
@@ -97,7 +98,7 @@ class Engine:
             else:
                 with jax.core.eval_context(), jax.enable_x64(True):
                     outputs = self._outputs(feeds, weights, target)
-        except OperatorError as error:
+        except _FAILURES as error:
             raise self._explained(error, feeds) from error.__cause__
         if self._buckets:
             self._buckets.cut(outputs, feeds, grown)
@@ -108,7 +109,7 @@ class Engine:
         try:
             with jax.core.eval_context(), jax.enable_x64(True):
                 self.executor(feeds).warm_up(feeds, weights, target)
-        except OperatorError as error:
+        except _FAILURES as error:
             raise self._explained(error, feeds) from error.__cause__
 
     def launches(
@@ -151,7 +152,7 @@ class Engine:
             inputs[RNG_KEY] = jax.ShapeDtypeStruct((2, 2), np.uint32)
         try:
             return survey(graph, constants, inputs, self.options)
-        except OperatorError as error:
+        except _FAILURES as error:
             raise self._explained(error, feeds) from error.__cause__
 
     def shapes(self, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -199,7 +200,9 @@ class Engine:
             outputs[name] = finished(value, weights, target)
         return outputs
 
-    def _explained(self, error: OperatorError, feeds: Mapping[str, Any]) -> Exception:
+    def _explained(self, error: Exception, feeds: Mapping[str, Any]) -> Exception:
+        if not isinstance(error, OperatorError):
+            return OperatorError(f"the model cannot run: {reason(error)}")
         # Exporters reuse names for unrelated axes, so a clash is only an error once a node fails.
         try:
             bind_dimensions(self.signature.specs.values(), feeds)
