@@ -38,9 +38,9 @@ def export(
         except (OperatorError, DynamicShapeError) as error:
             # A table of N positions cut to a length has min(length, N) rows. Stating that the
             # length is at most N settles that, and the artefact then checks it in each call.
-            found = {
-                f"{name} <= {most}" for name, most in re.findall(r"min\((\w+), (\d+)\)", str(error))
-            }
+            pairs = re.findall(r"min\((\w+), (\d+)\)", str(error))
+            pairs += [pair[::-1] for pair in re.findall(r"min\((\d+), (\w+)\)", str(error))]
+            found = {f"{name} <= {most}" for name, most in pairs}
             if found <= limits:
                 raise _with_remedy(error, shapes) from error
             limits |= found
