@@ -4,13 +4,10 @@ import argparse
 import math
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from onnx2jax.cli import _exits
 from onnx2jax.cli._console import Progress, Report
-
-if TYPE_CHECKING:
-    from onnx2jax.model import Model
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -105,26 +102,6 @@ def split_input(argument: str) -> tuple[str, str]:
     """[NAME=]FILE as a name, which may be empty, and a path."""
     name, named, path = argument.partition("=")
     return (name, path) if named and not os.path.exists(argument) else ("", argument)
-
-
-def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"conv": args.conv, "precision": args.precision, "limits": dict(args.limit)}
-
-
-def load_model(args: argparse.Namespace, progress: Progress) -> "Model":
-    from onnx2jax.loader import load
-    from onnx2jax.persistent_cache import enable_persistent_cache
-
-    if args.cache_dir:
-        enable_persistent_cache(args.cache_dir)
-    start_loading(args, progress)
-    return load(args.model, **load_options(args))
-
-
-def start_loading(args: argparse.Namespace, progress: Progress) -> None:
-    if args.model.startswith("hf://"):
-        _exits.require("huggingface_hub", "loading from hf://")
-    progress("loading")
 
 
 def assignment(example: str, parse: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:

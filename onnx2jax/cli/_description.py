@@ -12,7 +12,7 @@ from onnx2jax.graph.signature import ValueSpec
 from onnx2jax.inspection.inventory import Inventory
 from onnx2jax.inspection.tracing import Jit, Trace
 from onnx2jax.profiling.flops import Shapes, count_flops
-from onnx2jax.text import printable, table
+from onnx2jax.text import in_bytes, printable, shortened, table
 
 _WIDTH = 100
 _MARGIN = 12
@@ -77,14 +77,14 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
     yield "producer", f"{inventory.producer or 'unknown'}, IR version {inventory.ir_version}"
     yield "opsets", ", ".join(f"{domain} {opset}" for domain, opset in inventory.opsets.items())
     for key, value in inventory.metadata.items():
-        yield "metadata", printable(f"{key}: {value[:60]}{'...' * (len(value) > 60)}")
+        yield "metadata", printable(f"{key}: {shortened(value, 60)}")
     counts = inventory.op_counts
     yield "nodes", f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
     stored = inventory.parameters
     kinds = ", ".join(f"{count:,} {dtype}" for dtype, count in stored.by_dtype.items())
     yield (
         "parameters",
-        f"{stored.count:,} in {stored.bytes / 1e6:.1f} MB" + f": {kinds}" * bool(kinds),
+        f"{stored.count:,} in {in_bytes(stored.bytes)}" + f": {kinds}" * bool(kinds),
     )
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -30,7 +31,7 @@ class UsageError(InputError):
 
 
 class MissingPackageError(Onnx2JaxError):
-    """The command needs an optional package."""
+    """The command needs an optional package, or JAX needs one for the chosen platform."""
 
 
 # The first that fits applies.
@@ -69,22 +70,20 @@ def guarded(command: Callable[[], int], *, as_json: bool) -> int:
 
 
 def _explained(error: BaseException) -> tuple[str, str, int]:
-    if _was_interrupted(error):
+    if isinstance(error, KeyboardInterrupt):
         return "KeyboardInterrupt", "interrupted.", _INTERRUPTED
     for kind, code in _CODES.items():
         if isinstance(error, kind):
-            return type(error).__name__, str(error), code
+            return type(error).__name__, _with_flags(str(error)), code
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return "MemoryError", f"out of memory. Choose smaller inputs. {error}".strip(), CANNOT_RUN
     note("".join(traceback.format_exception(error)))
     return type(error).__name__, f"{error}\nThis is a bug in onnx2jax.", _BUG
 
 
-def _was_interrupted(error: BaseException | None) -> bool:
-    """An extension that is interrupted while it is imported raises an error of its own."""
-    while error is not None and not isinstance(error, KeyboardInterrupt):
-        error = error.__cause__ or error.__context__
-    return error is not None
+def _with_flags(message: str) -> str:
+    """The library's messages give their remedy in Python."""
+    return re.sub(r"load\(\.\.\., limits=\{'(\w+)': (\d+)\}\)", r"--limit \1=\2", message)
 
 
 def _discard_stdout() -> None:

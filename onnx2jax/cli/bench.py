@@ -37,11 +37,12 @@ def add_parser(commands: _arguments.Commands) -> None:
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.cli._inputs import actual_inputs
+    from onnx2jax.cli._loading import load_model, load_options
     from onnx2jax.comparison.agreement import Tolerance, compare
     from onnx2jax.comparison.benchmark import benchmark, peak_flops
     from onnx2jax.graph.hub import local_path
 
-    model = _arguments.load_model(args, progress)
+    model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
     compared = not model._engine.is_random
     tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         check,
         rounds=args.rounds,
         startup=not args.latency_only,
-        **_arguments.load_options(args),
+        **load_options(args),
     )
     progress("measuring this machine's peak")
     peak = peak_flops()

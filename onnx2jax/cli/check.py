@@ -43,11 +43,12 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     _exits.require("onnxruntime", "check")
 
     from onnx2jax.cli._inputs import actual_inputs
+    from onnx2jax.cli._loading import load_model
     from onnx2jax.comparison.agreement import Tolerance
     from onnx2jax.comparison.checking import check
     from onnx2jax.graph.hub import local_path
 
-    model = _arguments.load_model(args, progress)
+    model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
     path = local_path(args.model)
     tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)

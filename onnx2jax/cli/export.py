@@ -5,6 +5,7 @@ import argparse
 from onnx2jax import files
 from onnx2jax.cli import _arguments, _exits
 from onnx2jax.cli._console import Progress, Report
+from onnx2jax.text import in_bytes
 
 _EXAMPLES = """\
   onnx2jax export model.onnx -o model.jax
@@ -38,7 +39,10 @@ def add_parser(commands: _arguments.Commands) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     _exits.require("flatbuffers", "writing StableHLO")
     files.check_output(args.output, args.model)
-    model = _arguments.load_model(args, progress)
+
+    from onnx2jax.cli._loading import load_model
+
+    model = load_model(args, progress)
     progress("exporting")
     exported = model.export(dims=dict(args.dim), platforms=args.platform)
     data = exported.serialize()
@@ -48,7 +52,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     inputs = {name: aval.str_short() for name, aval in zip(names, exported.in_avals, strict=False)}
     report = {"file": args.output, "bytes": len(data), "platforms": exported.platforms}
     lines = [
-        f"wrote {args.output!r}: {len(data) / 1e6:.1f} MB, for {', '.join(exported.platforms)}",
+        f"wrote {args.output!r}: {in_bytes(len(data))}, for {', '.join(exported.platforms)}",
         *(f"input {name!r}: {text}" for name, text in inputs.items()),
     ]
     return Report({**report, "inputs": inputs}, "\n".join(lines))

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     import jax
 
+    from onnx2jax.cli._loading import load_model
     from onnx2jax.generation import generate
 
     tokenizer = _tokenizer(args.tokenizer or _beside(args.model))
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     if any(value is not None for value in sampling.values()):
         seed = secrets.randbits(32) if args.seed is None else args.seed
         sampling["rng_key"] = jax.random.key(seed % 2**32)
-    model = _arguments.load_model(args, progress)
+    model = load_model(args, progress)
     text = _Text(tokenizer, prompt)
 
     def show(tokens: Any) -> None:

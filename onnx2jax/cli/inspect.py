@@ -26,13 +26,14 @@ def add_parser(commands: _arguments.Commands) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.cli import _description
     from onnx2jax.cli._inputs import abstract_inputs
+    from onnx2jax.cli._loading import start_loading
     from onnx2jax.graph.limits import Limits
     from onnx2jax.graph.loading import read_model
     from onnx2jax.inspection.inventory import take_inventory
     from onnx2jax.inspection.tracing import trace
     from onnx2jax.lowering.options import Options
 
-    _arguments.start_loading(args, progress)
+    start_loading(args, progress)
     options = Options(limits=Limits.chosen(dict(args.limit)))
     file = read_model(args.model, options.limits)
     feeds, dimensions = abstract_inputs(file, args)

@@ -24,8 +24,9 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         files.check_output(args.trace, *_arguments.files_read(args))
 
     from onnx2jax.cli._inputs import actual_inputs
+    from onnx2jax.cli._loading import load_model
 
-    model = _arguments.load_model(args, progress)
+    model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
     progress("compiling and profiling")
     profile = model.profile(feeds)

@@ -39,8 +39,9 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     from onnx2jax.cli import _arrays
     from onnx2jax.cli._inputs import actual_inputs
+    from onnx2jax.cli._loading import load_model
 
-    model = _arguments.load_model(args, progress)
+    model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
     # With one key, both calls draw the same numbers, and so meet the same shapes.
     key = jax.random.key(args.seed % 2**32) if model._engine.is_random else None

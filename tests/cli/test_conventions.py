@@ -2,18 +2,20 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
 import pytest
 
-from onnx2jax import cli as command_line
-from onnx2jax import loader
-from onnx2jax.cli import _console, main
-from tests.kit import f32, make, node, rand, rename
+from onnx2jax.cli import _console, _loading, main
+from onnx2jax.cli._parser import build_parser
+from tests.kit import bools, f32, make, node, rand, rename
 from tests.models import encoder, mlp
 
 COMMANDS = {
@@ -42,7 +44,7 @@ def test_help_has_examples_that_parse_and_the_exit_codes(command, capsys):
     assert examples
     assert "exit codes:" in text
     for example in examples:
-        command_line._parser().parse_args(shlex.split(example, comments=True)[1:])
+        build_parser().parse_args(shlex.split(example, comments=True)[1:])
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -91,24 +93,51 @@ def test_a_missing_package_is_named(package, arguments, monkeypatch, capsys):
     assert f"pip install {package}" in capsys.readouterr().err
 
 
-def interrupted_import():
-    error = ImportError("initialization failed")
-    error.__cause__ = KeyboardInterrupt()
-    return error
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def interrupt_an_extension():
+    with suppress(KeyboardInterrupt):
+        press_ctrl_c()
+    raise ImportError("initialization failed")
+
+
+def interrupt_a_finalizer():
+    type("Garbage", (), {"__del__": lambda self: press_ctrl_c()})()
+    for _ in range(6000):
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
-    ("error", "code"),
-    [(KeyboardInterrupt(), 130), (interrupted_import(), 130), (MemoryError(), 4), (KeyError(), 70)],
+    ("failure", "code"),
+    [
+        (press_ctrl_c, 130),
+        (interrupt_an_extension, 130),
+        (interrupt_a_finalizer, 130),
+        (lambda: bytearray(2**62), 4),
+        (lambda: {}["bug"], 70),
+    ],
 )
-def test_only_a_bug_shows_a_traceback(cli, monkeypatch, error, code):
-    def fail(*args, **kwargs):
-        raise error
-
-    monkeypatch.setattr(loader, "load", fail)
-    result = cli("run", mlp(), "--json")
+def test_only_a_bug_shows_a_traceback(cli, monkeypatch, failure, code):
+    monkeypatch.setattr(_loading, "load", lambda *args, **options: failure())
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        result = cli("run", mlp(), "--json")
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert (result.code, list(result.json)) == (code, ["error"])
     assert ("Traceback" in result.err) == (code == 70)
+
+
+@pytest.mark.parametrize("command", ["inspect", "run"])
+def test_a_limit_is_set_by_its_flag(cli, command):
+    body = """y = If(c) <then_branch = t () => (float[2] a) { a = Neg(x) },
+                         else_branch = e () => (float[2] b) { b = Abs(x) }>"""
+    case = make(17, body, {"x": rand(2), "c": bools(True)})
+    result = cli(command, case, "--limit", "subgraph_depth=0")
+    assert (result.code, "--limit subgraph_depth=1" in result.err) == (3, True)
+    assert cli(command, case, "--limit", "subgraph_depth=1").code == 0
 
 
 def test_a_closed_pipe_ends_quietly(tmp_path):

@@ -1,0 +1,37 @@
+"""Loading the model that a command names."""
+
+import argparse
+from typing import Any
+
+import jax
+
+from onnx2jax.cli import _exits
+from onnx2jax.cli._console import Progress
+from onnx2jax.graph import hub
+from onnx2jax.loader import load
+from onnx2jax.model import Model
+from onnx2jax.persistent_cache import enable_persistent_cache
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"conv": args.conv, "precision": args.precision, "limits": dict(args.limit)}
+
+
+def load_model(args: argparse.Namespace, progress: Progress) -> Model:
+    if args.cache_dir:
+        enable_persistent_cache(args.cache_dir)
+    start_loading(args, progress)
+    return load(args.model, **load_options(args))
+
+
+def start_loading(args: argparse.Namespace, progress: Progress) -> None:
+    if args.model.startswith(hub.SCHEME):
+        _exits.require("huggingface_hub", "loading from hf://")
+    try:
+        jax.default_backend()
+    except (RuntimeError, AssertionError) as error:
+        raise _exits.MissingPackageError(
+            "JAX cannot start its platform. Install that platform's plugin, or set "
+            f"JAX_PLATFORMS=cpu. {error}".strip()
+        ) from error
+    progress("loading")
