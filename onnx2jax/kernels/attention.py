@@ -46,18 +46,37 @@ def attention(
     biased = capped if bias is None else capped + bias.astype(wide)
     if allowed is not None:
         biased = jnp.where(allowed, biased, -jnp.inf)
-    probabilities = _softmax(biased.astype(dtypes.accumulator(softmax_dtype or wide))).astype(wide)
-    output = probabilities.reshape(batch, shared, rows, keys) @ value.astype(wide)
-    output = output.reshape(batch, heads, queries, value.shape[-1])
-    steps = (output, scores, capped, biased, probabilities)
+    exact = biased.astype(dtypes.accumulator(softmax_dtype or wide))
+    peak = _peak(exact)
+    weights = jnp.exp(exact - jnp.where(peak == -jnp.inf, 0, peak))
+    total = weights.sum(axis=-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    output = weights.astype(wide).reshape(batch, shared, rows, keys) @ value.astype(wide)
+    output = output.reshape(batch, heads, queries, value.shape[-1]) / total
+    steps = (output, scores, capped, biased, weights / total)
     return Attended(*(step.astype(query.dtype) for step in steps))
 
 
-def _softmax(scores: jax.Array) -> jax.Array:
-    peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
-    weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
+def softmax_times(scores: jax.Array, value: jax.Array, *, clear_nan: bool) -> jax.Array:
+    """`softmax(scores) @ value`. Dividing the product saves a pass over the scores."""
+    weights = jnp.exp(scores - _peak(scores))
     total = weights.sum(axis=-1, keepdims=True)
-    return weights / jnp.where(total == 0, 1, total)
+    output = weights @ value / total
+    return jnp.where(jnp.isnan(total), 0, output) if clear_nan else output
+
+
+def library_attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    """JAX's own attention, for a query that is already scaled."""
+    q, k, v = (x.swapaxes(1, 2) for x in (query, key, value))
+    if bias is not None:
+        bias = bias.reshape((1,) * (4 - bias.ndim) + bias.shape)
+    return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)
+
+
+def _peak(scores: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

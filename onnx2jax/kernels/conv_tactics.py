@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels import conv, matmul, winograd
@@ -47,8 +48,11 @@ def fastest_on_cpu(
             "winograd", partial(winograd.convolve, tile=tile), winograd.pack, {"tile": tile}
         )
     # XLA's kernel works along the last axis and the outputs, and idles where either is short.
-    if large and results[-1] <= 8 and cells <= 49:
+    is_small = (results[-1] <= 8 or math.prod(results) <= 256) and cells <= 49
+    if large and (is_small or window.shape == window.strides):
         return Tactic("im2col", _by_rows, _rows)
+    if 2 * outputs <= inputs and outputs <= 2 and cells <= 49 and max(window.strides) == 1:
+        return Tactic("shifted", _shifted, _by_cell)
     if outputs <= 16 and results[-1] >= 32 and window.dilations[-1] == 1:
         count = min(32 // outputs, 8)
         options = {"count": count, "stride": window.strides[-1]}
@@ -61,9 +65,20 @@ def _rows(w: jax.Array) -> jax.Array:
 
 
 def _by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
-    taps = window.taps(window.padded(x))
-    patches = jnp.concatenate(taps, axis=-1)
-    return (matmul.rows_times if matmul.has_few_rows(patches) else matmul.times_rows)(patches, rows)
+    return matmul.times_rows_on_cpu(window.patches(x), rows)
+
+
+def _by_cell(w: jax.Array) -> jax.Array:
+    return jnp.moveaxis(w, (0, 1), (-2, -1))
+
+
+def _shifted(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Multiply every position by every cell, and then add up the shifted planes."""
+    planes = jnp.einsum("...i,toi->to...", x, lax.collapse(kernel, 0, -2))
+    planes = lax.optimization_barrier(lax.collapse(planes, 1, 3))[..., None]
+    taps = (window.tap(window.padded(planes[i]), cell) for i, cell in enumerate(window.cells))
+    y = reduce(lax.add, taps)[..., 0]
+    return jnp.moveaxis(y.reshape(kernel.shape[-2], x.shape[0], *y.shape[1:]), 0, -1)
 
 
 def _side_by_side(w: jax.Array, *, count: int, stride: int) -> jax.Array:

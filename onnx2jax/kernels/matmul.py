@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 
-_FEW_ROWS = 16
+_LANES = 16
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -35,17 +35,24 @@ def times_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.dot_general(x, rows, (((x.ndim - 1,), (1,)), ((), ())))
 
 
-def has_few_rows(x: jax.Array) -> bool:
-    return isinstance(count := math.prod(x.shape[:-1]), int) and 0 < count <= _FEW_ROWS
+def times_rows_on_cpu(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """`times_rows`, with the weight on the left if repacking `x` in its place is faster."""
+    count = math.prod(x.shape[:-1])
+    # Rows this long, once repacked, no longer fit the cache.
+    few = 4 * _LANES if rows.shape[1] >= 2048 else _LANES
+    if isinstance(count, int) and 0 < count <= few:
+        return _rows_times(x.reshape(count, -1), rows).reshape(*x.shape[:-1], len(rows))
+    # A reduction that XLA fuses with the product, as in a softmax, repacks it for every few rows.
+    y: jax.Array = lax.optimization_barrier(times_rows(x, rows))
+    return y
 
 
-def rows_times(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """`times_rows` with the weight on the left, so that on CPU only the small `x` is repacked."""
-    flat, outputs = x.reshape(-1, x.shape[-1]), len(rows)
-    if len(flat) == 1 and outputs % 8 == 0:  # a batched product uses every core
-        y = jnp.einsum("bnk,bmk->bnm", rows.reshape(8, outputs // 8, -1), jnp.stack([flat] * 8))
+def _rows_times(x: jax.Array, rows: jax.Array) -> jax.Array:
+    count, outputs = len(x), len(rows)
+    if count == 1 and outputs % 8 == 0:  # a batched product uses every core
+        y = jnp.einsum("bnk,bmk->bnm", rows.reshape(8, outputs // 8, -1), jnp.stack([x] * 8))
     else:
-        y = times_rows(rows, flat)
+        y = times_rows(rows, jnp.pad(x, [(0, -count % _LANES), (0, 0)]) if count > _LANES else x)
     # Without the barrier, XLA folds the transpose back into the product.
-    turned: jax.Array = lax.optimization_barrier(y.reshape(outputs, len(flat))).T
-    return turned.reshape(*x.shape[:-1], outputs)
+    turned: jax.Array = lax.optimization_barrier(y.reshape(outputs, -1)).T
+    return turned[:count]

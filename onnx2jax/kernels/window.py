@@ -47,14 +47,33 @@ class Window:
         config = [(0, 0, 0), *((before, after, 0) for before, after in self.pads), (0, 0, 0)]
         return lax.pad(x, np.array(fill, x.dtype), config)
 
-    def taps(self, padded: jax.Array) -> list[jax.Array]:
-        """For each cell of the window, in row-major order, what it sees from each position."""
+    @property
+    def cells(self) -> list[tuple[int, ...]]:
+        """In row-major order."""
+        return list(itertools.product(*map(range, self.shape)))
+
+    def tap(self, padded: jax.Array, cell: tuple[int, ...]) -> jax.Array:
+        """What one cell of the window sees from each position."""
         batch, *sizes, channels = padded.shape
-        taps = []
-        for cell in itertools.product(*map(range, self.shape)):
-            starts = [k * d for k, d in zip(cell, self.dilations, strict=True)]
-            stops = [a + n - s + 1 for a, n, s in zip(starts, sizes, self.spans, strict=True)]
-            taps.append(
-                lax.slice(padded, (0, *starts, 0), (batch, *stops, channels), (1, *self.strides, 1))
-            )
-        return taps
+        starts = [k * d for k, d in zip(cell, self.dilations, strict=True)]
+        stops = [a + n - s + 1 for a, n, s in zip(starts, sizes, self.spans, strict=True)]
+        return lax.slice(padded, (0, *starts, 0), (batch, *stops, channels), (1, *self.strides, 1))
+
+    def taps(self, padded: jax.Array) -> list[jax.Array]:
+        return [self.tap(padded, cell) for cell in self.cells]
+
+    def patches(self, x: jax.Array) -> jax.Array:
+        """The taps side by side, by one gather: it compiles faster than their concatenation."""
+        padded = self.padded(x)
+        if len(self.cells) == 1:
+            return self.tap(padded, self.cells[0])
+        batch, *sizes, channels = padded.shape
+        results = self.output_sizes(x.shape[1:-1])
+        corners = np.moveaxis(np.indices(results), 0, -1) * self.strides
+        places = corners[..., None, :] + np.multiply(self.cells, self.dilations)
+        index = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), sizes).astype(np.int32)
+        flat = lax.optimization_barrier(lax.collapse(padded, 1, -1))
+        taken: jax.Array = flat.at[:, index].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        return taken.reshape(batch, *results, len(self.cells) * channels)

@@ -1,8 +1,13 @@
-"""3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3), over (N, H, W, C).
+"""Convolution by Winograd's minimal filtering, over (N, ..., C).
 
-Each (m + 2)-square tile of the input gives an m-square tile of the output. With m = 4 that takes a
-quarter of the multiplications, and with m = 2 four ninths. All three steps are matrix products.
+Along an axis, m outputs of a k-tap kernel take m + k - 1 multiplications in place of m * k, once
+both operands are evaluated at that many points. The transforms work on one axis at a time, as
+elementwise sums that XLA fuses with the layers around them.
 """
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,60 +15,110 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels import matmul
 from onnx2jax.kernels.window import Window
 
-# Where each polynomial is evaluated, besides at infinity. Small magnitudes keep the error low.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
+# Besides infinity. Small magnitudes keep the error low, and it multiplies across axes.
+_POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
+_MOST_POINTS = {1: 8, 2: 6}  # along each axis, by the number of axes that the kernel spans
+
+# Costs as measured on CPU, in multiply-adds of a matrix product.
+_READING_A_WEIGHT = 10
+_REPACKING_A_WEIGHT = 40  # as the direct convolution does in each call
+_TRANSFORMING_A_VALUE = 20  # along one axis
+_LAUNCHING_THE_STEPS = 3_000_000
+_CACHED_VALUES = 1 << 20  # past this many, transforming one costs twice as much
 
 
 def tile_size(results: tuple[int, ...], kernel: tuple[int, ...], window: Window) -> int | None:
     """The m that is fastest on CPU for outputs of these sizes, or None if none pays."""
-    if window.shape != (3, 3) or window.strides != (1, 1) or window.dilations != (1, 1):
+    outputs, inputs, *_ = kernel
+    axes = _spanned(window.shape)
+    if len(axes) not in _MOST_POINTS or {*window.strides, *window.dilations} != {1}:
         return None
-    # With few channels, the transforms cost what the products save. With few tiles, reading the
-    # larger transformed kernel does.
-    if min(kernel[:2]) < 128 or min(results) < 7:
-        return None
-    return 4 if results[0] * results[1] >= 14 * 14 else 2
+
+    def cost(tile: int | None) -> float:
+        if tile is None:
+            return math.prod(kernel) * (math.prod(results) + _REPACKING_A_WEIGHT)
+        points = math.prod(tile + window.shape[axis] - 1 for axis in axes)
+        count = math.prod(_tile_counts(results, axes, tile))
+        values = points * count * (inputs + outputs)
+        transforms = values * len(axes) * _TRANSFORMING_A_VALUE * (1 + (values > _CACHED_VALUES))
+        products = points * inputs * outputs * (count + _READING_A_WEIGHT)
+        return products + transforms + _LAUNCHING_THE_STEPS
+
+    return min([None, *range(2, _MOST_POINTS[len(axes)] - max(window.shape) + 2)], key=cost)
 
 
 def pack(w: jax.Array, *, tile: int) -> jax.Array:
-    """From (outputs, inputs, 3, 3) to (points, inputs, outputs)."""
-    transform = _evaluation(tile, 3)
-    return jnp.einsum(
-        "pk,oik->pio", _square(transform), w.reshape(*w.shape[:2], 9), precision="highest"
-    )
+    """From (outputs, inputs, ...) to a matrix for each point."""
+    transform: NDArray = np.ones((1, 1))
+    for taps in (w.shape[2 + axis] for axis in _spanned(w.shape[2:])):
+        transform = np.kron(transform, _evaluation(tile + taps - 1, taps))
+    matrices = w if _is_by_rows(*w.shape[:2]) else w.swapaxes(0, 1)
+    flat = matrices.reshape(-1, transform.shape[1])
+    with jax.default_matmul_precision("highest"):
+        packed = matmul.times_rows(jnp.asarray(transform.astype(np.float32)), flat)
+    return packed.reshape(-1, *matrices.shape[:2])
 
 
+@partial(jax.jit, static_argnums=(2, 3, 4), inline=True)  # equal layers are traced once
 def convolve(x: jax.Array, packed: jax.Array, window: Window, groups: int, tile: int) -> jax.Array:
-    batch, *sizes, channels = x.shape
-    outputs = packed.shape[-1]
-    height, width = window.output_sizes(sizes)
-    rows, columns, span = -(-height // tile), -(-width // tile), tile + 2
-    # One more whole tile on each axis, so that every cell of a window is a plain slice.
-    pads = zip(window.pads, (rows, columns), sizes, strict=True)
-    config = [(before, (count + 1) * tile - size - before, 0) for (before, _), count, size in pads]
+    axes, results = _spanned(window.shape), window.output_sizes(x.shape[1:-1])
+    counts = _tile_counts(results, axes, tile)
+    config = [
+        (before, after + -size % tile * (axis in axes), 0)
+        for axis, ((before, after), size) in enumerate(zip(window.pads, results, strict=True))
+    ]
     x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *config, (0, 0, 0)])
-    x = lax.optimization_barrier(x.reshape(batch, rows + 1, tile, columns + 1, tile, channels))
-    cells = [divmod(index, tile) for index in range(span)]
-    tiles = jnp.stack(
-        [x[:, a : a + rows, i, b : b + columns, j] for a, i in cells for b, j in cells]
-    )
-    into, back = np.linalg.inv(_evaluation(tile, span)).T, _evaluation(tile, tile).T
-    points = (_square(into) @ lax.collapse(tiles, 1)).reshape(
-        span * span, batch * rows * columns, channels
-    )
-    y = _square(back) @ lax.collapse(points @ packed, 1)
-    y = y.reshape(tile, tile, batch, rows, columns, outputs).transpose(2, 3, 0, 4, 1, 5)
-    return y.reshape(batch, rows * tile, columns * tile, outputs)[:, :height, :width]
+    spans = [tile + window.shape[axis] - 1 for axis in axes]
+    # Without the barriers, XLA computes each step afresh for every term of the next one's sum.
+    for done, (axis, span) in enumerate(zip(axes, spans, strict=True)):
+        x, at, last = lax.optimization_barrier(x), done + 1 + axis, (counts[axis] - 1) * tile
+        cells = [lax.slice_in_dim(x, i, i + last + 1, tile, at) for i in range(span)]
+        x = _mixed(np.linalg.inv(_evaluation(span, span)).T, cells, done)
+    y = _products(x.reshape(len(packed), -1, x.shape[-1]), packed)
+    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    for rest, (axis, span) in reversed(list(enumerate(zip(axes, spans, strict=True)))):
+        y, at = lax.optimization_barrier(y), rest + 1 + axis
+        y = _mixed(_evaluation(span, tile).T, jnp.unstack(y, axis=rest), at + 1)
+        y = lax.slice_in_dim(lax.collapse(y, at, at + 2), 0, results[axis], axis=at)
+    return y
 
 
-def _evaluation(tile: int, coefficients: int) -> NDArray:
-    """The matrix that evaluates a polynomial at each of the points."""
-    finite = np.vander(np.array(_POINTS[tile], float), coefficients, increasing=True)
+def _products(points: jax.Array, packed: jax.Array) -> jax.Array:
+    if not _is_by_rows(*packed.shape[1:]):
+        return points @ packed
+    if isinstance(points.shape[1], int) and points.shape[1] <= 32:  # see `times_rows_on_cpu`
+        turned: jax.Array = lax.optimization_barrier(packed @ points.mT).mT
+        return turned
+    return points @ packed.mT
+
+
+def _is_by_rows(*channels: int) -> bool:
+    return matmul.is_large(channels, np.dtype(np.float32))
+
+
+def _mixed(matrix: NDArray, terms: Sequence[jax.Array], axis: int) -> jax.Array:
+    """A sum of the terms for each of the matrix's rows, along a new axis."""
+    shape = (*terms[0].shape[:axis], len(matrix), *terms[0].shape[axis:])
+    others = [index for index in range(len(shape)) if index != axis]
+    products = (
+        lax.broadcast_in_dim(term, shape, others) * lax.broadcast_in_dim(column, shape, [axis])
+        for term, column in zip(terms, matrix.T.round(12).astype(np.float32), strict=True)
+    )
+    return reduce(lax.add, products)
+
+
+def _spanned(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, taps in enumerate(shape) if taps > 1]
+
+
+def _tile_counts(results: Sequence[int], axes: Sequence[int], tile: int) -> list[int]:
+    return [-(-size // tile) if axis in axes else size for axis, size in enumerate(results)]
+
+
+def _evaluation(points: int, coefficients: int) -> NDArray:
+    """The matrix that evaluates a polynomial at so many points, the last of them infinity."""
+    finite = np.vander(np.array(_POINTS[: points - 1], float), coefficients, increasing=True)
     return np.vstack([finite, np.eye(coefficients)[-1]])
-
-
-def _square(transform: NDArray) -> jax.Array:
-    """The same transform along both axes of a flattened tile."""
-    return jnp.asarray(np.kron(transform, transform).astype(np.float32))

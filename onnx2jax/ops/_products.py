@@ -15,8 +15,6 @@ def product(ctx: Context, x: jax.Array, w: Tensor, *, transposed: bool = False) 
             x, ctx.packed(jnp.matrix_transpose, w) if transposed else ctx.array(w)
         )
     rows = ctx.array(w) if transposed else ctx.packed(jnp.matrix_transpose, w)
-    if not matmul.has_few_rows(x):
-        return matmul.times_rows(x, rows)
     return ctx.by_platform(
-        cpu=lambda: matmul.rows_times(x, rows), other=lambda: matmul.times_rows(x, rows)
+        cpu=lambda: matmul.times_rows_on_cpu(x, rows), other=lambda: matmul.times_rows(x, rows)
     )

@@ -4,7 +4,15 @@ import math
 from collections.abc import Sequence
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering import (
+    ChannelsLast,
+    Context,
+    Tensor,
+    dims,
+    lowering,
+    namespace,
+    normalize_axis,
+)
 from onnx2jax.lowering.static import shape_tensor
 
 
@@ -44,14 +52,18 @@ def flatten(data: Tensor, *, axis: int = 1) -> Tensor:
     return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
 
-@lowering("Squeeze", since=13, folds=True, static=("axes",))
-def squeeze(data: Tensor, axes: NDArray | None = None) -> Tensor:
-    return squeeze_1(data, axes=() if axes is None else dims(axes))
+@lowering("Squeeze", since=13, folds=True, static=("axes",), raw=("data",))
+def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
+    return squeeze_1(ctx, data, axes=() if axes is None else dims(axes))
 
 
-@lowering("Squeeze", folds=True)
-def squeeze_1(data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
-    return data.squeeze(tuple({normalize_axis(axis, data.ndim) for axis in axes}) or None)
+@lowering("Squeeze", folds=True, raw=("data",))
+def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
+    # TensorFlow's 1-D convolution is a 2-D one and a Squeeze.
+    if isinstance(data, ChannelsLast) and min(dropped, default=0) >= 2:
+        return ChannelsLast(data.stored.squeeze(tuple(axis - 1 for axis in dropped)))
+    return ctx.plain(data).squeeze(dropped or None)
 
 
 @lowering("Unsqueeze", since=13, folds=True, static=("axes",))

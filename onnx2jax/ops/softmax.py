@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,24 @@ import jax.numpy as jnp
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering, normalize_axis
 
+AlongAxis = Callable[[jax.Array, int], jax.Array]
 
-def _register(op_type: str, function: Callable[[jax.Array, int], jax.Array]) -> None:
-    @lowering(op_type, since=13)
-    def along_axis(x: jax.Array, *, axis: int = -1) -> jax.Array:
-        axis = normalize_axis(axis, x.ndim)
-        return x if 0 in x.shape else function(widened(x), axis).astype(x.dtype)
 
-    @lowering(op_type)
-    def from_axis_on(x: jax.Array, *, axis: int = 1) -> jax.Array:
-        # Before opset 13, all the axes from `axis` on form one row.
-        axis = normalize_axis(axis, x.ndim)
-        return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+def along_axis(function: AlongAxis, x: jax.Array, *, axis: int = -1) -> jax.Array:
+    axis = normalize_axis(axis, x.ndim)
+    return x if 0 in x.shape else function(widened(x), axis).astype(x.dtype)
+
+
+def from_axis_on(function: AlongAxis, x: jax.Array, *, axis: int = 1) -> jax.Array:
+    """Before opset 13, all the axes from `axis` on form one row."""
+    axis = normalize_axis(axis, x.ndim)
+    rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+    return along_axis(function, rows).reshape(x.shape)
+
+
+def _register(op_type: str, function: AlongAxis) -> None:
+    lowering(op_type, since=13)(partial(along_axis, function))
+    lowering(op_type)(partial(from_axis_on, function))
 
 
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:

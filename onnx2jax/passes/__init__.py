@@ -4,6 +4,7 @@ from typing import Any
 
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering.options import Options
+from onnx2jax.passes.attention import fuse_attention
 from onnx2jax.passes.barriers import insert_barriers
 from onnx2jax.passes.batch_norm import fold_batch_norms
 from onnx2jax.passes.cache_capacity import separate_cache_capacities
@@ -25,4 +26,5 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = separate_cache_capacities(graph)
     if options.precision == "bfloat16":
         graph = multiply_in_bfloat16(graph)
+    graph = fuse_attention(graph, constants)
     return insert_barriers(hoist_constants(graph.pruned(), constants, options))

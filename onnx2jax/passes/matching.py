@@ -16,8 +16,8 @@ class Links:
 
     def __init__(self, graph: Graph) -> None:
         self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
-        self._readers = Counter(name for node in graph.nodes for name in node.reads)
-        self._readers.update(graph.outputs)
+        self.readers = Counter(name for node in graph.nodes for name in node.reads)
+        self.readers.update(graph.outputs)
 
     def producer(self, name: str, op_type: str) -> Node | None:
         node = self._producers.get(name)
@@ -25,4 +25,4 @@ class Links:
 
     def sole_producer(self, name: str, op_type: str) -> Node | None:
         """The producer, provided that only one node reads the value."""
-        return self.producer(name, op_type) if self._readers[name] == 1 else None
+        return self.producer(name, op_type) if self.readers[name] == 1 else None

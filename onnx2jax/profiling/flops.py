@@ -103,6 +103,8 @@ def _multiplications(x: _Shaped) -> int:
             return _projected_attention(x, past=8)
         case "Attention" | "FlexAttention":
             return (x.size(0) + x.results) * (x.rows(1) + x.rows(4))
+        case "SpelledAttention":
+            return x.results // x.shape(2)[-1] * x.shape(1)[-1] * (x.shape(0)[-1] + x.shape(2)[-1])
         case "MultiHeadAttention":
             return _multi_head_attention(x)
         case "GroupQueryAttention":  # the present keys are all that it attends to

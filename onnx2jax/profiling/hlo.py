@@ -53,7 +53,7 @@ def _label(scope: str, labels: Container[str]) -> str | None:
     """The innermost node in a path of scopes. Labels have slashes too, so try every stretch."""
     # HLO text writes quotes, and each byte outside ASCII, as C escapes.
     scope = scope.encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
-    parts = scope.split(";")[0].split("/")[1:-1]
+    parts = scope.split("/")[1:-1]
     for stop in range(len(parts), 0, -1):
         for start in range(stop):
             if (candidate := "/".join(parts[start:stop])) in labels:

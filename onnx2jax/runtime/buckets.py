@@ -1,6 +1,5 @@
 """Padding named dimensions to a few sizes, so that many lengths share a few programs."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import InputError, Onnx2JaxWarning
+from onnx2jax.errors import InputError
 from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.signature import ValueSpec, bind_dimensions
+from onnx2jax.warning import warn
 
 #: From inputs, which may be abstract, to the shape of each output.
 OutputShapes = Callable[[Mapping[str, Any]], Mapping[str, tuple[int, ...]]]
@@ -157,12 +157,10 @@ class RecompileWatch:
                     and symbol not in self._bucketed
                 ):
                     self._warned = True
-                    warnings.warn(
+                    warn(
                         f"the model has been compiled for {_SIZES_BEFORE_WARNING} sizes of "
                         f"{symbol!r}. If zero padding leaves its results unchanged, as along a "
                         f"batch or under an attention mask, load it with buckets={{{symbol!r}: "
-                        "[16, 32, 64, ...]}.",
-                        Onnx2JaxWarning,
-                        stacklevel=5,
+                        "[16, 32, 64, ...]}."
                     )
                     return

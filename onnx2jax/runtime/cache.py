@@ -26,13 +26,15 @@ class CompileCache(Generic[Entry]):
         self._built = threading.Condition(self._lock)
         self._hits = self.misses = 0
 
+    def find(self, key: Hashable) -> Entry | None:
+        with self._lock:
+            return self._hit(key)
+
     def get(self, key: Hashable, build: Callable[[], Entry]) -> Entry:
         with self._lock:
-            while (entry := self._entries.get(key)) is None and key in self._building:
+            while (entry := self._hit(key)) is None and key in self._building:
                 self._built.wait()
             if entry is not None:
-                self._hits += 1
-                self._entries.move_to_end(key)
                 return entry
             self._building.add(key)
         try:
@@ -51,3 +53,9 @@ class CompileCache(Generic[Entry]):
     def info(self) -> CacheInfo:
         with self._lock:
             return CacheInfo(self._hits, self.misses, self._maxsize, len(self._entries))
+
+    def _hit(self, key: Hashable) -> Entry | None:
+        if (entry := self._entries.get(key)) is not None:
+            self._hits += 1
+            self._entries.move_to_end(key)
+        return entry

@@ -1,9 +1,9 @@
 """Everything about a loaded model that does not change with its params."""
 
 import threading
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from onnx2jax import _compat, passes
-from onnx2jax.errors import InputError, LoadError, Onnx2JaxWarning, OperatorError
+from onnx2jax.errors import InputError, LoadError, OperatorError
 from onnx2jax.graph.feeds import Signature, suggestion
 from onnx2jax.graph.limits import EXHAUSTION, Limits, reason
 from onnx2jax.graph.loading import Contents, ModelFile, parse_model
@@ -33,9 +33,11 @@ from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
+from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
 from onnx2jax.runtime.survey import Finding, survey
 from onnx2jax.runtime.target import Target, choose_target
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
+from onnx2jax.warning import warn
 
 _PICKLE_FORMAT = 1
 _COSTLY_TO_EMBED = 64 << 20
@@ -71,6 +73,7 @@ class Engine:
         )
         self._recompiles = RecompileWatch(specs.values(), options.buckets)
         self._executors: dict[frozenset[str], Executor] = {}
+        self._shortcuts = Shortcuts(options.cache_size)
         self._checked_narrowing = self._checked_embedding = False
         self._lock = threading.Lock()
         self.executor({})
@@ -88,46 +91,32 @@ class Engine:
         """Outputs by name. `placed` are params that, like inputs, may decide the device."""
         if self._buckets:
             feeds, grown = self._buckets.padded(feeds)
-        target = choose_target((*feeds.values(), rng_key, *placed), traced=weights.traced)
-        if self.is_random:
-            feeds[RNG_KEY] = key_data(rng_key, traced=target.traced)
+        is_plain = not (weights.traced or placed or self.is_random) and rng_key is None
+        form = plain_form(feeds) if is_plain else None
         try:
-            if target.traced:
-                self._warn_of_tracing_costs(feeds, weights, target)
-                outputs = self._outputs(feeds, weights, target)
-            else:
-                with jax.core.eval_context(), jax.enable_x64(True):
-                    outputs = self._outputs(feeds, weights, target)
+            outputs = None if form is None else self._shortcuts.run(form, feeds, weights)
         except _FAILURES as error:
             raise self._explained(error, feeds) from error.__cause__
+        if outputs is None:
+            outputs = self._planned(feeds, weights, rng_key, placed, form)
         if self._buckets:
             self._buckets.cut(outputs, feeds, grown)
         return outputs
 
     def warm_up(self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]) -> None:
-        feeds, target = self._direct(feeds, placed)
-        try:
-            with jax.core.eval_context(), jax.enable_x64(True):
-                self.executor(feeds).warm_up(feeds, weights, target)
-        except _FAILURES as error:
-            raise self._explained(error, feeds) from error.__cause__
+        feeds = self._buckets.padded(feeds)[0] if self._buckets else feeds
+        with self._calling(feeds, weights, None, placed) as target:
+            self.executor(feeds).warm_up(feeds, weights, target)
 
     def launches(
         self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]
     ) -> list[Launch]:
-        feeds, target = self._direct(feeds, placed)
-        with jax.core.eval_context(), jax.enable_x64(True):
-            return self.executor(feeds).launches(feeds, weights, target)
-
-    def _direct(
-        self, feeds: dict[str, Any], placed: Sequence[Any]
-    ) -> tuple[dict[str, Any], Target]:
-        """What a direct call would give the executor."""
-        if self._buckets:
-            feeds, _ = self._buckets.padded(feeds)
-        if self.is_random:
-            feeds = {**feeds, RNG_KEY: key_data(None, traced=False)}
-        return feeds, choose_target((*feeds.values(), *placed), traced=False)
+        """Run, and give each program that ran with its arguments."""
+        feeds = self._buckets.padded(feeds)[0] if self._buckets else dict(feeds)
+        launched: list[Launch] = []
+        with self._calling(feeds, weights, None, placed) as target:
+            self.executor(feeds).run(feeds, weights, target, launched)
+        return launched
 
     def derived(self, rewrite: Callable[[Graph, Mapping[str, Any]], Graph]) -> "Engine":
         """An engine that runs a rewrite of the optimised graph, with the same weights and cache.
@@ -138,6 +127,7 @@ class Engine:
         vars(engine).update(vars(self))
         engine.graph = rewrite(base.graph, base.constants)
         engine._buckets, engine._recompiles = None, RecompileWatch((), ())
+        engine._shortcuts = Shortcuts(self.options.cache_size)
         options = replace(self.options, donate=())
         engine._executors = {
             frozenset(): replace(base, graph=engine.graph, options=options, planners={})
@@ -187,18 +177,44 @@ class Engine:
             return value
         return jax.ShapeDtypeStruct(value.shape, spec.dtype or value.dtype)
 
-    def _outputs(
-        self, feeds: Mapping[str, Any], weights: WeightSource, target: Target
+    def _planned(
+        self,
+        feeds: dict[str, Any],
+        weights: WeightSource,
+        rng_key: Any,
+        placed: Sequence[Any],
+        form: Hashable | None,
     ) -> OrderedDict[str, Any]:
-        compiled = self.cache.misses
-        values = self.executor(feeds).run(feeds, weights, target)
-        if self.cache.misses != compiled and not target.traced:
-            self._recompiles.note_compile(feeds)
-        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-        outputs = OrderedDict()
-        for name, value in zip(self.graph.outputs, values, strict=True):
-            outputs[name] = finished(value, weights, target)
-        return outputs
+        compiled, launched = self.cache.misses, deque[Launch](maxlen=1)
+        with self._calling(feeds, weights, rng_key, placed) as target:
+            if target.traced:
+                self._warn_of_tracing_costs(feeds, weights, target)
+            executor = self.executor(feeds)
+            values = executor.run(feeds, weights, target, launched)
+            if self.cache.misses != compiled and not target.traced:
+                self._recompiles.note_compile(feeds)
+            if form is not None and launched:
+                self._shortcuts.note(form, executor, launched[0])
+            # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+            results = [finished(value, weights, target) for value in values]
+            return OrderedDict(zip(self.graph.outputs, results, strict=True))
+
+    @contextmanager
+    def _calling(
+        self, feeds: dict[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
+    ) -> Iterator[Target]:
+        """Choose the target and set JAX up for it. A random model's key joins the feeds."""
+        target = choose_target((*feeds.values(), rng_key, *placed), traced=weights.traced)
+        if self.is_random:
+            feeds[RNG_KEY] = key_data(rng_key, traced=target.traced)
+        try:
+            if target.traced:
+                yield target
+            else:
+                with jax.core.eval_context(), jax.enable_x64(True):
+                    yield target
+        except _FAILURES as error:
+            raise self._explained(error, feeds) from error.__cause__
 
     def _explained(self, error: Exception, feeds: Mapping[str, Any]) -> Exception:
         if not isinstance(error, OperatorError):
@@ -217,18 +233,16 @@ class Engine:
             risk = narrowing_risk(self.graph, self.constants, self.survey(feeds))
             self._checked_narrowing = True
             if risk:
-                warnings.warn(risk, Onnx2JaxWarning, stacklevel=4)
+                warn(risk)
         if not weights.traced and not self._checked_embedding:
             self._checked_embedding = True
             size = sum(array.nbytes for array in self.file.contents.arrays)
             if size > _COSTLY_TO_EMBED and _compat.embeds_closed_over_arrays():
-                warnings.warn(
+                warn(
                     f"if a jitted function closes over this model, this version of JAX copies its "
                     f"{size >> 20} MB of weights into the program, and compiles slowly. Pass "
                     "model.freeze(...) as an argument, use jax 0.12, or set "
-                    "JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS=1 before importing JAX.",
-                    Onnx2JaxWarning,
-                    stacklevel=4,
+                    "JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS=1 before importing JAX."
                 )
 
 

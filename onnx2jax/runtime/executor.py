@@ -1,6 +1,6 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping, MutableSequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from onnx2jax.runtime.weight_cache import WeightSource
 
 class Launch(NamedTuple):
     stage: Stage
+    key: Hashable
     program: Program
     weights: list[jax.Array]
     traced: Mapping[str, Any]
@@ -43,16 +44,15 @@ class Executor:
     #: By graph, and by whether the call is traced: what one mode finds need not bind the other.
     planners: dict[tuple[Graph, bool], Planner]
 
-    def run(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> list[Any]:
-        return _Call(self, weights, target).run(self.graph, inputs, frozenset())
-
-    def launches(
-        self, inputs: Mapping[str, Any], weights: WeightSource, target: Target
-    ) -> list[Launch]:
-        """Run, and give each program that ran with its arguments."""
-        launched: list[Launch] = []
-        _Call(self, weights, target, launched=launched).run(self.graph, inputs, frozenset())
-        return launched
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        weights: WeightSource,
+        target: Target,
+        launched: MutableSequence[Launch] | None = None,
+    ) -> list[Any]:
+        """The outputs. Each program that runs is added to `launched`, with its arguments."""
+        return _Call(self, weights, target, launched=launched).run(self.graph, inputs, frozenset())
 
     def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
@@ -65,7 +65,7 @@ class _Call:
     weights: WeightSource
     target: Target
     compile_only: bool = False
-    launched: list[Launch] | None = None
+    launched: MutableSequence[Launch] | None = None
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         planners, key = self.executor.planners, (graph, self.target.traced)
@@ -158,8 +158,6 @@ class _Call:
                 fixed[name] = value
             else:
                 traced[name] = value if self.target.x64 else _narrowed(name, value)
-        if self.executor.options.donate and not self.target.traced:
-            _separate(traced, self.executor.options.donate)
         key = (
             stage.graph,
             self.target,
@@ -172,12 +170,8 @@ class _Call:
         weights = self.weights.arguments(program.weights, self.target.placement)
         if program.computed:
             if self.launched is not None:
-                self.launched.append(Launch(stage, program, weights, traced, fixed))
-            outputs = program.function(weights, *traced.values())
-            if not self.target.traced and np.ndarray in map(type, traced.values()):
-                # JAX reads a NumPy array as it runs, and the caller may refill it once we return.
-                jax.tree.leaves(outputs)[0].block_until_ready()
-            values.update(zip(program.computed, outputs, strict=True))
+                self.launched.append(Launch(stage, key, program, weights, traced, fixed))
+            values.update(program.run(weights, traced, direct=not self.target.traced))
         if program.known:
             values.update(program.known)
             known.update(name for name, value in program.known.items() if is_small(value))
@@ -200,16 +194,6 @@ class _Call:
             weights = self.weights.arguments(program.weights, target.placement)
             program.function.lower(weights, *traced.values()).compile()
         return program
-
-
-def _separate(inputs: dict[str, Any], donated: Collection[str]) -> None:
-    """One array cannot be both donated and passed again, as one `zeros` for two states would be."""
-    for name in inputs.keys() & donated:
-        if (
-            isinstance(array := inputs[name], jax.Array)
-            and sum(x is array for x in inputs.values()) > 1
-        ):
-            inputs[name] = array.copy()
 
 
 def _narrowed(name: str, value: Any) -> Any:

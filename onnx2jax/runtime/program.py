@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Context, Weight
@@ -17,6 +18,9 @@ from onnx2jax.runtime.sharding import partitioned_by_xla
 from onnx2jax.runtime.stages import Stage
 from onnx2jax.runtime.weight_cache import WeightList
 
+# XLA stops at 256 bits. Where there are wider vectors, elementwise kernels gain a sixth from them.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
 
 @dataclass(frozen=True)
 class Program:
@@ -26,6 +30,18 @@ class Program:
     computed: tuple[str, ...]
     #: The outputs that tracing alone has settled.
     known: Mapping[str, Any]
+    donated: Collection[str]
+
+    def run(
+        self, weights: list[jax.Array], inputs: dict[str, Any], *, direct: bool
+    ) -> dict[str, Any]:
+        if self.donated:
+            inputs = _separated(inputs, self.donated)
+        outputs = self.function(weights, *inputs.values())
+        if direct and np.ndarray in map(type, inputs.values()):
+            # JAX reads a NumPy array as it runs, and the caller may refill it once we return.
+            jax.tree.leaves(outputs)[0].block_until_ready()
+        return dict(zip(self.computed, outputs, strict=True))
 
 
 def build_program(
@@ -68,9 +84,11 @@ def build_program(
 
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
     function = jax.jit(
-        onnx_model, donate_argnums=[1 + i for i, name in enumerate(names) if name in donated]
+        onnx_model,
+        donate_argnums=[1 + i for i, name in enumerate(names) if name in donated],
+        compiler_options=_CPU_OPTIONS if platform == "cpu" else None,
     )
-    return Program(function, WeightList(weights), computed, settled)
+    return Program(function, WeightList(weights), computed, settled, donated)
 
 
 def stand_in(weight: Weight) -> jax.Array:
@@ -80,6 +98,16 @@ def stand_in(weight: Weight) -> jax.Array:
 
 def abstract(values: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtypes.canonical(x.dtype)), values)
+
+
+def _separated(inputs: dict[str, Any], donated: Collection[str]) -> dict[str, Any]:
+    """One array cannot be both donated and passed again, as one `zeros` for two states would be."""
+    inputs = dict(inputs)
+    for name in inputs.keys() & donated:
+        array = inputs[name]
+        if isinstance(array, jax.Array) and sum(x is array for x in inputs.values()) > 1:
+            inputs[name] = array.copy()
+    return inputs
 
 
 def _stays_known(value: Any) -> bool:

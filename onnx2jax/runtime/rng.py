@@ -1,7 +1,6 @@
 """The key that a call gives to a model's random nodes."""
 
 import secrets
-import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,18 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import InputError, Onnx2JaxWarning
+from onnx2jax.errors import InputError
+from onnx2jax.warning import warn
 
 
 def key_data(rng_key: Any, *, traced: bool) -> Any:
     """Two raw keys: one for nodes without a `seed` attribute, and one for those with."""
     if rng_key is None:
         if traced or isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):  # or any jit is active
-            warnings.warn(
+            warn(
                 "the model draws random numbers, and a jitted function will repeat the same ones "
-                "in every call. Pass rng_key=jax.random.key(...) as one of its arguments.",
-                Onnx2JaxWarning,
-                stacklevel=4,
+                "in every call. Pass rng_key=jax.random.key(...) as one of its arguments."
             )
         return np.array([[secrets.randbits(32), secrets.randbits(32)], [0, 0]], np.uint32)
     try:

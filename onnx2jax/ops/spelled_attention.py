@@ -1,0 +1,53 @@
+"""The attention that `passes.attention` finds among a graph's plain operators."""
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.matmul import matmul
+from onnx2jax.lowering import INTERNAL, Context, lowering, normalize_axis
+from onnx2jax.ops.softmax import along_axis, from_axis_on
+
+
+@lowering("SpelledAttention", domain=INTERNAL)
+def spelled_attention(
+    ctx: Context,
+    query: jax.Array,
+    transposed_key: jax.Array,
+    value: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    divide: bool,
+    axis: int,
+    flatten: bool,
+    clear_nan: bool,
+) -> jax.Array:
+    scores = matmul(query, transposed_key)
+    if scale is not None:
+        scores = scores / scale if divide else scores * scale
+    if bias is not None:
+        scores = scores + bias
+
+    # Ranks and dtypes show only now, so the pattern may turn out to be something else.
+    over_keys = normalize_axis(axis, scores.ndim) == scores.ndim - 1
+    if not over_keys or value.ndim < 2 or scores.dtype != jnp.float32 or 0 in scores.shape:
+        weights = (from_axis_on if flatten else along_axis)(jax.nn.softmax, scores, axis=axis)
+        return matmul(jnp.where(jnp.isnan(weights), 0, weights) if clear_nan else weights, value)
+
+    def by_hand() -> jax.Array:
+        return kernel.softmax_times(scores, value, clear_nan=clear_nan)
+
+    def by_jax() -> jax.Array:
+        factor = 1 if scale is None else 1 / scale if divide else scale
+        return kernel.library_attention(query * factor, transposed_key.mT, value, bias)
+
+    has_heads = (
+        query.ndim == transposed_key.ndim == 4
+        and transposed_key.mT.shape == value.shape
+        and scores.shape == (*value.shape[:2], query.shape[2], value.shape[2])
+        and query.shape[:2] == value.shape[:2]
+    )
+    if has_heads and not clear_nan and (scale is None or scale.size == 1):
+        return ctx.by_platform(cpu=by_hand, other=by_jax)
+    return by_hand()

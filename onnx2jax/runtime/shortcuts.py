@@ -1,0 +1,73 @@
+"""Repeating a call that was one program on the default device, without planning it again."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from onnx2jax.runtime import keys
+from onnx2jax.runtime.executor import Executor, Launch
+from onnx2jax.runtime.weight_cache import WeightSource
+
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
+
+
+class _Shortcut(NamedTuple):
+    executor: Executor
+    key: Hashable  # in the compile cache, which alone keeps the program alive
+    traced: tuple[str, ...]
+    pinned: tuple[tuple[str, Hashable], ...]
+
+
+class Shortcuts:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._known: dict[Hashable, _Shortcut] = {}
+
+    def run(
+        self, form: Hashable, feeds: Mapping[str, Any], weights: WeightSource
+    ) -> OrderedDict[str, Any] | None:
+        """The outputs, if a call of this form has been here before."""
+        if (shortcut := self._known.get(form)) is None:
+            return None
+        executor, key, traced, pinned = shortcut
+        if pinned and any(keys.content(np.asarray(feeds[name])) != seen for name, seen in pinned):
+            return None
+        if (program := executor.cache.find(key)) is None:
+            return None
+        with jax.enable_x64(True):
+            arrays = weights.arguments(program.weights, None)
+            inputs = {name: feeds[name] for name in traced}
+            values = program.run(arrays, inputs, direct=True)
+        return OrderedDict([(name, values[name]) for name in executor.graph.outputs])
+
+    def note(self, form: Hashable, executor: Executor, last: Launch) -> None:
+        """Remember a call's last launch, provided that it did all the work."""
+        whole = last.stage.graph.nodes == executor.graph.nodes
+        if (
+            whole
+            and not last.stage.needed
+            and {*executor.graph.outputs} <= {*last.program.computed}
+        ):
+            if len(self._known) >= self._capacity:
+                self._known.clear()
+            pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
+            self._known[form] = _Shortcut(executor, last.key, tuple(last.traced), pinned)
+
+
+def plain_form(feeds: Mapping[str, Any]) -> Hashable | None:
+    """Names, shapes and dtypes; None if a transformation or a choice of device is involved."""
+    if jax.config.jax_default_device is not None or get_opaque_trace_state() != _NOT_TRACING:
+        return None
+    form = []
+    for name, x in feeds.items():
+        if type(x) is not np.ndarray and (
+            isinstance(x, jax.core.Tracer) or getattr(x, "committed", True)
+        ):
+            return None
+        form.append((name, x.shape, x.dtype))
+    return tuple(form)
