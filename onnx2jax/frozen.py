@@ -11,7 +11,7 @@ from onnx2jax import display
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.engine import Engine
-from onnx2jax.runtime.program import stand_in
+from onnx2jax.runtime.tracing import stand_in
 from onnx2jax.runtime.weight_cache import WeightSource
 
 

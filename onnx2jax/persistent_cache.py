@@ -1,4 +1,4 @@
-"""Opting in to JAX's own cache of compiled programs on disk."""
+"""Opting in to keeping traced and compiled programs on disk."""
 
 import os
 from pathlib import Path
@@ -7,10 +7,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from onnx2jax.errors import InputError
+from onnx2jax.runtime.trace_store import STORE
 
 
 def enable_persistent_cache(directory: str | os.PathLike[str]) -> None:
-    """Keep compiled programs in a folder, so that later processes skip compiling them.
+    """Keep compiled programs in a folder, so that later processes skip tracing and compiling.
 
     This sets JAX's global compilation cache, so it applies to all of the process's JAX code.
     The folder holds machine code: let only those you trust write to it.
@@ -24,3 +25,4 @@ def enable_persistent_cache(directory: str | os.PathLike[str]) -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     # By default JAX skips what compiles in under a second, as most small models do.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    STORE.folder = folder

@@ -3,7 +3,7 @@
 import argparse
 
 from onnx2jax import files
-from onnx2jax.cli import _arguments, _exits
+from onnx2jax.cli import _arguments
 from onnx2jax.cli._console import Progress, Report
 from onnx2jax.text import in_bytes
 
@@ -37,7 +37,6 @@ def add_parser(commands: _arguments.Commands) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    _exits.require("flatbuffers", "writing StableHLO")
     files.check_output(args.output, args.model)
 
     from onnx2jax.cli._loading import load_model

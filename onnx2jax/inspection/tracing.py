@@ -17,7 +17,7 @@ from onnx2jax.lowering.static import is_host_only
 from onnx2jax.passes.support import complaint
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.runtime.engine import Engine
-from onnx2jax.runtime.program import abstract, stand_in
+from onnx2jax.runtime.tracing import abstract, stand_in
 from onnx2jax.runtime.weight_cache import WeightSource
 
 _UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."

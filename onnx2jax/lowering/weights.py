@@ -1,7 +1,7 @@
 """Weights: constants that reach a program as arguments, perhaps rearranged by a recipe."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +21,7 @@ class Weight:
     param: str | None = None  # its name in `Model.params`
     recipe: Callable[..., jax.Array] | None = None
     operands: tuple["Weight", ...] = field(default=(), repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict)  # the recipe's keyword arguments
     depth: int = 0  # of the longest chain of recipes that leads to it
     _derived: dict[Hashable, "Weight"] = field(default_factory=dict, repr=False)
 
@@ -47,7 +48,8 @@ class Weight:
         """Run the recipe. `arrays` holds the leaves, and keeps every result."""
         if self not in arrays:
             assert self.recipe is not None
-            arrays[self] = self.recipe(*(operand.compute(arrays) for operand in self.operands))
+            operands = (operand.compute(arrays) for operand in self.operands)
+            arrays[self] = self.recipe(*operands, **self.options)
         return arrays[self]
 
 
@@ -56,11 +58,12 @@ def derive(recipe: Callable[..., jax.Array], operands: Sequence[Weight], **optio
     key = (recipe, tuple(operands), tuple(options.items()))
     known = operands[0]._derived
     if key not in known:
-        function = partial(recipe, **options)
         with jax.core.eval_context(), jax.enable_x64(True):
             structs = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
-            result = jax.eval_shape(function, *structs)
+            result = jax.eval_shape(partial(recipe, **options), *structs)
         depth = 1 + max(operand.depth for operand in operands)
-        weight = Weight(result.shape, result.dtype, None, None, function, tuple(operands), depth)
+        weight = Weight(
+            result.shape, result.dtype, None, None, recipe, tuple(operands), options, depth
+        )
         known.setdefault(key, weight)  # another thread may have been here first
     return known[key]

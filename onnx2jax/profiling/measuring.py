@@ -53,7 +53,7 @@ def profile(
         graph = launch.stage.graph
         findings = survey(graph, constants, {**launch.fixed, **launch.traced}, engine.options)
         nodes = {node.label: node for node in graph.walk()}
-        origins = kernel_origins(executable.as_text(), nodes)
+        origins = kernel_origins(executable.as_text() or "", nodes)
         groups += _groups(run, origins, nodes, findings, counts[id(launch.program)])
         trace += _trace(run, origins, elapsed)
         elapsed += run.seconds

@@ -73,7 +73,7 @@ class Engine:
         )
         self._recompiles = RecompileWatch(specs.values(), options.buckets)
         self._executors: dict[frozenset[str], Executor] = {}
-        self._shortcuts = Shortcuts(options.cache_size)
+        self._shortcuts = Shortcuts(self.cache)
         self._checked_narrowing = self._checked_embedding = False
         self._lock = threading.Lock()
         self.executor({})
@@ -127,7 +127,7 @@ class Engine:
         vars(engine).update(vars(self))
         engine.graph = rewrite(base.graph, base.constants)
         engine._buckets, engine._recompiles = None, RecompileWatch((), ())
-        engine._shortcuts = Shortcuts(self.options.cache_size)
+        engine._shortcuts = Shortcuts(self.cache)
         options = replace(self.options, donate=())
         engine._executors = {
             frozenset(): replace(base, graph=engine.graph, options=options, planners={})
@@ -194,7 +194,7 @@ class Engine:
             if self.cache.misses != compiled and not target.traced:
                 self._recompiles.note_compile(feeds)
             if form is not None and launched:
-                self._shortcuts.note(form, executor, launched[0])
+                self._shortcuts.note(form, executor.graph, launched[0])
             # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
             results = [finished(value, weights, target) for value in values]
             return OrderedDict(zip(self.graph.outputs, results, strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping, MutableSequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +17,13 @@ from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
-from onnx2jax.runtime.program import Program, build_program
+from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.provenance import OPAQUE
 from onnx2jax.runtime.remedies import dynamic_shape_error
 from onnx2jax.runtime.stages import Planner, Stage
 from onnx2jax.runtime.target import Target
+from onnx2jax.runtime.trace_store import STORE
+from onnx2jax.runtime.tracing import trace_stage
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -171,7 +174,8 @@ class _Call:
         if program.computed:
             if self.launched is not None:
                 self.launched.append(Launch(stage, key, program, weights, traced, fixed))
-            values.update(program.run(weights, traced, direct=not self.target.traced))
+            outputs = program.run(weights, [*traced.values()])
+            values.update(zip(program.computed, outputs, strict=True))
         if program.known:
             values.update(program.known)
             known.update(name for name, value in program.known.items() if is_small(value))
@@ -188,7 +192,12 @@ class _Call:
         donated = () if target.traced else stage.spent.intersection(options.donate)
         # The program outlives the call, and the caller may write to a pinned array afterwards.
         known = constants | jax.tree.map(np.copy, fixed)
-        program = build_program(stage, known, traced, options, target.platform, donated)
+        trace = partial(trace_stage, stage, known, traced, options, target.platform)
+        if target.platform and target.is_one_device:
+            traced_stage = STORE.get(trace, known, traced, target.platform, stage, options)
+        else:
+            traced_stage = trace()
+        program = Program(traced_stage, traced, donated, target.platform)
         if program.computed and not target.traced:
             # Compiling here, where the cache lets one thread in, keeps the others from doing it.
             weights = self.weights.arguments(program.weights, target.placement)

@@ -8,8 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from onnx2jax.graph.nodes import Graph
 from onnx2jax.runtime import keys
-from onnx2jax.runtime.executor import Executor, Launch
+from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.executor import Launch
+from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.weight_cache import WeightSource
 
 with jax.core.eval_context():
@@ -17,15 +20,15 @@ with jax.core.eval_context():
 
 
 class _Shortcut(NamedTuple):
-    executor: Executor
     key: Hashable  # in the compile cache, which alone keeps the program alive
     traced: tuple[str, ...]
     pinned: tuple[tuple[str, Hashable], ...]
+    outputs: tuple[tuple[str, int], ...]  # each with its place among the program's
 
 
 class Shortcuts:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, cache: CompileCache[Program]) -> None:
+        self._cache = cache
         self._known: dict[Hashable, _Shortcut] = {}
 
     def run(
@@ -34,29 +37,26 @@ class Shortcuts:
         """The outputs, if a call of this form has been here before."""
         if (shortcut := self._known.get(form)) is None:
             return None
-        executor, key, traced, pinned = shortcut
+        key, traced, pinned, outputs = shortcut
         if pinned and any(keys.content(np.asarray(feeds[name])) != seen for name, seen in pinned):
             return None
-        if (program := executor.cache.find(key)) is None:
+        if (program := self._cache.find(key)) is None:
             return None
         with jax.enable_x64(True):
             arrays = weights.arguments(program.weights, None)
-            inputs = {name: feeds[name] for name in traced}
-            values = program.run(arrays, inputs, direct=True)
-        return OrderedDict([(name, values[name]) for name in executor.graph.outputs])
+            results = program.run(arrays, [feeds[name] for name in traced])
+        return OrderedDict([(name, results[index]) for name, index in outputs])
 
-    def note(self, form: Hashable, executor: Executor, last: Launch) -> None:
-        """Remember a call's last launch, provided that it did all the work."""
-        whole = last.stage.graph.nodes == executor.graph.nodes
-        if (
-            whole
-            and not last.stage.needed
-            and {*executor.graph.outputs} <= {*last.program.computed}
-        ):
-            if len(self._known) >= self._capacity:
-                self._known.clear()
-            pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
-            self._known[form] = _Shortcut(executor, last.key, tuple(last.traced), pinned)
+    def note(self, form: Hashable, graph: Graph, last: Launch) -> None:
+        """Remember a call's last launch, provided that it did all the graph's work."""
+        places = {name: index for index, name in enumerate(last.program.computed)}
+        if last.stage.graph.nodes != graph.nodes or not places.keys() >= {*graph.outputs}:
+            return
+        if len(self._known) >= self._cache.info().maxsize:
+            self._known.clear()
+        pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
+        outputs = tuple((name, places[name]) for name in graph.outputs)
+        self._known[form] = _Shortcut(last.key, tuple(last.traced), pinned, outputs)
 
 
 def plain_form(feeds: Mapping[str, Any]) -> Hashable | None:

@@ -13,8 +13,8 @@ from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
-from onnx2jax.runtime.program import abstract, stand_in
 from onnx2jax.runtime.stages import Planner
+from onnx2jax.runtime.tracing import abstract, stand_in
 
 
 class Finding(NamedTuple):

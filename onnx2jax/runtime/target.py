@@ -4,7 +4,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from jax.sharding import (
+    NamedSharding,
+    PartitionSpec,
+    Sharding,
+    SingleDeviceSharding,
+    make_single_device_sharding,
+)
 
 from onnx2jax import dtypes
 
@@ -18,6 +24,10 @@ class Target(NamedTuple):
     platform: str | None
     #: Where the weights must be. None leaves them uncommitted, on the default device.
     placement: Sharding | None
+
+    @property
+    def is_one_device(self) -> bool:
+        return self.placement is None or isinstance(self.placement, SingleDeviceSharding)
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

@@ -82,7 +82,6 @@ def test_exit_codes(cli, case, arguments, code, message):
     ("package", "arguments"),
     [
         ("onnxruntime", ["check", "model.onnx"]),
-        ("flatbuffers", ["export", "model.onnx", "-o", "out.jax"]),
         ("tokenizers", ["generate", "model.onnx", "Once"]),
         ("huggingface_hub", ["inspect", "hf://org/repo/model.onnx"]),
     ],

@@ -1,0 +1,95 @@
+"""Traces on disk, so that a later process goes straight to JAX's cache of compiled programs.
+
+A trace is stored as StableHLO with the recipes of its weights, and never with their values.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from onnx2jax import files
+from onnx2jax.errors import InputError
+from onnx2jax.lowering import Weight, registry
+from onnx2jax.lowering.weights import derive
+from onnx2jax.runtime.fingerprint import fingerprint
+from onnx2jax.runtime.tracing import Trace, abstract
+
+# What pickle and jax.export raise for a local function, a host callback and the like.
+_CANNOT_STORE = (pickle.PickleError, AttributeError, TypeError, ValueError, NotImplementedError)
+
+
+@dataclass
+class TraceStore:
+    folder: Path | None = None
+
+    def get(
+        self,
+        trace: Callable[[], Trace],
+        known: Mapping[str, Any],
+        traced: Mapping[str, Any],
+        platform: str,
+        *context: Any,
+    ) -> Trace:
+        """`trace()`, or what it gave before for equal arguments. `context` is all else it reads."""
+        # Nothing tells whether a user's lowering has changed since.
+        if self.folder is None or any(not entry.builtin for *_, entry in registry.registered()):
+            return trace()
+        inputs = abstract(list(traced.values()))
+        try:
+            key = fingerprint(known, tuple(traced), inputs, platform, *context)
+        except (*_CANNOT_STORE, OSError):
+            return trace()
+        path = self.folder / f"onnx2jax-{key}"
+        with suppress(Exception):  # a missing or damaged entry is made anew
+            return _read(path.read_bytes(), known)
+        fresh = trace()
+        try:
+            data = _serialized(fresh, known, inputs, platform)
+        except _CANNOT_STORE:
+            return fresh
+        with suppress(InputError), files.replacing(path) as file:  # the folder may be read-only
+            file.write(data)
+        # Compile what a later process will read, or JAX's cache would not recognise it.
+        return _read(data, known)
+
+
+#: `enable_persistent_cache` gives it a folder.
+STORE = TraceStore()
+
+
+def _serialized(trace: Trace, known: Mapping[str, Any], inputs: list[Any], platform: str) -> bytes:
+    export = jax.export.export(jax.jit(trace.function), platforms=[platform])
+    module = export(abstract(list(trace.weights)), *inputs).serialize()
+    names = {value: name for name, value in known.items() if isinstance(value, Weight)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not isinstance(value, Weight):
+                return None
+            if value in names:
+                return names[value]
+            if value.recipe is None:
+                raise pickle.PicklingError("a weight has no name")
+            return value.recipe, value.operands, dict(value.options)
+
+    Pickler(data := io.BytesIO()).dump(replace(trace, function=module))  # type: ignore[arg-type]
+    return data.getvalue()
+
+
+def _read(data: bytes, known: Mapping[str, Any]) -> Trace:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, saved: Any) -> Any:
+            if isinstance(saved, str):
+                return known[saved]
+            recipe, operands, options = saved
+            return derive(recipe, operands, **options)
+
+    stored = Unpickler(io.BytesIO(data)).load()
+    trace: Trace = replace(stored, function=jax.export.deserialize(stored.function).call)
+    return trace
