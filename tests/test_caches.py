@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnx2jax.runtime.cache import CompileCache
-from tests.kit import assert_matches, expected, i64, load, make, rand
+from tests.kit import assert_matches, expected, f32, i64, load, make, rand
 from tests.models import convnet, mlp
 
 
@@ -126,3 +126,37 @@ def test_only_the_deciding_value_joins_the_key():
     model = load(make(17, body, {"lengths": i64([1, 5]), "x": rand(1)}))
     assert [model([first, 5], [1])["y"].size for first in range(4)] == [5] * 4
     assert model.cache_info().misses == 2
+
+
+def test_a_repeated_call_skips_the_planner_but_sees_every_change(monkeypatch):
+    body = "s = Mul(x, w)\n y = Tile(s, k)\n i = ArgMax(s)"
+    case = make(
+        17, body, {"x": f32([1, 2, 3]), "k": np.array([1])}, {"w": f32([1, 1, 1])}, outputs="i, y"
+    )
+    model, x, one = load(case), f32([1, 2, 3]), np.array([1])
+    model(x, one)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model._engine), "_planned", None)
+        outputs = model(x * 2, one)
+        assert [(name, y.tolist()) for name, y in outputs.items()] == [("i", [2]), ("y", [2, 4, 6])]
+        assert outputs["i"].dtype == np.int64
+        assert model.with_params({"w": f32([9, 1, 1])})(x, one)["y"].tolist() == [9, 2, 3]
+    one[0] = 2
+    assert model(x, one)["y"].tolist() == [1, 2, 3] * 2
+    assert jax.jit(lambda z: model(x, one)["y"] + z)(1.0).tolist() == [2, 3, 4] * 2
+    other = jax.devices()[-1]
+    assert model(jax.device_put(x, other), one)["y"].devices() == {other}
+    with jax.default_device(other):
+        assert model(x, one)["y"].devices() == {other}
+
+
+def test_more_shapes_add_no_copy_of_the_weights():
+    weights = {"w": rand(256, 128, 3, 3), "m": rand(256, 512)}
+    body = "c = Conv(x, w)\n p = ReduceMean<axes = [2, 3], keepdims = 0>(c)\n y = MatMul(p, m)"
+    dims = {"x": ["batch", 128, 12, 12]}
+    model = load(make(17, body, {"x": rand(1, 128, 12, 12)}, weights, dims=dims))
+    held = []
+    for batch in (1, 2, 17, 70):
+        model.warmup(jax.ShapeDtypeStruct((batch, 128, 12, 12), np.float32))
+        held.append(sum(array.nbytes for array in model._engine.weights._arrays.values()))
+    assert len(set(held)) == 1

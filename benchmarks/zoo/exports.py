@@ -13,6 +13,7 @@ from numpy.random import default_rng
 
 from benchmarks.zoo.feeds import (
     Feeds,
+    Rng,
     cache_names,
     decoder_feeds,
     imagenet_feeds,
@@ -85,6 +86,40 @@ def classifier(repo: str, opset: int, dynamo: bool) -> Callable[[Path], None]:
         )
 
     return write
+
+
+def encoder(
+    repo: str,
+    make_feeds: Callable[[Rng, int], Feeds],
+    opset: int,
+    *,
+    dynamo: bool = False,
+    kind: str = "AutoModel",
+) -> Callable[[Path], None]:
+    def write(out: Path) -> None:
+        example = make_feeds(default_rng(1), 1)
+        axes = {
+            name: {0: "batch", 1: "length"} if x.ndim == 2 else {0: "batch"}
+            for name, x in example.items()
+        }
+        axes["last_hidden_state"] = {0: "batch", 1: "positions"}
+        model = pretrained(kind, repo)
+        torch_export(out, model, example, axes, ["last_hidden_state"], opset=opset, dynamo=dynamo)
+
+    return write
+
+
+def export_mobilenet(out: Path) -> None:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(num_labels=1000)
+    model = transformers.MobileNetV2ForImageClassification(config)
+    example = imagenet_feeds(default_rng(1), 2)
+    model.train()(torch.from_numpy(example["pixel_values"]))  # sets the batch norms' statistics
+    axes = {"pixel_values": {0: "batch"}, "logits": {0: "batch"}}
+    torch_export(out, model, example, axes, ["logits"], opset=17, dynamo=False)
 
 
 def export_whisper(out: Path) -> None:

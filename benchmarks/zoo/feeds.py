@@ -65,6 +65,14 @@ def bert_feeds(rng: Rng, v: int) -> Feeds:
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
+def token_feeds(rng: Rng, v: int) -> Feeds:
+    return {name: x for name, x in bert_feeds(rng, v).items() if name != "token_type_ids"}
+
+
+def wave_feeds(rng: Rng, v: int) -> Feeds:
+    return {"input_values": voices(rng, *[(1, 64000), (2, 16000), (1, 40000)][v])}
+
+
 def decoder_feeds(rng: Rng, v: int, layers: int, heads: int, positions: bool) -> Feeds:
     batch, new, past = [(1, 16, 0), (1, 1, 16), (2, 1, 37)][v]  # a prefill, then decode steps
     feeds = {

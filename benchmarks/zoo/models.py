@@ -123,7 +123,7 @@ MODELS: dict[str, Model] = {
     ),
     "piper": Model(
         Hub(
-            "rhasspy/piper-feeds.voices",
+            "rhasspy/piper-voices",
             "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
             "6f52a751e234",
         ),
@@ -168,5 +168,37 @@ MODELS: dict[str, Model] = {
         Export(exports.export_tfidf),
         feeds.tfidf_feeds,
         "Strings in, string labels out.",
+    ),
+    "mobilenet": Model(
+        Export(exports.export_mobilenet),
+        feeds.imagenet_feeds,
+        "Inverted residuals, with padding computed from shapes. The weights are random.",
+    ),
+    "resnet18": Model(
+        Export(exports.classifier("microsoft/resnet-18", opset=18, dynamo=True)),
+        feeds.imagenet_feeds,
+        "Nearly all 3x3 convolutions.",
+    ),
+    "dinov2": Model(
+        Export(exports.encoder("facebook/dinov2-small", feeds.imagenet_feeds, 18, dynamo=True)),
+        feeds.imagenet_feeds,
+        "A small vision transformer, with attention spelled out by the dynamo exporter.",
+        atol=1e-3,
+    ),
+    "distilbert": Model(
+        Export(exports.encoder("distilbert/distilbert-base-uncased", feeds.token_feeds, 17)),
+        feeds.token_feeds,
+        "A text encoder twice as wide as minilm.",
+    ),
+    "t5_encoder": Model(
+        Export(exports.encoder("google-t5/t5-small", feeds.token_feeds, 17, kind="T5EncoderModel")),
+        feeds.token_feeds,
+        "Relative position biases, and RMS normalisation spelled out.",
+    ),
+    "wav2vec2": Model(
+        Export(exports.encoder("facebook/wav2vec2-base-960h", feeds.wave_feeds, 17)),
+        feeds.wave_feeds,
+        "Strided 1-D convolutions, a grouped one of 128 taps, then a transformer.",
+        atol=1e-3,
     ),
 }

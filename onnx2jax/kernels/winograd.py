@@ -39,7 +39,8 @@ def tile_size(results: tuple[int, ...], kernel: tuple[int, ...], window: Window)
 
     def cost(tile: int | None) -> float:
         if tile is None:
-            return math.prod(kernel) * (math.prod(results) + _REPACKING_A_WEIGHT)
+            reading = _READING_A_WEIGHT if _is_by_rows(*kernel) else _REPACKING_A_WEIGHT
+            return math.prod(kernel) * (math.prod(results) + reading)
         points = math.prod(tile + window.shape[axis] - 1 for axis in axes)
         count = math.prod(_tile_counts(results, axes, tile))
         values = points * count * (inputs + outputs)
@@ -95,8 +96,8 @@ def _products(points: jax.Array, packed: jax.Array) -> jax.Array:
     return points @ packed.mT
 
 
-def _is_by_rows(*channels: int) -> bool:
-    return matmul.is_large(channels, np.dtype(np.float32))
+def _is_by_rows(*shape: int) -> bool:
+    return matmul.is_large(shape, np.dtype(np.float32))
 
 
 def _mixed(matrix: NDArray, terms: Sequence[jax.Array], axis: int) -> jax.Array:

@@ -8,7 +8,6 @@ from jax.sharding import (
     NamedSharding,
     PartitionSpec,
     Sharding,
-    SingleDeviceSharding,
     make_single_device_sharding,
 )
 
@@ -27,7 +26,7 @@ class Target(NamedTuple):
 
     @property
     def is_one_device(self) -> bool:
-        return self.placement is None or isinstance(self.placement, SingleDeviceSharding)
+        return not isinstance(self.placement, NamedSharding)
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

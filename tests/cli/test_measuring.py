@@ -1,9 +1,6 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
-import onnx
 import pytest
 
 from onnx2jax.comparison import benchmark, peers
@@ -48,18 +45,3 @@ def test_bench_fails_when_the_outputs_differ(cli):
     )
     assert code == 1
     assert "onnxruntime gives other outputs" in out
-
-
-def test_persistent_cache_serves_a_second_process(tmp_path):
-    onnx.save(mlp().model, tmp_path / "model.onnx")
-    script = f"""if True:
-        import jax, onnx2jax
-        jax.monitoring.register_event_listener(lambda event, **details: print(event))
-        onnx2jax.enable_persistent_cache({str(tmp_path / "cache")!r})
-        onnx2jax.load({str(tmp_path / "model.onnx")!r})([[1, 2, 3, 4]])
-    """
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)
-    )
-    assert ("cache_misses" in first, "cache_hits" in first) == (True, False)
-    assert ("cache_misses" in second, "cache_hits" in second) == (False, True)

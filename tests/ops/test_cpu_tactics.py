@@ -12,6 +12,18 @@ from tests.kit import check, load, make, node, rand
     [
         ("winograd", (2, 128, 15, 17), (128, 128, 3, 3), {"pads": [1, 1, 1, 1]}),
         ("winograd", (1, 128, 9, 8), (130, 128, 3, 3), {"pads": [0, 3, 0, 1]}),
+        ("winograd", (2, 48, 41, 38), (64, 48, 3, 3), {"pads": [1, 2, 0, 1]}),
+        ("winograd", (1, 384, 7, 6), (384, 384, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ("winograd", (3, 384, 9, 9), (384, 384, 3, 3), {}),
+        ("winograd", (1, 128, 15, 14), (128, 128, 5, 2), {"pads": [2, 0, 2, 1]}),
+        ("winograd", (2, 128, 301), (192, 128, 3), {"pads": [1, 1]}),
+        ("winograd", (1, 192, 203), (192, 192, 7), {"pads": [6, 0]}),
+        ("winograd", (1, 128, 150, 2), (160, 128, 5, 1), {"pads": [0, 1, 0, 0]}),
+        ("winograd", (1, 128, 2, 9, 9), (128, 128, 1, 3, 3), {"pads": [0, 1, 1, 0, 1, 1]}),
+        ("shifted", (2, 8, 9, 11), (1, 8, 5, 3), {"pads": [2, 0, 1, 1], "dilations": [1, 2]}),
+        ("shifted", (3, 6, 20), (2, 6, 7), {"pads": [3, 3]}),
+        ("im2col", (2, 3, 34, 50), (192, 3, 16, 16), {"strides": [16, 16]}),
+        ("im2col", (1, 256, 13, 12), (128, 256, 3, 3), {"dilations": [2, 3], "pads": [0, 1, 0, 0]}),
         ("im2col", (2, 128, 7, 9), (128, 128, 3, 3), {"strides": [2, 2], "pads": [1, 0, 1, 1]}),
         ("im2col", (1, 256, 5, 1), (128, 256, 5, 1), {}),
         ("matmul", (1, 512, 9, 9), (256, 512, 1, 1), {"strides": [2, 1]}),
@@ -38,6 +50,18 @@ def test_convolution_matches_onnxruntime_and_has_the_plain_gradient(
 def test_large_matrix_with_any_number_of_rows(shape):
     case = node("MatMul", {"x": rand(*shape)}, {"w": rand(512, 256) / 16}, case={"atol": 1e-5})
     check(case, jit=True)
+
+
+@pytest.mark.parametrize("rows", [17, 49, 64, 65])
+def test_large_matrix_with_long_rows(rows):
+    weights = {"w": rand(2048, 70) / 32}
+    check(node("MatMul", {"x": rand(rows, 2048)}, weights, case={"atol": 1e-5}), jit=True)
+
+
+@pytest.mark.parametrize("axes", ["2", "-1", "2, 3", "0", "0, 3"])
+def test_squeezed_convolution(axes):
+    body = f"c = Conv(x, w)\n s = Squeeze<axes = [{axes}]>(c)\n y = Add(s, s)"
+    check(make(11, body, {"x": rand(1, 2, 3, 3)}, {"w": rand(4, 2, 3, 3)}), jit=True)
 
 
 def test_products_that_share_an_input_become_one():

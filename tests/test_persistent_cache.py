@@ -1,0 +1,58 @@
+"""Each run is a process of its own, since the cache is global."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+
+from tests.kit import expected, f32, make, rand
+
+SCRIPT = """
+import json, sys
+import jax, numpy as np, onnx2jax
+from onnx2jax.runtime import executor
+
+events, trace = [], executor.trace_stage
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+executor.trace_stage = lambda *args: events.append("traced") or trace(*args)
+onnx2jax.enable_persistent_cache("cache")
+for name in sys.argv[1:]:
+    events.clear()
+    y = onnx2jax.load(name)(np.load("x.npy"))["y"].tolist()
+    print(json.dumps([y, sorted({"traced", "cache_misses"}.intersection(events))]))
+"""
+
+X = rand(1, 2, 5, 5)
+FRESH, STORED = ["cache_misses", "traced"], []
+
+
+def variant(alpha=0.1, scale=1.0, end=3):
+    body = f"c = Conv(x, w)\n r = LeakyRelu<alpha = {alpha}>(c)\n y = Slice(r, start, end, axis)"
+    kernel = np.random.default_rng(0).standard_normal((3, 2, 3, 3))
+    constants = {"start": np.array([0]), "end": np.array([end]), "axis": np.array([2])}
+    return make(17, body, {"x": X}, {"w": f32(kernel * scale), **constants})
+
+
+def run(folder, *cases):
+    """What each model's call had to do. Its result is checked on the way."""
+    np.save(folder / "x.npy", X)
+    names = [f"{index}.onnx" for index in range(len(cases))]
+    for name, case in zip(names, cases, strict=True):
+        onnx.save(case.model, folder / name)
+    script = f"import sys; sys.path[:0] = {sys.path!r}\n{SCRIPT}"
+    lines = subprocess.check_output([sys.executable, "-c", script, *names], cwd=folder)
+    results = [json.loads(line) for line in lines.splitlines()]
+    for (y, _), case in zip(results, cases, strict=True):
+        np.testing.assert_allclose(y, expected(case)[0], atol=1e-5)
+    return [work for _, work in results]
+
+
+def test_a_later_process_reuses_what_is_equal_and_nothing_else(tmp_path):
+    assert run(tmp_path, variant()) == [FRESH]
+    later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2))
+    assert later == [STORED, STORED, FRESH, FRESH]
+    for entry in (tmp_path / "cache").glob("onnx2jax-*"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert run(tmp_path, variant(), variant()) == [["traced"], STORED]

@@ -1,0 +1,77 @@
+"""Attention that is spelled out in plain operators, and patterns that only look like it."""
+
+import jax
+import numpy as np
+import pytest
+
+from onnx2jax.kernels import attention
+from tests.kit import check, f32, load, make, rand
+
+HEADS = {"q": rand(2, 3, 4, 6), "k": rand(2, 3, 6, 5), "v": rand(2, 3, 5, 6)}
+MASK = f32([[0, 0, -np.inf, 0, -1], [-np.inf] * 5, [0] * 5, [-np.inf] * 4 + [0]])
+
+
+def spelled(middle, opset=17, outputs="y", **feeds):
+    body = f"s = MatMul(q, k)\n {middle}\n y = MatMul(p, v)"
+    constants = {"c": f32(2.5), "zero": f32(0), "bias": rand(2, 1, 1, 5), "mask": MASK}
+    return make(opset, body, HEADS | feeds, constants, outputs=outputs)
+
+
+def is_fused(case):
+    return any(
+        node.op_type == "SpelledAttention" for node in load(case)._engine.executor({}).graph.nodes
+    )
+
+
+FUSED = {
+    "bare": lambda: spelled("p = Softmax(s)"),
+    "divided": lambda: spelled("t = Div(s, c)\n b = Add(t, bias)\n p = Softmax<axis = 3>(b)", 11),
+    "bias-first": lambda: spelled("t = Mul(s, c)\n b = Add(bias, t)\n p = Softmax(b)"),
+    "scale-for-each-key": lambda: spelled("t = Mul(s, bias)\n p = Softmax(t)"),
+    "masked-row-is-nan": lambda: spelled("b = Add(s, mask)\n p = Softmax(b)"),
+    "masked-row-is-cleared": lambda: spelled(
+        "b = Add(s, mask)\n r = Softmax(b)\n n = IsNaN(r)\n p = Where(n, zero, r)"
+    ),
+    "over-queries": lambda: spelled("p = Softmax<axis = 2>(s)"),
+    "flattened": lambda: spelled("p = Softmax<axis = 2>(s)", 11),
+    "shared-keys": lambda: spelled("p = Softmax(s)", k=rand(6, 5), v=rand(2, 1, 5, 7)),
+    "one-query": lambda: spelled("p = Softmax(s)", q=rand(6), v=rand(5, 6)),
+    "one-value": lambda: spelled("p = Softmax(s)", v=rand(5)),
+    "no-queries": lambda: spelled("p = Softmax(s)", q=rand(2, 3, 0, 6)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_form_matches_onnxruntime(name):
+    case = FUSED[name]()
+    assert is_fused(case)
+    check(case, jit=True)
+
+
+@pytest.mark.parametrize(
+    ("middle", "outputs"),
+    [
+        ("p = Softmax(s)", "y, p"),
+        ("t = Div(c, s)\n p = Softmax(t)", "y"),
+        ("r = Softmax(s)\n n = IsNaN(r)\n p = Where(n, c, r)", "y"),
+    ],
+)
+def test_other_forms_are_left_alone(middle, outputs):
+    case = spelled(middle, outputs=outputs)
+    assert not is_fused(case)
+    check(case)
+
+
+def test_an_accelerator_gets_jaxs_attention_with_the_same_results(monkeypatch):
+    case = FUSED["divided"]()
+    calls, original = [], attention.library_attention
+    monkeypatch.setattr(
+        attention, "library_attention", lambda *args: calls.append(1) or original(*args)
+    )
+    assert "dot_general" in load(case).export(platforms=["cuda"]).mlir_module()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    calls.clear()
+    np.testing.assert_allclose(
+        jax.jit(load(case))(case.feeds)["y"], load(case)(case.feeds)["y"], atol=1e-6
+    )
+    assert calls
