@@ -37,6 +37,11 @@ FUSED = {
     "shared-keys": lambda: spelled("p = Softmax(s)", k=rand(6, 5), v=rand(2, 1, 5, 7)),
     "one-query": lambda: spelled("p = Softmax(s)", q=rand(6), v=rand(5, 6)),
     "one-value": lambda: spelled("p = Softmax(s)", v=rand(5)),
+    "many-keys": lambda: spelled("p = Softmax(s)", k=rand(2, 3, 6, 200), v=rand(2, 3, 200, 6)),
+    "cleared-with-an-infinite-value": lambda: spelled(
+        "b = Add(s, mask)\n r = Softmax(b)\n n = IsNaN(r)\n p = Where(n, zero, r)",
+        v=f32(np.where(np.eye(5, 6, 4), np.inf, HEADS["v"])),
+    ),
     "no-queries": lambda: spelled("p = Softmax(s)", q=rand(2, 3, 0, 6)),
 }
 

@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.matmul import matmul
+
+# From here on it is faster to divide the product by the softmax's sum than each weight.
+_MANY_KEYS = 192
 
 
 class Attended(NamedTuple):
@@ -46,23 +50,32 @@ def attention(
     biased = capped if bias is None else capped + bias.astype(wide)
     if allowed is not None:
         biased = jnp.where(allowed, biased, -jnp.inf)
-    exact = biased.astype(dtypes.accumulator(softmax_dtype or wide))
-    peak = _peak(exact)
-    weights = jnp.exp(exact - jnp.where(peak == -jnp.inf, 0, peak))
-    total = weights.sum(axis=-1, keepdims=True)
-    total = jnp.where(total == 0, 1, total)
-    output = weights.astype(wide).reshape(batch, shared, rows, keys) @ value.astype(wide)
-    output = output.reshape(batch, heads, queries, value.shape[-1]) / total
-    steps = (output, scores, capped, biased, weights / total)
+    probabilities = _softmax(biased.astype(dtypes.accumulator(softmax_dtype or wide))).astype(wide)
+    if bias is None and allowed is None and softmax_dtype is None and keys != 0:
+        output = softmax_times(capped.reshape(batch, shared, rows, keys), value.astype(wide))
+    else:
+        output = probabilities.reshape(batch, shared, rows, keys) @ value.astype(wide)
+    output = output.reshape(batch, heads, queries, value.shape[-1])
+    steps = (output, scores, capped, biased, probabilities)
     return Attended(*(step.astype(query.dtype) for step in steps))
 
 
-def softmax_times(scores: jax.Array, value: jax.Array, *, clear_nan: bool) -> jax.Array:
-    """`softmax(scores) @ value`. Dividing the product saves a pass over the scores."""
-    weights = jnp.exp(scores - _peak(scores))
-    total = weights.sum(axis=-1, keepdims=True)
-    output = weights @ value / total
-    return jnp.where(jnp.isnan(total), 0, output) if clear_nan else output
+def softmax_times(scores: jax.Array, value: jax.Array) -> jax.Array:
+    """`softmax(scores) @ value`, in a form that XLA runs on CPU without storing the scores."""
+    keys = scores.shape[-1]
+    if not isinstance(keys, int) or keys < _MANY_KEYS:
+        return batched(jax.nn.softmax(scores), value)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    return batched(weights, value) / weights.sum(axis=-1, keepdims=True)
+
+
+def batched(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`. `jnp.matmul` reshapes a batch of one away, which splits XLA's fused kernel."""
+    if a.ndim < 2 or b.ndim < 2 or a.shape[:-2] != b.shape[:-2]:
+        return matmul(a, b)
+    batch, wide = tuple(range(a.ndim - 2)), dtypes.accumulator(a.dtype)
+    axes = ((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)
+    return jax.lax.dot_general(a, b, axes, preferred_element_type=wide).astype(a.dtype)
 
 
 def library_attention(
@@ -75,8 +88,11 @@ def library_attention(
     return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)
 
 
-def _peak(scores: jax.Array) -> jax.Array:
-    return jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
+def _softmax(scores: jax.Array) -> jax.Array:
+    peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
+    weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / jnp.where(total == 0, 1, total)
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

@@ -31,18 +31,20 @@ def size_of(data: Tensor) -> NDArray:
     return shape_tensor(math.prod(data.shape))
 
 
-@lowering("Reshape", since=5, folds=True, static=("shape",))
-def reshape(data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
+@lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",))
+def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
     target = dims(shape)
     if not allowzero:
         # In ONNX a 0 copies the input's size on that axis.
         target = [data.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
-    return data.reshape(target)
+    # PyTorch's GroupNorm reshapes to (N, groups, -1) and back, which may change nothing.
+    reshaped = ctx.plain(data).reshape(target)
+    return data if isinstance(data, ChannelsLast) and reshaped.shape == data.shape else reshaped
 
 
-@lowering("Reshape", folds=True)
-def reshape_1(data: Tensor, *, shape: Sequence[int]) -> Tensor:
-    return reshape(data, shape_tensor(shape))
+@lowering("Reshape", folds=True, raw=("data",))
+def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return reshape(ctx, data, shape_tensor(shape))
 
 
 @lowering("Flatten", folds=True)

@@ -23,7 +23,7 @@ def spelled_attention(
     flatten: bool,
     clear_nan: bool,
 ) -> jax.Array:
-    scores = matmul(query, transposed_key)
+    scores = kernel.batched(query, transposed_key)
     if scale is not None:
         scores = scores / scale if divide else scores * scale
     if bias is not None:
@@ -36,7 +36,7 @@ def spelled_attention(
         return matmul(jnp.where(jnp.isnan(weights), 0, weights) if clear_nan else weights, value)
 
     def by_hand() -> jax.Array:
-        return kernel.softmax_times(scores, value, clear_nan=clear_nan)
+        return kernel.softmax_times(scores, value)
 
     def by_jax() -> jax.Array:
         factor = 1 if scale is None else 1 / scale if divide else scale
@@ -48,6 +48,9 @@ def spelled_attention(
         and scores.shape == (*value.shape[:2], query.shape[2], value.shape[2])
         and query.shape[:2] == value.shape[:2]
     )
-    if has_heads and not clear_nan and (scale is None or scale.size == 1):
-        return ctx.by_platform(cpu=by_hand, other=by_jax)
-    return by_hand()
+    suits_jax = has_heads and (scale is None or scale.size == 1)
+    y = ctx.by_platform(cpu=by_hand, other=by_jax) if suits_jax else by_hand()
+    if not clear_nan:
+        return y
+    # Where the values are finite, a NaN can only come from a row of NaN weights.
+    return jnp.where(jnp.isnan(y) & jnp.isfinite(value).all(axis=-2, keepdims=True), 0, y)

@@ -1,0 +1,60 @@
+"""Grouped convolutions on CPU, over (N, ..., C). Each has its way to pack the kernel."""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.kernels import conv
+from onnx2jax.kernels.window import Window
+
+
+def by_lane(w: jax.Array, *, groups: int) -> jax.Array:
+    """(cells, inputs, outputs, groups), where inputs and outputs are those of one group."""
+    return _split(w, groups).transpose(3, 2, 1, 0)
+
+
+def interleaved(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For narrow groups: shifted multiply-adds, with a group in each lane of a vector."""
+    inputs = kernel.shape[1]
+    lanes = x.reshape(*x.shape[:-1], groups, inputs).mT.reshape(x.shape)
+    taps = window.taps(lax.optimization_barrier(window.padded(lanes)))
+    terms = (
+        tap[..., None, i * groups : (i + 1) * groups] * kernel[cell, i]
+        for cell, tap in enumerate(taps)
+        for i in range(inputs)
+    )
+    return lax.collapse(lax.optimization_barrier(reduce(lax.add, terms)).mT, -2)
+
+
+def by_group(w: jax.Array, *, groups: int) -> jax.Array:
+    """(groups, inputs, cells, outputs)."""
+    return _split(w, groups).transpose(0, 2, 3, 1)
+
+
+def batched(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """One product for each group with all its cells, and then a sum of shifted results."""
+    padded = window.padded(x)
+    parts = jnp.moveaxis(padded.reshape(*padded.shape[:-1], groups, kernel.shape[1]), -2, 0)
+    products = lax.collapse(parts, 1, -1) @ lax.collapse(kernel, 2)
+    products = products.reshape(groups * x.shape[0], *padded.shape[1:-1], *kernel.shape[2:])
+    y = reduce(lax.add, (window.tap(products[..., i, :], c) for i, c in enumerate(window.cells)))
+    return lax.collapse(jnp.moveaxis(y.reshape(groups, x.shape[0], *y.shape[1:]), 0, -2), -2)
+
+
+def one_by_one(w: jax.Array, *, groups: int) -> jax.Array:
+    """(groups, cells, inputs, outputs)."""
+    return _split(w, groups).transpose(0, 3, 2, 1)
+
+
+def separate(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For wide groups: a plain convolution for each."""
+    kernels = kernel.reshape(groups, *window.shape, *kernel.shape[2:])
+    parts = enumerate(jnp.split(x, groups, axis=-1))
+    return jnp.concatenate([conv.direct(part, kernels[i], window, 1) for i, part in parts], -1)
+
+
+def _split(w: jax.Array, groups: int) -> jax.Array:
+    """(groups, outputs, inputs, cells)."""
+    return w.reshape(groups, w.shape[0] // groups, w.shape[1], -1)
