@@ -10,24 +10,29 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnx2jax import dtypes
 from onnx2jax.cli._arguments import split_input
 from onnx2jax.errors import InputError
 from onnx2jax.graph.feeds import Signature, suggestion
 from onnx2jax.graph.loading import ModelFile
 
+_MOST_AXES = 64  # NumPy refuses more
+
 
 def given_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
     """Validated, and converted to the model's types."""
     given: dict[str, Any] = {}
-    names = [spec.name for spec in file.inputs]
+    specs = {spec.name: spec for spec in file.inputs}
     for name, value in _named_values(file, args, given):
-        if name not in names:
+        if name not in specs:
             raise InputError(
-                f"unknown input {name!r}.{suggestion(name, names)} The model takes "
+                f"unknown input {name!r}.{suggestion(name, specs)} The model takes "
                 f"{list(file.graph.inputs)}."
             )
         if name in given:
             raise InputError(f"input {name!r} was given twice. Pass it once.")
+        if specs[name].dtype not in (None, dtypes.STRING) and isinstance(value, list):
+            _require_numbers(name, value)
         given[name] = _with_map_keys(file, name, value) if isinstance(value, dict) else value
     return Signature(file.inputs, required=given).bind((), given)
 
@@ -38,11 +43,10 @@ def _named_values(
     """Files without a name come last, and take the inputs that `given` still lacks by then."""
     for name, text in args.value:
         yield name, _parse_json(text, f"the value for {name!r}")
-    unnamed = []
+    unnamed, maps = [], [spec.name for spec in file.inputs if spec.kind == "map"]
     for argument in args.input:
         name, path = split_input(argument)
         content = _read(path)
-        maps = [spec.name for spec in file.inputs if spec.kind == "map"]
         if name and isinstance(content, dict) and name not in maps:
             yield name, _member(content, name, path)
         elif name:
@@ -103,6 +107,18 @@ def _parse_json(text: str | bytes, label: str) -> Any:
             f"{label} is not valid JSON: {error}. Write numbers, [lists] and text in double "
             "quotes, in UTF-8."
         ) from error
+
+
+def _require_numbers(name: str, items: list[Any], place: tuple[int, ...] = ()) -> None:
+    """NumPy would turn the whole list into text or objects, and so hide the culprit."""
+    for index, item in enumerate(items):
+        if isinstance(item, list) and len(place) < _MOST_AXES:
+            _require_numbers(name, item, (*place, index))
+        elif item is None or isinstance(item, str):
+            raise InputError(
+                f"input {name!r} must hold numbers, but at {[*place, index]} it has "
+                f"{json.dumps(item)}. Write a number without quotes, or NaN for a missing one."
+            )
 
 
 def _with_map_keys(file: ModelFile, name: str, value: dict[str, Any]) -> dict[Any, Any]:

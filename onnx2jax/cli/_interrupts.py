@@ -13,10 +13,11 @@ _RETRY_SECONDS = 0.05
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    previous_hook, pressed = sys.unraisablehook, []
+    hooks, pressed = (sys.unraisablehook, sys.excepthook), []
 
     def interrupt(*_: object) -> NoReturn:
         pressed.append(True)
+        sys.excepthook = lambda *_: None  # NumPy prints whatever interrupts its import
         raise KeyboardInterrupt
 
     def unraisable(event: Any) -> None:
@@ -24,7 +25,7 @@ def interruptible() -> Iterator[None]:
         if event.exc_type is KeyboardInterrupt:
             threading.Timer(_RETRY_SECONDS, _thread.interrupt_main).start()
         else:
-            previous_hook(event)
+            hooks[0](event)
 
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
@@ -40,4 +41,4 @@ def interruptible() -> Iterator[None]:
         raise
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.unraisablehook = previous_hook
+        sys.unraisablehook, sys.excepthook = hooks

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -97,8 +96,10 @@ def press_ctrl_c():
 
 
 def interrupt_an_extension():
-    with suppress(KeyboardInterrupt):
+    try:
         press_ctrl_c()
+    except KeyboardInterrupt:
+        sys.excepthook(*sys.exc_info())
     raise ImportError("initialization failed")
 
 
