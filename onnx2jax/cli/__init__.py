@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from onnx2jax.cli import _console, _exits
 from onnx2jax.cli._interrupts import interruptible
@@ -18,7 +19,8 @@ def _execute(arguments: Sequence[str]) -> int:
     from onnx2jax.cli._parser import build_parser  # here, Ctrl-C is handled already
 
     args = build_parser().parse_args(arguments or ["--help"])
-    with _console.Progress() as progress:
+    # Libraries print too, as onnxruntime does when a provider fails.
+    with _console.Progress() as progress, redirect_stdout(sys.stderr if args.json else sys.stdout):
         report: _console.Report = args.command(args, progress)
     _console.show(report, as_json=args.json)
     return report.exit_code

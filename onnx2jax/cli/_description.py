@@ -59,7 +59,7 @@ def _values(title: str, specs: list[ValueSpec], shapes: Shapes) -> str:
 def _nodes(file: ModelFile, shapes: Shapes) -> str:
     rows = []
     for node in file.graph.walk():
-        flops = count_flops(node, shapes)
+        flops = count_flops(node, shapes) if any(x in shapes for x in node.outputs) else 0
         for name in filter(None, node.outputs):
             rows.append((f"{flops:,}" if flops else "", node.operator, _shape(name, shapes), name))
             flops = 0
@@ -82,10 +82,8 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
     yield "nodes", f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
     stored = inventory.parameters
     kinds = ", ".join(f"{count:,} {dtype}" for dtype, count in stored.by_dtype.items())
-    yield (
-        "parameters",
-        f"{stored.count:,} in {in_bytes(stored.bytes)}" + f": {kinds}" * bool(kinds),
-    )
+    size = f"{stored.count:,} in {in_bytes(stored.bytes)}"
+    yield "parameters", f"{size}: {kinds}" if kinds else size
 
 
 def _findings(

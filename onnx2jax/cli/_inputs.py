@@ -61,12 +61,10 @@ def _completed(
             ) from error
 
     for spec in specs:
-        if spec.name in feeds:
+        if spec.name in feeds or spec.dtype is None or spec.shape is None:
             continue
-        if spec.optional:
-            feeds[spec.name] = None
-        elif spec.kind == "tensor" and spec.dtype is not None and spec.shape is not None:
+        if spec.kind == "tensor":
             feeds[spec.name] = tensor(spec, spec.dtype)
-        elif spec.kind == "sequence" and spec.dtype is not None and spec.shape is not None:
+        elif spec.kind == "sequence":
             feeds[spec.name] = [tensor(spec, spec.dtype) for _ in range(_SEQUENCE_LENGTH)]
     return {spec.name: feeds[spec.name] for spec in specs if spec.name in feeds}, dimensions

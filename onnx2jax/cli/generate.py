@@ -143,4 +143,4 @@ def _token(tokenizer: Any, text: str) -> int:
     tokens = _encoded(tokenizer, text, add_special_tokens=False)
     if len(tokens) != 1:
         raise InputError(f"--stop takes one token, but {text!r} is {len(tokens)} tokens.")
-    return int(tokens[0])
+    return tokens[0]

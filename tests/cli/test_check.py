@@ -167,3 +167,12 @@ def test_what_counts_as_a_difference(ours, theirs, difference):
 def test_a_model_in_text_form(cli):
     onnx.save(mlp().model, "model.onnx", "json")
     assert cli("check", None).code == 0
+
+
+def test_an_optional_is_made_up_unless_it_is_null(cli):
+    case = make(18, "y = OptionalHasElement(x)", {"x": rand(2)}, outputs="bool y")
+    declared = case.model.graph.input[0].type
+    declared.CopyFrom(onnx.helper.make_optional_type_proto(declared))
+    for given, present in (([], True), (["--value", "x=null"], False)):
+        assert cli("check", case, *given).code == 0
+        assert cli("run", None, "--json", *given).json["outputs"]["y"]["first_values"] == [present]

@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from onnx2jax import register_op
 from onnx2jax.cli import _console, _loading, main
 from onnx2jax.cli._parser import build_parser
 from tests.kit import bools, f32, make, node, rand, rename
@@ -54,6 +55,12 @@ def test_errors_are_json_too(cli, command):
     assert result.json["error"]["message"] in result.err
     result = cli(command, None, *COMMANDS[command], "--json", "--dim", "batch")
     assert (result.code, result.json["error"]["type"]) == (2, "UsageError")
+
+
+def test_what_a_library_prints_stays_out_of_the_json(cli):
+    register_op("Abs")(lambda x: print("chatter") or abs(x))
+    result = cli("inspect", node("Abs", {"x": rand(2)}), "--json")
+    assert (result.json["runnable"], "chatter" in result.err) == (True, True)
 
 
 def test_json_spells_out_nan_and_infinity(cli):
