@@ -85,6 +85,8 @@ def tfidf_vectorizer(
     weights: Sequence[float] = (),
 ) -> Prepared:
     pool: Sequence[Any] = pool_strings or pool_int64s
+    if not all(0 <= start <= len(pool) for start in ngram_counts):
+        raise ValueError(f"its ngram_counts must lie within its pool of {len(pool)} items")
     spans = enumerate(pairwise([*ngram_counts, len(pool)]), 1)
     grams = [tuple(pool[i : i + n]) for n, (start, end) in spans for i in range(start, end, n)]
     if len(grams) != len(ngram_indexes) or min(ngram_indexes) < 0 or min_gram_length < 1:
