@@ -107,13 +107,11 @@ class _Parser:
     def _attribute(self, attribute: AttributeProto) -> Any:
         if attribute.ref_attr_name:
             return Reference(text(attribute.ref_attr_name))
-        # The first IR version gave attributes no type.
-        field = _FIELDS.get(attribute.type) or next(
-            (given.name for given, _ in attribute.ListFields() if given.name in _FIELDS.values()),
-            "",
-        )
-        if not field or (field in ("t", "g") and not attribute.HasField(field)):
-            raise ValueError(f"the attribute {text(attribute.name)!r} has no value")
+        filled = [x.name for x, _ in attribute.ListFields() if x.name in _FIELDS.values()]
+        # The first IR version gave attributes no type, and some writers leave out a zero.
+        field = _FIELDS.get(attribute.type) or next(iter(filled), "")
+        if field not in filled and (filled or field in ("", "t", "g")):
+            raise ValueError(f"the attribute {text(attribute.name)!r} has no value of its type")
         value = getattr(attribute, field)
         if field in ("ints", "floats"):
             return tuple(value)

@@ -50,21 +50,20 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
         if ctx.eager and not any(map(_is_traced, inputs)):
             inputs = [ctx.known(x) if index in read else x for index, x in enumerate(inputs)]
         if all(static.is_known(inputs[index]) for index in read):
-            small = all(static.is_small(inputs[index]) for index in read)
-            if (folded := _fold(node, entry, roles, inputs, small, ctx)) is not None:
+            values = [inputs[index] for index in read]
+            if (folded := _fold(node, entry, roles, inputs, values, ctx)) is not None:
                 return folded
     return _trace(node, entry, roles, inputs, ctx)
 
 
 def _fold(
-    node: Node, entry: Lowering, roles: list[str], inputs: list[Any], small: bool, ctx: Context
+    node: Node, entry: Lowering, roles: list[str], inputs: list[Any], read: list[Any], ctx: Context
 ) -> Sequence[Any] | None:
     """Known outputs from known inputs, or None if the node is better left to XLA."""
     demanded = ctx.eager or any(name in ctx.deciding for name in node.outputs)
-    needed = demanded or any(map(static.is_host_only, inputs))
-    if not (needed or (small and entry.folds)):
+    needed = demanded or any(map(static.is_host_only, inputs))  # XLA is then no alternative
+    if not (needed or (entry.folds and all(map(static.is_small, read)))):
         return None
-    read = [x for x, role in zip(inputs, roles, strict=True) if role not in entry.shape_only]
     if (needed or entry.elementwise) and (large := budget.foreseen(read, entry.elementwise)):
         if not needed:
             return None

@@ -155,6 +155,12 @@ def with_sparse(values, indices):
     return model
 
 
+def with_attribute(**fields):
+    model = graph("y = Softmax(x)")
+    model.graph.node[0].attribute.add(name="axis", **fields)
+    return model
+
+
 BRANCH = "If(x) <then_branch = t () => (p) {{ p = Neg({}) }}, else_branch = e () => (x) {{}}>"
 FUNCTION = '<domain: "local", opset_import: ["" : 18]> {} (p) => (q) {{ q = {}(p) }}'
 GRAPHS = {
@@ -181,6 +187,10 @@ GRAPHS = {
     "attribute-type": (
         graph('y = Softmax<axis="last">(x)'),
         "the attribute 'axis' of node 'y' (Softmax, opset 18) must be of type INT, but is a str",
+    ),
+    "attribute-in-another-field": (
+        with_attribute(type=onnx.AttributeProto.INT, f=1),
+        "the attribute 'axis' has no value of its type",
     ),
     "too-few-bytes": (
         with_tensor(dims=[2], raw_data=bytes(7)),

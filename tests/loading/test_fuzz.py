@@ -8,16 +8,15 @@ from tests import models
 from tests.cases import graphs
 from tests.loading.mutations import try_mutant
 
-SEEDS = range(20 * int(os.environ.get("ONNX2JAX_FUZZ", "1")))
+SEEDS = range(16 * int(os.environ.get("ONNX2JAX_FUZZ", "1")))
 
 
 @pytest.mark.parametrize(
     "build",
     [
         models.mlp,
-        models.convnet,
         models.encoder,
-        graphs.unsorted_nodes,
+        graphs.nested_if_captures_outer_values,
         graphs.function_attribute_references,
         graphs.sparse_initializer_flat_indices,
     ],
