@@ -34,8 +34,8 @@ class Model:
 
         `rng_key` is a JAX key for a model with random nodes; without one, each call differs.
         """
-        feeds = self._engine.signature.bind(args, kwargs)
-        return self._engine.run(feeds, self._weights, rng_key, self._placed)
+        given = self._engine.signature.by_name(args, kwargs)
+        return self._engine.call(given, self._weights, rng_key, self._placed)
 
     @property
     def inputs(self) -> tuple[ValueSpec, ...]:

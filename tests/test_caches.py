@@ -136,7 +136,7 @@ def test_a_repeated_call_skips_the_planner_but_sees_every_change(monkeypatch):
     model, x, one = load(case), f32([1, 2, 3]), np.array([1])
     model(x, one)
     with monkeypatch.context() as patch:
-        patch.setattr(type(model._engine), "_planned", None)
+        patch.setattr(type(model._engine), "run", None)
         outputs = model(x * 2, one)
         assert [(name, y.tolist()) for name, y in outputs.items()] == [("i", [2]), ("y", [2, 4, 6])]
         assert outputs["i"].dtype == np.int64

@@ -28,12 +28,14 @@ class Signature:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, abstract: bool = False
     ) -> dict[str, Any]:
         """Validated inputs by name. With `abstract`, a `ShapeDtypeStruct` may stand for one."""
-        given = self._by_name(args, kwargs)
+        return self.checked(self.by_name(args, kwargs), abstract=abstract)
+
+    def checked(self, given: Mapping[str, Any], *, abstract: bool = False) -> dict[str, Any]:
         if given.keys() != self._usual:
             given = self._completed(given)
         return {name: _convert(self.specs[name], given[name], abstract) for name in given}
 
-    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if len(args) == 1 and self._is_feeds(args[0]):
             given = args[0]
         elif len(args) <= len(self.required):
@@ -47,7 +49,7 @@ class Signature:
         return {**given, **kwargs}
 
     def _is_feeds(self, value: Any) -> bool:
-        if not isinstance(value, Mapping):
+        if type(value) is np.ndarray or not isinstance(value, Mapping):  # the first test is quicker
             return False
         takes_map = self.required and self.required[0].kind == "map"
         return not takes_map or self._required_names[0] in value

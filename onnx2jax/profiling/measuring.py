@@ -38,7 +38,8 @@ def profile(
         jax.block_until_ready(engine.run(dict(feeds), weights, None, placed))
         timings.append(time.perf_counter() - started)
 
-    launched = engine.launches(feeds, weights, placed)
+    launched: list[Launch] = []
+    engine.run(dict(feeds), weights, None, placed, launched)
     counts = Counter(id(launch.program) for launch in launched)  # a host loop repeats its body
     launches = list({id(launch.program): launch for launch in launched}.values())
     with jax.enable_x64(True):

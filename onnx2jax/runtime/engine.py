@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -85,20 +85,47 @@ class Engine:
     def __deepcopy__(self, memo: object) -> "Engine":
         return self  # it is immutable, and pytrees compare it by identity
 
-    def run(
-        self, feeds: dict[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
+    def call(
+        self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
     ) -> OrderedDict[str, Any]:
-        """Outputs by name. `placed` are params that, like inputs, may decide the device."""
+        """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
+        form = None if weights.traced or placed or rng_key is not None else plain_form(given)
+        try:
+            if outputs := self._shortcuts.run(form, given, weights):
+                return outputs
+        except _FAILURES as error:
+            raise self._explained(error, given) from error.__cause__
+        feeds, last = self.signature.checked(given), deque[Launch](maxlen=1)
+        outputs = self.run(feeds, weights, rng_key, placed, last)
+        untouched = not self._buckets and all(given.get(name, ()) is feeds[name] for name in feeds)
+        if form is not None and untouched and last:
+            self._shortcuts.note(form, self.executor(feeds).graph, last[0])
+        return outputs
+
+    def run(
+        self,
+        feeds: dict[str, Any],
+        weights: WeightSource,
+        rng_key: Any,
+        placed: Sequence[Any],
+        launched: MutableSequence[Launch] | None = None,
+    ) -> OrderedDict[str, Any]:
+        """Outputs by name. `placed` are params that, like inputs, may decide the device.
+
+        Each program that runs is added to `launched`, with its arguments.
+        """
         if self._buckets:
             feeds, grown = self._buckets.padded(feeds)
-        is_plain = not (weights.traced or placed or self.is_random) and rng_key is None
-        form = plain_form(feeds) if is_plain else None
-        try:
-            outputs = None if form is None else self._shortcuts.run(form, feeds, weights)
-        except _FAILURES as error:
-            raise self._explained(error, feeds) from error.__cause__
-        if outputs is None:
-            outputs = self._planned(feeds, weights, rng_key, placed, form)
+        compiled = self.cache.misses
+        with self._calling(feeds, weights, rng_key, placed) as target:
+            if target.traced:
+                self._warn_of_tracing_costs(feeds, weights, target)
+            values = self.executor(feeds).run(feeds, weights, target, launched)
+            results = [finished(value, weights, target) for value in values]
+        if self.cache.misses != compiled and not target.traced:
+            self._recompiles.note_compile(feeds)
+        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+        outputs = OrderedDict(zip(self.graph.outputs, results, strict=True))
         if self._buckets:
             self._buckets.cut(outputs, feeds, grown)
         return outputs
@@ -108,26 +135,15 @@ class Engine:
         with self._calling(feeds, weights, None, placed) as target:
             self.executor(feeds).warm_up(feeds, weights, target)
 
-    def launches(
-        self, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]
-    ) -> list[Launch]:
-        """Run, and give each program that ran with its arguments."""
-        feeds = self._buckets.padded(feeds)[0] if self._buckets else dict(feeds)
-        launched: list[Launch] = []
-        with self._calling(feeds, weights, None, placed) as target:
-            self.executor(feeds).run(feeds, weights, target, launched)
-        return launched
-
     def derived(self, rewrite: Callable[[Graph, Mapping[str, Any]], Graph]) -> "Engine":
         """An engine that runs a rewrite of the optimised graph, with the same weights and cache.
 
         Its inputs are not the user's, so it neither pads nor donates them.
         """
         base, engine = self.executor({}), object.__new__(Engine)
-        vars(engine).update(vars(self))
+        vars(engine).update(vars(self), _shortcuts=Shortcuts(self.cache))
         engine.graph = rewrite(base.graph, base.constants)
         engine._buckets, engine._recompiles = None, RecompileWatch((), ())
-        engine._shortcuts = Shortcuts(self.cache)
         options = replace(self.options, donate=())
         engine._executors = {
             frozenset(): replace(base, graph=engine.graph, options=options, planners={})
@@ -176,28 +192,6 @@ class Engine:
         if spec is None or not isinstance(value, jax.core.Tracer):
             return value
         return jax.ShapeDtypeStruct(value.shape, spec.dtype or value.dtype)
-
-    def _planned(
-        self,
-        feeds: dict[str, Any],
-        weights: WeightSource,
-        rng_key: Any,
-        placed: Sequence[Any],
-        form: Hashable | None,
-    ) -> OrderedDict[str, Any]:
-        compiled, launched = self.cache.misses, deque[Launch](maxlen=1)
-        with self._calling(feeds, weights, rng_key, placed) as target:
-            if target.traced:
-                self._warn_of_tracing_costs(feeds, weights, target)
-            executor = self.executor(feeds)
-            values = executor.run(feeds, weights, target, launched)
-            if self.cache.misses != compiled and not target.traced:
-                self._recompiles.note_compile(feeds)
-            if form is not None and launched:
-                self._shortcuts.note(form, executor.graph, launched[0])
-            # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-            results = [finished(value, weights, target) for value in values]
-            return OrderedDict(zip(self.graph.outputs, results, strict=True))
 
     @contextmanager
     def _calling(

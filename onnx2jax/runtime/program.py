@@ -38,5 +38,6 @@ class Program:
         outputs: list[Any] = self.function(weights, *inputs)
         if self._direct and np.ndarray in map(type, inputs):
             # JAX reads a NumPy array as it runs, and the caller may refill it once we return.
-            jax.tree.leaves(outputs)[0].block_until_ready()
+            first = outputs[0]
+            (jax.tree.leaves(outputs)[0] if type(first) is list else first).block_until_ready()
         return outputs

@@ -45,7 +45,10 @@ class Shortcuts:
         with jax.enable_x64(True):
             arrays = weights.arguments(program.weights, None)
             results = program.run(arrays, [feeds[name] for name in traced])
-        return OrderedDict([(name, results[index]) for name, index in outputs])
+        named = OrderedDict()
+        for name, index in outputs:
+            named[name] = results[index]
+        return named
 
     def note(self, form: Hashable, graph: Graph, last: Launch) -> None:
         """Remember a call's last launch, provided that it did all the graph's work."""
