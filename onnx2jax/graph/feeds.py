@@ -36,10 +36,10 @@ class Signature:
         return {name: _convert(self.specs[name], given[name], abstract) for name in given}
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if len(args) == 1 and self._is_feeds(args[0]):
+        if len(args) == 1 and type(args[0]) is not np.ndarray and self._is_feeds(args[0]):
             given = args[0]
         elif len(args) <= len(self.required):
-            given = dict(zip(self._required_names, args, strict=False))
+            given = dict(zip(self._required_names, args))  # noqa: B905 (a keyword slows each call)
         else:
             raise InputError(f"got {len(args)} positional inputs. {self._expected()}")
         if not kwargs:
@@ -49,7 +49,7 @@ class Signature:
         return {**given, **kwargs}
 
     def _is_feeds(self, value: Any) -> bool:
-        if type(value) is np.ndarray or not isinstance(value, Mapping):  # the first test is quicker
+        if not isinstance(value, Mapping):
             return False
         takes_map = self.required and self.required[0].kind == "map"
         return not takes_map or self._required_names[0] in value

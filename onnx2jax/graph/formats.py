@@ -16,10 +16,11 @@ MOST_BYTES = 2**31 - 1
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
-def parse(data: bytes, label: str) -> onnx.ModelProto:
+def parse(data: bytes, label: str, size: int | None = None) -> onnx.ModelProto:
+    """`size` is that of the file, if `data` is only part of it."""
     encoding = json.detect_encoding(data)
     if _CONTROL.search(data[:80].decode(encoding, "replace")):
-        return _parse_binary(data, label)
+        return _parse_binary(data, label, size or len(data))
     refuse_lookalike(data, label)
     return _parse_text(data, encoding, label)
 
@@ -40,7 +41,7 @@ def _is_too_deep(error: Exception) -> bool:
     return bool(re.search("(?i)recursion depth|MaxDepth|too deep", str(error)))
 
 
-def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
+def _parse_binary(data: bytes, label: str, size: int) -> onnx.ModelProto:
     try:
         proto = onnx.ModelProto.FromString(data)
         if proto.HasField("graph"):
@@ -51,7 +52,7 @@ def _parse_binary(data: bytes, label: str) -> onnx.ModelProto:
     refuse_lookalike(data, label)
     if data.startswith(b"\x08"):  # the IR version comes first
         raise LoadError(
-            f"{label} starts as an ONNX model, but is cut short or damaged. It has {len(data):,} "
+            f"{label} starts as an ONNX model, but is cut short or damaged. It has {size:,} "
             "bytes. Download, copy or export it again."
         )
     raise LoadError(

@@ -40,10 +40,10 @@ class ModelFile:
 
 
 def read_model(source: sources.Source, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
-    proto, origin = sources.read(source)
+    proto, origin, cut = sources.read(source)
     _warn_of_newer_opsets(proto, origin.label)
     try:
-        arrays = tensors.detach(proto, origin, limits)
+        arrays = tensors.detach(proto, origin, cut, limits)
         return parse_model(Contents(proto.SerializeToString(), arrays), limits)
     except LimitExceeded as error:
         raise LoadError(f"{origin.label} is too large to load: {error}") from error

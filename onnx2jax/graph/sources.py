@@ -3,13 +3,15 @@
 import os
 import re
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+import numpy as np
 import onnx
 
 from onnx2jax.errors import LoadError
-from onnx2jax.graph import formats, hub, lookalikes
+from onnx2jax.graph import formats, hub, lookalikes, wire
 from onnx2jax.graph.external import Origin, find_beside
 
 Source: TypeAlias = (
@@ -17,14 +19,19 @@ Source: TypeAlias = (
 )
 
 
-def read(source: Source) -> tuple[onnx.ModelProto, Origin]:
-    """A proto that the caller may change, with external data left unread."""
+def read(source: Source) -> tuple[onnx.ModelProto, Origin, dict[int, memoryview]]:
+    """A proto that the caller may change, with external data left unread.
+
+    The last result holds the `raw_data` that is left out of large initializers, by their index.
+    """
+    cut: dict[int, memoryview] = {}
     if isinstance(source, onnx.ModelProto):
         proto, origin = onnx.ModelProto(), Origin("the ModelProto")
         proto.CopyFrom(source)
     else:
         data, origin = _contents(source)
-        proto = formats.parse(data, origin.label)
+        rest, cut = wire.without_weights(memoryview(data))
+        proto = formats.parse(rest, origin.label, size=len(data))
     # Protobuf parses input that is cut between two fields without complaint.
     if not proto.HasField("graph"):
         raise LoadError(f"{origin.label} holds no ONNX graph. Download or export the model again.")
@@ -32,10 +39,10 @@ def read(source: Source) -> tuple[onnx.ModelProto, Origin]:
         raise LoadError(
             f"{origin.label} names no opset, so it may be cut short. Download or export it again."
         )
-    return proto, origin
+    return proto, origin, cut
 
 
-def _contents(source: object) -> tuple[bytes, Origin]:
+def _contents(source: object) -> tuple[bytes | memoryview, Origin]:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), Origin("the given data")
     if isinstance(source, str) and source.startswith(hub.SCHEME):
@@ -59,13 +66,13 @@ def _contents(source: object) -> tuple[bytes, Origin]:
     )
 
 
-def _read_file(path: Path, label: str) -> bytes:
+def _read_file(path: Path, label: str) -> bytes | memoryview:
     try:
         if path.is_dir():
             raise LoadError(f"{label} is a folder. {_models_in(path)}")
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) <= formats.MOST_BYTES:
-                return file.read()
+                return _read_all(file, size)
             formats.refuse_lookalike(file.read(lookalikes.HEAD), label)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -76,6 +83,13 @@ def _read_file(path: Path, label: str) -> bytes:
         f"{label} has {size:,} bytes, and no ONNX file is over 2 GB. If it holds a model's "
         "external data, load the .onnx file beside it. Otherwise export it with external data."
     )
+
+
+def _read_all(file: BufferedReader, size: int) -> bytes | memoryview:
+    # NumPy asks for huge pages, which take a third of the time to fill.
+    buffer = np.empty(size, np.uint8).data
+    count, more = file.readinto(buffer), file.read()  # a pipe has no size
+    return bytes(buffer[:count]) + more if more else buffer[:count].toreadonly()
 
 
 def _models_in(folder: Path) -> str:

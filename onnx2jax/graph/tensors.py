@@ -1,7 +1,7 @@
 """Moving tensor data out of a `ModelProto` and into NumPy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,11 +21,14 @@ _DATA_FIELDS = (
 )
 
 
-def detach(proto: onnx.ModelProto, origin: Origin, limits: Limits) -> tuple[NDArray, ...]:
+def detach(
+    proto: onnx.ModelProto, origin: Origin, cut: Mapping[int, memoryview], limits: Limits
+) -> tuple[NDArray, ...]:
     """Take every tensor's data out of `proto`, leaving its index in the result as its location."""
     reader = _Reader(origin, limits)
-    for tensor in protos.tensors(proto):
-        reader.take(tensor, reader.read(tensor))
+    # The main graph's initializers come first, so their indices are those of `cut`.
+    for index, tensor in enumerate(protos.tensors(proto)):
+        reader.take(tensor, reader.read(tensor, cut.get(index)))
     for graph in protos.graphs(proto):
         _densify(graph, reader)
         _tensorize_float_constants(graph, reader)
@@ -79,7 +82,7 @@ class _Reader:
         self.arrays.append(array)
         return tensor
 
-    def read(self, tensor: TensorProto) -> NDArray:
+    def read(self, tensor: TensorProto, raw_data: memoryview | None = None) -> NDArray:
         shape = tuple(tensor.dims)
         with self._blaming(tensor):
             dtype = dtypes.from_onnx(tensor.data_type)
@@ -87,8 +90,8 @@ class _Reader:
             size = -(-count * dtypes.bits(dtype) // 8)
             if tensor.data_location == TensorProto.EXTERNAL:
                 data = self._external(tensor, size)
-            elif tensor.HasField("raw_data") and dtype != dtypes.STRING:
-                data = memoryview(tensor.raw_data)
+            elif (raw_data is not None or tensor.HasField("raw_data")) and dtype != dtypes.STRING:
+                data = memoryview(tensor.raw_data) if raw_data is None else raw_data
             else:
                 self._check_size(tensor, shape, dtype)
                 return _listed(tensor, count)

@@ -161,12 +161,13 @@ class _Call:
                 fixed[name] = value
             else:
                 traced[name] = value if self.target.x64 else _narrowed(name, value)
-        key = (
+        parts = (
             stage.graph,
             self.target,
             tuple(map(keys.form, traced.values())),
             tuple(zip(fixed, map(keys.content, fixed.values()), strict=True)) if fixed else (),
         )
+        key = frozenset([parts])  # unlike a tuple, it remembers its hash
         program = self.executor.cache.get(key, lambda: self._build(stage, fixed, traced))
         if self.compile_only:
             return

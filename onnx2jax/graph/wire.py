@@ -1,0 +1,91 @@
+"""Cutting the large initializers' bytes out of a binary model before protobuf parses it.
+
+Protobuf would copy them once to parse them and again to hand them over, which is most of a load.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+
+_LARGE = 1 << 16
+_DELIMITED = 2  # the wire type of messages and bytes
+_FIXED_SIZES = {1: 8, 5: 4}
+
+_GRAPH = onnx.ModelProto.DESCRIPTOR.fields_by_name["graph"].number
+_INITIALIZER = onnx.GraphProto.DESCRIPTOR.fields_by_name["initializer"].number
+_RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"].number
+
+
+class _Field(NamedTuple):
+    number: int | None  # None unless it is delimited
+    whole: memoryview
+    payload: memoryview
+
+
+def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
+    """The rest of the model, and the `raw_data` cut from it, by the initializer's index."""
+    if len(model) < _LARGE:
+        return bytes(model), {}
+    cut: dict[int, memoryview] = {}
+    count = 0
+
+    def slim_graph(graph: memoryview) -> Iterator[bytes | memoryview]:
+        nonlocal count
+        for field in _fields(graph):
+            if field.number == _INITIALIZER and len(field.payload) >= _LARGE:
+                yield _delimited(_INITIALIZER, b"".join(slim_tensor(field.payload)))
+            else:
+                yield field.whole
+            count += field.number == _INITIALIZER
+
+    def slim_tensor(tensor: memoryview) -> Iterator[memoryview]:
+        for field in _fields(tensor):
+            if field.number == _RAW_DATA:
+                cut[count] = field.payload  # as in protobuf, the last one counts
+            else:
+                yield field.whole
+
+    try:
+        rest = b"".join(
+            _delimited(_GRAPH, b"".join(slim_graph(x.payload))) if x.number == _GRAPH else x.whole
+            for x in _fields(model)
+        )
+    except (LookupError, ValueError):  # it is text, or protobuf will tell what is wrong
+        cut.clear()
+    return rest if cut else bytes(model), cut
+
+
+def _fields(message: memoryview) -> Iterator[_Field]:
+    start = 0
+    while start < len(message):
+        tag, at = _varint(message, start)
+        number, kind = divmod(tag, 8)
+        if kind == _DELIMITED:
+            size, at = _varint(message, at)
+        else:
+            size = _varint(message, at)[1] - at if kind == 0 else _FIXED_SIZES[kind]
+        if number == 0 or at + size > len(message):
+            raise ValueError("a field is not valid")
+        number_if_delimited = number if kind == _DELIMITED else None
+        yield _Field(number_if_delimited, message[start : at + size], message[at : at + size])
+        start = at + size
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    value = 0
+    for count in range(10):
+        byte = data[start + count]
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, start + count + 1
+    raise ValueError("a number is too long")
+
+
+def _delimited(number: int, payload: bytes) -> bytes:
+    head, size = [number * 8 + _DELIMITED], len(payload)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + payload
