@@ -2,9 +2,13 @@
 
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
 
 from onnx2jax.errors import LoadError
 from onnx2jax.graph import hub, lookalikes
@@ -65,6 +69,16 @@ class Origin:
 
     def _keeps(self, location: str) -> str:
         return f"{self.label} keeps weights in the file {location!r}"
+
+
+def release(arrays: Iterable[Any]) -> None:
+    """Let go of the pages of the data files behind any of these. They are read again on demand."""
+    for owner in arrays:
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.obj if isinstance(owner, memoryview) else owner.base
+        if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            with suppress(OSError):  # the process may have locked its memory
+                owner.madvise(mmap.MADV_DONTNEED)
 
 
 def find_beside(model: Path, location: str) -> Path | None:

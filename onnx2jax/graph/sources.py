@@ -1,13 +1,12 @@
 """Reading a `ModelProto` from wherever the user keeps it."""
 
+import mmap
 import os
 import re
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-import numpy as np
 import onnx
 
 from onnx2jax.errors import LoadError
@@ -72,7 +71,7 @@ def _read_file(path: Path, label: str) -> bytes | memoryview:
             raise LoadError(f"{label} is a folder. {_models_in(path)}")
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) <= formats.MOST_BYTES:
-                return _read_all(file, size)
+                return _mapped(file)
             formats.refuse_lookalike(file.read(lookalikes.HEAD), label)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -85,11 +84,12 @@ def _read_file(path: Path, label: str) -> bytes | memoryview:
     )
 
 
-def _read_all(file: BufferedReader, size: int) -> bytes | memoryview:
-    # NumPy asks for huge pages, which take a third of the time to fill.
-    buffer = np.empty(size, np.uint8).data
-    count, more = file.readinto(buffer), file.read()  # a pipe has no size
-    return bytes(buffer[:count]) + more if more else buffer[:count].toreadonly()
+def _mapped(file: IO[bytes]) -> bytes | memoryview:
+    """The mapping lasts only while the model is parsed, so the file may change afterwards."""
+    try:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):  # it is empty, or a pipe
+        return file.read()
 
 
 def _models_in(folder: Path) -> str:

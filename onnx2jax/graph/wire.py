@@ -1,14 +1,16 @@
 """Cutting the large initializers' bytes out of a binary model before protobuf parses it.
 
-Protobuf would copy them once to parse them and again to hand them over, which is most of a load.
+Protobuf would copy them once to parse them and again to hand them over, and JAX a third time.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 _LARGE = 1 << 16
+_ALIGNMENT = 64
 _DELIMITED = 2  # the wire type of messages and bytes
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -24,7 +26,7 @@ class _Field(NamedTuple):
 
 
 def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
-    """The rest of the model, and the `raw_data` cut from it, by the initializer's index."""
+    """The rest of the model, and copies of the `raw_data` cut from it, by initializer index."""
     if len(model) < _LARGE:
         return bytes(model), {}
     cut: dict[int, memoryview] = {}
@@ -53,7 +55,15 @@ def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
         )
     except (LookupError, ValueError):  # it is text, or protobuf will tell what is wrong
         cut.clear()
-    return rest if cut else bytes(model), cut
+    return rest if cut else bytes(model), {index: _aligned(x) for index, x in cut.items()}
+
+
+def _aligned(data: memoryview) -> memoryview:
+    """A copy at an address that lets JAX use it on the CPU without another."""
+    buffer = np.empty(len(data) + _ALIGNMENT, np.uint8)
+    copy = buffer[-buffer.ctypes.data % _ALIGNMENT :][: len(data)]
+    copy[:] = data
+    return copy.data
 
 
 def _fields(message: memoryview) -> Iterator[_Field]:

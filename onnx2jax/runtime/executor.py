@@ -201,8 +201,7 @@ class _Call:
         program = Program(traced_stage, traced, donated, target.platform)
         if program.computed and not target.traced:
             # Compiling here, where the cache lets one thread in, keeps the others from doing it.
-            weights = self.weights.arguments(program.weights, target.placement)
-            program.function.lower(weights, *traced.values()).compile()
+            program.compile(self.weights, traced.values(), target.placement)
         return program
 
 

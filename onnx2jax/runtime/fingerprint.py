@@ -14,6 +14,8 @@ import onnx
 
 from onnx2jax.lowering import Weight
 
+_PLAIN = frozenset([str, bytes, int, bool, type(None)])
+
 
 def fingerprint(*values: Any) -> str:
     """Weights count by their form, and by which of them are one and the same."""
@@ -27,7 +29,7 @@ def fingerprint(*values: Any) -> str:
 
 def _parts(value: Any, weights: dict[Weight, int]) -> Iterator[bytes]:
     items: Any = ()
-    if value is None or isinstance(value, str | bytes | int):
+    if _is_plain(value):
         yield repr(value).encode()
         return
     if isinstance(value, Weight):
@@ -50,6 +52,11 @@ def _parts(value: Any, weights: dict[Weight, int]) -> Iterator[bytes]:
     yield f"{type(value).__name__} of {len(items)}".encode()
     for item in items:
         yield from _parts(item, weights)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `repr` tells all about it."""
+    return type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value)))
 
 
 @cache

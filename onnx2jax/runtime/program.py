@@ -1,13 +1,15 @@
 """A trace, jitted and ready to run."""
 
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
-from onnx2jax.runtime.tracing import Trace
-from onnx2jax.runtime.weight_cache import WeightList
+from onnx2jax.runtime.tracing import Trace, abstract
+from onnx2jax.runtime.weight_cache import WeightList, WeightSource
 
 # XLA stops at 256 bits. Where there are wider vectors, elementwise kernels gain a sixth from them.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -27,6 +29,18 @@ class Program:
             donate_argnums=[1 + index for index in self._donated],
             compiler_options=_CPU_OPTIONS if platform == "cpu" else None,
         )
+
+    def compile(
+        self, source: WeightSource, inputs: Collection[Any], placement: Sharding | None
+    ) -> None:
+        """Compile for a direct call, and pack the weights."""
+        if placement is not None:  # the arrays' own shardings count
+            self.function.lower(source.arguments(self.weights, placement), *inputs).compile()
+            return
+        with ThreadPoolExecutor(1) as pool:
+            packing = pool.submit(jax.enable_x64(True)(source.arguments), self.weights, None)
+            self.function.lower(abstract(list(self.weights.weights)), *inputs).compile()
+            packing.result()
 
     def run(self, weights: list[jax.Array], inputs: list[Any]) -> list[Any]:
         """The values that `computed` names."""

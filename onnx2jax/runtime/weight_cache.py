@@ -14,6 +14,7 @@ from jax.sharding import Sharding
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
+from onnx2jax.graph import external
 from onnx2jax.lowering import Weight
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
@@ -109,9 +110,11 @@ class WeightCache(WeightSource):
         for weight in weights:
             if weight.recipe is None:
                 yield weight, jax.device_put(self._stored(weight)).astype(weight.dtype)
+        external.release(weight.value for weight in weights)
         for batch in _batches([weight for weight in weights if weight.recipe is not None]):
             packed = self._pack(batch, [self._stored(leaf) for leaf in _leaves(batch)])
             yield from zip(batch, jax.block_until_ready(packed), strict=True)
+            external.release(leaf.value for leaf in _leaves(batch))
 
     def _stored(self, leaf: Weight) -> Any:
         return self._params.get(leaf.param, leaf.value) if leaf.param else leaf.value

@@ -1,6 +1,8 @@
 import mmap
 import os
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.graph.loading import read_model
+from tests.kit import make, rand
 from tests.loading.files import POINTER, assert_runs, mock_hub, refusal, save_with_external_data
 
 
@@ -176,3 +179,15 @@ def test_wrong_entry_is_blamed_on_its_tensor(key, value, cause, tmp_path):
     message = refusal(with_entry(save_with_external_data(tmp_path), key, value))
     assert "has a damaged tensor, 'w1'" in message
     assert cause in message
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="reads Linux's memory map")
+def test_packed_weights_do_not_keep_their_file_in_memory(tmp_path):
+    case = make(17, "y = MatMul(x, w)", {"x": rand(2, 512)}, {"w": rand(512, 512)})
+    path = tmp_path / "model.onnx"
+    onnx.save(case.model, path, save_as_external_data=True, location="packed.data")
+    model = onnx2jax.load(path)
+    model(case.feeds)
+    mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "packed.data"))[2]
+    assert re.search(r"Rss: +(\d+)", mapping)[1] == "0"
+    np.testing.assert_array_equal(model.params["w"], rand(512, 512))
