@@ -2,22 +2,18 @@
 
 A cache has a fixed capacity, and each sequence fills its part from row 0. Both graphs take TOKENS,
 LENGTHS (each sequence's length, with the new tokens) and the cache under the model's own names.
-They give the logits of each sequence's last token, then the cache's new rows.
+They give the logits of each sequence's last token, then the cache's new rows. The nodes that they
+add are lowered in `ops/decoding.py`.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from onnx2jax.dtypes import DType
 from onnx2jax.generation import rewrites
 from onnx2jax.generation.interface import Interface, refuse
 from onnx2jax.graph.nodes import Graph, Node
-from onnx2jax.lowering import INTERNAL, Tensor, lowering
+from onnx2jax.lowering import INTERNAL
 
 TOKENS, LENGTHS = "<tokens>", "<lengths>"
 
@@ -93,59 +89,3 @@ def _wrapped(
 
 def _node(op_type: str, inputs: tuple[str, ...], *outputs: str, **attributes: Any) -> Node:
     return Node(op_type, inputs, outputs, attributes, domain=INTERNAL)
-
-
-@lowering("AsDeclared", domain=INTERNAL)
-def _as_declared(x: jax.Array, *, dtype: DType) -> jax.Array:
-    return x.astype(dtype)
-
-
-@lowering("Flag", domain=INTERNAL, folds=True)
-def _flag(*, rank: int, value: bool) -> Tensor:
-    return np.full((1,) * rank, value)
-
-
-@lowering("PromptInputs", domain=INTERNAL, shape_only=("tokens",))
-def _prompt_inputs(tokens: Tensor, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    columns = jnp.arange(tokens.shape[1])
-    mask = columns < lengths[:, None]
-    return mask, jnp.where(mask, columns, 0)  # padding may reach beyond the position table
-
-
-@lowering("LastToken", domain=INTERNAL)
-def _last(x: jax.Array, lengths: jax.Array) -> jax.Array:
-    return _rows(x, lengths[:, None] - 1, 1)
-
-
-@lowering("TokenInputs", domain=INTERNAL, shape_only=("cache",))
-def _token_inputs(
-    lengths: jax.Array, cache: Tensor, *, axis: int, in_place: bool
-) -> tuple[jax.Array, jax.Array]:
-    capacity, lengths = cache.shape[axis], lengths[:, None]
-    if in_place:
-        return jnp.arange(capacity) < lengths, lengths - 1
-    return jnp.arange(capacity) >= capacity - lengths, lengths - 1
-
-
-@lowering("PastRows", domain=INTERNAL)
-def _past_rows(cache: jax.Array, lengths: jax.Array, *, axis: int, in_place: bool) -> jax.Array:
-    """The model appends to its past, so the padding goes first.
-
-    A gap before the new token would upset whatever counts rows, such as a sliding window.
-    """
-    if in_place:
-        return cache
-    capacity = cache.shape[axis]
-    return _rows(cache, jnp.arange(capacity - 1) - (capacity - lengths[:, None]), axis)
-
-
-@lowering("NewRow", domain=INTERNAL)
-def _new_row(present: jax.Array, lengths: jax.Array, *, axis: int, in_place: bool) -> jax.Array:
-    if in_place:
-        return _rows(present, lengths[:, None] - 1, axis)
-    return jax.lax.index_in_dim(present, -1, axis)
-
-
-def _rows(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    """Each sequence's own rows along an axis. A negative index gives row 0."""
-    return jax.vmap(lambda one, rows: jnp.take(one, rows, axis - 1, mode="clip"))(x, indices)

@@ -23,8 +23,8 @@ from onnx2jax.lowering.options import Options
 from onnx2jax.passes.bounds import apply_bounds
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
+from onnx2jax.passes.string_labels import split_string_labels
 from onnx2jax.passes.support import check_supported
-from onnx2jax.passes.tables import split_string_labels
 from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
