@@ -6,13 +6,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
 from onnx2jax.generation import steps
 from onnx2jax.generation.interface import Interface, refuse
+from onnx2jax.kernels.padding import resized
 from onnx2jax.model import Model
 from onnx2jax.runtime.engine import Engine
 
@@ -117,14 +117,7 @@ def _rounded(size: int, least: int) -> int:
 
 @partial(jax.jit, static_argnames=("capacity", "axes"))
 def _allocated(rows: list[jax.Array], capacity: int, axes: tuple[int, ...]) -> list[jax.Array]:
-    return [
-        jax.lax.pad(
-            x,
-            jnp.zeros((), x.dtype),
-            [(0, capacity - size if i == axis else 0, 0) for i, size in enumerate(x.shape)],
-        )
-        for x, axis in zip(rows, axes, strict=True)
-    ]
+    return [resized(x, capacity, axis) for x, axis in zip(rows, axes, strict=True)]
 
 
 @partial(jax.jit, static_argnames="axes", donate_argnames="caches")

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.kernels.padding import resized
+
 
 def digits(values: jax.Array, radix: int, count: int, axis: int) -> jax.Array:
     """Each value along `axis` as its first `count` digits, the least significant first."""
@@ -37,14 +39,6 @@ def regrouped(fields: jax.Array, width: int, new_width: int, axis: int) -> jax.A
     return numbers(
         digits(fields, 1 << unit, width // unit, axis), 1 << unit, new_width // unit, axis
     )
-
-
-def resized(x: jax.Array, size: int, axis: int) -> jax.Array:
-    """`x` cut, or padded with zeros, at the end of an axis."""
-    if x.shape[axis] == size:
-        return x
-    config = [(0, size - x.shape[axis] if index == axis else 0, 0) for index in range(x.ndim)]
-    return lax.pad(x, x.dtype.type(0), config)
 
 
 def _places(radix: int, count: int, like: jax.Array, axis: int) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering, normalize_axis
 from onnx2jax.ops._boxes import check_detections, corners, suppressed
 from onnx2jax.ops.top_k import top_k
@@ -23,8 +24,7 @@ def _int64(x: jax.Array) -> jax.Array:
 
 def _fitted(x: jax.Array, count: jax.Array, bound: int, axis: int = 0) -> jax.Array:
     """The first `count` slices along the axis, in `bound` places."""
-    x = jnp.moveaxis(x, axis, -1)[..., :bound]
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, bound - x.shape[-1])])
+    x = jnp.moveaxis(resized(x, bound, axis), axis, -1)
     return jnp.moveaxis(jnp.where(jnp.arange(bound) < count, x, jnp.zeros_like(x)), -1, axis)
 
 

@@ -10,7 +10,8 @@ import onnx
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.kernels import gguf
-from onnx2jax.kernels.bits import digits, numbers, regrouped, resized
+from onnx2jax.kernels.bits import digits, numbers, regrouped
+from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import Tensor, dims, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
 from onnx2jax.ops.cast import convert

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.kernels.padding import resized
+
 
 def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity: int) -> jax.Array:
     """The first `start` rows of `past`, then `new`, then zeros. Each sequence has its own start.
@@ -18,12 +20,9 @@ def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity:
         rows = jnp.where((offsets >= 0) & (offsets < count), rows, 0)
     if past is None or past.shape[2] == 0:
         return rows
-    past = jnp.pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
-    return jnp.where(offsets < 0, past, rows)
+    return jnp.where(offsets < 0, resized(past, capacity, 2), rows)
 
 
 def to_capacity(x: jax.Array, capacity: int) -> jax.Array:
     """A mask or a bias with one column for each row of a buffer."""
-    return jax.lax.pad(
-        x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - 1) + [(0, capacity - x.shape[-1], 0)]
-    )
+    return resized(x, capacity, x.ndim - 1)

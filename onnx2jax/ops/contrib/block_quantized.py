@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.bits import regrouped, resized
+from onnx2jax.kernels.bits import regrouped
+from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
 from onnx2jax.ops._products import product
