@@ -91,13 +91,16 @@ def _steps(model: Model, rows: list[NDArray], count: int, sampler: Sampler) -> I
             "tokenizer that it was trained with."
         )
     for step in range(count):
-        yield (tokens := sampler.choose(decoding.logits, step))
+        tokens = sampler.choose(decoding.logits, step)
+        yield tokens
         if step + 1 < count:
             decoding.append(np.maximum(tokens, 0))
 
 
 def _check_tokens(tokens: NDArray, ended: NDArray, rows: list[NDArray], step: int) -> None:
-    for index in np.flatnonzero((tokens == INVALID) & ~ended):
+    invalid = (tokens == INVALID) & ~ended
+    if invalid.any():
+        index = invalid.argmax()
         raise InputError(
             f"the logits for prompt {index} are NaN after {len(rows[index]) + step} tokens. If "
             "that is more than the model has positions for, shorten the prompt or lower "

@@ -56,9 +56,8 @@ class Recurrence:
         bound: list[Transform] = []
         for name in names:
             function, parameters = choose("activations", name.lower(), _ACTIVATIONS)
-            bound.append(
-                partial(function, **{p: unused[p].pop(0) for p in parameters if unused[p]})
-            )
+            given = {key: unused[key].pop(0) for key in parameters if unused[key]}
+            bound.append(partial(function, **given))
         return bound[start:stop]
 
     def run(
@@ -84,15 +83,12 @@ class Recurrence:
         steps = self._swapped(x).astype(wide)
         zeros = jnp.zeros((shape[0], steps.shape[1], shape[1]), wide)
         states = [zeros if s is None else self._swapped(s).astype(wide) for s in initial]
-        outputs, lasts = zip(
-            *(
-                recurrent.run(
-                    cell(d), project(d, steps), tuple(s[d] for s in states), lengths, reverse=back
-                )
-                for d, back in enumerate(reversals)
-            ),
-            strict=True,
-        )
+        outputs, lasts = [], []
+        for d, back in enumerate(reversals):
+            first = tuple(state[d] for state in states)
+            output, last = recurrent.run(cell(d), project(d, steps), first, lengths, reverse=back)
+            outputs.append(output)
+            lasts.append(last)
         y = jnp.stack(outputs, axis=1)
         finals = (self._swapped(jnp.stack(parts)) for parts in zip(*lasts, strict=True))
         results = (jnp.moveaxis(y, 2, 0) if self.layout else y, *finals)

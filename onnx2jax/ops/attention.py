@@ -62,6 +62,9 @@ def attention(
     elif attn_mask is not None:
         bias = _padded(attn_mask.astype(dtypes.accumulator(q.dtype)), k.shape[2], -jnp.inf)
 
+    softmax_dtype = None
+    if softmax_precision:
+        softmax_dtype = dtypes.canonical(dtypes.from_onnx(softmax_precision))
     result = kernel.attention(
         q,
         k,
@@ -70,9 +73,7 @@ def attention(
         bias=bias,
         allowed=reduce(jnp.logical_and, conditions) if conditions else None,
         softcap=softcap,
-        softmax_dtype=dtypes.canonical(dtypes.from_onnx(softmax_precision))
-        if softmax_precision
-        else None,
+        softmax_dtype=softmax_dtype,
     )
     step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
     return kernel.merge_heads(result.output) if packed else result.output, k, v, step

@@ -79,11 +79,10 @@ def arange(
     if dtypes.is_integer(wide):
         count = -((_int64(first) - _int64(last)) // _int64(step))
     else:
-        span = last.astype(dtypes.canonical(np.float64)) - first.astype(
-            dtypes.canonical(np.float64)
-        )
+        exact = dtypes.canonical(np.float64)
+        span = last.astype(exact) - first.astype(exact)
         # XLA would multiply by a constant divisor's reciprocal, and miss a whole quotient.
-        count = _int64(jnp.ceil(span / lax.optimization_barrier(step.astype(span.dtype))))
+        count = _int64(jnp.ceil(span / lax.optimization_barrier(step.astype(exact))))
     count = jnp.where(step == 0, jnp.iinfo(count.dtype).max, jnp.maximum(count, 0))
     values = jnp.arange(bound, dtype=wide) * step + first
     return count, _fitted(values.astype(start.dtype), count, bound)

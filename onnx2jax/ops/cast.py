@@ -69,11 +69,11 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     if dtype == dtypes.STRING:
         return _printed(x)
     if dtype == _E8M0:
-        return _to_power_of_two(_widened(x), saturate, round_mode)
+        return _to_power_of_two(_as_float(x), saturate, round_mode)
     if dtypes.is_integer(dtype) and dtypes.is_float(x.dtype):
-        return _truncated(_widened(x), dtype)
+        return _truncated(_as_float(x), dtype)
     if _is_minifloat(dtype):
-        x = _widened(x)
+        x = _as_float(x)
         if saturate or dtypes.bits(dtype) < 8:
             limit = float(jnp.finfo(dtype).max)
             x = namespace(x).clip(x, -limit, limit)
@@ -88,7 +88,7 @@ def _is_minifloat(dtype: DType) -> bool:
     return dtypes.is_float(dtype) and dtype.itemsize == 1
 
 
-def _widened(x: Tensor) -> Tensor:
+def _as_float(x: Tensor) -> Tensor:
     return x if x.dtype == np.float64 else x.astype(np.float32)
 
 

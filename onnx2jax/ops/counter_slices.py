@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -32,7 +33,8 @@ def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:
         if entry.folds and present and settled.issuperset(entry.value_reads(node)):
             arithmetic.append(node)
             settled.update(node.outputs)
-            moving.update(() if moving.isdisjoint(node.reads) else node.outputs)
+            if not moving.isdisjoint(node.reads):
+                moving.update(node.outputs)
         elif node.operator == "Slice" and entry.builtin and _follows(node, settled, moving):
             slices.append(node)
     if not slices:
@@ -89,6 +91,6 @@ def slice_at(
         first, last = (np.clip(x + size * (x < 0), 0, size) for x in column)
         if len(lengths := np.unique(np.maximum(last - first, 0))) > 1:
             raise NeedsHost("has a result whose size changes from one iteration to the next")
-        start = jax.numpy.asarray(first, np.int32)[index.reshape(())]
+        start = jnp.asarray(first, np.int32)[index.reshape(())]
         data = lax.dynamic_slice_in_dim(data, start, int(lengths[0]), axis % data.ndim)
     return data

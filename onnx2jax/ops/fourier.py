@@ -1,5 +1,7 @@
 """Fourier transforms. The last axis holds a real part, or a real and an imaginary one."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,9 +65,8 @@ def stft(
     if window is not None and window.shape != (length,):
         raise ValueError(f"frame_length is {length}, but the window has shape {window.shape}")
     starts = jnp.arange((total - length) // step + 1) * step
-    frames = jax.vmap(lambda at: lax.dynamic_slice_in_dim(samples, at, length, 1), out_axes=1)(
-        starts
-    )
+    frame_at = partial(lax.dynamic_slice_in_dim, samples, slice_size=length, axis=1)
+    frames = jax.vmap(frame_at, out_axes=1)(starts)
     if ctx.platform == "cpu":
         # In float32, a quiet bin can cancel to exactly 0 + 0i. Exporters write a phase as
         # atan(imag / real), which is then NaN.

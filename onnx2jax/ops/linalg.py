@@ -35,12 +35,10 @@ def gemm(
 
 
 def _scaled(x: jax.Array, factor: float) -> jax.Array:
-    # A whole factor keeps integers exact.
-    return (
-        x
-        if factor == 1
-        else x * (int(factor) if factor % 1 == 0 and abs(factor) < 2**31 else factor)
-    )
+    if factor == 1:
+        return x
+    is_whole = factor % 1 == 0 and abs(factor) < 2**31
+    return x * (int(factor) if is_whole else factor)  # a whole factor keeps integers exact
 
 
 @lowering("GroupedMatMul", since=29)

@@ -98,7 +98,8 @@ def _scatter(data: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction
 
 def _mean(data: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
     dtype, xp = data.dtype, namespace(data)
-    wide = dtype if dtype.itemsize >= 4 else np.float32 if dtypes.is_float(dtype) else np.int32
+    least = np.float32 if dtypes.is_float(dtype) else np.int32
+    wide = dtype if dtype.itemsize >= 4 else least
     data, updates = data.astype(wide), updates.astype(wide)
     counts = _scatter(xp.ones_like(data), index, xp.ones_like(updates), "add")
     if dtypes.is_float(dtype):

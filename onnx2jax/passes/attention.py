@@ -25,7 +25,8 @@ def _attention(last: Node, links: Links, constants: Mapping[str, Any]) -> Node |
     if softmax is None or last.inputs[1] in constants:
         return None
     masked = links.sole_producer(softmax.inputs[0], "Add")
-    for scores, bias in (masked.inputs, masked.inputs[::-1]) if masked else [(*softmax.inputs, "")]:
+    orders = [masked.inputs, masked.inputs[::-1]] if masked else [(softmax.inputs[0], "")]
+    for scores, bias in orders:
         divided = links.sole_producer(scores, "Div")
         scaled = divided or links.sole_producer(scores, "Mul")
         product, scale = scaled.inputs if scaled else (scores, "")

@@ -17,7 +17,8 @@ def separate_cache_capacities(graph: Graph) -> Graph:
 
 def _separated(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
-        if is_op(node, "com.microsoft.GroupQueryAttention") and any(node.inputs[_TOTAL:][:1]):
+        has_total = len(node.inputs) > _TOTAL and node.inputs[_TOTAL]
+        if has_total and is_op(node, "com.microsoft.GroupQueryAttention"):
             inputs = list(node.inputs)
             inputs[_TOTAL] = f"{node.outputs[0]} <capacity>"
             operands = (node.inputs[_TOTAL], node.inputs[_PAST_KEY])

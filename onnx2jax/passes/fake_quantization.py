@@ -25,9 +25,10 @@ def fuse_quantize_pairs(graph: Graph) -> Graph:
 
 
 def _fake_quantize(quantize: Node, dequantize: Node) -> Node:
+    x, scale, zero, *_ = *quantize.inputs, ""
     return Node(
         "FakeQuantize",
-        (*(*quantize.inputs, "")[:3], *dequantize.inputs[1:]),
+        (x, scale, zero, *dequantize.inputs[1:]),
         dequantize.outputs,
         {"quantize": quantize.attributes, "dequantize": dequantize.attributes},
         dequantize.label,

@@ -36,7 +36,7 @@ def test_scatter(draw):
     shape, dtype, reduction = draw.shape(1, empty=False), draw.one(*DTYPES), draw.one(*REDUCTIONS)
     most = 1 if reduction == "none" else 6  # without a reduction, indices must not repeat
     if draw.flag():
-        op_type, axis, counts = "ScatterElements", draw.axis(len(shape)), []
+        op_type, axis = "ScatterElements", draw.axis(len(shape))
         counts = [draw.int(1, size) for size in shape]
         counts[axis] = draw.int(0, most)
         indices = indices_into(shape[axis], counts)

@@ -81,7 +81,10 @@ def test_roi_align(mode, opset, ratio):
         spatial_scale=0.5,
         coordinate_transformation_mode="half_pixel" if opset > 10 else None,
     )
-    check_transformed(case) if (opset, ratio) == (16, 0) else check(case)
+    if (opset, ratio) == (16, 0):
+        check_transformed(case)
+    else:
+        check(case)
 
 
 def test_roi_align_without_regions():

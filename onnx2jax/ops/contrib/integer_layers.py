@@ -23,6 +23,8 @@ from onnx2jax.ops.contrib.attention import multi_head_attention
 from onnx2jax.ops.recurrent import lstm_by_products
 
 _contrib = partial(lowering, domain="com.microsoft")
+# Recipes that take one direction's weights. Packed weights are shared by their recipe's identity.
+_DIRECTIONS = itemgetter(0), itemgetter(1)
 
 
 @_contrib("MatMulIntegerToFloat", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale"))
@@ -156,6 +158,3 @@ def dynamic_quantize_lstm(
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p
     return lstm_by_products(x, *products, *states, shape=r.shape[:2], **attributes)
-
-
-_DIRECTIONS = itemgetter(0), itemgetter(1)

@@ -24,9 +24,8 @@ def image_decoder(*, pixel_format: str = "RGB") -> Prepared:
         try:
             with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
                 if image.mode.startswith("I"):  # converting would clip 16-bit grey, not scale it
-                    pixels = np.array(
-                        Image.fromarray((np.array(image) >> 8).astype("u1")).convert(mode)
-                    )
+                    grey = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+                    pixels = np.array(grey.convert(mode))
                 else:
                     pixels = np.array(image.convert(mode))
         except (OSError, ValueError, SyntaxError, EOFError):
