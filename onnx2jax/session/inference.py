@@ -4,20 +4,20 @@ import copy
 import inspect
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import jax
 
-from onnx2jax.errors import InputError, Onnx2JaxError, Onnx2JaxWarning
+from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.sources import Source
 from onnx2jax.loader import load
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import CPU, ProviderOptions, Providers, choose_provider
 from onnx2jax.session.results import to_numpy
+from onnx2jax.warning import warn
 
 _LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
 _ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -198,15 +198,11 @@ def _is_set(sess_options: Any, entry: str) -> bool:
 def _warn_of_ignored(sess_options: Any, kwargs: Mapping[str, Any]) -> None:
     """These are the settings whose user would otherwise wait for an effect."""
     known = _LOAD_OPTIONS | _ONNXRUNTIME_OPTIONS
-    messages = [
-        f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}"
-        for name in kwargs
-        if name not in known
-    ]
+    for name in kwargs:
+        if name not in known:
+            warn(f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}")
     if getattr(sess_options, "optimized_model_filepath", ""):
-        messages.append(
+        warn(
             "optimized_model_filepath is not written. To keep compiled programs, call "
             "onnx2jax.enable_persistent_cache."
         )
-    for message in messages:
-        warnings.warn(message, Onnx2JaxWarning, stacklevel=3)

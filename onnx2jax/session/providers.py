@@ -1,12 +1,12 @@
 """From onnxruntime's execution providers to a JAX device."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from onnx2jax.errors import InputError, Onnx2JaxWarning
+from onnx2jax.errors import InputError
+from onnx2jax.warning import warn
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]
@@ -45,11 +45,7 @@ def choose_provider(providers: Providers | None, options: ProviderOptions | None
     else:
         raise InputError(f"JAX has no device for any of {skipped}. It has {jax.devices()}.")
     if skipped:
-        warnings.warn(
-            f"JAX has no device for {', '.join(skipped)}, so the session runs on {name}.",
-            Onnx2JaxWarning,
-            stacklevel=4,
-        )
+        warn(f"JAX has no device for {', '.join(skipped)}, so the session runs on {name}.")
     return Provider(name, {str(key): str(value) for key, value in settings.items()}, device)
 
 
