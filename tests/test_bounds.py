@@ -88,6 +88,15 @@ def test_without_a_bound_the_error_names_the_node_and_both_remedies():
         jax.jit(load(case).__call__)(case.feeds)
 
 
+@pytest.mark.parametrize("method", ["warmup", "freeze"])
+def test_a_shape_in_place_of_a_deciding_value_is_explained(method):
+    prepare = getattr(load(node("Reshape", {"x": rand(6), "shape": i64([2, 3])})), method)
+    x = jax.ShapeDtypeStruct((6,), np.float32)
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"^node 'y'.*DtypeStruct.*pin 'shape'"):
+        prepare(x, jax.ShapeDtypeStruct((2,), np.int64))
+    prepare(x, i64([2, 3]))
+
+
 @pytest.mark.parametrize(
     ("bounds", "message"),
     [

@@ -1,4 +1,4 @@
-"""Telling the user what to do about a node that needs values under a transformation."""
+"""Telling the user what to do about a node that needs values where there are only shapes."""
 
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.lowering import NeedsHost
@@ -19,7 +19,8 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
     else:
         bound = f"An upper bound suits only {', '.join(BOUNDABLE)}, outside subgraphs."
     return DynamicShapeError(
-        f"{node} {need.reason}, so it cannot run on the traced values inside jax.jit or another "
-        f"transformation. Call the model outside it, prune the node with load(..., outputs=[...]), "
-        f"or pin {inputs} by passing a concrete NumPy value. {bound}"
+        f"{node} {need.reason}, so it needs actual values. Here they are only traced, as in "
+        "jax.jit and Model.freeze, or given as a jax.ShapeDtypeStruct. Call the model directly, "
+        f"prune the node with load(..., outputs=[...]), or pin {inputs} by passing a concrete "
+        f"NumPy value. {bound}"
     )
