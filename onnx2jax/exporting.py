@@ -1,7 +1,8 @@
 """Exporting a model to StableHLO through `jax.export`, with its dimensions kept symbolic."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.signature import ValueSpec
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_FUNCTIONS = ("min", "max", "mod", "floordiv")  # in the syntax of symbolic shapes
 
 
 def export(
@@ -62,7 +64,7 @@ def _shapes(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> list[l
                 place = f"{spec.name}:{axis}"
                 name = size or place
                 names += [name, place]
-                symbol = symbols.setdefault(name, _identifier(name, len(symbols), symbols))
+                symbol = symbols.setdefault(name, _identifier(name, symbols.values()))
                 size = dims.get(place, dims.get(name, symbol))
             shape.append(str(size))
         shapes.append(shape)
@@ -74,14 +76,13 @@ def _shapes(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> list[l
     return shapes
 
 
-def _identifier(name: str, index: int, taken: Mapping[str, str]) -> str:
-    usable = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name not in (
-        "min",
-        "max",
-        "mod",
-        "floordiv",
-    )
-    return name if usable and name not in taken.values() else f"dim_{index}"
+def _identifier(name: str, taken: Collection[str]) -> str:
+    """The name itself if JAX can parse it as a new symbol, and otherwise a numbered one."""
+    usable = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name not in _FUNCTIONS
+    if usable and name not in taken:
+        return name
+    numbered = (f"dim_{index}" for index in itertools.count(len(taken)))
+    return next(symbol for symbol in numbered if symbol not in taken)
 
 
 def _structs(

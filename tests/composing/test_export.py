@@ -50,6 +50,11 @@ def test_size_that_the_model_computes_with_must_be_constrained():
         model.export(dims={"m": 4})
 
 
+def test_an_unnamed_dimension_never_takes_the_name_of_another():
+    case = node("Neg", {"x": rand(2, 3)}, case={"dims": {"x": ["dim_1", None]}})
+    np.testing.assert_array_equal(load(case).export().call(rand(2, 3))["y"], -rand(2, 3))
+
+
 def test_random_model_takes_a_key():
     exported = round_trip(load(node("RandomNormalLike", {"x": rand(3)})).export())
     draws = [exported.call(rand(3), jax.random.key_data(jax.random.key(s)))["y"] for s in (0, 0, 1)]
