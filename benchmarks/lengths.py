@@ -1,21 +1,43 @@
 """What a new sentence length costs a speech model: `python -m benchmarks.lengths`."""
 
+import tempfile
 import time
 
 import jax
+import numpy as np
 
 import onnx2jax
 from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
+from onnx2jax.comparison.startup import measure_startup
 
-NAME = "piper"
+CALLS = {"First call": 0, "New length": 1, "Another new length": 2, "Seen length": 0}
+PADDED_PHONEMES = 128
+
+
+def in_one_process(name: str, padded: bool = False) -> list[float]:
+    model, seconds = onnx2jax.load(zoo.path(name)), []
+    for variant in CALLS.values():
+        feeds = zoo.inputs(name, variant)
+        if padded:  # `input_lengths` masks the padding
+            extra = PADDED_PHONEMES - feeds["input"].shape[1]
+            feeds["input"] = np.pad(feeds["input"], [(0, 0), (0, extra)])
+        started = time.perf_counter()
+        outputs = jax.block_until_ready(model(feeds))
+        seconds.append(time.perf_counter() - started)
+        zoo.assert_close(name, outputs.values(), zoo.reference(name, variant))
+    return seconds
+
+
+def from_the_cache(name: str) -> float:
+    path, feeds = str(zoo.path(name)), zoo.inputs(name)
+    with tempfile.TemporaryDirectory() as cache:
+        measure_startup("onnx2jax", path, feeds, cache=cache)
+        return measure_startup("onnx2jax", path, feeds, cache=cache).seconds
+
 
 print(machine())
-print_header(f"{NAME} call", "Seconds", "Programs compiled")
-model = onnx2jax.load(zoo.path(NAME))
-for label, variant in (("first", 0), ("new length", 1), ("another length", 2), ("seen length", 0)):
-    feeds, before, started = zoo.inputs(NAME, variant), model.cache_info(), time.perf_counter()
-    outputs = jax.block_until_ready(model(feeds))
-    seconds = time.perf_counter() - started
-    zoo.assert_close(NAME, outputs.values(), zoo.reference(NAME, variant))
-    print_row(label, f"{seconds:.2f}", str(model.cache_info().misses - before.misses))
+print_header("Seconds", *CALLS, "Load and first call from the persistent cache")
+for name in ("piper", "kokoro"):
+    print_row(name, *(f"{x:.1f}" for x in (*in_one_process(name), from_the_cache(name))))
+print_row("piper, padded", *(f"{x:.1f}" for x in in_one_process("piper", padded=True)), "")

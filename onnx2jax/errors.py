@@ -22,7 +22,7 @@ class OperatorError(Onnx2JaxError):
 
 
 class DynamicShapeError(Onnx2JaxError):
-    """A node needs actual values, and a JAX transformation hides them."""
+    """A node needs actual values, and has only their shapes, as under `jax.jit`."""
 
 
 class Onnx2JaxWarning(UserWarning):

@@ -11,7 +11,7 @@ from onnx2jax import display
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.engine import Engine
-from onnx2jax.runtime.tracing import stand_in
+from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -59,22 +59,11 @@ jax.tree_util.register_pytree_node(
 
 def weights_used(engine: Engine, feeds: Mapping[str, Any]) -> tuple[Weight, ...]:
     """The packed weights that a traced call with such inputs takes."""
-    recorder = _Recorder()
+    recorder = StandIns()
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
     key = jax.random.key(0)
     jax.eval_shape(lambda traced: engine.run({**feeds, **traced}, recorder, key, ()), abstract)
     return tuple(recorder.seen)
-
-
-class _Recorder(WeightSource):
-    traced = True
-
-    def __init__(self) -> None:
-        self.seen: dict[Weight, None] = {}
-
-    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        self.seen.update(dict.fromkeys(weights))
-        return list(map(stand_in, weights))
 
 
 class _Packed(WeightSource):

@@ -145,18 +145,23 @@ def test_a_repeated_call_skips_the_planner_but_sees_every_change(monkeypatch):
     assert model(x, one)["y"].tolist() == [1, 2, 3] * 2
     assert jax.jit(lambda z: model(x, one)["y"] + z)(1.0).tolist() == [2, 3, 4] * 2
     other = jax.devices()[-1]
-    assert model(jax.device_put(x, other), one)["y"].devices() == {other}
-    with jax.default_device(other):
-        assert model(x, one)["y"].devices() == {other}
+    for _ in range(2):
+        assert model(jax.device_put(x, other), one)["y"].devices() == {other}
+        with jax.default_device(other):
+            assert model(x, one)["y"].devices() == {other}
+        assert model(x, one)["y"].devices() == {jax.devices()[0]}
 
 
 def test_more_shapes_add_no_copy_of_the_weights():
-    weights = {"w": rand(256, 128, 3, 3), "m": rand(256, 512)}
-    body = "c = Conv(x, w)\n p = ReduceMean<axes = [2, 3], keepdims = 0>(c)\n y = MatMul(p, m)"
-    dims = {"x": ["batch", 128, 12, 12]}
+    weights = {"w": rand(256, 128, 3, 3), "s": rand(256, 256, 3, 3), "m": rand(256, 512)}
+    body = """c = Conv<pads = [1, 1, 1, 1]>(x, w)
+        d = Conv<strides = [2, 2]>(c, s)
+        p = ReduceMean<axes = [2, 3], keepdims = 0>(d)
+        y = MatMul(p, m)"""
+    dims = {"x": ["batch", 128, "height", "width"]}
     model = load(make(17, body, {"x": rand(1, 128, 12, 12)}, weights, dims=dims))
     held = []
-    for batch in (1, 2, 17, 70):
-        model.warmup(jax.ShapeDtypeStruct((batch, 128, 12, 12), np.float32))
+    for batch, size in ((1, 12), (17, 14), (70, 20), (1, 56)):
+        model.warmup(jax.ShapeDtypeStruct((batch, 128, size, size), np.float32))
         held.append(sum(array.nbytes for array in model._engine.weights._arrays.values()))
     assert len(set(held)) == 1

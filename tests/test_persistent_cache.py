@@ -7,18 +7,21 @@ import sys
 import numpy as np
 import onnx
 
-from tests.kit import expected, f32, make, rand
+from tests.kit import expected, f32, make, rand, rename
 
 SCRIPT = """
 import json, sys
 import jax, numpy as np, onnx2jax
 from onnx2jax.runtime import executor
 
+jax.config.update("jax_num_cpu_devices", 2)
 events, trace = [], executor.trace_stage
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
 executor.trace_stage = lambda *args: events.append("traced") or trace(*args)
 onnx2jax.enable_persistent_cache("cache")
 for name in sys.argv[1:]:
+    with jax.set_mesh(jax.make_mesh((2,), ("devices",))):  # it must leave nothing for others
+        onnx2jax.load(name)(np.load("x.npy"))
     events.clear()
     y = onnx2jax.load(name)(np.load("x.npy"))["y"].tolist()
     print(json.dumps([y, sorted({"traced", "cache_misses"}.intersection(events))]))
@@ -51,8 +54,9 @@ def run(folder, *cases):
 
 def test_a_later_process_reuses_what_is_equal_and_nothing_else(tmp_path):
     assert run(tmp_path, variant()) == [FRESH]
-    later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2))
-    assert later == [STORED, STORED, FRESH, FRESH]
+    renamed = rename(variant(), {"c": "other"})  # a profile shows the names in the program
+    later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2), renamed)
+    assert later == [STORED, STORED, FRESH, FRESH, FRESH]
     for entry in (tmp_path / "cache").glob("onnx2jax-*"):
         entry.write_bytes(entry.read_bytes()[:100])
     assert run(tmp_path, variant(), variant()) == [["traced"], STORED]

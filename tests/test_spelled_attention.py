@@ -36,6 +36,12 @@ FUSED = {
     "flattened": lambda: spelled("p = Softmax<axis = 2>(s)", 11),
     "shared-keys": lambda: spelled("p = Softmax(s)", k=rand(6, 5), v=rand(2, 1, 5, 7)),
     "one-query": lambda: spelled("p = Softmax(s)", q=rand(6), v=rand(5, 6)),
+    "one-query-cleared": lambda: spelled(
+        "r = Softmax(s)\n n = IsNaN(r)\n p = Where(n, zero, r)",
+        q=rand(6),
+        k=rand(6, 5),
+        v=rand(5, 6),
+    ),
     "one-value": lambda: spelled("p = Softmax(s)", v=rand(5)),
     "many-keys": lambda: spelled("p = Softmax(s)", k=rand(2, 3, 6, 200), v=rand(2, 3, 200, 6)),
     "cleared-with-an-infinite-value": lambda: spelled(
@@ -65,6 +71,21 @@ def test_other_forms_are_left_alone(middle, outputs):
     case = spelled(middle, outputs=outputs)
     assert not is_fused(case)
     check(case)
+
+
+def test_old_broadcasting_is_left_alone():
+    feeds = {"q": rand(2, 3, 3), "k": rand(2, 3, 3, seed=1), "v": rand(2, 3, 3, seed=2)}
+    body = "s = MatMul(q, k)\n b = Add<broadcast = 1, axis = 1>(s, rows)\n p = Softmax<axis = 2>(b)"
+    case = make(6, f"{body}\n y = MatMul(p, v)", feeds, {"rows": f32([0, 5, -5])})
+    want = jax.nn.softmax(feeds["q"] @ feeds["k"]) @ feeds["v"]  # a row's offset changes nothing
+    np.testing.assert_allclose(load(case)(feeds)["y"], want, atol=1e-6)
+
+
+def test_a_cleared_row_keeps_the_gradients_finite():
+    model = load(FUSED["masked-row-is-cleared"]())
+    gradients = jax.grad(lambda feeds: model(feeds)["y"].sum())(HEADS)
+    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+    assert not gradients["q"][:, :, 1].any()
 
 
 def test_an_accelerator_gets_jaxs_attention_with_the_same_results(monkeypatch):

@@ -1,6 +1,5 @@
 """From a source to a `ModelFile`: frozen nodes, constants and a signature."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,13 +7,14 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import LoadError, Onnx2JaxWarning
+from onnx2jax.errors import LoadError
 from onnx2jax.graph import formats, parsing, protos, sources, tensors
 from onnx2jax.graph.flattening import flatten
 from onnx2jax.graph.limits import DEFAULT_LIMITS, LimitExceeded, Limits
 from onnx2jax.graph.nesting import check_nesting
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.signature import ValueSpec, value_spec
+from onnx2jax.warning import warn
 
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # what the lowerings were written against
 
@@ -78,9 +78,7 @@ def freeze(
 def _warn_of_newer_opsets(proto: onnx.ModelProto, label: str) -> None:
     for domain, version in protos.opsets(proto).items():
         if version > (known := _NEWEST_OPSETS.get(domain, version)):
-            warnings.warn(
+            warn(
                 f"{label} uses opset {version} of {domain or 'ai.onnx'}. Its operators will keep "
-                f"their meaning from opset {known}, the newest known here.",
-                Onnx2JaxWarning,
-                stacklevel=4,
+                f"their meaning from opset {known}, the newest known here."
             )

@@ -1,24 +1,21 @@
 """What tracing shows for inputs of given shapes: inner shapes, FLOPs, and whether jit works."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.graph.loading import ModelFile
 from onnx2jax.graph.nodes import Graph, Node
-from onnx2jax.lowering import Weight
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only
 from onnx2jax.passes.support import complaint
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.runtime.engine import Engine
-from onnx2jax.runtime.tracing import abstract, stand_in
-from onnx2jax.runtime.weight_cache import WeightSource
+from onnx2jax.runtime.tracing import StandIns, abstract
 
 _UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."
 
@@ -74,13 +71,6 @@ def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
     return Graph(tuple(inputs), tuple(nodes), tuple(dict.fromkeys(outputs)))
 
 
-class _StandIns(WeightSource):
-    traced = True
-
-    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        return [stand_in(weight) for weight in weights]
-
-
 def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
     nodes = list(engine.file.graph.pruned().walk())
     if name := _first_untraceable(feeds):
@@ -90,7 +80,7 @@ def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
 
     def call(inputs: dict[str, Any], key: jax.Array) -> None:
         nonlocal verdict
-        outputs = engine.run(inputs, _StandIns(), jax.random.wrap_key_data(key), [])
+        outputs = engine.run(inputs, StandIns(), jax.random.wrap_key_data(key), [])
         if name := _first_untraceable(outputs):
             writer = next((node for node in nodes if name in node.outputs), None)
             verdict = _blocked(writer, f"output {name!r} {_UNTRACEABLE}")

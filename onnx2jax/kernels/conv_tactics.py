@@ -53,6 +53,8 @@ def fastest_on_cpu(
     is_small = (results[-1] <= 8 or math.prod(results) <= 256) and cells <= 49
     if large and (is_small or window.shape == window.strides):
         return Tactic("im2col", _by_rows, _rows)
+    if large and outputs > 16:  # on a larger map, a transpose costs less than a second packing
+        return Tactic("lax", _direct_from_rows, _rows)
     if 2 * outputs <= inputs and outputs <= 2 and cells <= 49 and max(window.strides) == 1:
         return Tactic("shifted", _shifted, _by_cell)
     if outputs <= 16 and results[-1] >= 32 and window.dilations[-1] == 1:
@@ -80,6 +82,10 @@ def _rows(w: jax.Array) -> jax.Array:
 
 def _by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
     return matmul.times_rows_on_cpu(window.patches(x), rows)
+
+
+def _direct_from_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
+    return conv.direct(x, rows.T.reshape(*window.shape, x.shape[-1], len(rows)), window, groups)
 
 
 def _by_cell(w: jax.Array) -> jax.Array:

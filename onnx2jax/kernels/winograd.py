@@ -31,24 +31,28 @@ _CACHED_VALUES = 1 << 20  # past this many, transforming one costs twice as much
 
 
 def tile_size(results: tuple[int, ...], kernel: tuple[int, ...], window: Window) -> int | None:
-    """The m that is fastest on CPU for outputs of these sizes, or None if none pays."""
+    """The m for this kernel, or None if it does not pay on CPU for outputs of these sizes."""
     outputs, inputs, *_ = kernel
     axes = _spanned(window.shape)
     if len(axes) not in _MOST_POINTS or {*window.strides, *window.dilations} != {1}:
         return None
-
-    def cost(tile: int | None) -> float:
-        if tile is None:
-            reading = _READING_A_WEIGHT if _is_by_rows(*kernel) else _REPACKING_A_WEIGHT
-            return math.prod(kernel) * (math.prod(results) + reading)
-        points = math.prod(tile + window.shape[axis] - 1 for axis in axes)
-        count = math.prod(_tile_counts(results, axes, tile))
-        values = points * count * (inputs + outputs)
-        transforms = values * len(axes) * _TRANSFORMING_A_VALUE * (1 + (values > _CACHED_VALUES))
-        products = points * inputs * outputs * (count + _READING_A_WEIGHT)
-        return products + transforms + _LAUNCHING_THE_STEPS
-
-    return min([None, *range(2, _MOST_POINTS[len(axes)] - max(window.shape) + 2)], key=cost)
+    # The sizes have no say in m, so that they share one packed kernel. A larger m inflates that
+    # more, and layers with many channels mostly have small maps, where reading it is the cost.
+    tile = _MOST_POINTS[len(axes)] + 1 - max(window.shape)
+    if len(axes) > 1:
+        tile = min(
+            tile, 4 if inputs * outputs < 1 << 16 else 3 if inputs * outputs < 1 << 17 else 2
+        )
+    if tile < 2:
+        return None
+    points = math.prod(tile + window.shape[axis] - 1 for axis in axes)
+    count = math.prod(_tile_counts(results, axes, tile))
+    values = points * count * (inputs + outputs)
+    transforms = values * len(axes) * _TRANSFORMING_A_VALUE * (1 + (values > _CACHED_VALUES))
+    products = points * inputs * outputs * (count + _READING_A_WEIGHT)
+    reading = _READING_A_WEIGHT if _is_by_rows(*kernel) else _REPACKING_A_WEIGHT
+    direct = math.prod(kernel) * (math.prod(results) + reading)
+    return tile if products + transforms + _LAUNCHING_THE_STEPS < direct else None
 
 
 def pack(w: jax.Array, *, tile: int) -> jax.Array:

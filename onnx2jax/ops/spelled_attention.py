@@ -23,17 +23,23 @@ def spelled_attention(
     flatten: bool,
     clear_nan: bool,
 ) -> jax.Array:
-    scores = kernel.batched(query, transposed_key)
+    products = kernel.batched(query, transposed_key)
     if scale is not None:
-        scores = scores / scale if divide else scores * scale
-    if bias is not None:
-        scores = scores + bias
+        products = products / scale if divide else products * scale
+    scores = products if bias is None else products + bias
 
     # Ranks and dtypes show only now, so the pattern may turn out to be something else.
     over_keys = normalize_axis(axis, scores.ndim) == scores.ndim - 1
-    if not over_keys or value.ndim < 2 or scores.dtype != jnp.float32 or 0 in scores.shape:
+    is_usual = min(scores.ndim, value.ndim) >= 2 and scores.dtype == jnp.float32
+    if not (over_keys and is_usual) or 0 in scores.shape:
         weights = (from_axis_on if flatten else along_axis)(jax.nn.softmax, scores, axis=axis)
         return matmul(jnp.where(jnp.isnan(weights), 0, weights) if clear_nan else weights, value)
+
+    masked_out = None
+    if clear_nan and bias is not None:  # such a row would make the gradients NaN
+        masked_out = jnp.isneginf(jnp.atleast_1d(bias)).all(axis=-1, keepdims=True)
+        bias = jnp.where(masked_out, 0, bias)
+        scores = products + bias
 
     def by_hand() -> jax.Array:
         return kernel.softmax_times(scores, value)
@@ -52,5 +58,6 @@ def spelled_attention(
     y = ctx.by_platform(cpu=by_hand, other=by_jax) if suits_jax else by_hand()
     if not clear_nan:
         return y
+    y = y if masked_out is None else y * jnp.where(masked_out, 0, 1)
     # Where the values are finite, a NaN can only come from a row of NaN weights.
     return jnp.where(jnp.isnan(y) & jnp.isfinite(value).all(axis=-2, keepdims=True), 0, y)

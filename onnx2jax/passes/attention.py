@@ -24,6 +24,8 @@ def _attention(last: Node, links: Links, constants: Mapping[str, Any]) -> Node |
     softmax = cleared or links.sole_producer(last.inputs[0], "Softmax")
     if softmax is None or last.inputs[1] in constants:
         return None
+    if softmax.opset < 7:  # arithmetic then had other rules of broadcasting
+        return None
     masked = links.sole_producer(softmax.inputs[0], "Add")
     orders = [masked.inputs, masked.inputs[::-1]] if masked else [(softmax.inputs[0], "")]
     for scores, bias in orders:
@@ -38,10 +40,8 @@ def _attention(last: Node, links: Links, constants: Mapping[str, Any]) -> Node |
                 "clear_nan": bool(cleared),
             }
             inputs = (*first.inputs, last.inputs[1], scale, bias)
-            return Node(
-                "SpelledAttention", inputs, last.outputs, attributes, softmax.label, INTERNAL,
-                original=softmax,
-            )  # fmt: skip
+            label = softmax.label
+            return Node("SpelledAttention", inputs, last.outputs, attributes, label, INTERNAL)
     return None
 
 

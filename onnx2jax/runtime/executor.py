@@ -30,6 +30,7 @@ from onnx2jax.runtime.weight_cache import WeightSource
 class Launch(NamedTuple):
     stage: Stage
     key: Hashable
+    target: Target
     program: Program
     weights: list[jax.Array]
     traced: Mapping[str, Any]
@@ -174,7 +175,9 @@ class _Call:
         weights = self.weights.arguments(program.weights, self.target.placement)
         if program.computed:
             if self.launched is not None:
-                self.launched.append(Launch(stage, key, program, weights, traced, fixed))
+                self.launched.append(
+                    Launch(stage, key, self.target, program, weights, traced, fixed)
+                )
             outputs = program.run(weights, [*traced.values()])
             values.update(zip(program.computed, outputs, strict=True))
         if program.known:

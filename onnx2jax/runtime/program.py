@@ -24,8 +24,13 @@ class Program:
         self.computed, self.known = trace.computed, trace.known
         self._donated = [index for index, name in enumerate(inputs) if name in donated]
         self._direct = platform is not None
+
+        def named(*args: Any) -> Any:
+            return trace.function(*args)
+
+        named.__name__ = trace.name
         self.function = jax.jit(
-            trace.function,
+            named,
             donate_argnums=[1 + index for index in self._donated],
             compiler_options=_CPU_OPTIONS if platform == "cpu" else None,
         )

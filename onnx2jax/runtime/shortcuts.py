@@ -1,4 +1,4 @@
-"""Repeating a call that was one program on the default device, without planning it again."""
+"""Repeating a call that was one program, without planning it again."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Sharding
 
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.runtime import keys
@@ -21,6 +22,7 @@ with jax.core.eval_context():
 
 class _Shortcut(NamedTuple):
     key: Hashable  # in the compile cache, which alone keeps the program alive
+    placement: Sharding | None
     traced: tuple[str, ...]
     pinned: tuple[tuple[str, Hashable], ...]
     outputs: tuple[tuple[str, int], ...]  # each with its place among the program's
@@ -37,13 +39,13 @@ class Shortcuts:
         """The outputs, if a call of this form has been here before."""
         if (shortcut := self._known.get(form)) is None:
             return None
-        key, traced, pinned, outputs = shortcut
+        key, placement, traced, pinned, outputs = shortcut
         if pinned and any(keys.content(np.asarray(feeds[name])) != seen for name, seen in pinned):
             return None
         if (program := self._cache.find(key)) is None:
             return None
         with jax.enable_x64(True):
-            arrays = weights.arguments(program.weights, None)
+            arrays = weights.arguments(program.weights, placement)
             results = program.run(arrays, [feeds[name] for name in traced])
         named = OrderedDict()
         for name, index in outputs:
@@ -59,18 +61,21 @@ class Shortcuts:
             self._known.clear()
         pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
         outputs = tuple((name, places[name]) for name in graph.outputs)
-        self._known[form] = _Shortcut(last.key, tuple(last.traced), pinned, outputs)
+        self._known[form] = _Shortcut(
+            last.key, last.target.placement, tuple(last.traced), pinned, outputs
+        )
 
 
 def plain_form(feeds: Mapping[str, Any]) -> Hashable | None:
-    """Names, shapes and dtypes; None if a transformation or a choice of device is involved."""
-    if jax.config.jax_default_device is not None or get_opaque_trace_state() != _NOT_TRACING:
+    """The inputs' names, types and devices. None unless all are arrays, and nothing is traced."""
+    if get_opaque_trace_state() != _NOT_TRACING:
         return None
-    form = []
+    form: list[Hashable] = [jax.config.jax_default_device]
     for name, x in feeds.items():
-        if type(x) is not np.ndarray and (
-            isinstance(x, jax.core.Tracer) or getattr(x, "committed", True)
-        ):
+        if type(x) is np.ndarray:
+            form.append((name, x.shape, x.dtype))
+        elif isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+            form.append((name, x.shape, x.dtype, x.committed and x.sharding))
+        else:
             return None
-        form.append((name, x.shape, x.dtype))
     return tuple(form)

@@ -8,6 +8,7 @@ from jax.sharding import (
     NamedSharding,
     PartitionSpec,
     Sharding,
+    get_abstract_mesh,
     make_single_device_sharding,
 )
 
@@ -26,7 +27,7 @@ class Target(NamedTuple):
 
     @property
     def is_one_device(self) -> bool:
-        return not isinstance(self.placement, NamedSharding)
+        return not isinstance(self.placement, NamedSharding) and get_abstract_mesh().empty
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

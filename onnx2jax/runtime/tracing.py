@@ -1,5 +1,6 @@
 """One stage of a graph, specialised to input shapes, as a pure function of its weights."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Context, Weight
@@ -15,6 +17,7 @@ from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.sharding import partitioned_by_xla
 from onnx2jax.runtime.stages import Stage
+from onnx2jax.runtime.weight_cache import WeightSource
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Trace:
     computed: tuple[str, ...]
     #: The outputs that tracing alone has settled.
     known: Mapping[str, Any]
+    #: It depends on the nodes' labels, which profiles show and JAX's persistent cache ignores.
+    name: str
 
 
 def trace_stage(
@@ -65,7 +70,21 @@ def trace_stage(
         return partitioned_by_xla(with_weights, shapes, arrays, inputs)
 
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
-    return Trace(onnx_model, weights, computed, settled)
+    labels = repr([node.label for node in stage.graph.walk()]).encode()
+    return Trace(onnx_model, weights, computed, settled, f"onnx_model_{zlib.crc32(labels):x}")
+
+
+class StandIns(WeightSource):
+    """For a trace that only looks at shapes. It notes the weights that are asked for."""
+
+    traced = True
+
+    def __init__(self) -> None:
+        self.seen: dict[Weight, None] = {}
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        self.seen.update(dict.fromkeys(weights))
+        return list(map(stand_in, weights))
 
 
 def stand_in(weight: Weight) -> jax.Array:

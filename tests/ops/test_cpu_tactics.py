@@ -11,7 +11,7 @@ from tests.kit import check, load, make, node, rand
     ("method", "image", "kernel", "attributes"),
     [
         ("winograd", (2, 128, 15, 17), (128, 128, 3, 3), {"pads": [1, 1, 1, 1]}),
-        ("winograd", (1, 128, 9, 8), (130, 128, 3, 3), {"pads": [0, 3, 0, 1]}),
+        ("winograd", (1, 128, 17, 12), (130, 128, 3, 3), {"pads": [0, 3, 0, 1]}),
         ("winograd", (2, 48, 41, 38), (64, 48, 3, 3), {"pads": [1, 2, 0, 1]}),
         ("winograd", (1, 384, 7, 6), (384, 384, 3, 3), {"pads": [1, 1, 1, 1]}),
         ("winograd", (3, 384, 9, 9), (384, 384, 3, 3), {}),
@@ -19,7 +19,7 @@ from tests.kit import check, load, make, node, rand
         ("winograd", (2, 128, 301), (192, 128, 3), {"pads": [1, 1]}),
         ("winograd", (1, 192, 203), (192, 192, 7), {"pads": [6, 0]}),
         ("winograd", (1, 128, 150, 2), (160, 128, 5, 1), {"pads": [0, 1, 0, 0]}),
-        ("winograd", (1, 128, 2, 9, 9), (128, 128, 1, 3, 3), {"pads": [0, 1, 1, 0, 1, 1]}),
+        ("winograd", (1, 128, 2, 12, 11), (128, 128, 1, 3, 3), {"pads": [0, 1, 1, 0, 1, 1]}),
         (
             "interleaved",
             (2, 32, 7, 6),
@@ -33,6 +33,7 @@ from tests.kit import check, load, make, node, rand
             {"group": 3, "dilations": [2, 1], "pads": [1, 0, 1, 2]},
         ),
         ("separate", (2, 40, 50), (6, 20, 31), {"group": 2, "strides": [2], "pads": [9, 4]}),
+        ("lax", (1, 128, 40, 37), (128, 128, 3, 3), {"strides": [2, 2]}),
         ("shifted", (2, 8, 9, 11), (1, 8, 5, 3), {"pads": [2, 0, 1, 1], "dilations": [1, 2]}),
         ("shifted", (3, 6, 20), (2, 6, 7), {"pads": [3, 3]}),
         ("im2col", (2, 3, 34, 50), (192, 3, 16, 16), {"strides": [16, 16]}),

@@ -1,5 +1,6 @@
 """Between maps and tensors. These run outside compiled programs, on arrays or on tracers."""
 
+from itertools import repeat
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def zip_map(
     if not ctx.eager:
         raise NeedsHost("gives maps, which XLA cannot hold")
     scalars = rows.tolist() if is_known(rows) else map(jnp.unstack, jnp.unstack(rows))
-    return [dict(zip(labels, row, strict=False)) for row in scalars]
+    return list(map(dict, map(zip, repeat(labels), scalars)))
 
 
 @prepared("DictVectorizer", domain=ML)
