@@ -64,13 +64,16 @@ def main() -> int:
         parser.error("onnxruntime is needed to check the outputs")
     zoo.fetch(names)
 
-    peak, overhead = peak_flops(), call_overhead()
+    results, peak = {}, 0.0
+    for label in args.models:
+        print(f"measuring {label}", file=sys.stderr)
+        results[label] = measure(label, args)
+        peak = max(peak, peak_flops())  # one reading may fall in a slow spell
+    overhead = call_overhead()
     print(f"{machine()}\nMatrix products peak at {peak / 1e9:.0f} GFLOP/s.")
     print(f"A cached call costs {overhead * 1e6:.0f} µs more than a bare jitted function.")
     print_header("Model", "ms", "Share of peak", *(f"Against {name}" for name in others))
-    results = {}
-    for label in args.models:
-        result = results[label] = measure(label, args)
+    for label, result in results.items():
         seconds, against = result.seconds[OURS], ratios(result)
         cells = (f"{against[name]:.2f}" if name in against else "" for name in others)
         print_row(label, f"{seconds * 1e3:.2f}", f"{result.flops / seconds / peak:.0%}", *cells)

@@ -27,7 +27,7 @@ def call_overhead() -> float:
         "model": lambda: model(X)["v1"].block_until_ready(),
         "bare": lambda: bare(X).block_until_ready(),
     }
-    ours, floor = best_times(contenders, rounds=5).values()
+    ours, floor = best_times(contenders, rounds=30).values()
     return ours - floor
 
 

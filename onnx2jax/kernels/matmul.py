@@ -38,8 +38,7 @@ def times_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
 def times_rows_on_cpu(x: jax.Array, rows: jax.Array) -> jax.Array:
     """`times_rows`, with the weight on the left if repacking `x` in its place is faster."""
     count = math.prod(x.shape[:-1])
-    # Rows this long, once repacked, no longer fit the cache.
-    few = 4 * _LANES if rows.shape[1] >= 2048 else _LANES
+    few = 4 * _LANES if rows.size >= 1 << 19 else _LANES
     if isinstance(count, int) and 0 < count <= few:
         return _rows_times(x.reshape(count, -1), rows).reshape(*x.shape[:-1], len(rows))
     # A reduction that XLA fuses with the product, as in a softmax, repacks it for every few rows.

@@ -17,7 +17,7 @@ from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
-from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
 from onnx2jax.runtime.provenance import OPAQUE
 from onnx2jax.runtime.remedies import dynamic_shape_error
 from onnx2jax.runtime.stages import Planner, Stage
@@ -56,7 +56,10 @@ class Executor:
         launched: MutableSequence[Launch] | None = None,
     ) -> list[Any]:
         """The outputs. Each program that runs is added to `launched`, with its arguments."""
-        return _Call(self, weights, target, launched=launched).run(self.graph, inputs, frozenset())
+        call = _Call(self, weights, target, launched=launched)
+        outputs = call.run(self.graph, inputs, frozenset())
+        call.wait()
+        return outputs
 
     def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
@@ -70,6 +73,12 @@ class _Call:
     target: Target
     compile_only: bool = False
     launched: MutableSequence[Launch] | None = None
+    #: The inputs and outputs of the last program. It runs while the next step is prepared.
+    running: tuple[list[Any], list[Any]] | None = None
+
+    def wait(self) -> None:
+        if self.running and not self.target.traced:
+            wait_for_numpy_inputs(*self.running)
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         planners, key = self.executor.planners, (graph, self.target.traced)
@@ -178,7 +187,9 @@ class _Call:
                 self.launched.append(
                     Launch(stage, key, self.target, program, weights, traced, fixed)
                 )
-            outputs = program.run(weights, [*traced.values()])
+            self.wait()
+            outputs = program.run(weights, inputs := [*traced.values()])
+            self.running = inputs, outputs
             values.update(zip(program.computed, outputs, strict=True))
         if program.known:
             values.update(program.known)

@@ -23,7 +23,6 @@ class Program:
         self.weights = WeightList(trace.weights)
         self.computed, self.known = trace.computed, trace.known
         self._donated = [index for index, name in enumerate(inputs) if name in donated]
-        self._direct = platform is not None
 
         def named(*args: Any) -> Any:
             return trace.function(*args)
@@ -55,8 +54,11 @@ class Program:
             if isinstance(array, jax.Array) and sum(x is array for x in inputs) > 1:
                 inputs[index] = array.copy()
         outputs: list[Any] = self.function(weights, *inputs)
-        if self._direct and np.ndarray in map(type, inputs):
-            # JAX reads a NumPy array as it runs, and the caller may refill it once we return.
-            first = outputs[0]
-            (jax.tree.leaves(outputs)[0] if type(first) is list else first).block_until_ready()
         return outputs
+
+
+def wait_for_numpy_inputs(inputs: list[Any], outputs: list[Any]) -> None:
+    """JAX reads a NumPy array as it runs, and the caller may refill it once we return."""
+    if np.ndarray in map(type, inputs):
+        first = outputs[0]
+        (jax.tree.leaves(outputs)[0] if type(first) is list else first).block_until_ready()

@@ -13,7 +13,7 @@ from onnx2jax.graph.nodes import Graph
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Launch
-from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
 from onnx2jax.runtime.weight_cache import WeightSource
 
 with jax.core.eval_context():
@@ -46,10 +46,11 @@ class Shortcuts:
             return None
         with jax.enable_x64(True):
             arrays = weights.arguments(program.weights, placement)
-            results = program.run(arrays, [feeds[name] for name in traced])
+            results = program.run(arrays, inputs := [feeds[name] for name in traced])
         named = OrderedDict()
         for name, index in outputs:
             named[name] = results[index]
+        wait_for_numpy_inputs(inputs, results)
         return named
 
     def note(self, form: Hashable, graph: Graph, last: Launch) -> None:

@@ -67,8 +67,8 @@ def test_large_matrix_with_any_number_of_rows(shape):
 
 
 @pytest.mark.parametrize("rows", [17, 49, 64, 65])
-def test_large_matrix_with_long_rows(rows):
-    weights = {"w": rand(2048, 70) / 32}
+def test_larger_matrix_with_a_few_dozen_rows(rows):
+    weights = {"w": rand(2048, 270) / 32}
     check(node("MatMul", {"x": rand(rows, 2048)}, weights, case={"atol": 1e-5}), jit=True)
 
 
