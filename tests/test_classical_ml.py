@@ -97,6 +97,11 @@ def test_binary_tree_classifier_with_one_score(positive, post, base):
     check(classifier([7, 3], [0], post=post, base=base, positive=positive, count=4))
 
 
+def test_a_forest_too_large_to_keep_features_in_its_links(monkeypatch):
+    monkeypatch.setattr("onnx2jax.ops.ml._forest._LINKS", 0)
+    check(classifier([7, 3, 5], [0, 1, 2]))
+
+
 def test_tree_ensemble_with_sets():
     tensor = numpy_helper.from_array
     case = ml(

@@ -15,7 +15,7 @@ def finished(value: Any, weights: WeightSource, target: Target) -> Any:
     if isinstance(value, (dict, jax.Array)) or value is None:
         return value
     if isinstance(value, list):
-        return [finished(item, weights, target) for item in value]
+        return [x if type(x) is dict else finished(x, weights, target) for x in value]
     if isinstance(value, Weight):
         return weights.arrays([value], target.placement)[0].copy()  # the user may donate it
     value = value.copy()  # it may be a cached constant, or the caller's own input

@@ -19,6 +19,8 @@ from onnx2jax.ops.ml._scores import as_rows, named_or_numbered
 # that take its true branch.
 _LESS, _EQUAL, _GREATER, _MISSING, _UNORDERED = 1, 2, 4, 8, 16
 
+_LINKS = 2**31  # how many an int32 can tell apart
+
 #: In the order in which TreeEnsemble numbers them.
 MODES = {
     "BRANCH_LEQ": _LESS | _EQUAL,
@@ -88,13 +90,20 @@ def _walker(branches: Branches, leaves: int) -> Prepared:
     own = np.arange(inner, inner + leaves).repeat(2)
     tests = (branches.tests | np.where(branches.missing_is_true, _MISSING, 0)).astype(np.int32)
     depth, width = _depth(branches), int(branches.features.max(initial=-1)) + 1
+    features = with_leaves(branches.features.astype(np.int32))
+    # Where there is room, a link to a node holds its feature in the low bits, to save a lookup.
+    bits = width.bit_length() if (inner + leaves) << width.bit_length() < _LINKS else 0
+
+    def links(nodes: NDArray) -> NDArray:
+        return (nodes.astype(np.int64) << bits | (features[nodes] if bits else 0)).astype(np.int32)
+
     return Partial(
-        partial(_walk, depth=depth, width=width, inner=inner),
-        branches.roots.astype(np.int32),
-        with_leaves(branches.features.astype(np.int32)),
+        partial(_walk, depth=depth, width=width, inner=inner, bits=bits),
+        links(branches.roots),
+        None if bits else features,
         with_leaves(_without_subnormals(branches.thresholds)),
         tests[:1].reshape(()) if len(np.unique(tests)) == 1 else with_leaves(tests),
-        np.append(branches.children, own).astype(np.int32),
+        links(np.append(branches.children, own).astype(np.int64)),
         _membership(branches.sets, inner + leaves),
     )
 
@@ -139,7 +148,7 @@ def _take(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def _walk(
     roots: jax.Array,
-    features: jax.Array,
+    features: jax.Array | None,
     thresholds: jax.Array,
     tests: jax.Array,
     children: jax.Array,
@@ -149,6 +158,7 @@ def _walk(
     depth: int,
     width: int,
     inner: int,
+    bits: int,
 ) -> jax.Array:
     """The leaf that each row reaches in each tree, of shape (trees, rows)."""
     rows, columns = x.shape
@@ -158,8 +168,10 @@ def _walk(
     # One long axis, of trees by rows, vectorises better than a short axis of rows.
     starts = jnp.tile(jnp.arange(rows, dtype=np.int32) * columns, len(roots))
 
-    def step(node: jax.Array, _: None) -> tuple[jax.Array, None]:
-        value, threshold = _take(flat, starts + _take(features, node)), _take(thresholds, node)
+    def step(link: jax.Array, _: None) -> tuple[jax.Array, None]:
+        node = link >> bits
+        feature = link & (1 << bits) - 1 if features is None else _take(features, node)
+        value, threshold = _take(flat, starts + feature), _take(thresholds, node)
         outcome: Any = jnp.where(jnp.isnan(value), np.int32(_MISSING), np.int32(_UNORDERED))
         outcome = jnp.where(value < threshold, _LESS, outcome)
         outcome = jnp.where(value == threshold, _EQUAL, outcome)
@@ -169,10 +181,10 @@ def _walk(
             passed |= (_take(sets[1], _take(sets[0], node)) == value[..., None]).any(axis=-1)
         return _take(children, 2 * node + passed), None
 
-    node = (roots[:, None] + jnp.zeros_like(x, np.int32, shape=(1, rows))).reshape(starts.shape)
+    link = (roots[:, None] + jnp.zeros_like(x, np.int32, shape=(1, rows))).reshape(starts.shape)
     if depth and rows != 0:
-        node = lax.scan(step, node, length=depth)[0]
-    return node.reshape(len(roots), rows) - inner
+        link = lax.scan(step, link, length=depth)[0]
+    return (link >> bits).reshape(len(roots), rows) - inner
 
 
 def _tallier(votes: Votes, aggregate: str) -> Callable[..., jax.Array]:
