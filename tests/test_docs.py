@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Optax lags behind JAX's
-@pytest.mark.parametrize("page", ["usage", "dynamic-shapes", "composing", "session", "loading"])
+@pytest.mark.parametrize(
+    "page", ["../README", "usage", "dynamic-shapes", "composing", "session", "loading"]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
     assert blocks

@@ -7,6 +7,7 @@ from typing import Any
 from onnx2jax.cli._arrays import dtype_name
 from onnx2jax.cli._console import paragraph
 from onnx2jax.cli._dimensions import Dimensions
+from onnx2jax.cli._exits import with_flags
 from onnx2jax.graph.loading import ModelFile
 from onnx2jax.graph.signature import ValueSpec
 from onnx2jax.inspection.inventory import Inventory
@@ -108,7 +109,7 @@ def _findings(
         yield "unsupported", "none"
     if trace.failure:
         inputs = "the assumed sizes" if dimensions.assumed else "these inputs"
-        yield "runs", f"not with {inputs}: {trace.failure}"
+        yield "runs", f"not with {inputs}: {with_flags(trace.failure)}"
     yield "jit", _jit(trace.jit)
 
 

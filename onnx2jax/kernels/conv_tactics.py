@@ -65,7 +65,7 @@ def fastest_on_cpu(
 
 
 def _for_groups(inputs: int, window: Window, groups: int) -> Tactic:
-    """XLA's own grouped kernel is two to nine times slower than these."""
+    """For such groups, XLA's own kernel is two to nine times slower than these."""
     cells = math.prod(window.shape)
     if inputs * cells <= 72 and groups >= 8:
         return Tactic("interleaved", grouped.interleaved, grouped.by_lane, {"groups": groups})

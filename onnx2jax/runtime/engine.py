@@ -97,8 +97,8 @@ class Engine:
             raise self._explained(error, given) from error.__cause__
         feeds, last = self.signature.checked(given), deque[Launch](maxlen=1)
         outputs = self.run(feeds, weights, rng_key, placed, last)
-        untouched = not self._buckets and all(given.get(name, ()) is feeds[name] for name in feeds)
-        if form is not None and untouched and last:
+        converted = any(given.get(name, ()) is not feeds[name] for name in feeds)
+        if form and last and not (converted or self._buckets or self.is_random):
             self._shortcuts.note(form, self.executor(feeds).graph, last[0])
         return outputs
 
