@@ -53,7 +53,14 @@ def test_equinox_module_receives_gradients():
 
 def test_flax_nnx_module_receives_gradients():
     import optax
-    from flax import nnx
+
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if not (error.name or "").startswith("jax._src"):
+            raise
+        # Flax uses JAX's private names, so a new jax can break it. CI's oldest jax still runs this.
+        pytest.skip(f"this Flax cannot be imported with jax {jax.__version__}: {error}")
 
     class Head(nnx.Module):
         def __init__(self, backbone):
