@@ -29,7 +29,7 @@ def read(source: Source) -> tuple[onnx.ModelProto, Origin, dict[int, memoryview]
         proto.CopyFrom(source)
     else:
         data, origin = _contents(source)
-        rest, cut = wire.without_weights(memoryview(data))
+        rest, cut = wire.without_weights(data)
         proto = formats.parse(rest, origin.label, size=len(data))
     # Protobuf parses input that is cut between two fields without complaint.
     if not proto.HasField("graph"):

@@ -3,7 +3,7 @@
 Protobuf would copy them once to parse them and again to hand them over, and JAX a third time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class _Field(NamedTuple):
     payload: memoryview
 
 
-def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
+def without_weights(model: bytes | memoryview) -> tuple[bytes, dict[int, memoryview]]:
     """The rest of the model, and copies of the `raw_data` cut from it, by initializer index."""
     if len(model) < _LARGE:
         return bytes(model), {}
@@ -36,7 +36,7 @@ def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
         nonlocal count
         for field in _fields(graph):
             if field.number == _INITIALIZER and len(field.payload) >= _LARGE:
-                yield _delimited(_INITIALIZER, b"".join(slim_tensor(field.payload)))
+                yield from _delimited(_INITIALIZER, slim_tensor(field.payload))
             else:
                 yield field.whole
             count += field.number == _INITIALIZER
@@ -48,14 +48,15 @@ def without_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
             else:
                 yield field.whole
 
+    parts: list[bytes | memoryview] = []
     try:
-        rest = b"".join(
-            _delimited(_GRAPH, b"".join(slim_graph(x.payload))) if x.number == _GRAPH else x.whole
-            for x in _fields(model)
-        )
+        for field in _fields(memoryview(model)):
+            is_graph = field.number == _GRAPH
+            parts += _delimited(_GRAPH, slim_graph(field.payload)) if is_graph else [field.whole]
     except (LookupError, ValueError):  # it is text, or protobuf will tell what is wrong
         cut.clear()
-    return rest if cut else bytes(model), {index: _aligned(x) for index, x in cut.items()}
+    rest = b"".join(parts) if cut else bytes(model)  # which does not copy a `bytes`
+    return rest, {index: _aligned(x) for index, x in cut.items()}
 
 
 def _aligned(data: memoryview) -> memoryview:
@@ -93,9 +94,11 @@ def _varint(data: memoryview, start: int) -> tuple[int, int]:
     raise ValueError("a number is too long")
 
 
-def _delimited(number: int, payload: bytes) -> bytes:
-    head, size = [number * 8 + _DELIMITED], len(payload)
+def _delimited(number: int, payload: Iterable[bytes | memoryview]) -> list[bytes | memoryview]:
+    """The field in parts, since joining them would copy the tensors that are not cut."""
+    parts = list(payload)
+    head, size = [number * 8 + _DELIMITED], sum(map(len, parts))
     while size >= 0x80:
         head.append(size & 0x7F | 0x80)
         size >>= 7
-    return bytes([*head, size]) + payload
+    return [bytes([*head, size]), *parts]

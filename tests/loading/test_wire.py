@@ -1,5 +1,7 @@
 """Large initializers skip protobuf's parser, so they must come out as it would give them."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -34,6 +36,19 @@ def rejoined(data):
 def test_only_the_large_initializers_are_cut():
     assert without_weights(memoryview(DATA))[1].keys() == {1, 3}
     assert rejoined(DATA) == CASE.model
+
+
+def test_bytes_with_nothing_to_cut_are_not_copied():
+    listed = onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT, [250_000], [0.0] * 250_000)
+    data = onnx.ModelProto(graph=onnx.GraphProto(initializer=[listed])).SerializeToString()
+    tracemalloc.start()
+    try:
+        rest, cut = without_weights(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (rest is data, cut) == (True, {})
+    assert peak < len(data) / 2
 
 
 def test_a_file_gives_its_weights_and_its_results(tmp_path):
