@@ -94,9 +94,11 @@ def _mapped(file: IO[bytes]) -> bytes | memoryview:
 
 def _models_in(folder: Path) -> str:
     files = (*folder.glob("*"), *folder.glob("onnx/*"))
-    models = sorted(str(file) for file in files if file.suffix.lower() == ".onnx")
+    named = [file for file in files if file.suffix.lower() == ".onnx" and file.is_file()]
+    models = sorted(str(file) for file in named if file.stat().st_size)
     if not models:
-        return "It has no .onnx file. Pass the path of one, or export the model to ONNX."
+        found = "Every .onnx file in it is empty" if named else "It has no .onnx file"
+        return f"{found}. Pass the path of a model, or export one to ONNX."
     return f"Pass the path of a model in it, such as {min(models, key=len)!r}."
 
 

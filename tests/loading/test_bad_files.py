@@ -116,7 +116,12 @@ def test_file_over_2_gb_is_judged_by_its_start(start, cause, tmp_path):
 def test_folder_suggests_a_model_in_it(tmp_path):
     assert refusal(tmp_path).startswith(f"{str(tmp_path)!r} is a folder. It has no .onnx file")
     (tmp_path / "onnx").mkdir()
-    (tmp_path / "onnx" / "model.ONNX").touch()
+    (tmp_path / "a.onnx").mkdir()
+    (tmp_path / "b.onnx").symlink_to("absent")
+    assert "It has no .onnx file" in refusal(tmp_path)
+    (tmp_path / "c.onnx").touch()
+    assert "Every .onnx file in it is empty" in refusal(tmp_path)
+    (tmp_path / "onnx" / "model.ONNX").write_bytes(GOOD)
     assert f"such as {str(tmp_path / 'onnx' / 'model.ONNX')!r}" in refusal(tmp_path)
 
 
