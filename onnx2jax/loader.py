@@ -71,9 +71,10 @@ def load(
 
 
 def _items(option: str, given: Iterable[Any]) -> tuple[Any, ...]:
-    if not isinstance(given, Iterable):
-        raise InputError(f"{option} must be a list, but it is {given!r}.")
-    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    try:
+        return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    except TypeError as error:  # it cannot be iterated, or its items cannot be hashed
+        raise InputError(f"{option} must be a flat list, but it is {given!r}.") from error
 
 
 def _mapping(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:

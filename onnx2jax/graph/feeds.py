@@ -57,7 +57,7 @@ class Signature:
     def _completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in given:
             if name not in self.specs:
-                hint = suggestion(str(name), self.specs)
+                hint = suggestion(name, self.specs)
                 raise InputError(f"unknown input {name!r}.{hint} {self._expected()}")
         absent = [spec for spec in self.required if spec.name not in given]
         if missing := [repr(spec.name) for spec in absent if not spec.optional]:
@@ -69,9 +69,9 @@ class Signature:
         return f"The model takes {listed or 'no inputs'}."
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: object, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known name. It may be empty."""
-    matches = difflib.get_close_matches(name, list(known), n=1)
+    matches = difflib.get_close_matches(str(name), list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 

@@ -174,7 +174,7 @@ class InferenceSession:
         names = [] if output_names is None else list(output_names)
         for name in names:
             if not isinstance(name, str) or name not in self._names:
-                hint = suggestion(str(name), self._names)
+                hint = suggestion(name, self._names)
                 raise InputError(f"unknown output {name!r}.{hint} The model gives {self._names}.")
         return names or self._names
 

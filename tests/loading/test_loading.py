@@ -121,3 +121,19 @@ def test_sparse_strings_are_placed_by_their_coordinates():
     sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(i64([[1, 0]])), [2, 2])
     case.model.graph.sparse_initializer.append(sparse)
     assert load(case)()["y"].tolist() == [["", ""], ["a", ""]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"outputs": [0]}, "the main graph has no tensor 0"),
+        ({"outputs": [["y"]]}, "outputs must be a flat list"),
+        ({"donate": [0]}, "donate names the unknown input 0"),
+        ({"donate": True}, "donate must be a flat list"),
+        ({"buckets": {0: [8]}}, "buckets names the unknown dimension 0"),
+        ({"buckets": {"batch": np.array(8)}}, r"buckets\['batch'\] must be a flat list"),
+    ],
+)
+def test_options_of_the_wrong_form_are_input_errors(options, message):
+    with pytest.raises(onnx2jax.InputError, match=message):
+        load(mlp(), **options)
