@@ -1,5 +1,6 @@
 import io
 
+import jax
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -137,3 +138,10 @@ def test_sparse_strings_are_placed_by_their_coordinates():
 def test_options_of_the_wrong_form_are_input_errors(options, message):
     with pytest.raises(onnx2jax.InputError, match=message):
         load(mlp(), **options)
+
+
+@pytest.mark.parametrize("transform", [lambda call: call, jax.jit], ids=["direct", "jit"])
+def test_a_random_key_in_place_of_an_input_is_explained(transform):
+    model = load(mlp())
+    with pytest.raises(onnx2jax.InputError, match="Pass a key by keyword, as rng_key"):
+        transform(lambda key: model(key))(jax.random.key(0))
