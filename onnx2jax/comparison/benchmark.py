@@ -48,7 +48,8 @@ def benchmark(
 ) -> Result:
     """`model` is `load(path, **options)`. With `startup`, also measure first results and memory."""
     gpu, their_feeds = jax.default_backend() != "cpu", peers.plain_feeds(feeds)
-    outputs = list(model(feeds).values())
+    by_name = model(feeds)
+    outputs = [by_name[spec.name] for spec in model.outputs]  # a graph may list one twice
     result = Result(total_flops(model._engine.graph, model.resolved_shapes(feeds)).flops)
     contenders: dict[str, Callable[[], object]] = {OURS: lambda: _finish(model(feeds))}
     for name in peers.installed():

@@ -1,6 +1,7 @@
 """A runtime's time to its first result, and its peak memory, each in a process of its own."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -20,7 +21,10 @@ class Startup(NamedTuple):
 def measure_startup(runtime: str, path: str, feeds: Mapping[str, Any], **settings: Any) -> Startup:
     """`settings` are `gpu` for a peer; for onnx2jax, `load`'s options and a `cache` folder."""
     request = pickle.dumps((runtime, path, dict(feeds), settings))
-    done = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True)
+    # It imports what this process does. Without -P, a json.py in the current folder would run.
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    done = subprocess.run(command, input=request, capture_output=True, env=environment)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise peers.ComparisonError(

@@ -1,9 +1,11 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from onnx2jax.comparison import benchmark, peers
+from tests.kit import make, rand
 from tests.models import mlp
 
 
@@ -21,7 +23,9 @@ def test_profile_prints_a_table_and_writes_a_trace(cli):
 
 
 @pytest.mark.usefixtures("only_onnxruntime")
-def test_bench_reports_both_runtimes(cli):
+def test_bench_reports_both_runtimes(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))  # as in the installed command
+    Path("json.py").write_text("raise SystemExit('a file beside the model was imported')")
     code, out, _ = cli("bench", mlp(), "--rounds", "1", "--json")
     report = json.loads(out)
     assert code == 0
@@ -45,3 +49,12 @@ def test_bench_fails_when_the_outputs_differ(cli):
     )
     assert code == 1
     assert "onnxruntime gives other outputs" in out
+
+
+@pytest.mark.usefixtures("only_onnxruntime")
+def test_bench_pairs_the_outputs_when_one_is_listed_twice(cli):
+    case = make(17, "y = Neg(x)", {"x": rand(2)})
+    graph = case.model.graph
+    graph.output.extend([graph.output[0], graph.input[0]])
+    result = cli("bench", case, "--rounds", "1", "--latency-only", "--json")
+    assert (result.code, result.json["mismatches"], result.json["failures"]) == (0, {}, {})
