@@ -24,9 +24,13 @@ def load_model(args: argparse.Namespace, progress: Progress) -> Model:
     return load(args.model, **load_options(args))
 
 
-def start_loading(args: argparse.Namespace, progress: Progress) -> None:
-    if args.model.startswith(hub.SCHEME):
+def require_hub_for(name: str) -> None:
+    if name.startswith(hub.SCHEME):
         _exits.require("huggingface_hub", "loading from hf://")
+
+
+def start_loading(args: argparse.Namespace, progress: Progress) -> None:
+    require_hub_for(args.model)
     try:
         jax.default_backend()
     except (RuntimeError, AssertionError) as error:

@@ -56,6 +56,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.cli._loading import load_model
     from onnx2jax.generation import generate
 
+    model = load_model(args, progress)
     tokenizer = _tokenizer(args.tokenizer or _beside(args.model))
     prompt = _encoded(tokenizer, args.prompt)
     stops = [_token(tokenizer, text) for text in args.stop]
@@ -63,7 +64,6 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     if any(value is not None for value in sampling.values()):
         seed = secrets.randbits(32) if args.seed is None else args.seed
         sampling["rng_key"] = jax.random.key(seed % 2**32)
-    model = load_model(args, progress)
     text = _Text(tokenizer, prompt)
 
     def show(tokens: Any) -> None:
@@ -120,8 +120,10 @@ def _beside(model: str) -> str:
 def _tokenizer(source: str) -> Any:
     from tokenizers import Tokenizer
 
+    from onnx2jax.cli._loading import require_hub_for
     from onnx2jax.graph.hub import local_path
 
+    require_hub_for(source)
     path = local_path(source)
     try:
         settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}

@@ -90,12 +90,20 @@ def test_exit_codes(cli, case, arguments, code, message):
         ("onnxruntime", ["check", "model.onnx"]),
         ("tokenizers", ["generate", "model.onnx", "Once"]),
         ("huggingface_hub", ["inspect", "hf://org/repo/model.onnx"]),
+        ("huggingface_hub", ["generate", "hf://org/repo/model.onnx", "Once"]),
     ],
 )
 def test_a_missing_package_is_named(package, arguments, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, package, None)
     assert main(arguments) == 5
     assert f"pip install {package}" in capsys.readouterr().err
+
+
+def test_generate_blames_the_model_before_its_tokenizer(cli, monkeypatch):
+    result = cli("generate", None, "Once")
+    assert (result.code, "cannot read 'model.onnx'" in result.err) == (3, True)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert cli("generate", mlp(), "Once", "--tokenizer", "hf://org/repo/tokenizer.json").code == 5
 
 
 def press_ctrl_c():
