@@ -1,7 +1,7 @@
 """The layout of what `inspect` finds."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from onnx2jax.cli._arrays import dtype_name
@@ -32,14 +32,21 @@ def signature(file: ModelFile) -> dict[str, list[dict[str, Any]]]:
 
 
 def describe(
-    file: ModelFile, inventory: Inventory, dimensions: Dimensions, trace: Trace, *, with_nodes: bool
+    file: ModelFile,
+    fed: Container[str],
+    inventory: Inventory,
+    dimensions: Dimensions,
+    trace: Trace,
+    *,
+    with_nodes: bool,
 ) -> str:
+    lacking = [name for name in file.graph.inputs if name not in fed]
     sections = [_nodes(file, trace.shapes)] if with_nodes else []
     sections += [
         _values("input", _required(file), trace.shapes),
         _values("output", list(file.outputs), trace.shapes),
         "\n".join(_field(*item) for item in _contents(inventory)),
-        "\n".join(_field(*item) for item in _findings(inventory, dimensions, trace)),
+        "\n".join(_field(*item) for item in _findings(lacking, inventory, dimensions, trace)),
     ]
     return "\n\n".join(sections)
 
@@ -88,8 +95,10 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
 
 
 def _findings(
-    inventory: Inventory, dimensions: Dimensions, trace: Trace
+    lacking: list[str], inventory: Inventory, dimensions: Dimensions, trace: Trace
 ) -> Iterator[tuple[str, str]]:
+    for name in lacking:
+        yield "not traced", f"input {name!r} cannot be made up; give it with --input or --value"
     chosen = [f"{x}={size}" for x, size in dimensions.sizes.items() if x not in dimensions.assumed]
     if chosen:
         yield "dimensions", ", ".join(chosen)

@@ -50,5 +50,5 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         "assumed_dims": dimensions.assumed,
         **asdict(traced),
     }
-    text = _description.describe(file, inventory, dimensions, traced, with_nodes=args.shapes)
+    text = _description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
     return Report(data, text, _exits.NEGATIVE if runnable is False else 0)

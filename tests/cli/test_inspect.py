@@ -128,5 +128,6 @@ def test_sizes_that_the_model_cannot_take_are_reported_with_the_rest(cli):
 def test_an_input_of_unknown_rank_leaves_shapes_unknown(cli):
     result = cli("inspect", make(17, "y = Abs(x)", {"x": f32([1])}, dims={"x": None}), "--json")
     assert (result.code, result.json["shapes"], result.json["jit"]["possible"]) == (0, {}, None)
+    assert "input 'x' cannot be made up; give it with --input" in cli("inspect", None).out
     np.save("x.npy", rand(3))
     assert cli("inspect", None, "--json", "-i", "x.npy").json["shapes"]["y"] == [3]
