@@ -226,6 +226,7 @@ def test_provider_chooses_the_device(monkeypatch):
         ({"providers": [CPU], "provider_options": [{}, {}]}, "each of the 1 providers"),
         ({"providers": [(CUDA, {"device_id": -1})]}, "device_id must be 0 or more"),
         ({"sess_options": [CPU]}, "Pass providers by keyword"),
+        ({"sess_options": ort.SessionOptions}, r"options as SessionOptions\(\)"),
     ],
 )
 def test_bad_constructor_arguments(arguments, message):

@@ -29,7 +29,8 @@ class InferenceSession:
     Args:
         path_or_bytes: Anything that `onnx2jax.load` takes.
         sess_options: onnxruntime's `SessionOptions`. `enable_profiling` and the entry
-            "session.disable_cpu_ep_fallback" apply. The rest tune onnxruntime, and are ignored.
+            "session.disable_cpu_ep_fallback" apply. The rest are ignored, even weights given
+            with `add_initializer` or `add_external_initializers`, which cannot be read back.
         providers: Names or `(name, options)` pairs. The first that JAX has a device for is used,
             and otherwise the CPU. The default is JAX's default device.
         provider_options: A dict for each name in `providers`. Only `device_id` has an effect.
@@ -44,10 +45,10 @@ class InferenceSession:
         provider_options: ProviderOptions | None = None,
         **kwargs: Any,
     ) -> None:
-        if isinstance(sess_options, str | list | tuple | Mapping):
+        if isinstance(sess_options, str | list | tuple | Mapping | type):
             raise InputError(
                 f"sess_options must be a SessionOptions or None, but it is {sess_options!r}. "
-                "Pass providers by keyword."
+                "Pass providers by keyword, and options as SessionOptions()."
             )
         self._sess_options = sess_options
         self._place(providers, provider_options)
