@@ -128,7 +128,7 @@ def _abstract(spec: ValueSpec, value: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStr
 
 def _as_array(spec: ValueSpec, value: Any) -> Any:
     if isinstance(value, jax.Array):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             raise InputError(
                 f"input {spec.name!r} must be {spec}, but it is a random key. Pass a key by "
                 "keyword, as rng_key."
