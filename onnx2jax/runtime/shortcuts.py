@@ -55,13 +55,13 @@ class Shortcuts:
 
     def note(self, form: Hashable, graph: Graph, last: Launch) -> None:
         """Remember a call's last launch, provided that it did all the graph's work."""
-        places = {name: index for index, name in enumerate(last.program.computed)}
-        if last.stage.graph.nodes != graph.nodes or not places.keys() >= {*graph.outputs}:
+        computed = last.program.computed
+        if last.stage.graph.nodes != graph.nodes or not {*graph.outputs}.issubset(computed):
             return
         if len(self._known) >= self._cache.info().maxsize:
             self._known.clear()
         pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
-        outputs = tuple((name, places[name]) for name in graph.outputs)
+        outputs = tuple((name, computed.index(name)) for name in graph.outputs)
         self._known[form] = _Shortcut(
             last.key, last.target.placement, tuple(last.traced), pinned, outputs
         )

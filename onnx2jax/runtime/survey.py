@@ -14,7 +14,7 @@ from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.stages import Planner
-from onnx2jax.runtime.tracing import abstract, stand_in
+from onnx2jax.runtime.tracing import StandIns, abstract
 
 
 class Finding(NamedTuple):
@@ -50,7 +50,7 @@ def survey(
     }
     stages = planner.plan(frozenset(known))
     deciding = stages[0].deciding if stages else frozenset()
-    ctx = Context(options, "cpu", stand_in, run_subgraph, deciding=deciding)
+    ctx = Context(options, "cpu", StandIns().fetch, run_subgraph, deciding=deciding)
 
     def trace(traced: Mapping[str, Any]) -> None:
         values = {**{name: constants[name] for name in graph.captures}, **known, **traced}

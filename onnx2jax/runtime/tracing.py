@@ -53,15 +53,10 @@ def trace_stage(
 
     # Which weights a program takes, and how they are packed, shows only while tracing it. So
     # trace once with stand-ins to list them, and again with them as arguments.
-    wanted: dict[Weight, None] = {}
-
-    def record(weight: Weight) -> jax.Array:
-        wanted[weight] = None
-        return stand_in(weight)
-
+    stand_ins = StandIns()
     with jax.core.eval_context():
-        shapes = jax.eval_shape(partial(outputs, record), abstract(list(traced.values())))
-    weights = tuple(wanted)
+        shapes = jax.eval_shape(partial(outputs, stand_ins.fetch), abstract(list(traced.values())))
+    weights = tuple(stand_ins.seen)
 
     def with_weights(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
@@ -83,13 +78,11 @@ class StandIns(WeightSource):
         self.seen: dict[Weight, None] = {}
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        self.seen.update(dict.fromkeys(weights))
-        return list(map(stand_in, weights))
+        return list(map(self.fetch, weights))
 
-
-def stand_in(weight: Weight) -> jax.Array:
-    """Takes a weight's place in a trace that only looks at shapes."""
-    return jnp.zeros(weight.shape, dtypes.canonical(weight.dtype))
+    def fetch(self, weight: Weight) -> jax.Array:
+        self.seen[weight] = None
+        return jnp.zeros(weight.shape, dtypes.canonical(weight.dtype))
 
 
 def abstract(values: Any) -> Any:
