@@ -47,11 +47,8 @@ def times_rows_on_cpu(x: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _rows_times(x: jax.Array, rows: jax.Array) -> jax.Array:
-    count, outputs = len(x), len(rows)
-    if count == 1 and outputs % 8 == 0:  # a batched product uses every core
-        y = jnp.einsum("bnk,bmk->bnm", rows.reshape(8, outputs // 8, -1), jnp.stack([x] * 8))
-    else:
-        y = times_rows(rows, jnp.pad(x, [(0, -count % _LANES), (0, 0)]) if count > _LANES else x)
+    count = len(x)
+    y = times_rows(rows, jnp.pad(x, [(0, -count % _LANES), (0, 0)]) if count > _LANES else x)
     # Without the barrier, XLA folds the transpose back into the product.
-    turned: jax.Array = lax.optimization_barrier(y.reshape(outputs, -1)).T
+    turned: jax.Array = lax.optimization_barrier(y).T
     return turned[:count]

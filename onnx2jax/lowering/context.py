@@ -123,7 +123,8 @@ class Context:
     ) -> jax.Array:
         """The result of whichever function suits the platform that the program is lowered for."""
         if self.platform is None:
-            result: jax.Array = lax.platform_dependent(cpu=cpu, default=other)
+            on_cpu = self.options.tracing("cpu")(cpu)
+            result: jax.Array = lax.platform_dependent(cpu=on_cpu, default=other)
             return result
         return cpu() if self.platform == "cpu" else other()
 

@@ -75,7 +75,7 @@ def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[s
 
     def recipe(output: str, *arrays: jax.Array) -> jax.Array:
         values = {**inputs, **dict(zip(weights, arrays, strict=True))}
-        with ctx.options.tracing():
+        with ctx.options.tracing(None):
             array = ctx.array(evaluate(node, values, ctx)[output])
         if not isinstance(array, jax.Array):
             raise NeedsHost("gives no tensor")

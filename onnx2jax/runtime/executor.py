@@ -147,7 +147,7 @@ class _Call:
 
         ctx = Context(executor.options, self.target.platform, fetch, run_graph, eager=True)
         values.update((name, executor.constants[name]) for name in stage.graph.captures)
-        with executor.options.tracing():
+        with executor.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
                 results = evaluate(node, values, ctx)
                 values.update((name, ctx.plain(value)) for name, value in results.items())

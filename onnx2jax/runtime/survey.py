@@ -62,7 +62,7 @@ def survey(
                     continue
         note(values)
 
-    with jax.core.eval_context(), jax.enable_x64(True), options.tracing():
+    with jax.core.eval_context(), jax.enable_x64(True), options.tracing(ctx.platform):
         jax.eval_shape(trace, abstract({n: x for n, x in inputs.items() if n not in known}))
     return findings
 

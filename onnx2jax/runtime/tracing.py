@@ -46,7 +46,7 @@ def trace_stage(
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
         ctx = Context(options, platform, fetch, interpret, deciding=stage.deciding)
         values = {**known, **dict(zip(names, inputs, strict=True))}
-        with options.tracing():
+        with options.tracing(platform):
             results = zip(stage.graph.outputs, interpret(stage.graph, values, ctx), strict=True)
             settled.update((name, value) for name, value in results if _stays_known(value))
             return [ctx.array(values[name]) for name in stage.graph.outputs if name not in settled]
