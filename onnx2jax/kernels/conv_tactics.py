@@ -57,6 +57,8 @@ def fastest_on_cpu(
         return Tactic("lax", _direct_from_rows, _rows)
     if 2 * outputs <= inputs and outputs <= 2 and cells <= 49 and max(window.strides) == 1:
         return Tactic("shifted", _shifted, _by_cell)
+    if outputs <= 24 and inputs >= min(8 * outputs, 96) and _has_few_rows(window):
+        return Tactic("stacked", _stacked, _rows_as_outputs)
     if outputs <= 16 and results[-1] >= 32 and window.dilations[-1] == 1:
         count = min(32 // outputs, 8)
         options = {"count": count, "stride": window.strides[-1]}
@@ -99,6 +101,21 @@ def _shifted(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
     taps = (window.tap(window.padded(planes[i]), cell) for i, cell in enumerate(window.cells))
     y = reduce(lax.add, taps)[..., 0]
     return jnp.moveaxis(y.reshape(kernel.shape[-2], x.shape[0], *y.shape[1:]), 0, -1)
+
+
+def _has_few_rows(window: Window) -> bool:
+    return len(window.shape) == 2 and 1 < window.shape[0] <= 3 and window.strides[0] == 1
+
+
+def _rows_as_outputs(w: jax.Array) -> jax.Array:
+    return lax.collapse(w.transpose(3, 1, 2, 0), 2)[None]
+
+
+def _stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Convolve with each of the kernel's rows at once, and then add up the shifted results."""
+    down = window.along(0)
+    y = down.padded(lax.optimization_barrier(conv.direct(x, kernel, window.along(1), groups)))
+    return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
 
 
 def _side_by_side(w: jax.Array, *, count: int, stride: int) -> jax.Array:

@@ -13,6 +13,7 @@ from onnx2jax.passes.fake_quantization import fuse_quantize_pairs
 from onnx2jax.passes.hoisting import hoist_constants
 from onnx2jax.passes.precision import multiply_in_bfloat16
 from onnx2jax.passes.siblings import merge_sibling_products
+from onnx2jax.passes.single_position import skip_unread_positions
 from onnx2jax.passes.tables import build_tables
 
 
@@ -22,6 +23,7 @@ def optimize(graph: Graph, constants: dict[str, Any], options: Options) -> Graph
     graph = fuse_dynamic_products(fuse_quantize_pairs(graph))
     graph = hoist_constants(graph, constants, options)
     graph = fold_batch_norms(graph, constants)
+    graph = skip_unread_positions(graph, constants)
     graph = merge_sibling_products(graph, constants)
     graph = separate_cache_capacities(graph)
     if options.precision == "bfloat16":

@@ -15,12 +15,12 @@ class Links:
     """Who makes each value of a graph, and how often it is read."""
 
     def __init__(self, graph: Graph) -> None:
-        self._producers = {name: node for node in graph.nodes for name in node.outputs if name}
+        self.producers = {name: node for node in graph.nodes for name in node.outputs if name}
         self.readers = Counter(name for node in graph.nodes for name in node.reads)
         self.readers.update(graph.outputs)
 
     def producer(self, name: str, op_type: str) -> Node | None:
-        node = self._producers.get(name)
+        node = self.producers.get(name)
         return node if node is not None and is_op(node, op_type) else None
 
     def sole_producer(self, name: str, op_type: str) -> Node | None:
