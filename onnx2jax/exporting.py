@@ -27,6 +27,7 @@ def export(
     platforms = [platforms] if isinstance(platforms, str) else platforms
     if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
         raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
+    platforms = platforms and list(dict.fromkeys(platforms))
     if negative := [name for name, size in dims.items() if str(size).startswith("-")]:
         raise InputError(
             f"the size of {negative[0]!r} is negative. Leave it out to keep it symbolic."

@@ -171,7 +171,7 @@ class Model:
     def _checked_param(self, name: str, value: Any) -> Any:
         weight = self._engine.params.weights.get(name)
         if weight is None:
-            hint = suggestion(str(name), self._engine.params.weights)
+            hint = suggestion(name, self._engine.params.weights)
             raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
         is_array = isinstance(value, jax.Array | np.ndarray)
         if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):

@@ -256,6 +256,9 @@ def test_settings_that_would_be_missed_warn():
         assert session(options).get_session_options() is options
     with pytest.warns(Onnx2JaxWarning, match="'provider' is ignored. Did you mean 'providers'"):
         session(provider=[CPU])
+    (options := ort.SessionOptions()).add_provider(CPU, {})
+    with pytest.warns(Onnx2JaxWarning, match="providers added to sess_options are ignored"):
+        session(options)
 
 
 def test_cpu_fallback_can_be_forbidden():

@@ -67,6 +67,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     lines = [
         *(f"input  {_arrays.line(*item)}" for item in given.items()),
         *(f"output {_arrays.line(*item)}" for item in outputs.items()),
+        *(f"output {name}: empty" for name, x in results.items() if not jax.tree.leaves(x)),
         f"compile {compiling:.2f} s, run {seconds * 1e3:.2f} ms on {data['platform']}",
     ]
     return Report(data, "\n".join(map(printable, lines)))

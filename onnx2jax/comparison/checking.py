@@ -40,7 +40,9 @@ def check(
         pair = pair.inlined()
     names = [name for name in pair.graph.outputs if name not in pair.random_values]
     if not names:
-        raise peers.ComparisonError("every output is drawn at random, so none can be compared.")
+        raise peers.ComparisonError(
+            "the model has no outputs to compare, besides any drawn at random."
+        )
     progress("running onnxruntime")
     if pair.random_values or not _is_binary(path):
         theirs = pair.theirs([*names, *pair.random_values])

@@ -202,6 +202,8 @@ def _warn_of_ignored(sess_options: Any, kwargs: Mapping[str, Any]) -> None:
     for name in kwargs:
         if name not in known:
             warn(f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}")
+    if getattr(sess_options, "has_providers", bool)():
+        warn("the providers added to sess_options are ignored. Name them in `providers`.")
     if getattr(sess_options, "optimized_model_filepath", ""):
         warn(
             "optimized_model_filepath is not written. To keep compiled programs, call "

@@ -112,7 +112,7 @@ def test_random_draws_are_shared_and_reported_as_unchecked(cli):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        (node("RandomNormalLike", {"x": rand(2)}), "every output is drawn at random"),
+        (node("RandomNormalLike", {"x": rand(2)}), "besides any drawn at random"),
         (make(17, "y = custom.Twice(x)", {"x": rand(2)}), "onnxruntime cannot run the model"),
     ],
 )

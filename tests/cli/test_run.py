@@ -32,6 +32,11 @@ def test_reads_inputs_and_saves_outputs(cli, arguments):
         assert_matches(case, [saved["hidden"], saved["file"]], expected(case))
 
 
+def test_empty_output_is_listed(cli):
+    case = make(17, "y = SequenceEmpty()", {})
+    assert "output y: empty" in cli("run", case).out
+
+
 def test_json_describes_the_outputs(cli):
     report = cli("run", mlp(), "--json", "--dim", "x:0=2").json
     assert report["outputs"]["y"]["shape"] == [2, 3]

@@ -69,6 +69,10 @@ def test_accelerators_get_vendor_kernels(platform):
     assert not any(word in text for word in ("optimization_barrier", "dot_general", "callback"))
 
 
+def test_platform_named_twice_is_lowered_once():
+    assert load(convnet()).export(platforms=["cpu", "cpu"]).platforms == ("cpu",)
+
+
 def test_command_writes_an_artefact_that_needs_jax_alone(tmp_path):
     case = convnet()
     onnx.save(case.model, tmp_path / "model.onnx")
