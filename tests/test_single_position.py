@@ -76,7 +76,20 @@ def test_index_out_of_range_is_still_refused():
         load(head(x := rand(2, 7, 4), 7))(x)
 
 
+def test_index_out_of_range_is_refused_among_constants():
+    body = "s = Add(tall, vector)\n h = MatMul(s, matrix)\n y = Gather(h, index)"
+    with pytest.raises(onnx2jax.OperatorError, match="index 9"):
+        load(make(17, body, {}, CONSTANTS | {"tall": rand(5, 1), "index": i64(9)}))()
+
+
+def test_rank_of_a_bound_does_not_move_the_axis():
+    body = "h = MatMul(x, matrix)\n c = Clip(h, low)\n y = Gather<axis=1>(c, index)"
+    x, constants = rand(3, 4), CONSTANTS | {"low": f32([[[-9]]]), "index": i64(1)}
+    got = load(make(17, body, {"x": x}, constants))(x)["y"]
+    np.testing.assert_allclose(got, (x @ CONSTANTS["matrix"])[:, 1], atol=1e-6)
+
+
 def test_layers_may_start_from_strings():
     body = "n = Cast<to=1>(text)\n s = Add(n, x)\n h = MatMul(s, matrix)\n y = Gather(h, index)"
-    feeds = {"text": np.array([["1.5"], ["-2"]], object), "x": f32(rand(2, 4))}
+    feeds = {"text": np.array([["1.5"], ["-2"]], object), "x": rand(2, 4)}
     check(make(17, body, feeds, CONSTANTS | {"index": i64(1)}, atol=1e-5))

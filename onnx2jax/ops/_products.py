@@ -24,6 +24,7 @@ def product(ctx: Context, x: jax.Array, w: Tensor, *, transposed: bool = False) 
 def array_product(ctx: Context, a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`, in the dtype that it is summed in."""
     multiply = partial(matmul.wide_matmul, a, b)
-    if a.shape[-2:-1] == (1,):  # only one row gains from the precision that the CPU's branch has
+    # The CPU's branch has its own precision. Only one row times a sizeable matrix gains by it.
+    if a.shape[-2:-1] == (1,) and isinstance(b.size, int) and b.size >= 1 << 12:
         return ctx.by_platform(cpu=multiply, other=multiply)
     return multiply()

@@ -32,6 +32,8 @@ def one_position(ctx: Context, index: Tensor, *operands: Tensor, axis: int) -> t
     """A Gather's index and the operands that broadcast to its data, cut to what it will read."""
     # Ranks show only now, and the axis may turn out to be the last, along which the layers mix.
     rank = max((x.ndim for x in operands), default=0)
+    if all({*x.shape} <= {1} for x in operands if x.ndim == rank):
+        return index, *operands  # it may be a bound or a scale, whose rank does not count
     back = axis - rank if axis >= 0 else axis
     lengths = [x.shape[back] if x.ndim >= -back > 1 else 1 for x in operands]
     sizes = {*lengths} - {1}

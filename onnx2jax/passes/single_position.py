@@ -68,9 +68,9 @@ def _on_one_position(layers: list[Node], gather: Node, constants: Mapping[str, A
     for layer in layers:
         rows = layer.inputs[:1] if is_op(layer, "MatMul") else layer.inputs
         nodes.append(replace(layer, inputs=(*map(narrow, rows), *layer.inputs[len(rows) :])))
+    if all(name in constants for name in cut):  # the index would be hoisted, and go unchecked
+        return [*layers, gather]
     (data, index), place = gather.inputs, f"{gather.outputs[0]}#index"
-    attributes = {"axis": gather.attributes.get("axis", 0)}
-    first = Node(
-        "OnePosition", (index, *cut), (place, *cut.values()), attributes, gather.label, INTERNAL
-    )
+    axis, label = {"axis": gather.attributes.get("axis", 0)}, layers[0].label
+    first = Node("OnePosition", (index, *cut), (place, *cut.values()), axis, label, INTERNAL)
     return [first, *nodes, replace(gather, inputs=(data, place))]

@@ -22,9 +22,9 @@ def test_matches_onnxruntime(op_type, row, matrix):
 @pytest.mark.parametrize(
     ("op_type", "row", "weights"),
     [
-        ("MatMul", (1, 8), [(8, 8)]),
+        ("MatMul", (1, 64), [(64, 64)]),
         ("MatMul", (1, 512), [(512, 512)]),
-        ("RNN", (3, 1, 8), [(1, 4, 8), (1, 4, 4)]),
+        ("RNN", (3, 1, 64), [(1, 64, 64), (1, 64, 64)]),
     ],
 )
 def test_only_accelerators_are_asked_for_the_highest_precision(
@@ -32,7 +32,7 @@ def test_only_accelerators_are_asked_for_the_highest_precision(
 ):
     """A CPU has it anyway, and leaves its fast kernel if asked."""
     x, constants = rand(*row), {f"w{i}": rand(*shape) for i, shape in enumerate(weights)}
-    attributes = {"hidden_size": 4} if op_type == "RNN" else {}
+    attributes = {"hidden_size": 64} if op_type == "RNN" else {}
     model = load(node(op_type, {"x": x}, constants, **attributes))
     text = jax.jit(lambda x: model(x)).trace(x).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
