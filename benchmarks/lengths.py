@@ -1,6 +1,5 @@
 """What a new sentence length costs a speech model: `python -m benchmarks.lengths`."""
 
-import tempfile
 import time
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 import onnx2jax
 from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
-from onnx2jax.comparison.startup import measure_startup
+from onnx2jax.comparison.startup import seconds_from_cache
 
 CALLS = {"First call": 0, "New length": 1, "Another new length": 2, "Seen length": 0}
 PADDED_PHONEMES = 128
@@ -29,15 +28,9 @@ def in_one_process(name: str, padded: bool = False) -> list[float]:
     return seconds
 
 
-def from_the_cache(name: str) -> float:
-    path, feeds = str(zoo.path(name)), zoo.inputs(name)
-    with tempfile.TemporaryDirectory() as cache:
-        measure_startup("onnx2jax", path, feeds, cache=cache)
-        return measure_startup("onnx2jax", path, feeds, cache=cache).seconds
-
-
 print(machine())
 print_header("Seconds", *CALLS, "Load and first call from the persistent cache")
 for name in ("piper", "kokoro"):
-    print_row(name, *(f"{x:.1f}" for x in (*in_one_process(name), from_the_cache(name))))
+    seconds = *in_one_process(name), seconds_from_cache(str(zoo.path(name)), zoo.inputs(name))
+    print_row(name, *(f"{x:.1f}" for x in seconds))
 print_row("piper, padded", *(f"{x:.1f}" for x in in_one_process("piper", padded=True)), "")

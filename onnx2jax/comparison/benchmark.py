@@ -1,6 +1,5 @@
 """One model in onnx2jax and in every installed peer, with their outputs compared."""
 
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from onnx2jax.comparison import peers
-from onnx2jax.comparison.startup import measure_startup
+from onnx2jax.comparison.startup import measure_startup, seconds_from_cache
 from onnx2jax.comparison.timing import best_times
 from onnx2jax.model import Model
 from onnx2jax.profiling.flops import total_flops
@@ -71,11 +70,7 @@ def benchmark(
                 name, path, feeds, **(options if name == OURS else {"gpu": gpu})
             )
             result.first_result_seconds[name], result.peak_bytes[name] = first
-        with tempfile.TemporaryDirectory() as cache:
-            _, cached = (
-                measure_startup(OURS, path, feeds, cache=cache, **options) for _ in range(2)
-            )
-        result.cached_first_result_seconds = cached.seconds
+        result.cached_first_result_seconds = seconds_from_cache(path, feeds, **options)
     return result
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +32,13 @@ def measure_startup(runtime: str, path: str, feeds: Mapping[str, Any], **setting
             f"{runtime} failed in a new process, with exit code {done.returncode}. {cause}"
         )
     return Startup(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def seconds_from_cache(path: str, feeds: Mapping[str, Any], **options: Any) -> float:
+    """Our time to a first result, once an earlier process has filled a new persistent cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        measure_startup("onnx2jax", path, feeds, cache=cache, **options)
+        return measure_startup("onnx2jax", path, feeds, cache=cache, **options).seconds
 
 
 def peak_bytes() -> int | None:

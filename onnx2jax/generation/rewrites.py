@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.passes.matching import Links
 
 _REARRANGING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
@@ -32,7 +33,7 @@ def narrowing_logits(
 
     For every token of a long prompt, logits take more memory than all else together.
     """
-    producers = _producers(graph)
+    producers = Links(graph).producers
     head: list[Node] = []
     name = "logits"
     while (node := producers.get(name)) and _is_per_token(node, constants):
@@ -60,7 +61,7 @@ def with_positions(graph: Graph, constants: Mapping[str, Any], positions: str) -
 
     Older exports count positions from the size of the past, which padding makes wrong.
     """
-    producers = _producers(graph)
+    producers = Links(graph).producers
 
     def origin(name: str) -> str:
         while (node := producers.get(name)) and node.operator in _REARRANGING:
@@ -78,7 +79,3 @@ def with_positions(graph: Graph, constants: Mapping[str, Any], positions: str) -
         return node
 
     return replace(graph, nodes=tuple(map(rewritten, graph.nodes)))
-
-
-def _producers(graph: Graph) -> dict[str, Node]:
-    return {name: node for node in graph.nodes for name in node.outputs if name}
