@@ -14,7 +14,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError, UnsupportedOpError
 from onnx2jax.loader import load
 from onnx2jax.model import Model
-from onnx2jax.session.providers import find_device
+from onnx2jax.session.providers import Provider, has_device
 from onnx2jax.session.results import to_numpy
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -89,22 +89,24 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
 
 
 class _Prepared(BackendRep):
-    def __init__(self, model: Model, device: Any) -> None:
+    def __init__(self, model: Model, provider: Provider) -> None:
         self._model = model
-        self._device = device
+        self._provider = provider
         self._names = [spec.name for spec in model.outputs]
         self._outputs = namedtupledict("Outputs", self._names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         values = inputs if isinstance(inputs, list | tuple) else [inputs]
-        with jax.default_device(self._device):
+        with jax.default_device(self._provider.device):
             outputs = self._model(*values, **kwargs)
         return self._outputs(*(to_numpy(outputs[name]) for name in self._names))
 
 
-def _find_device(device: str) -> Any:
-    match = re.fullmatch(r"(\w+)(?::(\d+))?", device)
-    return match and find_device(match[1].lower(), int(match[2] or 0))
+def _find_device(device: str) -> Provider | None:
+    if not (match := re.fullmatch(r"(\w+)(?::(\d+))?", device)):
+        return None
+    backend, index = match[1].lower(), int(match[2] or 0)
+    return Provider(device, {}, backend, index) if has_device(backend, index) else None
 
 
 def _type_of(value: Any) -> onnx.TypeProto:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from onnx2jax import display
+from onnx2jax import display, forks
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.engine import Engine
@@ -28,6 +28,7 @@ class FrozenModel:
 
     def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
         """The outputs by name, as from `Model`."""
+        forks.check()
         feeds = self._engine.signature.bind(args, kwargs)
         return self._engine.run(feeds, self._weights, rng_key, ())
 
@@ -59,6 +60,7 @@ jax.tree_util.register_pytree_node(
 
 def weights_used(engine: Engine, feeds: Mapping[str, Any]) -> tuple[Weight, ...]:
     """The packed weights that a traced call with such inputs takes."""
+    forks.check()
     recorder = StandIns()
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
     key = jax.random.key(0)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import display, dtypes, exporting, profiling, saving
+from onnx2jax import display, dtypes, exporting, forks, profiling, saving
 from onnx2jax.errors import InputError
 from onnx2jax.frozen import FrozenModel, weights_used
 from onnx2jax.graph.feeds import suggestion
@@ -94,6 +94,7 @@ class Model:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
         """Run the compiled model a few times, and report its time by node and its memory."""
+        forks.check()
         feeds = self._engine.signature.bind(args, kwargs)
         return profiling.profile(self._engine, feeds, self._weights, self._placed)
 

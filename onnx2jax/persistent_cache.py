@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from onnx2jax import cache_repair
 from onnx2jax.errors import InputError
 from onnx2jax.runtime.trace_store import STORE
 
@@ -21,6 +22,7 @@ def enable_persistent_cache(directory: str | os.PathLike[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot use {str(folder)!r} as a cache: {error.strerror}.") from error
+    cache_repair.remove_damaged(folder)
     compilation_cache.reset_cache()  # JAX reads these settings only once
     jax.config.update("jax_compilation_cache_dir", str(folder))
     # By default JAX skips what compiles in under a second, as most small models do.

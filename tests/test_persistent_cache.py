@@ -57,6 +57,16 @@ def test_a_later_process_reuses_what_is_equal_and_nothing_else(tmp_path):
     renamed = rename(variant(), {"c": "other"})  # a profile shows the names in the program
     later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2), renamed)
     assert later == [STORED, STORED, FRESH, FRESH, FRESH]
-    for entry in (tmp_path / "cache").glob("onnx2jax-*"):
-        entry.write_bytes(entry.read_bytes()[:100])
-    assert run(tmp_path, variant(), variant()) == [["traced"], STORED]
+
+
+def test_damaged_entries_cost_one_start(tmp_path):
+    run(tmp_path, variant())
+    assert run(tmp_path, variant()) == [STORED]  # which notes the entries as sound
+    alpha, other = (np.float32(x).tobytes() for x in (0.1, 0.7))
+    for entry in (tmp_path / "cache").glob("onnx2jax-*"):  # it still parses
+        entry.write_bytes(entry.read_bytes().replace(alpha, other))
+    for entry in (tmp_path / "cache").glob("*-cache"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    (tmp_path / "cache" / "my-cache").write_text("not JAX's")
+    assert run(tmp_path, variant(), variant()) == [FRESH, STORED]
+    assert (tmp_path / "cache" / "my-cache").exists()

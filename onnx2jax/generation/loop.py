@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax import forks
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
 from onnx2jax.generation.decoder import Decoding
@@ -52,6 +53,7 @@ def generate(
     Raises:
         InputError: An argument is invalid, or the model does not follow the convention.
     """
+    forks.check()
     if not isinstance(model, Model):
         raise InputError(f"model must come from onnx2jax.load, but it is a {type(model).__name__}.")
     if not isinstance(max_new_tokens, Integral) or max_new_tokens < 0:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import _compat, passes
+from onnx2jax import _compat, forks, passes
 from onnx2jax.errors import InputError, LoadError, OperatorError
 from onnx2jax.graph.feeds import Signature, suggestion
 from onnx2jax.graph.limits import EXHAUSTION, Limits, reason
@@ -89,6 +89,7 @@ class Engine:
         self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
     ) -> OrderedDict[str, Any]:
         """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
+        forks.check()
         form = None if weights.traced or placed or rng_key is not None else plain_form(given)
         try:
             if outputs := self._shortcuts.run(form, given, weights):
@@ -152,6 +153,7 @@ class Engine:
 
     def survey(self, feeds: Mapping[str, Any]) -> dict[str, Finding]:
         """Findings for the graph as the file has it, before any fusion."""
+        forks.check()
         graph, constants = self._overriding(self._defaults.intersection(feeds))
         inputs = {name: self._declared(name, value) for name, value in feeds.items()}
         if self.is_random:
@@ -198,6 +200,8 @@ class Engine:
         self, feeds: dict[str, Any], weights: WeightSource, rng_key: Any, placed: Sequence[Any]
     ) -> Iterator[Target]:
         """Choose the target and set JAX up for it. A random model's key joins the feeds."""
+        forks.check()
+        forks.note_run()
         target = choose_target((*feeds.values(), rng_key, *placed), traced=weights.traced)
         if self.is_random:
             feeds[RNG_KEY] = key_data(rng_key, traced=target.traced)

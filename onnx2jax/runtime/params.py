@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from onnx2jax import forks
 from onnx2jax.lowering import Weight
 
 
@@ -17,6 +18,7 @@ class Params:
         self._arrays: dict[str, jax.Array] = {}
 
     def arrays(self, names: Iterable[str]) -> dict[str, jax.Array]:
+        forks.check()
         names = list(names)
         for name in names:
             if name not in self._arrays or self._arrays[name].is_deleted():

@@ -3,6 +3,7 @@
 A trace is stored as StableHLO with the recipes of its weights, and never with their values.
 """
 
+import hashlib
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -47,20 +48,31 @@ class TraceStore:
             return trace()
         path = self.folder / f"onnx2jax-{key}"
         with suppress(Exception):  # a missing or damaged entry is made anew
-            return _read(path.read_bytes(), known)
+            return _read(_unsealed(path.read_bytes()), known)
         fresh = trace()
         try:
             data = _serialized(fresh, known, inputs, platform)
         except _CANNOT_STORE:
             return fresh
         with suppress(InputError), files.replacing(path) as file:  # the folder may be read-only
-            file.write(data)
+            file.write(_sealed(data))
         # Compile what a later process will read, or JAX's cache would not recognise it.
         return _read(data, known)
 
 
 #: `enable_persistent_cache` gives it a folder.
 STORE = TraceStore()
+
+
+def _sealed(data: bytes) -> bytes:
+    """With a checksum, since a trace with a changed bit may still parse, and compute wrongly."""
+    return hashlib.sha256(data).digest() + data
+
+
+def _unsealed(entry: bytes) -> bytes:
+    if _sealed(data := entry[hashlib.sha256().digest_size :]) != entry:
+        raise ValueError("the entry is damaged")
+    return data
 
 
 def _serialized(trace: Trace, known: Mapping[str, Any], inputs: list[Any], platform: str) -> bytes:

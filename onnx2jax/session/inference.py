@@ -10,12 +10,22 @@ from typing import Any
 
 import jax
 
+from onnx2jax import forks
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.sources import Source
 from onnx2jax.loader import load
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
-from onnx2jax.session.providers import CPU, ProviderOptions, Providers, choose_provider
+from onnx2jax.session.providers import (
+    CPU,
+    Provider,
+    ProviderOptions,
+    Providers,
+    Request,
+    checked_request,
+    choose_provider,
+    is_decided,
+)
 from onnx2jax.session.results import to_numpy
 from onnx2jax.warning import warn
 
@@ -51,6 +61,7 @@ class InferenceSession:
                 "Pass providers by keyword, and options as SessionOptions()."
             )
         self._sess_options = sess_options
+        self._choice: Provider | Request
         self._place(providers, provider_options)
         _warn_of_ignored(sess_options, kwargs)
         self._loaded = load(path_or_bytes, **{k: kwargs[k] for k in kwargs.keys() & _LOAD_OPTIONS})
@@ -68,6 +79,7 @@ class InferenceSession:
         names, feeds = self._selected(output_names), self._feeds(input_feed)
         if getattr(run_options, "terminate", False):
             raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
+        forks.check()
         with jax.default_device(self._provider.device):
             outputs = self._loaded(feeds)
         if self._profiling:
@@ -157,14 +169,24 @@ class InferenceSession:
     def _description(self) -> Description:
         return describe(self._loaded._engine.file)
 
+    @property
+    def _provider(self) -> Provider:
+        if not isinstance(self._choice, Provider):
+            self._choice = self._chosen(self._choice)
+        return self._choice
+
     def _place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
-        provider = choose_provider(providers, options)
+        request = checked_request(providers, options)
+        self._choice = self._chosen(request) if is_decided(request) else request
+
+    def _chosen(self, request: Request) -> Provider:
+        provider = choose_provider(request)
         if provider.name == CPU and _is_set(self._sess_options, "session.disable_cpu_ep_fallback"):
             raise InputError(
                 "the session would run on the CPU, which session.disable_cpu_ep_fallback forbids. "
                 f"JAX's devices are {jax.devices()}."
             )
-        self._provider = provider
+        return provider
 
     def _selected(self, output_names: Iterable[str] | None) -> list[str]:
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Iterable | None):

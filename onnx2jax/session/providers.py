@@ -1,15 +1,26 @@
-"""From onnxruntime's execution providers to a JAX device."""
+"""From onnxruntime's execution providers to a JAX device.
 
+Asking JAX for a device starts its threads, after which the process cannot fork. So nothing here
+asks before the first run, unless JAX has started anyway.
+"""
+
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from typing import Any, TypeAlias
 
 import jax
 
+from onnx2jax import forks
 from onnx2jax.errors import InputError
 from onnx2jax.warning import warn
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]
+Request: TypeAlias = list[tuple[str, Mapping[Any, Any]]]
 
 CPU = "CPUExecutionProvider"
 _BACKENDS = {
@@ -25,20 +36,39 @@ _BACKENDS = {
 _INERT = "AzureExecutionProvider"
 
 
-class Provider(NamedTuple):
+@dataclass(frozen=True)
+class Provider:
     name: str
     options: dict[str, str]
-    device: Any
+    backend: str
+    index: int = 0
+
+    @cached_property
+    def device(self) -> Any:
+        return jax.local_devices(backend=self.backend)[self.index]
 
 
-def choose_provider(providers: Providers | None, options: ProviderOptions | None) -> Provider:
+def checked_request(providers: Providers | None, options: ProviderOptions | None) -> Request:
+    """Names with their options. An empty request stands for JAX's default device."""
+    request = [(name, dict(settings)) for name, settings in _pairs(providers, options)]
+    if not request and not forks.jax_has_started():
+        return [(CPU, {})] if _only_cpu() or jax.config.jax_default_device == "cpu" else []
+    return list(request)
+
+
+def is_decided(request: Request) -> bool:
+    """Whether `choose_provider` can answer without starting JAX."""
+    first = next((name for name, _ in request if name in _BACKENDS), CPU if request else None)
+    return first == CPU or forks.jax_has_started() or _only_cpu()
+
+
+def choose_provider(request: Request) -> Provider:
     """The first provider that JAX has a device for, or else the CPU."""
-    requested = _pairs(providers, options)
-    if not requested:
+    if not request:
         return _default()
     skipped = []
-    for name, settings in (*requested, (CPU, {})):
-        if name in _BACKENDS and (device := find_device(_BACKENDS[name], _index(name, settings))):
+    for name, settings in (*request, (CPU, {})):
+        if name in _BACKENDS and has_device(_BACKENDS[name], index := _index(name, settings)):
             break
         if name != _INERT:
             skipped.append(name + (f" {settings['device_id']}" if "device_id" in settings else ""))
@@ -46,25 +76,47 @@ def choose_provider(providers: Providers | None, options: ProviderOptions | None
         raise InputError(f"JAX has no device for any of {skipped}. It has {jax.devices()}.")
     if skipped:
         warn(f"JAX has no device for {', '.join(skipped)}, so the session runs on {name}.")
-    return Provider(name, {str(key): str(value) for key, value in settings.items()}, device)
+    options = {str(key): str(value) for key, value in settings.items()}
+    return Provider(name, options, _BACKENDS[name], index)
 
 
-def find_device(backend: str, index: int) -> Any:
-    """This process's device of that number, or None."""
+def has_device(backend: str, index: int) -> bool:
+    """Whether this process has a device of that number."""
+    if not forks.jax_has_started():
+        if (backend, index) == ("cpu", 0) and "cpu" in (jax.config.jax_platforms or "cpu"):
+            return True
+        if backend != "cpu" and _only_cpu():
+            return False
     try:
-        return jax.local_devices(backend=backend)[index]
-    except (RuntimeError, IndexError):
-        return None
+        return index < len(jax.local_devices(backend=backend))
+    except RuntimeError:
+        return False
+
+
+def _only_cpu() -> bool:
+    platforms = jax.config.jax_platforms
+    return bool(platforms == "cpu" if platforms else not _has_plugins())
+
+
+@cache
+def _has_plugins() -> bool:
+    """Whether there is anything in the places where JAX looks for accelerators."""
+    return (
+        any(map(os.environ.get, ("PJRT_NAMES_AND_LIBRARY_PATHS", "TPU_LIBRARY_PATH")))
+        or any(map(find_spec, ("jax_plugins", "libtpu")))
+        or bool(entry_points(group="jax_plugins"))
+    )
 
 
 def _default() -> Provider:
     device = jax.config.jax_default_device
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    for name, backend in _BACKENDS.items():
-        if find_device(backend, 0) and device in jax.local_devices(backend=backend):
-            return Provider(name, {}, device)
-    return Provider(f"{device.platform.upper()}ExecutionProvider", {}, device)
+    for name, backend in (*_BACKENDS.items(), ("", device.platform)):
+        if has_device(backend, 0) and device in (devices := jax.local_devices(backend=backend)):
+            name = name or f"{backend.upper()}ExecutionProvider"
+            return Provider(name, {}, backend, devices.index(device))
+    raise InputError(f"JAX's default device, {device}, belongs to another process.")
 
 
 def _index(name: str, settings: Mapping[Any, Any]) -> int:
@@ -76,7 +128,7 @@ def _index(name: str, settings: Mapping[Any, Any]) -> int:
     return int(given)
 
 
-def _pairs(providers: Any, options: Any) -> list[tuple[str, Mapping[Any, Any]]]:
+def _pairs(providers: Any, options: Any) -> Request:
     if providers is None:
         return []
     providers = [providers] if isinstance(providers, str) else providers
