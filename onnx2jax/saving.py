@@ -1,8 +1,6 @@
 """Writing a model back to ONNX with new weights."""
 
-import itertools
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,12 +9,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnx2jax import dtypes, files
+from onnx2jax import data_files, dtypes, files
 from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import InputError, LoadError
+from onnx2jax.errors import InputError
 from onnx2jax.graph import formats, protos, tensors, text_forms
 from onnx2jax.graph.loading import ModelFile
 from onnx2jax.graph.selection import select_in_proto
+from onnx2jax.output_types import declare_outputs
 
 _PROTOBUF_LIMIT = formats.MOST_BYTES - 2**20
 _TEXT_GROWTH = 8  # at most, in characters for each byte of a tensor
@@ -32,7 +31,7 @@ def save(
     external_data: bool | None,
 ) -> None:
     """Write `file` with `params` replaced and, if they were chosen, with other `outputs`."""
-    target = Path(path).expanduser()
+    target = Path(path).expanduser().absolute()
     proto = onnx.ModelProto.FromString(file.contents.skeleton)
     arrays, form = file.contents.arrays, text_forms.of_suffix(target.suffix)
     replaced = _replacements(file, params)
@@ -41,32 +40,39 @@ def save(
     if not fits and external_data is False:
         raise InputError(f"{size:,} bytes do not fit in one ONNX file. Allow external_data.")
 
-    def fill(data: BinaryIO | None, location: str) -> None:
-        for tensor in protos.tensors(proto):
-            original = tensors.attached(tensor, arrays)
-            array = np.asarray(replaced.get(id(original), original), original.dtype)
-            _store(tensor, array, data, location)
+    def value(tensor: onnx.TensorProto) -> NDArray:
+        original = tensors.attached(tensor, arrays)
+        return np.asarray(replaced.get(id(original), original), original.dtype)
 
-    # The data goes to a new file, so the old model stays whole until the new one replaces it.
-    outdated, location = _own_data_files(target), _free_name(target)
-    try:
-        if external_data or not fits:
-            with files.replacing(target.with_name(location)) as data:
-                fill(data, location)
-        else:
-            fill(None, "")
-        if outputs is not None:
-            select_in_proto(proto, list(outputs))
+    def write_data(data: BinaryIO) -> None:
+        for tensor in large:
+            _append(tensor, value(tensor), data)
+
+    def write_model() -> None:
         with files.replacing(target) as stream:
             stream.write(
                 form.written(proto, repr(str(target))) if form else proto.SerializeToString()
             )
-    except BaseException:
-        if (written := target.with_name(location)).exists():
-            written.unlink()
-        raise
-    for old in outdated:
-        old.unlink(missing_ok=True)
+
+    for tensor in protos.tensors(proto):
+        original = tensors.attached(tensor, arrays)
+        if original.dtype == dtypes.STRING or original.nbytes < _INLINE_BYTES:
+            _store_inline(tensor, value(tensor))
+    if outputs is not None:
+        select_in_proto(proto, list(outputs))
+        declare_outputs(proto, file)
+    large = [x for x in protos.tensors(proto) if x.data_location == onnx.TensorProto.EXTERNAL]
+    # The data goes to a new file, so the old model stays whole until the new one replaces it.
+    with data_files.tidying(target) as folder:
+        if large and (external_data or not fits):
+            with folder.new_data(write_data) as name:
+                for tensor in large:
+                    tensor.external_data[0].value = name
+                write_model()
+        else:
+            for tensor in large:
+                _store_inline(tensor, value(tensor))
+            write_model()
 
 
 def _replacements(file: ModelFile, params: Mapping[str, Any]) -> dict[int, Any]:
@@ -81,23 +87,20 @@ def _replacements(file: ModelFile, params: Mapping[str, Any]) -> dict[int, Any]:
     return {id(file.constants[name]): value for name, value in params.items()}
 
 
-def _store(tensor: onnx.TensorProto, array: NDArray, data: BinaryIO | None, location: str) -> None:
+def _store_inline(tensor: onnx.TensorProto, array: NDArray) -> None:
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     if array.dtype == dtypes.STRING:
         tensor.string_data.extend(numpy_helper.from_array(array).string_data)
-    elif data is None or array.nbytes < _INLINE_BYTES:
-        tensor.raw_data = bytes(_raw(array))
     else:
-        data.write(bytes(-data.tell() % _ALIGNMENT))
-        entries = {
-            "location": location,
-            "offset": data.tell(),
-            "length": data.write(_raw(array)),
-        }
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in entries.items():
-            tensor.external_data.add(key=key, value=str(value))
+        tensor.raw_data = bytes(_raw(array))
+
+
+def _append(tensor: onnx.TensorProto, array: NDArray, data: BinaryIO) -> None:
+    """The tensor's first entry, its location, is left for when the file has a name."""
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    tensor.external_data.add(key="offset", value=str(data.tell()))
+    tensor.external_data.add(key="length", value=str(data.write(_raw(array))))
 
 
 def _raw(array: NDArray) -> memoryview:
@@ -105,23 +108,3 @@ def _raw(array: NDArray) -> memoryview:
     if dtypes.bits(array.dtype) < 8:
         return memoryview(numpy_helper.from_array(array).raw_data)
     return array.ravel().view(np.uint8).data
-
-
-def _free_name(target: Path) -> str:
-    names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-    return next(name for name in names if not os.path.lexists(target.parent / name))
-
-
-def _own_data_files(target: Path) -> list[Path]:
-    """The data files that are named after the model about to be replaced, and that it uses."""
-    pattern = re.compile(rf"{re.escape(target.name)}(\.\d+)?\.data")
-    try:
-        found = [path for path in target.parent.iterdir() if pattern.fullmatch(path.name)]
-        if not found or target.is_symlink():
-            return []
-        old = formats.parse(target.read_bytes(), target.name)
-    except (OSError, LoadError):
-        return []
-    entries = (entry for tensor in protos.tensors(old) for entry in tensor.external_data)
-    used = {entry.value for entry in entries if entry.key == "location"}
-    return [path for path in found if path.name in used]

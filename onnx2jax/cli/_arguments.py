@@ -65,7 +65,7 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, generates: bool = Tr
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file for one input, or a .npz or .json file of several",
+        help="a .npy or .pb file for one input; a .npz, .json or test_data_set folder of several",
     )
     add(
         "--value",

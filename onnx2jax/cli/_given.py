@@ -1,7 +1,8 @@
-"""The inputs that the user gives: NumPy files, JSON files, and values on the command line."""
+"""The inputs that the user gives: NumPy, JSON and .pb files, and values in arguments."""
 
 import argparse
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx
 
 from onnx2jax import dtypes
 from onnx2jax.cli._arguments import split_input
+from onnx2jax.cli._test_data import read_value, value_files
 from onnx2jax.errors import InputError
 from onnx2jax.graph.feeds import Signature, suggestion
 from onnx2jax.graph.loading import ModelFile
@@ -44,23 +46,50 @@ def _named_values(
     for name, text in args.value:
         yield name, _parse_json(text, f"the value for {name!r}")
     unnamed, maps = [], [spec.name for spec in file.inputs if spec.kind == "map"]
-    for argument in args.input:
-        name, path = split_input(argument)
+    for name, path in _files(args.input):
+        if path.lower().endswith(".pb"):
+            yield read_value(path, name, file, given)
+            continue
         content = _read(path)
-        if name and isinstance(content, dict) and name not in maps:
-            yield name, _member(content, name, path)
-        elif name:
-            yield name, content
-        elif isinstance(content, dict):
-            yield from content.items()
-        elif Path(path).stem in file.graph.inputs:
-            yield Path(path).stem, content
+        if name:
+            is_table = isinstance(content, dict) and name not in maps
+            yield name, _member(content, name, path) if is_table else content
+            continue
+        named, items = _split(content, file, path)
+        yield from named.items()
+        if len(items) == 1 and not named and Path(path).stem in file.graph.inputs:
+            yield Path(path).stem, items[0]
         else:
-            unnamed.append((path, content))
+            unnamed += [(path, item) for item in items]
     for path, content in unnamed:
         if not (free := [name for name in file.graph.inputs if name not in given]):
             raise InputError(f"the model has no input left for {path!r}.")
         yield free[0], content
+
+
+def _files(arguments: list[str]) -> Iterator[tuple[str, str]]:
+    for name, path in map(split_input, arguments):
+        if not name and os.path.isdir(os.path.expanduser(path)):
+            yield from (("", inner) for inner in value_files(path))
+        else:
+            yield name, path
+
+
+def _split(content: Any, file: ModelFile, path: str) -> tuple[dict[str, Any], list[Any]]:
+    """The values that have names, and in order those that do not."""
+    if not isinstance(content, dict):
+        return {}, [content]
+    if not content:
+        raise InputError(
+            f"{path!r} gives no input. Put any of {list(file.graph.inputs)} in it, or leave it "
+            "out to use made-up values."
+        )
+    named = dict(content)
+    items: list[Any] = []
+    inputs = {spec.name for spec in file.inputs}
+    while (key := f"arr_{len(items)}") in named and key not in inputs:  # as numpy.savez has them
+        items.append(named.pop(key))
+    return named, items
 
 
 def _member(content: Mapping[str, Any], name: str, path: str) -> Any:
@@ -88,7 +117,7 @@ def _parse_numpy(stream: Any, path: str) -> Any:
     except Exception as error:  # from NumPy, zipfile, zlib, or Python's tokenizer for the header
         raise InputError(
             f"{path!r} is not a .npy or .npz file of plain arrays, or is cut short. Write it with "
-            "numpy.save or numpy.savez, with text as str and not object, or give a .json file."
+            "numpy.save or numpy.savez, with text as str and not object, or give .json or .pb."
         ) from error
     return content
 

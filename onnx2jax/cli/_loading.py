@@ -25,7 +25,7 @@ def load_model(args: argparse.Namespace, progress: Progress) -> Model:
 
 
 def require_hub_for(name: str) -> None:
-    if name.startswith(hub.SCHEME):
+    if hub.is_address(name):
         _exits.require("huggingface_hub", "loading from hf://")
 
 

@@ -108,8 +108,12 @@ class _Text:
 
 
 def _beside(model: str) -> str:
-    if model.startswith("hf://"):
-        return "/".join([*model.split("/")[:4], _TOKENIZER])
+    from onnx2jax.cli._loading import require_hub_for
+    from onnx2jax.graph import hub
+
+    if hub.is_address(model):
+        require_hub_for(model)
+        return hub.HubFile.parse(model).address_at_root(_TOKENIZER)
     # Hub repositories keep their models in onnx/, and the tokenizer above it.
     for folder in Path(model).absolute().parents[:2]:
         if (folder / _TOKENIZER).is_file():

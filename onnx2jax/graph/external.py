@@ -1,7 +1,9 @@
 """A model's external data files, which must lie in its own folder."""
 
 import mmap
+import ntpath
 import os
+import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,8 +46,9 @@ class Origin:
             )
         # Windows' rules find the absolute paths and the separators of either system.
         named = PureWindowsPath(location)
+        climbs = any(x.normpath(location).split(x.sep)[0] == ".." for x in (ntpath, posixpath))
         try:
-            path = None if named.anchor or ".." in named.parts else self.find_beside(location)
+            path = None if named.anchor or climbs else self.find_beside(location)
             if path is None:
                 raise LoadError(
                     f"{self._keeps(location)}, which leads outside the model's folder. Keep the "

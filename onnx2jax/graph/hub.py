@@ -1,49 +1,76 @@
-"""Files on the Hugging Face Hub, named `hf://org/repo[@revision]/path`."""
+"""Files on the Hugging Face Hub, named by `hf://org/repo[@revision]/path` or a web address."""
 
+import posixpath
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from types import ModuleType
+from urllib.parse import quote
 
 from onnx2jax.errors import LoadError
 
-SCHEME = "hf://"
+_ADDRESS = re.compile(r"hf://|(?i:https?://(www\.)?(huggingface|hf)\.co/)")
+
+
+def is_address(name: str) -> bool:
+    return bool(_ADDRESS.match(name))
 
 
 @dataclass(frozen=True)
 class HubFile:
+    kind: str
     repo: str
     path: PurePosixPath
     revision: str | None
 
     @classmethod
-    def parse(cls, url: str) -> "HubFile":
-        parts = url.removeprefix(SCHEME).split("/", 2)
-        if len(parts) < 3 or not all(parts):
-            raise LoadError(
-                f"{url!r} does not name a file. Write hf://org/repo/file, as in "
-                "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
-            )
-        repo, _, revision = parts[1].partition("@")
-        return cls(f"{parts[0]}/{repo}", PurePosixPath(parts[2]), unquote(revision) or None)
+    def parse(cls, address: str) -> "HubFile":
+        hint = (
+            "Write hf://org/repo/file, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx, or "
+            "paste the address of the file's page."
+        )
+        try:
+            uri = _client().parse_hf_uri(address)
+        except ValueError as error:
+            raise LoadError(f"{address!r} does not name a file. {hint} {error}") from error
+        if not uri.path_in_repo or uri.type == "bucket":
+            raise LoadError(f"{address!r} does not name a file in a repository. {hint}")
+        return cls(uri.type, uri.id, PurePosixPath(uri.path_in_repo), uri.revision)
 
     def sibling(self, location: str) -> "HubFile":
-        return replace(self, path=self.path.parent / location)
+        return replace(self, path=self.path.parent / posixpath.normpath(location))
+
+    def address_at_root(self, name: str) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        kind = "" if self.kind == "model" else f"{self.kind}s/"
+        return f"hf://{kind}{self.repo}{revision}/{name}"
 
     def download(self) -> Path:
         """The file in huggingface_hub's cache."""
+        download = _client().hf_hub_download
+        kind = {} if self.kind == "model" else {"repo_type": self.kind}
         try:
-            from huggingface_hub import hf_hub_download
-        except ImportError as error:
-            raise LoadError(
-                "loading from hf:// needs huggingface_hub. Run `pip install huggingface_hub`."
-            ) from error
-        try:
-            return Path(hf_hub_download(self.repo, str(self.path), revision=self.revision))
+            return Path(download(self.repo, str(self.path), revision=self.revision, **kind))
         except Exception as error:  # the client's failures share no base class
             raise LoadError(
                 f"cannot download {str(self.path)!r} from {self.repo!r}. Check the name, the "
                 f"network and, for a private model, your login. The hub client says: {error}"
             ) from error
+
+
+def _client() -> ModuleType:
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise LoadError(
+            "loading from hf:// needs huggingface_hub. Run `pip install huggingface_hub`."
+        ) from error
+    if not hasattr(huggingface_hub, "parse_hf_uri"):
+        raise LoadError(
+            "loading from hf:// needs huggingface_hub 1.18 or later. Run "
+            "`pip install --upgrade huggingface_hub`."
+        )
+    return huggingface_hub
 
 
 def blob_folders(file: Path) -> list[Path]:
@@ -54,4 +81,4 @@ def blob_folders(file: Path) -> list[Path]:
 
 def local_path(name: str) -> Path:
     """A path, or where the file that an hf:// name stands for lies in the cache."""
-    return HubFile.parse(name).download() if name.startswith(SCHEME) else Path(name).expanduser()
+    return HubFile.parse(name).download() if is_address(name) else Path(name).expanduser()

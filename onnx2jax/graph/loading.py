@@ -16,6 +16,7 @@ from onnx2jax.graph.nodes import Graph
 from onnx2jax.graph.signature import ValueSpec, value_spec
 from onnx2jax.warning import warn
 
+_MOST_RETRIES = 100
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # what the lowerings were written against
 
 
@@ -40,6 +41,19 @@ class ModelFile:
 
 
 def read_model(source: sources.Source, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
+    """A save may replace a file, and remove its data, as it is read. It is then read again."""
+    retries = _MOST_RETRIES
+    while True:
+        version = sources.version(source)
+        try:
+            return _read_once(source, limits)
+        except LoadError:
+            if not retries or sources.version(source) == version:
+                raise
+            retries -= 1
+
+
+def _read_once(source: sources.Source, limits: Limits) -> ModelFile:
     proto, origin, cut = sources.read(source)
     _warn_of_newer_opsets(proto, origin.label)
     try:

@@ -50,8 +50,9 @@ def parse(proto: onnx.ModelProto, arrays: Sequence[NDArray]) -> tuple[Graph, dic
     """The main graph, and the local functions under the `operator` of the nodes that call them."""
     opsets = protos.opsets(proto) or {"": 1}
     functions = {}
+    local = frozenset(function.name for function in proto.functions)
     for function in proto.functions:
-        parser = _Parser(opsets | protos.opsets(function), arrays)
+        parser = _Parser(opsets | protos.opsets(function), arrays, local)
         call = Node(
             _op_type(function.name, function.overload),
             (),
@@ -60,13 +61,14 @@ def parse(proto: onnx.ModelProto, arrays: Sequence[NDArray]) -> tuple[Graph, dic
         )
         body = parser.body(_names(function.input), [], function.node, _names(function.output))
         functions[call.operator] = Function(body, parser.attributes(function.attribute_proto))
-    return _Parser(opsets, arrays).graph(proto.graph), functions
+    return _Parser(opsets, arrays, local).graph(proto.graph), functions
 
 
 @dataclass(frozen=True)
 class _Parser:
     opsets: Mapping[str, int]
     arrays: Sequence[NDArray]
+    function_names: frozenset[str]
 
     def graph(self, graph: onnx.GraphProto) -> Graph:
         # Of two initializers with one name the later counts, as in onnxruntime.
@@ -84,7 +86,12 @@ class _Parser:
         nodes: Iterable[onnx.NodeProto],
         outputs: tuple[str, ...],
     ) -> Graph:
-        return Graph(inputs, in_order([*constants, *map(self._node, nodes)], inputs), outputs)
+        # As in onnxruntime, a node without inputs or outputs is dropped, and a Constant node
+        # takes the place of an initializer with its name.
+        parsed = [self._node(node) for node in nodes if node.input or node.output]
+        later = {name for node in parsed if node.operator == "Constant" for name in node.outputs}
+        kept = (node for node in constants if later.isdisjoint(node.outputs))
+        return Graph(inputs, in_order([*kept, *parsed], inputs), outputs)
 
     def attributes(self, given: Iterable[AttributeProto]) -> dict[str, Any]:
         # consumed_inputs is opset 1's memory hint.
@@ -94,11 +101,14 @@ class _Parser:
         domain = protos.domain(proto.domain)
         if not domain and domain not in self.opsets:
             raise ValueError(f"it uses {text(proto.op_type)!r}, but names no opset of ai.onnx")
+        # ONNX leaves attributes that start with two underscores to tools. Operators ignore them.
+        is_call = proto.op_type in self.function_names
+        attributes = (x for x in proto.attribute if is_call or not text(x.name).startswith("__"))
         return Node(
             _op_type(proto.op_type, proto.overload),
             _names(proto.input),
             _names(proto.output),
-            self.attributes(proto.attribute),
+            self.attributes(attributes),
             text(proto.name),
             domain,
             self.opsets.get(domain, 1),

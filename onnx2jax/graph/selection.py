@@ -32,13 +32,19 @@ def select_outputs(file: ModelFile, names: Sequence[str]) -> ModelFile:
 
 
 def select_in_proto(proto: onnx.ModelProto, names: list[str]) -> None:
-    """The same choice, made in place in a proto that is about to be saved."""
+    """The same choice, made in place in a proto that is about to be saved. It adds no types."""
     graph = proto.graph
-    inferred = onnx.shape_inference.infer_shapes(proto).graph
-    types = {value.name: value for value in (*inferred.value_info, *graph.input, *graph.output)}
+    produced = (name for node in graph.node for name in node.output)
+    declared = {value.name: value for value in (*graph.input, *graph.output)}
+    available = {*produced, *declared, *(tensor.name for tensor in graph.initializer)}
+    if inner := [name for name in names if name not in available]:
+        raise InputError(
+            f"the output {inner[0]!r} cannot be saved, because it lies inside a function. Inline "
+            "the functions with onnx.inliner, and choose it there."
+        )
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     for output in outputs:
-        output.MergeFrom(types.get(output.name, onnx.ValueInfoProto()))
+        output.MergeFrom(declared.get(output.name, onnx.ValueInfoProto()))
     graph.ClearField("output")
     graph.output.extend(outputs)
     producers = {name: node for node in graph.node for name in node.output if name}

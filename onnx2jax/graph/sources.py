@@ -3,6 +3,8 @@
 import mmap
 import os
 import re
+import stat
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -41,10 +43,19 @@ def read(source: Source) -> tuple[onnx.ModelProto, Origin, dict[int, memoryview]
     return proto, origin, cut
 
 
+def version(source: Source) -> tuple[int, int] | None:
+    """For the path of a regular file, something that changes when another file takes its place."""
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            if stat.S_ISREG((found := os.stat(os.path.expanduser(source))).st_mode):
+                return found.st_ino, found.st_ctime_ns
+    return None
+
+
 def _contents(source: object) -> tuple[bytes | memoryview, Origin]:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source), Origin("the given data")
-    if isinstance(source, str) and source.startswith(hub.SCHEME):
+    if isinstance(source, str) and hub.is_address(source):
         file = hub.HubFile.parse(source)
         origin = Origin(repr(source), lambda location: file.sibling(location).download())
         return _read_file(file.download(), origin.label), origin

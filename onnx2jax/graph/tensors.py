@@ -130,8 +130,8 @@ class _Reader:
         location, offset = protos.text(entries.get("location", "")), int(entries.get("offset", 0))
         if not location or offset < 0 or tensor.data_type == TensorProto.STRING:
             raise ValueError(f"its external data cannot be {entries}")
-        # Some writers count their padding in the length.
-        size = max(0, min(size, int(entries.get("length", size))))
+        # Some writers count their padding in the length. To onnxruntime, 0 means no length.
+        size = max(0, min(size, int(entries.get("length", 0)) or size))
         return self._origin.view(location, offset, size, protos.text(tensor.name))
 
     def _check_size(self, tensor: TensorProto, shape: Sequence[int], dtype: dtypes.DType) -> None:

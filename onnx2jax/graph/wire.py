@@ -3,8 +3,9 @@
 Protobuf would copy them once to parse them and again to hand them over, and JAX a third time.
 """
 
+import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _GRAPH = onnx.ModelProto.DESCRIPTOR.fields_by_name["graph"].number
 _INITIALIZER = onnx.GraphProto.DESCRIPTOR.fields_by_name["initializer"].number
 _RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"].number
+_LOCATION = re.compile(b"\n\x08location\x12")  # an entry's key, and the tag of its value
 
 
 class _Field(NamedTuple):
@@ -59,6 +61,33 @@ def without_weights(model: bytes | memoryview) -> tuple[bytes, dict[int, memoryv
     return rest, {index: _aligned(x) for index, x in cut.items()}
 
 
+def skipping_weights(
+    file: BinaryIO, end: int, path: tuple[int, ...] = (_GRAPH, _INITIALIZER, _RAW_DATA)
+) -> Iterator[bytes]:
+    """A binary model's fields, without reading its initializers' bytes. It raises on other files.
+
+    Unlike a mapping, this cannot crash the process if someone cuts the file short meanwhile.
+    """
+    while (start := file.tell()) < end:
+        number, at, size = _header(memoryview(file.read(20)), 0)
+        if (stop := start + at + size) > end:
+            raise ValueError("a field is cut short")
+        file.seek(start + at)
+        if number != path[0]:
+            yield file.read(size)
+        elif path[1:]:
+            yield from skipping_weights(file, stop, path[1:])
+        file.seek(stop)
+
+
+def locations(fields: Iterable[bytes]) -> Iterator[bytes]:
+    """The value of each "location" entry, at any depth within these fields."""
+    for field in fields:
+        for match in _LOCATION.finditer(field):
+            size, at = _varint(memoryview(field), match.end())
+            yield field[at : at + size]
+
+
 def _aligned(data: memoryview) -> memoryview:
     """A copy at an address that lets JAX use it on the CPU without another."""
     buffer = np.empty(len(data) + _ALIGNMENT, np.uint8)
@@ -70,17 +99,23 @@ def _aligned(data: memoryview) -> memoryview:
 def _fields(message: memoryview) -> Iterator[_Field]:
     start = 0
     while start < len(message):
-        tag, at = _varint(message, start)
-        number, kind = divmod(tag, 8)
-        if kind == _DELIMITED:
-            size, at = _varint(message, at)
-        else:
-            size = _varint(message, at)[1] - at if kind == 0 else _FIXED_SIZES[kind]
-        if number == 0 or at + size > len(message):
-            raise ValueError("a field is not valid")
-        number_if_delimited = number if kind == _DELIMITED else None
-        yield _Field(number_if_delimited, message[start : at + size], message[at : at + size])
+        number, at, size = _header(message, start)
+        if at + size > len(message):
+            raise ValueError("a field is cut short")
+        yield _Field(number, message[start : at + size], message[at : at + size])
         start = at + size
+
+
+def _header(data: memoryview, start: int) -> tuple[int | None, int, int]:
+    """The field's number if it is delimited, and its payload's start and size."""
+    tag, at = _varint(data, start)
+    number, kind = divmod(tag, 8)
+    if number == 0:
+        raise ValueError("a field has no number")
+    if kind == _DELIMITED:
+        size, at = _varint(data, at)
+        return number, at, size
+    return None, at, _varint(data, at)[1] - at if kind == 0 else _FIXED_SIZES[kind]
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

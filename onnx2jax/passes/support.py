@@ -7,6 +7,8 @@ from onnx2jax.errors import UnsupportedOpError
 from onnx2jax.graph.nodes import Graph, Node
 from onnx2jax.lowering import registry
 
+_NCHWC = "com.microsoft.nchwc"
+
 
 def complaint(node: Node) -> str | None:
     """Why the node cannot be run, if so, to follow its operator's name."""
@@ -15,6 +17,13 @@ def complaint(node: Node) -> str | None:
 
 
 def check_supported(graph: Graph) -> None:
+    if blocked := [node for node in graph.walk() if node.domain == _NCHWC and complaint(node)]:
+        raise UnsupportedOpError(
+            f"onnxruntime optimised this file for one machine: its {_NCHWC} nodes "
+            f"({_where(blocked)}) keep their weights in a layout for that machine's CPU. Load the "
+            "original model, or export it again with SessionOptions.graph_optimization_level at "
+            "ORT_ENABLE_EXTENDED or lower."
+        )
     problems: dict[str, list[Node]] = defaultdict(list)
     for node in graph.walk():
         if reason := complaint(node):

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tests.kit import assert_matches, expected, make, rename, strings
 from tests.models import encoder, mlp
@@ -20,11 +21,24 @@ def test_generates_inputs_and_prints_outputs_and_times(cli):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["-i", "both.npz"], ["-i", "mask=b.npy", "-i", "a.npy"], ["-i", "a.npy", "-i", "b.npy"]],
+    [
+        ["-i", "both.npz"],
+        ["-i", "mask=b.npy", "-i", "a.npy"],
+        ["-i", "a.npy", "-i", "b.npy"],
+        ["-i", "unnamed.npz"],
+        ["-i", "set"],
+        ["-i", "set/input_1.pb", "-i", "set/input_0.pb"],
+        ["-i", "input_0.pb", "-i", "ids=set/input_0.pb"],
+    ],
 )
 def test_reads_inputs_and_saves_outputs(cli, arguments):
     case = rename(encoder(), {"best": "file"})
     np.savez("both.npz", **case.feeds)
+    np.savez("unnamed.npz", case.feeds["ids"], case.feeds["mask"])
+    Path("set").mkdir()
+    onnx.save_tensor(numpy_helper.from_array(case.feeds["ids"]), "set/input_0.pb")
+    onnx.save_tensor(numpy_helper.from_array(case.feeds["mask"], "old_name"), "set/input_1.pb")
+    onnx.save_tensor(numpy_helper.from_array(case.feeds["mask"], "mask"), "input_0.pb")
     np.save("a.npy", case.feeds["ids"])
     np.save("b.npy", case.feeds["mask"])
     assert cli("run", case, *arguments, "--save", "out.npz").code == 0
@@ -53,6 +67,7 @@ def test_generated_input_takes_its_sizes_from_the_files(cli):
     [
         (["--dim", "bach=2"], "Did you mean 'batch'?"),
         (["-i", "absent.npy"], "cannot read 'absent.npy'"),
+        (["-i", "."], "has no input_0.pb"),
         (["-i", "model.onnx"], "not a .npy or .npz file"),
         (["--save", "absent/out.npz"], "cannot write 'absent/out.npz'"),
         (["--value", "x=oops"], "not valid JSON"),
@@ -74,6 +89,11 @@ def test_mistakes_get_a_message_and_leave_no_file(cli, arguments, message):
         ("x.npy", NPY[:-3], "is cut short"),
         ("x.npy", NPY.replace(b"(1, 4)", b"((1, 4"), "not a .npy"),
         ("x.npz", b"PK\x03\x04", "not a .npy"),
+        ("x.npz", b"PK\x05\x06" + bytes(18), "gives no input"),
+        ("x.json", b"{}", "gives no input"),
+        ("x.pb", b"", "holds no ONNX value"),
+        ("x.pb", b"\x08\x01\x08\x04\x10\x01", "holds no ONNX value"),
+        ("input_1.pb", b"\x08\x00\x10\x01", "no input left"),
         ("x.json", b'{"x": [[1, 2,]]}', "not valid JSON"),
         ("x.json", b"[" * 100_000, "not valid JSON"),
         ("x.json", b'{"x": 1, "x": 2}', "the key 'x' twice"),
@@ -111,6 +131,15 @@ def test_json_inputs_give_maps_sequences_and_text(cli, encoding):
     outputs = cli("run", case, "-i", "in.json", "--json").json["outputs"]
     assert [x["first_values"] for x in outputs.values()] == [[0, 2.5], [1, 2, 3], ["é"]]
     assert "cannot make up input 'counts'" in cli("run", None).err
+
+
+def test_a_pb_file_gives_a_sequence(cli):
+    case = make(17, "y = ConcatFromSequence<axis=0>(parts)", {})
+    case.model.graph.input.append(helper.make_tensor_sequence_value_info("parts", 1, None))
+    parts = numpy_helper.from_list([np.float32([1]), np.float32([2, 3])])
+    Path("input_0.pb").write_bytes(parts.SerializeToString())
+    outputs = cli("run", case, "-i", "input_0.pb", "--json").json["outputs"]
+    assert outputs["y"]["first_values"] == [1, 2, 3]
 
 
 def test_an_input_file_is_never_overwritten(cli):

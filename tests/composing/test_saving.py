@@ -72,6 +72,37 @@ def test_chosen_outputs_are_saved(tmp_path):
     assert_saved(model, tmp_path / "features.onnx", {"ids": case.feeds["ids"]})
 
 
+@pytest.mark.parametrize(
+    ("body", "dtype", "rank"),
+    [
+        ("s = Shape(x)\n n = Gather(s, i)\n t = Concat<axis=0>(n, m)\n h = Reshape(x, t)", 1, 2),
+        ("h = com.microsoft.Gelu(x)", 1, 3),
+        ("g = com.microsoft.Gelu(x)\n n = NonZero(g)\n h = Transpose(n)", 7, 2),
+        ("r = ReduceSum(x, m)\n h = Squeeze(r)", 1, 2),
+        ("h = Constant<value=int32[2] {1, 2}>()", 6, 1),
+    ],
+    ids=["reshape", "contrib", "after-nonzero", "squeeze", "constant"],
+)
+def test_chosen_outputs_pass_the_checker(body, dtype, rank, tmp_path):
+    body += "\n f = Cast<to=1>(h)\n y = ReduceSum<keepdims=0>(f)"
+    feeds, consts = {"x": rand(5, 3, 4)}, {"i": np.array([0]), "m": np.array([-1])}
+    case = make(13, body, feeds, consts, outputs="float y", dims={"x": ["n", 3, 4]})
+    case.model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", dtype, [9] * 5))
+    model = load(case, outputs=["h", "x"])
+    model.save(tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx")
+    declared = onnx.load(tmp_path / "m.onnx").graph.output[0].type.tensor_type
+    assert (declared.elem_type, len(declared.shape.dim)) == (dtype, rank)
+    assert_saved(model, tmp_path / "m.onnx", feeds)
+
+
+def test_weights_that_chosen_outputs_do_not_need_are_left_out(tmp_path):
+    consts = {"a": rand(32, 32), "b": rand(32, 900)}
+    case = make(17, "h = MatMul(x, a)\n y = MatMul(h, b)", {"x": rand(1, 32)}, consts)
+    load(case, outputs=["h"]).save(tmp_path / "m.onnx", external_data=True)
+    assert (tmp_path / "m.onnx.data").stat().st_size < consts["b"].nbytes
+
+
 def test_saving_onto_the_mapped_file_harms_neither_model(tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "_PROTOBUF_LIMIT", 2000)
     case, path = wide(), tmp_path / "model.onnx"
@@ -92,11 +123,10 @@ def test_failed_save_leaves_the_old_model_whole(tmp_path, monkeypatch):
     model, path = load(wide()), tmp_path / "model.onnx"
     model.save(path, external_data=True)
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
-    outcomes = iter([None, OSError(28, "No space left on device")])
 
     def fsync(descriptor):
-        if error := next(outcomes):
-            raise error
+        if len(list(tmp_path.glob("*.data"))) == 2:  # there was room for the new data only
+            raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(InputError, match="No space left"):

@@ -1,8 +1,5 @@
 """Model files for the loading tests."""
 
-import sys
-import types
-
 import onnx
 import pytest
 
@@ -35,10 +32,9 @@ def mock_hub(monkeypatch, folder):
     """Serve every repository from `folder`. The result gains each request."""
     requests = []
 
-    def download(repo, filename, revision):
-        requests.append((repo, filename, revision))
+    def download(repo, filename, revision, **kind):
+        requests.append((repo, filename, revision, *kind.values()))
         return str((folder / filename).resolve(strict=True))
 
-    client = types.SimpleNamespace(hf_hub_download=download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     return requests

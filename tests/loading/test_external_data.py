@@ -59,6 +59,31 @@ def test_hub_url_downloads_external_data_too(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    ("address", "parts"),
+    [
+        ("hf://org/repo@refs/pr/3", ("refs/pr/3",)),
+        ("hf://org/repo@a%2Fb", ("a/b",)),
+        ("hf://datasets/org/repo", (None, "dataset")),
+        ("https://huggingface.co/org/repo/blob/main", ("main",)),
+        ("https://huggingface.co/spaces/org/repo/resolve/v1", ("v1", "space")),
+    ],
+)
+def test_hub_addresses(address, parts, tmp_path, monkeypatch):
+    requests = mock_hub(monkeypatch, hub_cache(tmp_path).parent)
+    onnx2jax.load(f"{address}/onnx/model.onnx")
+    assert requests == [("org/repo", f"onnx/{x}", *parts) for x in ("model.onnx", "weights.bin")]
+
+
+def test_a_length_of_zero_means_the_tensors_size(tmp_path):
+    assert_runs(with_entry(save_with_external_data(tmp_path), "length", 0))
+
+
+def test_a_location_may_step_back_within_the_folder(tmp_path):
+    (tmp_path / "a").mkdir()
+    assert_runs(with_entry(save_with_external_data(tmp_path), "location", "a/../weights.bin"))
+
+
 def test_hub_url_needs_a_file_and_the_client(monkeypatch):
     with pytest.raises(onnx2jax.LoadError, match="hf://org/repo/file"):
         onnx2jax.load("hf://org/repo")
