@@ -69,11 +69,30 @@ def accumulator(dtype: DTypeLike) -> DType:
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def narrow(array: NDArray) -> NDArray:
-    """The array in its canonical dtype, provided that no value overflows."""
+def unshared(value: Any) -> Any:
+    """A new view of a 64-bit NumPy array; anything else as it is.
+
+    JAX remembers its conversion of an array by the array's identity, whatever x64 was at the time.
+    So an array that outlives a call must never reach JAX itself.
+    """
+    return value.view() if type(value) is np.ndarray and value.itemsize >= 8 else value
+
+
+def narrow(array: NDArray, *, open_ends: bool = True) -> NDArray:
+    """The array in its canonical dtype, provided that no value overflows.
+
+    With `open_ends`, the largest and smallest values of its type become those of the new one.
+    """
     target = canonical(array.dtype)
     if target == array.dtype:
-        return array
+        return array.view()  # see `unshared`
+    if open_ends and target.kind != "c":
+        info: Any = np.iinfo if is_integer(target) else np.finfo
+        wide, held = info(array.dtype), info(target)
+        is_end = (array == wide.max) | (array == wide.min)
+        if target.kind == "i":
+            is_end |= array == -wide.max  # as PyTorch writes it
+        array = np.where(is_end, np.clip(array, held.min, held.max), array)
     with np.errstate(over="ignore"):
         narrowed = array.astype(target)
     lost = narrowed != array if is_integer(target) else np.isinf(narrowed) & np.isfinite(array)

@@ -1,5 +1,6 @@
 """What tests need: tiny models from ONNX text, the oracles, and `check`, which compares."""
 
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -186,11 +187,45 @@ def load(case: Case, **options):
     return onnx2jax.load(case.model, **options)
 
 
+def check_in_32_bits(case: Case, model, want) -> bool:
+    """With x64 off, a jitted call is right, or else warns or refuses. True if it was silent."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", onnx2jax.Onnx2JaxWarning)
+        try:
+            outputs = jax.jit(lambda feeds: model(feeds))(case.feeds)
+        except onnx2jax.Onnx2JaxError as error:
+            if "enable_x64" not in str(error):
+                raise
+            return False
+    if any("enable_x64" in str(warning.message) for warning in caught):
+        return False
+    want = jax.tree.map(_in_32_bits, list(want))
+    assert_matches(case, list(outputs.values()), want, "outputs with x64 off")
+    return True
+
+
+def _in_32_bits(x):
+    """The array as JAX holds it with x64 off. Of the values that do not fit, only the ends may."""
+    x = np.asarray(x)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if x.dtype in (np.int64, np.uint64):
+        wide, held = np.iinfo(x.dtype), np.iinfo(dtype)
+        x = np.where((x == wide.min) | (x == wide.max), x.clip(held.min, held.max), x)
+        return x.astype(dtype) if (x.astype(dtype) == x).all() else x
+    return x.astype(dtype)
+
+
+def _fits_32_bits(x) -> bool:
+    return x.dtype not in (np.int64, np.uint64) or (x.astype(f"{x.dtype.kind}4") == x).all()
+
+
 def check(case: Case, *, jit: bool = False, **options) -> None:
-    """Assert that a direct call matches the oracle; with `jit`, also one inside `jax.jit`."""
+    """Assert that a direct call matches the oracle; with `jit`, also ones inside `jax.jit`."""
     model, want = load(case, **options), expected(case)
     assert_matches(case, list(model(case.feeds).values()), want)
     if jit:
+        if all(map(_fits_32_bits, jax.tree.leaves(case.feeds))):
+            check_in_32_bits(case, model, want)
         with jax.enable_x64(True):
             outputs = jax.jit(lambda feeds: model(feeds))(case.feeds)
         assert_matches(case, list(outputs.values()), want, "jitted outputs")

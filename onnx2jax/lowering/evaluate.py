@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.dtypes import unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.graph.limits import reason
 from onnx2jax.graph.nodes import Node
@@ -18,7 +19,7 @@ from onnx2jax.lowering.registry import Lowering, lookup
 
 def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
     """The node's outputs by name. Any failure is reported with the node."""
-    inputs = [values[name] if name else None for name in node.inputs]
+    inputs = [unshared(values[name]) if name else None for name in node.inputs]
     try:
         entry = lookup(node)
         if entry.takes_context:

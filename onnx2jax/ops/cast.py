@@ -57,6 +57,10 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     if not is_known(x):
         if dtype == dtypes.STRING or dtypes.is_float6(dtype):
             raise NeedsHost("gives strings or 6-bit floats, which XLA cannot hold")
+        if dtype == np.int64 and dtypes.is_float(x.dtype) and not dtypes.x64_enabled():
+            # The nearest value that fits, which a later Clip or comparison makes right.
+            x, narrow = _as_float(x), np.dtype(np.int32)
+            return jnp.where((x >= 2.0**31) & (x < 2.0**63), 2**31 - 1, _truncated(x, narrow))
         dtype = dtypes.canonical(dtype)
     if x.dtype == dtype:
         return x

@@ -1,4 +1,4 @@
-"""The casts that `precision="bfloat16"` puts around each product."""
+"""The casts that passes put around nodes, to compute them in another precision."""
 
 import jax
 import jax.numpy as jnp
@@ -16,3 +16,9 @@ def to_bfloat16(x: jax.Array) -> jax.Array:
 def from_bfloat16(ctx: Context, product: Tensor, like: Tensor) -> Tensor:
     layout, [stored] = ctx.stored(product)
     return layout.wrap(stored.astype(dtypes.canonical(like.dtype)))
+
+
+@lowering("Convert", domain=INTERNAL, elementwise=True, folds=True)
+def convert(x: Tensor, *, dtype: str) -> Tensor:
+    """Unlike Cast, it leaves XLA free to skip a rounding."""
+    return x.astype(dtype)

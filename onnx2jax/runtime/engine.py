@@ -21,6 +21,7 @@ from onnx2jax.graph.signature import bind_dimensions
 from onnx2jax.lowering.context import RNG_KEY
 from onnx2jax.lowering.options import Options
 from onnx2jax.passes.bounds import apply_bounds
+from onnx2jax.passes.half_squares import widen_squares
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
 from onnx2jax.passes.string_labels import split_string_labels
@@ -74,7 +75,10 @@ class Engine:
         self._recompiles = RecompileWatch(specs.values(), options.buckets)
         self._executors: dict[frozenset[str], Executor] = {}
         self._shortcuts = Shortcuts(self.cache)
-        self._checked_narrowing = self._checked_embedding = False
+        self._warned_of_narrowing = self._checked_embedding = False
+        self._safe_to_narrow: set[str] = (
+            set()
+        )  # by the inputs' shapes, since a longer sum is larger
         self._lock = threading.Lock()
         self.executor({})
 
@@ -119,10 +123,10 @@ class Engine:
             feeds, grown = self._buckets.padded(feeds)
         compiled = self.cache.misses
         with self._calling(feeds, weights, rng_key, placed) as target:
-            if target.traced:
-                self._warn_of_tracing_costs(feeds, weights, target)
             values = self.executor(feeds).run(feeds, weights, target, launched)
             results = [finished(value, weights, target) for value in values]
+            if target.traced:
+                self._warn_of_tracing_costs(feeds, weights, target)
         if self.cache.misses != compiled and not target.traced:
             self._recompiles.note_compile(feeds)
         # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
@@ -179,6 +183,8 @@ class Engine:
         if overridden not in self._executors:
             with self._lock:
                 graph, constants = self._overriding(overridden)
+                declared = {name: spec.dtype for name, spec in self.signature.specs.items()}
+                graph = widen_squares(graph, constants, declared)
                 graph = passes.optimize(graph, constants, self.options)
                 executor = Executor(graph, constants, self.options, self.cache, {})
                 self._executors.setdefault(overridden, executor)
@@ -227,11 +233,13 @@ class Engine:
     def _warn_of_tracing_costs(
         self, feeds: Mapping[str, Any], weights: WeightSource, target: Target
     ) -> None:
-        if not target.x64 and not self._checked_narrowing:
-            risk = narrowing_risk(self.graph, self.constants, self.survey(feeds))
-            self._checked_narrowing = True
-            if risk:
+        shapes = repr(jax.tree.map(np.shape, dict(feeds)))
+        if not (target.x64 or self._warned_of_narrowing or shapes in self._safe_to_narrow):
+            graph, constants = self._overriding(self._defaults.intersection(feeds))
+            if risk := narrowing_risk(graph, constants, self.survey(feeds)):
+                self._warned_of_narrowing = True
                 warn(risk)
+            self._safe_to_narrow.add(shapes)
         if not weights.traced and not self._checked_embedding:
             self._checked_embedding = True
             size = sum(array.nbytes for array in self.file.contents.arrays)

@@ -221,6 +221,7 @@ class _Call:
 
 def _narrowed(name: str, value: Any) -> Any:
     try:
-        return jax.tree.map(lambda x: dtypes.narrow(x) if isinstance(x, np.ndarray) else x, value)
+        narrow = partial(dtypes.narrow, open_ends=False)  # an input's may be data
+        return jax.tree.map(lambda x: narrow(x) if isinstance(x, np.ndarray) else x, value)
     except OverflowError as error:
         raise InputError(f"in {name!r}, {error}") from error

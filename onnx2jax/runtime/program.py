@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from onnx2jax.dtypes import unshared
 from onnx2jax.runtime.tracing import Trace, abstract
 from onnx2jax.runtime.weight_cache import WeightList, WeightSource
 
@@ -38,6 +39,7 @@ class Program:
         self, source: WeightSource, inputs: Collection[Any], placement: Sharding | None
     ) -> None:
         """Compile for a direct call, and pack the weights."""
+        inputs = [*map(unshared, inputs)]
         if placement is not None:  # the arrays' own shardings count
             self.function.lower(source.arguments(self.weights, placement), *inputs).compile()
             return
@@ -53,7 +55,7 @@ class Program:
             array = inputs[index]
             if isinstance(array, jax.Array) and sum(x is array for x in inputs) > 1:
                 inputs[index] = array.copy()
-        outputs: list[Any] = self.function(weights, *inputs)
+        outputs: list[Any] = self.function(weights, *map(unshared, inputs))
         return outputs
 
 

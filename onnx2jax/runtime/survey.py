@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     known: bool  # whether the value is settled while tracing
+    value: Any = None  # if it is
 
 
 def survey(
@@ -32,7 +33,9 @@ def survey(
     def note(values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             if hasattr(value, "shape"):
-                findings[name] = Finding(tuple(value.shape), value.dtype, is_known(value))
+                known = is_known(value)
+                found = Finding(tuple(value.shape), value.dtype, known, value if known else None)
+                findings[name] = found
 
     def run_subgraph(subgraph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
         outputs = interpret(subgraph, values, ctx)

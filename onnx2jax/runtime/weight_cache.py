@@ -117,7 +117,8 @@ class WeightCache(WeightSource):
             external.release(leaf.value for leaf in _leaves(batch))
 
     def _stored(self, leaf: Weight) -> Any:
-        return self._params.get(leaf.param, leaf.value) if leaf.param else leaf.value
+        value = self._params.get(leaf.param, leaf.value) if leaf.param else leaf.value
+        return dtypes.unshared(value)
 
     def _variant(self, weight: Weight, narrow: bool, placement: Sharding | None) -> jax.Array:
         narrow = narrow and dtypes.canonical(weight.dtype) != weight.dtype

@@ -75,12 +75,13 @@ def svm_classifier(
     if classes == 2 and not prob_a:
         finish = both_classes(post_transform, is_probability=post_transform != "NONE")
     spans = [slice(*ends) for ends in pairwise(accumulate(vectors_per_class, initial=0))]
-    first, second = np.triu_indices(classes, 1)  # each pair of classes has a classifier
+    count = classes * (classes - 1) // 2  # each pair of classes has a classifier
 
     def classify(
         kernel: Prepared, weights: jax.Array, pairs: jax.Array, labels: jax.Array, x: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         similarity = kernel(x)
+        first, second = np.triu_indices(classes, 1)  # anew for each trace: see `dtypes.unshared`
         # For each class, what its vectors say against each other class.
         against = jnp.stack([product(similarity[:, span], weights[span]) for span in spans], 1)
         scores = against[:, first, second - 1] + against[:, second, first] + pairs[0]
@@ -90,12 +91,12 @@ def svm_classifier(
             scores = _coupled(jax.nn.sigmoid(-(scores * pairs[1] + pairs[2])), classes)
         return labels[best], finish(scores)
 
-    per_pair = [values[: len(first)] for values in ((rho, prob_a, prob_b) if prob_a else (rho,))]
+    per_pair = [values[:count] for values in ((rho, prob_a, prob_b) if prob_a else (rho,))]
     return Partial(
         classify,
         _kernel(kernel_type, kernel_params, support_vectors, vectors),
         floats(coefficients[: (classes - 1) * vectors]).reshape(classes - 1, vectors).T.copy(),
-        np.array(per_pair, np.float32).reshape(len(per_pair), len(first)),
+        np.array(per_pair, np.float32).reshape(len(per_pair), count),
         labels,
     )
 
