@@ -1,15 +1,19 @@
 """Scaled dot-product attention over (batch, heads, positions, features)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.blocks import Block, block_size, by_blocks, known_product
 from onnx2jax.kernels.matmul import matmul
 
 # From here on it is faster to divide the product by the softmax's sum than each weight.
 _MANY_KEYS = 192
+# Each block of queries repacks all keys and values, which fewer queries would not repay.
+_FEWEST_QUERIES = 128
 
 
 class Attended(NamedTuple):
@@ -29,35 +33,57 @@ def attention(
     *,
     scale: float,
     bias: jax.Array | None = None,
-    allowed: jax.Array | None = None,
+    allowed: Callable[[Block], jax.Array | None] = lambda queries: None,
+    sink: jax.Array | None = None,
     softcap: float = 0.0,
     softmax_dtype: dtypes.DType | None = None,
 ) -> Attended:
     """Several query heads may share a key head. A row with no key allowed gives zeros.
 
-    `bias` and `allowed` broadcast to (batch, query heads, queries, keys).
+    `bias` broadcasts to (batch, query heads, queries, keys). So does the mask that `allowed` makes
+    for a block of queries. `sink` is one more score for each head, which has no value.
     """
     batch, heads, queries, features = query.shape
     shared, keys = key.shape[1:3]
     if heads % shared:
         raise ValueError(f"{heads} query heads cannot share {shared} key heads evenly")
     wide = dtypes.accumulator(query.dtype)
-    rows = heads // shared * queries
-    grouped = query.astype(wide).reshape(batch, shared, rows, features) * scale
-    scores = jnp.einsum("bhqf,bhkf->bhqk", grouped, key.astype(wide))
-    scores = scores.reshape(batch, heads, queries, keys)
-    capped = jnp.tanh(scores / softcap) * softcap if softcap else scores
-    biased = capped if bias is None else capped + bias.astype(wide)
-    if allowed is not None:
-        biased = jnp.where(allowed, biased, -jnp.inf)
-    probabilities = _softmax(biased.astype(dtypes.accumulator(softmax_dtype or wide))).astype(wide)
-    if bias is None and allowed is None and softmax_dtype is None and keys != 0:
-        output = softmax_times(capped.reshape(batch, shared, rows, keys), value.astype(wide))
-    else:
-        output = probabilities.reshape(batch, shared, rows, keys) @ value.astype(wide)
-    output = output.reshape(batch, heads, queries, value.shape[-1])
-    steps = (output, scores, capped, biased, probabilities)
-    return Attended(*(step.astype(query.dtype) for step in steps))
+
+    def attend(block: Block) -> Attended:
+        rows, mask = heads // shared * block.size, allowed(block)
+        grouped = block.of(query).astype(wide).reshape(batch, shared, rows, features) * scale
+        scores = jnp.einsum("bhqf,bhkf->bhqk", grouped, key.astype(wide))
+        scores = scores.reshape(batch, heads, block.size, keys)
+        capped = jnp.tanh(scores / softcap) * softcap if softcap else scores
+        biased = capped if bias is None else capped + block.of(bias).astype(wide)
+        if mask is not None:
+            biased = jnp.where(mask, biased, -jnp.inf)
+        weights = _softmax(biased.astype(dtypes.accumulator(softmax_dtype or wide))).astype(wide)
+        if bias is None and mask is None and softmax_dtype is None and keys != 0:
+            output = softmax_times(capped.reshape(batch, shared, rows, keys), value.astype(wide))
+        else:
+            output = weights.reshape(batch, shared, rows, keys) @ value.astype(wide)
+        output = output.reshape(batch, heads, block.size, value.shape[-1])
+        if sink is not None:
+            total = jax.nn.logsumexp(biased, -1, keepdims=True)
+            share = jax.nn.sigmoid(total - sink.reshape(-1, 1, 1))
+            output, weights = output * share, weights * share
+        steps = (output, scores, capped, biased, weights)
+        return Attended(*(step.astype(query.dtype) for step in steps))
+
+    whole = attend(Block(None, queries))
+
+    def output(block: Block) -> jax.Array:
+        return (whole if block.start is None else attend(block)).output
+
+    return whole._replace(output=by_queries(output, whole.scores.shape))
+
+
+def by_queries(attend: Callable[[Block], jax.Array], scores: tuple[int, ...]) -> jax.Array:
+    """Attention whose scores have this shape, in blocks of queries if the scores are many."""
+    *others, queries, keys = scores
+    size = block_size(queries, known_product([*others, keys]), least=_FEWEST_QUERIES)
+    return by_blocks(attend, queries, size, axis=-2)
 
 
 def softmax_times(scores: jax.Array, value: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Ways to convolve. All take x as (N, ..., C) and the kernel as (..., C / groups, outputs)."""
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -40,17 +41,23 @@ def direct(
 
 def im2col(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Lay each patch out as a row, and multiply. For a 1x1 kernel nothing is copied."""
-    taps = window.taps(window.padded(x))
     *_, per_group, outputs = kernel.shape
+    patches, cells = rows_of_patches(x, window), math.prod(window.shape)
     if groups == 1:
-        patches = jnp.concatenate(taps, axis=-1)
         return matmul(patches, kernel.reshape(patches.shape[-1], outputs))
-    positions = taps[0].shape[:-1]
-    patches = jnp.stack(taps, axis=-2).reshape(*positions, len(taps), groups, per_group)
-    grouped = kernel.reshape(len(taps), per_group, groups, outputs // groups)
+    positions = patches.shape[:-1]
+    patches = patches.reshape(*positions, cells, groups, per_group)
+    grouped = kernel.reshape(cells, per_group, groups, outputs // groups)
     wide = dtypes.accumulator(x.dtype)
     y = jnp.einsum("...tgi,tigo->...go", patches, grouped, preferred_element_type=wide)
     return y.reshape(*positions, outputs).astype(x.dtype)
+
+
+def rows_of_patches(x: jax.Array, window: Window) -> jax.Array:
+    """(N, ..., cells * C)."""
+    if window.is_unrolled:
+        return jnp.concatenate(window.taps(window.padded(x)), axis=-1)
+    return window.patches(x)
 
 
 def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

@@ -24,10 +24,20 @@ class Tactic:
     run: conv.Method
     pack: Callable[..., jax.Array] = _channels_last
     options: Mapping[str, int] = field(default_factory=dict)  # for `pack`
+    scratch: int = 0  # the values that `run` stores on its way, for each position of the output
+
+    def convolve(self, x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+        return window.by_bands(
+            lambda x, window: self.run(x, kernel, window, groups), x, self.scratch
+        )
 
 
 LAX = Tactic("lax", conv.direct)
-IM2COL = Tactic("im2col", conv.im2col)
+
+
+def im2col(kernel: tuple[int, ...], groups: int) -> Tactic:
+    is_copied = math.prod(kernel[2:]) != 1
+    return Tactic("im2col", conv.im2col, scratch=is_copied * groups * math.prod(kernel[1:]))
 
 
 def fastest_on_cpu(
@@ -36,7 +46,7 @@ def fastest_on_cpu(
     """By the layer's shape alone. The batch has no say, so that all batches share the packing."""
     outputs, inputs, *_ = kernel
     cells, results = math.prod(window.shape), window.output_sizes(sizes)
-    if groups > 1 and inputs == 1 and cells <= 128:
+    if groups > 1 and inputs == 1 and window.is_unrolled:
         return Tactic("depthwise", conv.depthwise)
     large = groups == 1 and matmul.is_large(kernel, dtype)
     if cells == 1:
@@ -44,19 +54,18 @@ def fastest_on_cpu(
     if dtype != jnp.float32 or not all(isinstance(size, int) for size in results):
         return LAX
     if groups > 1:
-        return _for_groups(inputs, window, groups)
+        return _for_groups(inputs, outputs, window, groups)
     if tile := winograd.tile_size(results, kernel, window):
-        return Tactic(
-            "winograd", partial(winograd.convolve, tile=tile), winograd.pack, {"tile": tile}
-        )
+        run, scratch = partial(winograd.convolve, tile=tile), winograd.scratch(kernel, tile)
+        return Tactic("winograd", run, winograd.pack, {"tile": tile}, scratch)
     # XLA's kernel works along the last axis and the outputs, and idles where either is short.
     is_small = (results[-1] <= 8 or math.prod(results) <= 256) and cells <= 49
     if large and (is_small or window.shape == window.strides):
-        return Tactic("im2col", _by_rows, _rows)
+        return Tactic("im2col", _by_rows, _rows, scratch=cells * inputs)
     if large and outputs > 16:  # on a larger map, a transpose costs less than a second packing
         return Tactic("lax", _direct_from_rows, _rows)
     if 2 * outputs <= inputs and outputs <= 2 and cells <= 49 and max(window.strides) == 1:
-        return Tactic("shifted", _shifted, _by_cell)
+        return Tactic("shifted", _shifted, _by_cell, scratch=cells * outputs)
     if outputs <= 24 and inputs >= min(8 * outputs, 96) and _has_few_rows(window):
         return Tactic("stacked", _stacked, _rows_as_outputs)
     if outputs <= 16 and results[-1] >= 32 and window.dilations[-1] == 1:
@@ -66,13 +75,15 @@ def fastest_on_cpu(
     return LAX
 
 
-def _for_groups(inputs: int, window: Window, groups: int) -> Tactic:
+def _for_groups(inputs: int, outputs: int, window: Window, groups: int) -> Tactic:
     """For such groups, XLA's own kernel is two to nine times slower than these."""
     cells = math.prod(window.shape)
     if inputs * cells <= 72 and groups >= 8:
         return Tactic("interleaved", grouped.interleaved, grouped.by_lane, {"groups": groups})
     if inputs <= 32 and cells <= 25 and max(window.strides) == 1:
-        return Tactic("batched", grouped.batched, grouped.by_group, {"groups": groups})
+        return Tactic(
+            "batched", grouped.batched, grouped.by_group, {"groups": groups}, cells * outputs
+        )
     if inputs > 16 and groups <= 32:
         return Tactic("separate", grouped.separate, grouped.one_by_one, {"groups": groups})
     return LAX

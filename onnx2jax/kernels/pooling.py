@@ -1,7 +1,8 @@
 """Window maxima and sums over (N, ..., C)."""
 
+import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,7 +13,11 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.window import Window
 
-Combine = Callable[[jax.Array, jax.Array], jax.Array]
+#: Joins two arrays, or two tuples of arrays.
+Combine = Callable[[Any, Any], Any]
+#: A value, and where in its image it is.
+_Entry = tuple[jax.Array, jax.Array]
+_NOWHERE = np.iinfo(np.int32).max
 
 # Past this, the unrolled program costs more to compile than it saves.
 _MOST_SHIFTS = 32
@@ -22,35 +27,92 @@ def lowest(dtype: dtypes.DType) -> Any:
     return -np.inf if dtypes.is_float(dtype) else jnp.iinfo(dtype).min
 
 
-def by_window(x: jax.Array, window: Window, combine: Combine, identity: Any) -> jax.Array:
-    if max(window.dilations) > 1:  # reduce_window has no gradient for a dilated maximum
-        return reduce(combine, window.taps(window.padded(x, identity)))
-    y: jax.Array = lax.reduce_window(
+def by_window(x: Any, window: Window, combine: Combine, identity: Any) -> Any:
+    """XLA's own kernel. `x` and `identity` may be tuples."""
+    return lax.reduce_window(
         x,
-        np.array(identity, x.dtype),
+        jax.tree.map(lambda x, identity: np.array(identity, x.dtype), x, identity),
         combine,
         (1, *window.shape, 1),
         (1, *window.strides, 1),
         ((0, 0), *window.pads, (0, 0)),
+        window_dilation=(1, *window.dilations, 1),
     )
-    return y
 
 
-def by_shifts(x: jax.Array, window: Window, combine: Combine, identity: Any) -> jax.Array:
+def by_shifts(x: Any, window: Window, combine: Combine, identity: Any) -> Any:
     """Combine shifted views one axis at a time: on CPU, four times as fast as `by_window`."""
-    if max(window.shape) > _MOST_SHIFTS:
-        return by_window(x, window, combine, identity)
-    for axis in range(len(window.shape)):
+    for axis, cells in enumerate(window.shape):
         line = window.along(axis)
+        if cells > _MOST_SHIFTS:
+            x = by_window(x, line, combine, identity)
+            continue
         # Without the barrier, XLA recomputes what came before for every shift.
-        x = reduce(combine, line.taps(lax.optimization_barrier(line.padded(x, identity))))
+        padded = lax.optimization_barrier(jax.tree.map(line.padded, x, identity))
+        x = reduce(combine, (jax.tree.map(partial(line.tap, cell=c), padded) for c in line.cells))
     return x
 
 
-def argmax(x: jax.Array, window: Window, positions: jax.Array) -> jax.Array:
-    """For each window, the entry of `positions` at its first maximum. Padding never wins."""
-    values = jnp.stack(window.taps(window.padded(x, lowest(x.dtype))))
-    places = jnp.stack(window.taps(window.padded(positions, -1)))
-    winners = (values == values.max(axis=0)) | (values != values)
-    first = jnp.argmax(winners & (places >= 0), axis=0)
-    return jnp.take_along_axis(places, first[None], axis=0)[0]
+def moving_sum(x: jax.Array, size: int, axis: int) -> jax.Array:
+    """The sum of every `size` neighbours along an axis."""
+    if size <= _MOST_SHIFTS:
+        count = x.shape[axis] - size + 1
+        return reduce(lax.add, (lax.slice_in_dim(x, i, i + count, axis=axis) for i in range(size)))
+    shape = [size if index == axis else 1 for index in range(x.ndim)]
+    sums: jax.Array = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, shape)
+    return sums
+
+
+def argmax(x: jax.Array, window: Window) -> jax.Array:
+    """Each window's first maximum, as a row-major index into its image; -1 if it is all padding."""
+    sizes = x.shape[1:-1]
+    places = jnp.arange(math.prod(sizes), dtype=np.int32).reshape(*sizes, 1)
+    entries = lax.stop_gradient(x), jnp.zeros_like(x, np.int32) + places
+    _, first = by_shifts(entries, window, _greater, (lowest(x.dtype), _NOWHERE))
+    return jnp.where(first == _NOWHERE, -1, first)
+
+
+def _greater(a: _Entry, b: _Entry) -> _Entry:
+    """NaN is the greatest value, and of two equal ones the earlier wins."""
+    (x, i), (y, j) = a, b
+    wins = jnp.where(i < j, (x >= y) | (x != x), (x > y) | ((x != x) & (y == y)))
+    return jnp.where(wins, x, y), jnp.where(wins, i, j)
+
+
+def taken(x: jax.Array, places: jax.Array) -> jax.Array:
+    """The entries of `x` at the places that `argmax` gave, and 0 for -1."""
+    index = lax.collapse(jnp.maximum(places, 0), 1, -1)
+    values = jnp.take_along_axis(lax.collapse(x, 1, -1), index, 1, mode="promise_in_bounds")
+    return jnp.where(places < 0, 0, values.reshape(places.shape))
+
+
+def window_maximum(
+    pool: Callable[[jax.Array], jax.Array], x: jax.Array, window: Window
+) -> jax.Array:
+    """`pool(x)`, the windows' maxima, with the derivative of each window's first maximum."""
+    return _following(pool, lambda x, tangent: taken(tangent, argmax(x, window)), x)
+
+
+def first_maximum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The maximum over adjacent axes, which stay with size 1, with the derivative of the first."""
+    start, stop = min(axes, default=0), max(axes, default=-1) + 1
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+    def at_first(x: jax.Array, tangent: jax.Array) -> jax.Array:
+        x, tangent = lax.collapse(x, start, stop), lax.collapse(tangent, start, stop)
+        if x.shape[start] == 0:
+            return jnp.zeros(shape, tangent.dtype)
+        places = lax.broadcasted_iota(np.int32, x.shape, start)
+        is_first = places == jnp.argmax(x, start, keepdims=True)
+        return jnp.where(is_first, tangent, 0).sum(start).reshape(shape)
+
+    return _following(lambda x: x.max(axes, keepdims=True, initial=lowest(x.dtype)), at_first, x)
+
+
+def _following(maximum: Callable[[jax.Array], jax.Array], pick: Combine, x: jax.Array) -> jax.Array:
+    """JAX shares a derivative among equal maxima, where PyTorch gives it all to the first."""
+    if not dtypes.is_float(x.dtype):
+        return maximum(x)
+    function = jax.custom_jvp(maximum)
+    function.defjvp(lambda xs, tangents: (function(*xs), pick(*xs, *tangents)))
+    return function(x)

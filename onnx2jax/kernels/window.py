@@ -1,13 +1,20 @@
 """The geometry of a sliding window."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from onnx2jax.kernels.blocks import Block, block_size, by_blocks, known_product
+
+_MOST_TAPS = 128
+_MOST_CONSTANT_INDICES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,15 @@ class Window:
     def spans(self) -> tuple[int, ...]:
         """How far the window reaches, with its dilation."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.shape, self.dilations, strict=True))
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether a program may have operations for each cell, and still compile quickly."""
+        return isinstance(cells := math.prod(self.shape), int) and cells <= _MOST_TAPS
+
+    @property
+    def unpadded(self) -> "Window":
+        return replace(self, pads=((0, 0),) * len(self.shape))
 
     def output_sizes(self, sizes: Sequence[int]) -> tuple[int, ...]:
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
@@ -65,15 +81,44 @@ class Window:
     def patches(self, x: jax.Array) -> jax.Array:
         """The taps side by side, by one gather: it compiles faster than their concatenation."""
         padded = self.padded(x)
-        if len(self.cells) == 1:
+        if (cells := math.prod(self.shape)) == 1:
             return self.tap(padded, self.cells[0])
         batch, *sizes, channels = padded.shape
         results = self.output_sizes(x.shape[1:-1])
-        corners = np.moveaxis(np.indices(results), 0, -1) * self.strides
-        places = corners[..., None, :] + np.multiply(self.cells, self.dilations)
-        index = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), sizes).astype(np.int32)
+        count = math.prod(results) * cells
+        xp = np if isinstance(count, int) and count <= _MOST_CONSTANT_INDICES else jnp
+        grids = xp.indices((*results, *self.shape), np.int32, sparse=True)
+        index: Any = 0
+        for axis, size in enumerate(sizes):
+            corner, cell = grids[axis], grids[len(sizes) + axis]
+            index = index * size + corner * self.strides[axis] + cell * self.dilations[axis]
         flat = lax.optimization_barrier(lax.collapse(padded, 1, -1))
-        taken: jax.Array = flat.at[:, index].get(
+        taken: jax.Array = flat.at[:, index.reshape(*results, cells)].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
-        return taken.reshape(batch, *results, len(self.cells) * channels)
+        return taken.reshape(batch, *results, cells * channels)
+
+    def by_bands(
+        self, slide: Callable[[jax.Array, "Window"], jax.Array], x: jax.Array, scratch: int
+    ) -> jax.Array:
+        """`slide(x, self)`, which takes `scratch` values for each position, in bounded memory.
+
+        A large image is cut into bands across its longest axis.
+        """
+        results = self.output_sizes(x.shape[1:-1])
+        axis = max(range(len(results)), key=lambda axis: known_product([results[axis]]))
+        rows, stride = results[axis], self.strides[axis]
+        per_row = known_product([scratch, x.shape[0], *results[:axis], *results[axis + 1 :]])
+        # The gradient of each band takes a pass over the image, so a larger image gets wider ones.
+        least = max(known_product(x.shape) // max(2 * per_row, 1), 1)
+        if (size := block_size(rows, per_row, least=least)) == rows:
+            return slide(x, self)
+        padded = self.padded(x)
+
+        def band(block: Block) -> jax.Array:
+            assert block.start is not None
+            reach = (block.size - 1) * stride + self.spans[axis]
+            part = lax.dynamic_slice_in_dim(padded, block.start * stride, reach, 1 + axis)
+            return slide(part, self.unpadded)
+
+        return by_blocks(band, rows, size, 1 + axis)

@@ -55,6 +55,13 @@ def tile_size(results: tuple[int, ...], kernel: tuple[int, ...], window: Window)
     return tile if products + transforms + _LAUNCHING_THE_STEPS < direct else None
 
 
+def scratch(kernel: tuple[int, ...], tile: int) -> int:
+    """The transformed inputs and outputs for each position."""
+    outputs, inputs, *shape = kernel
+    growth = math.prod((tile + shape[axis] - 1) / tile for axis in _spanned(shape))
+    return math.ceil(growth * (inputs + outputs))
+
+
 def pack(w: jax.Array, *, tile: int) -> jax.Array:
     """From (outputs, inputs, ...) to a matrix for each point."""
     transform: NDArray = np.ones((1, 1))

@@ -9,18 +9,17 @@ def check_detections(boxes: Tensor, scores: Tensor) -> None:
 
 
 def corners(boxes: Tensor, centered: bool) -> Tensor:
-    """Boxes of shape (..., n, 4) as (..., 4, n): the two low coordinates, then the two high."""
+    """Boxes of shape (..., 4) as (4, ...): the two low coordinates, then the two high."""
     xp = namespace(boxes)
-    first, second = boxes[..., :2], boxes[..., 2:]
+    columns = boxes.transpose(-1, *range(boxes.ndim - 1)).copy()  # so that each is contiguous
+    first, second = columns[:2], columns[2:]
     if centered:
-        low, high = first - second / 2, first + second / 2
-    else:
-        low, high = xp.minimum(first, second), xp.maximum(first, second)
-    return xp.swapaxes(xp.concatenate([low, high], -1), -1, -2)
+        return xp.concatenate([first - second / 2, first + second / 2])
+    return xp.concatenate([xp.minimum(first, second), xp.maximum(first, second)])
 
 
 def suppressed(box: Tensor, others: Tensor, iou_threshold: Tensor) -> Tensor:
-    """Which of `others`, of shape (4, n), overlap `box` by more than the threshold."""
+    """Where two arrays of corners, broadcast together, overlap by more than the threshold."""
     xp = namespace(box, others)
     height, width = (
         xp.minimum(box[axis + 2], others[axis + 2]) - xp.maximum(box[axis], others[axis])

@@ -4,6 +4,7 @@ Both operands are shifted to int8, since uint8 dots are slower than float32 ones
 zero points are applied to the result.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -83,19 +84,31 @@ def integer_conv(
     if outputs % groups:
         raise ValueError(f"{outputs} output channels do not divide into {groups} groups")
     x_zero = jnp.zeros((), x.dtype) if x_zero is None else ctx.array(x_zero).reshape(())
-    # The padding must hold the zero point, which stands for a real zero.
-    taps = window.taps(window.padded(x ^ x_zero) ^ x_zero)
     kernel = right_operand(ctx, w, w_zero, _kernel_matrices, groups=groups)
     if kernel.zero.ndim:
         kernel = kernel._replace(zero=kernel.zero.reshape(groups, 1, outputs // groups))
-    if per_group == 1 and groups > 1:
-        rows = (kernel.codes - kernel.zero).swapaxes(0, 1)
-        centred = ((tap.astype(np.int32) - x_zero)[..., None] for tap in taps)
-        y = sum((tap * row for tap, row in zip(centred, rows, strict=True)), jnp.int32(0))
-    else:
-        pieces = [lax.collapse(tap, 0, -1).reshape(-1, groups, per_group) for tap in taps]
-        y = product(jnp.concatenate(pieces, axis=-1).swapaxes(0, 1), x_zero, kernel).swapaxes(0, 1)
-    return y.reshape(*taps[0].shape[:-1], outputs)
+    is_depthwise = per_group == 1 and groups > 1 and window.is_unrolled
+
+    def slide(flipped: jax.Array, window: Window) -> jax.Array:
+        shape = (x.shape[0], *window.output_sizes(flipped.shape[1:-1]), outputs)
+        padded, inner = window.padded(flipped) ^ x_zero, window.unpadded
+        if is_depthwise:
+            rows = (kernel.codes - kernel.zero).swapaxes(0, 1)
+            centred = ((tap.astype(np.int32) - x_zero)[..., None] for tap in inner.taps(padded))
+            y = sum((tap * row for tap, row in zip(centred, rows, strict=True)), jnp.int32(0))
+            return y.reshape(shape)
+        if window.is_unrolled:
+            taps = inner.taps(padded)
+            pieces = [lax.collapse(tap, 0, -1).reshape(-1, groups, per_group) for tap in taps]
+            patches = jnp.concatenate(pieces, axis=-1).swapaxes(0, 1)
+        else:
+            patches = inner.patches(padded).reshape(-1, math.prod(window.shape), groups, per_group)
+            patches = lax.collapse(jnp.moveaxis(patches, 2, 0), 2)
+        return product(patches, x_zero, kernel).swapaxes(0, 1).reshape(shape)
+
+    is_copied = not is_depthwise and math.prod(window.shape) != 1
+    # The padding must hold the zero point, which stands for a real zero.
+    return window.by_bands(slide, x ^ x_zero, is_copied * groups * math.prod(w.shape[1:]))
 
 
 def _kernel_matrices(w: jax.Array, groups: int) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import lowering
 from onnx2jax.ops._attributes import choose
 
@@ -45,22 +46,26 @@ def attention(
         raise ValueError("past_key and past_value must be given together")
 
     keys = jnp.arange(k.shape[2])
-    conditions, bias = [], None
+    masks, bias = [], None
     if nonpad_kv_seqlen is not None:
         lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
-        conditions.append(keys < lengths)
+        masks.append(keys < lengths)
         offset = lengths - q.shape[2] if past_key is None else offset
-    ahead = keys - (jnp.arange(q.shape[2])[:, None] + offset)
-    if is_causal:
-        conditions.append(ahead <= 0)
-    if right_window_size >= 0:
-        conditions.append(ahead <= right_window_size)
-    if left_window_size >= 0:
-        conditions.append(ahead >= -left_window_size)
     if attn_mask is not None and attn_mask.dtype == jnp.bool_:
-        conditions.append(_padded(attn_mask, k.shape[2], False))
+        masks.append(_padded(attn_mask, k.shape[2], False))
     elif attn_mask is not None:
         bias = _padded(attn_mask.astype(dtypes.accumulator(q.dtype)), k.shape[2], -jnp.inf)
+
+    def allowed(queries: Block) -> jax.Array | None:
+        conditions = [queries.of(mask) for mask in masks]
+        ahead = keys - queries.of(jnp.arange(q.shape[2])[:, None] + offset)
+        if is_causal:
+            conditions.append(ahead <= 0)
+        if right_window_size >= 0:
+            conditions.append(ahead <= right_window_size)
+        if left_window_size >= 0:
+            conditions.append(ahead >= -left_window_size)
+        return reduce(jnp.logical_and, conditions) if conditions else None
 
     softmax_dtype = None
     if softmax_precision:
@@ -71,7 +76,7 @@ def attention(
         v,
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         bias=bias,
-        allowed=reduce(jnp.logical_and, conditions) if conditions else None,
+        allowed=allowed,
         softcap=softcap,
         softmax_dtype=softmax_dtype,
     )

@@ -4,6 +4,8 @@ Each gives the true size first. Its other outputs are cut to `bound` or padded w
 are valid indices for whatever gathers with them.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,9 @@ from onnx2jax.ops._boxes import check_detections, corners, suppressed
 from onnx2jax.ops.top_k import top_k
 
 Results = tuple[jax.Array, ...]
+
+# How many of a class's best boxes are settled among themselves, before any other is looked at.
+_SHORTLISTS = (1024, 64)
 
 
 def _int64(x: jax.Array) -> jax.Array:
@@ -110,22 +115,74 @@ def non_max_suppression(
     boxes, scores = lax.stop_gradient((boxes, scores))
     eligible = ~jnp.isnan(scores) if score_threshold is None else scores > score_threshold.ravel()
 
-    def select(edges: jax.Array, scores: jax.Array, eligible: jax.Array) -> Results:
-        """One class's count and first picks. It counts on past the bound."""
-
-        def pick(state: Results) -> Results:
-            count, picks, alive = state
-            best = jnp.argmax(alive & (scores == scores.max(where=alive, initial=-np.inf)))
-            alive &= ~suppressed(edges[:, best], edges, overlap) & (jnp.arange(len(alive)) != best)
-            return count + 1, picks.at[count].set(best.astype(np.int32), mode="drop"), alive
-
-        start: Results = jnp.zeros((), np.int32), jnp.zeros(bound, np.int32), eligible
-        return lax.while_loop(lambda s: (s[0] < most) & s[2].any(), pick, start)[:2]
-
     edges = corners(boxes, bool(center_point_box))
-    counts, picks = jax.vmap(jax.vmap(select, (None, 0, 0)))(edges, scores, eligible)
+    images, classes, size = scores.shape
+
+    def select(group: Results) -> jax.Array:
+        image, scores, eligible = group
+        return jnp.hstack(_survivors(edges[:, image], scores, eligible, most, overlap, bound))
+
+    groups = (
+        jnp.arange(images * classes) // classes,
+        *(x.reshape(-1, size) for x in (scores, eligible)),
+    )
+    # In step with each other, all classes would take as many turns as the busiest.
+    found = ctx.by_platform(
+        cpu=partial(lax.map, select, groups), other=partial(jax.vmap(select), groups)
+    )
+    counts, picks = found[:, 0], found[:, 1:]
     ends, row = counts.cumsum(), jnp.arange(bound)
     group = jnp.minimum(jnp.searchsorted(ends, row, side="right"), len(ends) - 1)
-    image, label = jnp.divmod(group, scores.shape[1])
-    index = picks[image, label, row - ends[group] + counts[image, label]]
+    image, label = jnp.divmod(group, classes)
+    index = picks[group, row - ends[group] + counts[group]]
     return _int64(ends[-1]), _int64(_fitted(jnp.stack([image, label, index], 1), ends[-1], bound))
+
+
+def _survivors(
+    edges: jax.Array,
+    scores: jax.Array,
+    eligible: jax.Array,
+    most: jax.Array,
+    overlap: jax.Array | float,
+    bound: int,
+) -> Results:
+    """One class's count and first picks. It counts on past the bound."""
+    scores = jnp.where(scores == 0, 0, scores).astype(np.float32)  # top_k tells -0 from 0
+
+    def settle(length: int, state: Results) -> Results:
+        """Pick among the best boxes that are left, and then drop what those picks suppress."""
+        count, picks, alive = state
+        keys = jnp.where(alive, scores, -np.inf)
+        # A score of -inf would tie with the boxes that are gone, so such boxes wait until the end.
+        keys = jnp.where((keys > -np.inf).any(), keys, jnp.where(alive, np.float32(0), keys))
+        keys, best = lax.top_k(keys, jax.core.min_dim(length, scores.size))
+        listed, shortlist, order = keys > -np.inf, edges[:, best], jnp.arange(best.size)
+
+        def pick(state: Results) -> Results:
+            found, chosen, left = state
+            first = jnp.argmax(left)
+            left &= ~suppressed(shortlist[:, first], shortlist, overlap) & (order != first)
+            return found + 1, chosen.at[found].set(best[first]), left
+
+        start: Results = jnp.zeros_like(count), jnp.zeros_like(best), listed
+        found, chosen, _ = lax.while_loop(lambda s: (count + s[0] < most) & s[2].any(), pick, start)
+        picks = picks.at[jnp.where(order < found, count + order, picks.size)].set(
+            chosen, mode="drop"
+        )
+        alive = alive.at[best].set(alive[best] & ~listed) & (count + found < most)
+
+        def drop(index: jax.Array, alive: jax.Array) -> jax.Array:
+            return alive & ~jnp.asarray(suppressed(edges[:, chosen[index]], edges, overlap))
+
+        return count + found, picks, lax.fori_loop(0, jnp.where(alive.any(), found, 0), drop, alive)
+
+    def is_worth(fewest: int, state: Results) -> jax.Array:
+        count, _, alive = state
+        return jnp.minimum(alive.sum(), most - count) > fewest
+
+    places = jax.core.min_dim(bound, scores.size)
+    zeros = partial(jnp.zeros_like, eligible, np.int32)
+    state: Results = zeros(shape=()), zeros(shape=(places,)), eligible
+    for length, fewest in zip(_SHORTLISTS, (*_SHORTLISTS[1:], 0), strict=True):
+        state = lax.while_loop(partial(is_worth, fewest), partial(settle, length), state)
+    return state[:2]

@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from onnx2jax.kernels import conv, conv_transpose
-from onnx2jax.kernels.conv_tactics import IM2COL, LAX, Tactic, fastest_on_cpu
+from onnx2jax.kernels.conv_tactics import LAX, Tactic, fastest_on_cpu, im2col
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops._attributes import require
@@ -40,10 +40,10 @@ def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups:
     def by(tactic: Tactic) -> jax.Array:
         kernel = ctx.packed(tactic.pack, w, **tactic.options)
         with jax.named_scope(f"method={tactic.name}"):  # for the profiler
-            return tactic.run(image, kernel, window, groups)
+            return tactic.convolve(image, kernel, window, groups)
 
     if ctx.options.conv != "auto":
-        return by(IM2COL if ctx.options.conv == "im2col" else LAX)
+        return by(im2col(w.shape, groups) if ctx.options.conv == "im2col" else LAX)
     tactic = fastest_on_cpu(image.shape[1:-1], w.shape, w.dtype, window, groups)
     return (
         by(LAX) if tactic is LAX else ctx.by_platform(cpu=lambda: by(tactic), other=lambda: by(LAX))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.graph.nodes import Graph
+from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
 
@@ -21,6 +22,9 @@ def flex_attention(
     score_mod: Graph | None = None,
     softmax_precision: int | None = None,
 ) -> jax.Array:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if score_mod is None and prob_mod is None:  # a subgraph sees all scores, so it rules out blocks
+        return kernel.attention(q, k, v, scale=scale).output
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
     k, v = (jnp.repeat(widened(x), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -32,6 +36,6 @@ def flex_attention(
         [result] = ctx.run(graph, [x.astype(dtypes.canonical(precision))])
         return widened(ctx.array(result))
 
-    scores = widened(q) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = widened(q) @ k.mT * scale
     probabilities = modified(jax.nn.softmax(modified(scores, score_mod)), prob_mod)
     return (probabilities @ v).astype(q.dtype)

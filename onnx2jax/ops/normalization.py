@@ -8,6 +8,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
+from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
 
@@ -153,7 +154,7 @@ def local_response_normalization(
     stored, axis = ctx.array(stored), layout.axis(1)
     widths = [((size - 1) // 2, size // 2) if i == axis else (0, 0) for i in range(x.ndim)]
     squares = jnp.pad(jnp.square(widened(stored)), widths)
-    sums = sum(lax.slice_in_dim(squares, i, i + x.shape[1], axis=axis) for i in range(size))
+    sums = moving_sum(squares, size, axis)
     return layout.wrap((stored * (bias + alpha / size * sums) ** -beta).astype(stored.dtype))
 
 

@@ -33,7 +33,11 @@ def max_pool(
 ) -> tuple[ChannelsLast, ...]:
     _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     image = ctx.channels_last(x)
-    y = ChannelsLast(_pool(ctx, image, window, lax.max, pooling.lowest(image.dtype)))
+
+    def pool(image: jax.Array) -> jax.Array:
+        return _pool(ctx, image, window, lax.max, pooling.lowest(image.dtype))
+
+    y = ChannelsLast(pooling.window_maximum(pool, image, window))
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))
@@ -42,7 +46,9 @@ def max_pool(
         positions = flat.reshape([x.shape[axis] for axis in reversed_axes]).transpose(reversed_axes)
     else:
         positions = flat.reshape(x.shape)
-    return y, ChannelsLast(pooling.argmax(image, window, ctx.channels_last(positions)))
+    places = pooling.argmax(image, window)
+    indices = pooling.taken(ctx.channels_last(positions), places)
+    return y, ChannelsLast(jnp.where(places < 0, -1, indices))
 
 
 @lowering("AveragePool", raw=("x",))
@@ -132,7 +138,7 @@ def global_average_pool(ctx: Context, x: Tensor) -> Tensor:
 
 @lowering("GlobalMaxPool", raw=("x",))
 def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
-    return reductions.reduce_axes(ctx, reductions.maximum, x, range(2, x.ndim))
+    return reductions.reduce_axes(ctx, pooling.first_maximum, x, range(2, x.ndim))
 
 
 @lowering("GlobalLpPool", raw=("x",))

@@ -11,6 +11,7 @@ from jax import lax
 
 from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.pooling import first_maximum
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops._attributes import choose, require
 from onnx2jax.ops.arithmetic import div
@@ -104,8 +105,11 @@ def max_roi_pool(
         rows = _bin_masks(top, bottom, pooled_shape[0], x.shape[2])
         columns = _bin_masks(left, right, pooled_shape[1], x.shape[3])
         image = images[roi[0].astype(np.int32)]
-        strips = jnp.where(rows[:, :, None, None], image, -np.inf).max(axis=1)
-        cells = jnp.where(columns[:, :, None], strips[:, None], -np.inf).max(axis=2)
+        # Along the rows first, so that a tie goes to the first pixel in row-major order.
+        strips = first_maximum(jnp.where(columns[:, :, None], image[:, None], -np.inf), (2,))
+        cells = first_maximum(jnp.where(rows[:, :, None, None], strips[:, :, 0], -np.inf), (1,))[
+            :, 0
+        ]
         return jnp.where((rows.any(axis=1)[:, None] & columns.any(axis=1))[..., None], cells, 0)
 
     return ChannelsLast(_unless_unknown_image(lax.map(pooled, widened(rois)), rois[:, 0], x))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.matmul import matmul
 from onnx2jax.lowering import INTERNAL, Context, lowering, normalize_axis
 from onnx2jax.ops.softmax import along_axis, from_axis_on
@@ -23,30 +24,20 @@ def spelled_attention(
     flatten: bool,
     clear_nan: bool,
 ) -> jax.Array:
-    products = kernel.batched(query, transposed_key)
-    if scale is not None:
-        products = products / scale if divide else products * scale
-    scores = products if bias is None else products + bias
+    def scored(query: jax.Array, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array:
+        products = kernel.batched(query, transposed_key)
+        if scale is not None:
+            products = products / scale if divide else products * scale
+        return products if bias is None else products + bias
+
+    scores = scored(query, scale, bias)
 
     # Ranks and dtypes show only now, so the pattern may turn out to be something else.
     over_keys = normalize_axis(axis, scores.ndim) == scores.ndim - 1
-    is_usual = min(scores.ndim, value.ndim) >= 2 and scores.dtype == jnp.float32
+    is_usual = min(query.ndim, transposed_key.ndim, value.ndim) >= 2 and scores.dtype == jnp.float32
     if not (over_keys and is_usual) or 0 in scores.shape:
         weights = (from_axis_on if flatten else along_axis)(jax.nn.softmax, scores, axis=axis)
         return matmul(jnp.where(jnp.isnan(weights), 0, weights) if clear_nan else weights, value)
-
-    masked_out = None
-    if clear_nan and bias is not None:  # such a row would make the gradients NaN
-        masked_out = jnp.isneginf(jnp.atleast_1d(bias)).all(axis=-1, keepdims=True)
-        bias = jnp.where(masked_out, 0, bias)
-        scores = products + bias
-
-    def by_hand() -> jax.Array:
-        return kernel.softmax_times(scores, value)
-
-    def by_jax() -> jax.Array:
-        factor = 1 if scale is None else 1 / scale if divide else scale
-        return kernel.library_attention(query * factor, transposed_key.mT, value, bias)
 
     has_heads = (
         query.ndim == transposed_key.ndim == 4
@@ -55,9 +46,27 @@ def spelled_attention(
         and query.shape[:2] == value.shape[:2]
     )
     suits_jax = has_heads and (scale is None or scale.size == 1)
-    y = ctx.by_platform(cpu=by_hand, other=by_jax) if suits_jax else by_hand()
+
+    def attend(queries: Block) -> jax.Array:
+        rows = queries.of(query)
+        factor, added = (None if x is None else queries.of(x) for x in (scale, bias))
+        masked_out = None
+        if clear_nan and added is not None:  # such a row would make the gradients NaN
+            masked_out = jnp.isneginf(jnp.atleast_1d(added)).all(axis=-1, keepdims=True)
+            added = jnp.where(masked_out, 0, added)
+
+        def by_hand() -> jax.Array:
+            return kernel.softmax_times(scored(rows, factor, added), value)
+
+        def by_jax() -> jax.Array:
+            scaled = rows * (1 if factor is None else 1 / factor if divide else factor)
+            return kernel.library_attention(scaled, transposed_key.mT, value, added)
+
+        y = ctx.by_platform(cpu=by_hand, other=by_jax) if suits_jax else by_hand()
+        return y if masked_out is None else y * jnp.where(masked_out, 0, 1)
+
+    y = kernel.by_queries(attend, scores.shape)
     if not clear_nan:
         return y
-    y = y if masked_out is None else y * jnp.where(masked_out, 0, 1)
     # Where the values are finite, a NaN can only come from a row of NaN weights.
     return jnp.where(jnp.isnan(y) & jnp.isfinite(value).all(axis=-2, keepdims=True), 0, y)

@@ -1,7 +1,9 @@
+import jax
+import numpy as np
 import pytest
 from hypothesis import given
 
-from tests.kit import check, f32, i64, make, node, rand, randint
+from tests.kit import check, expected, f32, i64, load, make, node, ramp, rand, randint
 from tests.ops.drawing import channels_last, check_transformed, draws
 
 
@@ -95,3 +97,52 @@ def test_max_roi_pool():
     rois = f32([[index % 2, *roi] for index, roi in enumerate(ROIS)])
     feeds = {"x": rand(2, 3, 7, 9), "rois": rois}
     check(node("MaxRoiPool", feeds, pooled_shape=[3, 2], spatial_scale=0.5))
+
+
+def first_maxima(x, indices):
+    """How often each element is one that onnxruntime's MaxPool names."""
+    return np.bincount(indices.ravel(), minlength=x.size).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((2, 3, 7, 6), {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+        ((1, 2, 8, 9), {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1}),
+        ((1, 2, 5, 6, 4), {"kernel_shape": [2, 2, 2], "dilations": [2, 1, 2]}),
+        ((1, 2, 90), {"kernel_shape": [40], "dilations": [2]}),
+    ],
+)
+def test_max_pool_gives_its_gradient_to_the_first_maximum(shape, attributes):
+    x = rand(*shape).round()
+    case = node("MaxPool", {"x": x}, outputs="y, indices", **attributes)
+    model, (_, indices) = load(case), expected(case)
+
+    def loss(x):
+        return ((model(x)["y"] + 2) ** 2).sum() / 2
+
+    # The second result is the Hessian's product with a vector.
+    gradient, product = jax.jit(lambda x, t: jax.jvp(jax.grad(loss), (x,), (t,)))(x, ramp(*shape))
+    np.testing.assert_allclose(gradient, first_maxima(x, indices) * (x + 2))
+    np.testing.assert_allclose(product, first_maxima(x, indices) * ramp(*shape))
+
+
+def test_padding_never_takes_the_gradient_of_max_pool():
+    x = np.full((1, 1, 3), -np.inf, np.float32)
+    model = load(node("MaxPool", {"x": x}, kernel_shape=[3], pads=[1, 1]))
+    assert jax.grad(lambda x: model(x)["y"].sum())(x).ravel().tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = GlobalMaxPool(x)",
+        "same = MaxPool<kernel_shape=[1, 1]>(x)\ny = GlobalMaxPool(same)",
+        "y = MaxRoiPool<pooled_shape=[1, 1]>(x, rois)",
+    ],
+)
+def test_other_max_pools_follow_the_first_maximum_in_row_major_order(body):
+    x = f32([[[[0, 0, 1], [1, 0, 1]], [[2, 2, 2], [2, 2, 2]]]])
+    model = load(make(17, body, {"x": x}, {"rois": f32([[0, 0, 0, 2, 1]])}))
+    gradient = jax.grad(lambda x: model(x)["y"].sum())(x)
+    assert gradient.reshape(2, 6).tolist() == [[0, 0, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.ops._products import product
 from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
@@ -97,9 +98,12 @@ def multi_head_attention(
         k, v = appended(past_key, k, start, capacity), appended(past_value, v, start, capacity)
 
     keys = jnp.arange(k.shape[2], dtype=jnp.int32)
-    allowed = keys < start + count if isinstance(start, jax.Array) else None
-    if unidirectional and q.shape[2] != 1:
-        allowed = keys <= start + jnp.arange(q.shape[2], dtype=jnp.int32)[:, None]
+
+    def allowed(queries: Block) -> jax.Array | None:
+        if unidirectional and q.shape[2] != 1:
+            return keys <= queries.of(start + jnp.arange(q.shape[2], dtype=jnp.int32)[:, None])
+        return keys < start + count if isinstance(start, jax.Array) else None
+
     wide = dtypes.accumulator(q.dtype)
     added = None if attention_bias is None else attention_bias.astype(wide)
     if isinstance(start, jax.Array):  # masks and biases stop at the buffer's last row in use

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import INTERNAL, Tensor, dims, lowering
 from onnx2jax.ops._attributes import choose
@@ -93,28 +94,29 @@ def group_query_attention(
     k, v = appended(past_key, k, starts, capacity), appended(past_value, v, starts, capacity)
 
     keys = jnp.arange(capacity, dtype=jnp.int32)
-    behind = positions[:, None, :, None] - keys
-    conditions = [keys < ends[:, None, :, None]]
-    if causal:
-        conditions.append(behind >= 0)
-    if local_window_size >= 0:
-        conditions.append(behind < local_window_size)
+
+    def allowed(queries: Block) -> jax.Array:
+        behind = queries.of(positions[:, None, :, None]) - keys
+        conditions = [keys < ends[:, None, :, None]]
+        if causal:
+            conditions.append(behind >= 0)
+        if local_window_size >= 0:
+            conditions.append(behind < local_window_size)
+        return reduce(jnp.logical_and, conditions)
+
     result = kernel.attention(
         widened(q),
         k,
         v,
         scale=scale or q.shape[-1] ** -0.5,
         bias=None if attention_bias is None else to_capacity(attention_bias, capacity),
-        allowed=reduce(jnp.logical_and, conditions),
+        allowed=allowed,
+        sink=jnp.zeros((), q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink,
         softcap=softcap,
     )
-    output, probabilities = result.output, result.probabilities
-    if head_sink is not None or smooth_softmax == 1:
-        share = _share_beside_sink(result.biased, head_sink)
-        output, probabilities = output * share, probabilities * share
     scores = jnp.where(result.biased == -jnp.inf, 0, result.biased)
-    step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [probabilities]})
-    return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(output), k, v, *step))
+    step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [result.probabilities]})
+    return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(result.output), k, v, *step))
 
 
 @lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)
@@ -140,9 +142,3 @@ def _heads(
 
 def _normalized(x: jax.Array, weight: jax.Array | None, epsilon: float) -> jax.Array:
     return x if weight is None else (rms_normalize(x, (-1,), epsilon) * weight).astype(x.dtype)
-
-
-def _share_beside_sink(scores: jax.Array, sink: jax.Array | None) -> jax.Array:
-    """The probability left for the keys when each head has one more score, with no value."""
-    total = jax.nn.logsumexp(scores, -1, keepdims=True)
-    return jax.nn.sigmoid(total if sink is None else total - sink.reshape(-1, 1, 1))

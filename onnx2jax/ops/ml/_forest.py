@@ -1,4 +1,4 @@
-"""Decision trees as flat tables, and walking all of them for all rows at once."""
+"""Decision trees as flat tables, and walking all of them for many rows at once."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.blocks import Block, by_blocks
 from onnx2jax.ops._prepared import Prepared
 from onnx2jax.ops.ml._scores import as_rows, named_or_numbered
 
@@ -20,6 +21,8 @@ from onnx2jax.ops.ml._scores import as_rows, named_or_numbered
 _LESS, _EQUAL, _GREATER, _MISSING, _UNORDERED = 1, 2, 4, 8, 16
 
 _LINKS = 2**31  # how many an int32 can tell apart
+_WALKS = 1 << 20  # of one row down one tree, at a time
+_FEWEST_ROWS = 64  # at a time, or adding up the votes tree by tree would not vectorise
 
 #: In the order in which TreeEnsemble numbers them.
 MODES = {
@@ -69,11 +72,19 @@ def forest(branches: Branches, votes: Votes, aggregate: str | int) -> Prepared:
         "aggregate_function", aggregate, {name: name for name in _AGGREGATES}
     )
     walk, tally = _walker(branches, votes.leaf_count), _tallier(votes, aggregate)
-    return Partial(_scores, walk, tally)
+    at_once = max(_WALKS // max(len(branches.roots), 1), _FEWEST_ROWS)
+    return Partial(partial(_scores, at_once=at_once), walk, tally)
 
 
-def _scores(walk: Prepared, tally: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-    return tally(walk(as_rows(x)), x.dtype)
+def _scores(
+    walk: Prepared, tally: Callable[..., jax.Array], x: jax.Array, *, at_once: int
+) -> jax.Array:
+    x = as_rows(x)
+
+    def score(rows: Block) -> jax.Array:
+        return tally(walk(rows.of(x)), x.dtype)
+
+    return by_blocks(score, x.shape[0], at_once, axis=0)
 
 
 def _walker(branches: Branches, leaves: int) -> Prepared:
