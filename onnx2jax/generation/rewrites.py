@@ -53,7 +53,7 @@ def _is_per_token(node: Node, constants: Mapping[str, Any]) -> bool:
     rank = max((constants[name].ndim for name in others), default=0)
     if node.op_type in ("Add", "Cast", "Div", "Identity", "Mul", "Tanh"):
         return rank <= 1
-    return node.op_type == "MatMulNBits" or (node.op_type == "MatMul" and rank == 2)
+    return node.op_type in ("MatMulNBits", "MatMulBnb4") or (node.op_type == "MatMul" and rank == 2)
 
 
 def with_positions(graph: Graph, constants: Mapping[str, Any], positions: str) -> Graph:

@@ -26,3 +26,20 @@ def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity:
 def to_capacity(x: jax.Array, capacity: int) -> jax.Array:
     """A mask or a bias with one column for each row of a buffer."""
     return resized(x, capacity, x.ndim - 1)
+
+
+def of_beams(cache: jax.Array, sources: jax.Array, start: jax.Array) -> jax.Array:
+    """The buffer as the beams of a search read it. Its first axis runs over sequences and beams.
+
+    `sources` is (sequences, beams, capacity), and says which beam wrote each row before `start`.
+    """
+    count, heads, capacity, features = cache.shape
+    if sources.ndim != 3 or sources.shape[0] * sources.shape[1] != count:
+        raise ValueError(
+            f"cache_indirection must be (sequences, beams, capacity) with {count} beams in all, "
+            f"but has shape {list(sources.shape)}"
+        )
+    own = jnp.arange(sources.shape[1], dtype=sources.dtype)[:, None]
+    beams = jnp.where(jnp.arange(capacity) < start, to_capacity(sources, capacity), own)
+    grouped = cache.reshape(*sources.shape[:2], heads, capacity, features)
+    return jnp.take_along_axis(grouped, beams[:, :, None, :, None], 1).reshape(cache.shape)

@@ -11,7 +11,7 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.ops._products import product
-from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
+from onnx2jax.ops.contrib._kv_cache import appended, of_beams, to_capacity
 
 
 @lowering("Attention", domain="com.microsoft", raw=("weights",))
@@ -80,10 +80,6 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    if cache_indirection is not None:
-        raise ValueError(
-            "cache_indirection is not supported. Export the decoder without beam search"
-        )
     q, k, v = _heads(query, key, value, bias, num_heads)
     start: Any = 0  # the position of the first new key
     count = k.shape[2]
@@ -115,8 +111,13 @@ def multi_head_attention(
         valid = _valid_keys(key_padding_mask, q.shape[0], keys)
         penalty = jnp.where(valid, wide.type(0), wide.type(mask_filter_value))
         added = penalty if added is None else added + penalty
+    read = k, v
+    if cache_indirection is not None and past_key is not None:
+        if past_sequence_length is None:
+            raise ValueError("cache_indirection needs past_sequence_length")
+        read = of_beams(k, cache_indirection, start), of_beams(v, cache_indirection, start)
     result = kernel.attention(
-        q, k, v, scale=scale or q.shape[-1] ** -0.5, bias=added, allowed=allowed
+        q, *read, scale=scale or q.shape[-1] ** -0.5, bias=added, allowed=allowed
     )
     scores = jnp.maximum(result.biased, jnp.finfo(q.dtype).min)
     return kernel.merge_heads(result.output), k, v, scores

@@ -1,5 +1,8 @@
 """Weights of a few bits, with a scale for each block of them."""
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,15 @@ from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
 from onnx2jax.ops._products import product
 from onnx2jax.ops._quantizing import dequantized
+
+# The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
+_FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
+_NF4 = np.array([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+])  # fmt: skip
 
 
 @lowering(
@@ -88,6 +100,42 @@ def _decoded(
         values = dequantized(codes[:rows], scales[blocks[:rows]], zeros[blocks[:rows]])
     weight: jax.Array = values.astype(scales.dtype)
     return weight
+
+
+@lowering("MatMulBnb4", domain="com.microsoft", raw=("b", "absmax"), untrained=("absmax",))
+def mat_mul_bnb4(
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,  # only tells onnxruntime what to keep for its backward pass
+    transB: int = 1,
+) -> jax.Array:
+    require("quant_type", quant_type, (0, 1))
+    size, blocks = -(-N * K // 2), -(-N * K // block_size)
+    if b.size < size or absmax.size < blocks:
+        raise ValueError(
+            f"K, N and block_size call for {size} bytes and {blocks} scales, "
+            f"not {b.size} and {absmax.size}"
+        )
+    decode = partial(ctx.derived, _bnb4_rows, normal=quant_type, block=block_size, shape=(N, K))
+    rows = decode(ctx.array(b) if ctx.options.compact_weights else b, absmax)
+    return product(ctx, a, rows, transposed=bool(transB)).astype(a.dtype)
+
+
+def _bnb4_rows(
+    packed: jax.Array, absmax: jax.Array, *, normal: int, block: int, shape: tuple[int, int]
+) -> jax.Array:
+    """The N x K weight. Its blocks run on across rows, and a byte's high half comes first."""
+    codes = jnp.stack([packed >> 4, packed & 15], -1).reshape(-1)
+    values = jnp.asarray(_NF4 if normal else _FP4, absmax.dtype)[codes]
+    scaled = resized(values, absmax.size * block, 0).reshape(-1, block) * absmax.reshape(-1, 1)
+    return scaled.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 @lowering("GatherBlockQuantized", domain="com.microsoft", untrained=("scales",))

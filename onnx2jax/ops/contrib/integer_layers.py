@@ -11,13 +11,7 @@ from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.ops import _integer
 from onnx2jax.ops._integer import integer_matmul, per_column, per_row
-from onnx2jax.ops._quantizing import (
-    UINT8,
-    dynamically_quantized,
-    real,
-    requantized,
-    straight_through,
-)
+from onnx2jax.ops._quantizing import dynamically_quantized, real, requantized, straight_through
 from onnx2jax.ops.arithmetic import div
 from onnx2jax.ops.contrib.attention import multi_head_attention
 from onnx2jax.ops.recurrent import lstm_by_products
@@ -38,7 +32,8 @@ def mat_mul_integer_to_float(
     b_zero: Tensor = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    scale = per_row(real(a_scale)) * per_column(real(b_scale))
+    # The scales come from a fused Mul, in either order, so each broadcasts as it did there.
+    scale = per_column(real(a_scale)) * per_column(real(b_scale))
     y: jax.Array = real(integer_matmul(ctx, a, b, a_zero, b_zero)) * scale
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
@@ -83,9 +78,8 @@ def q_gemm(
     right = _integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
     sums = _integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
     y, scale = real(sums if c is None else sums + c), alpha * a_scale * b_scale
-    if y_scale is None:
-        return y * scale
-    return requantized(y * div(scale, y_scale), y_zero, UINT8 if y_zero is None else y_zero.dtype)
+    y *= scale if y_scale is None else div(scale, y_scale)
+    return y if y_zero is None else requantized(y, y_zero, y_zero.dtype)
 
 
 @_contrib("QAttention", raw=("w", "x_zero", "w_zero"), untrained=("x_scale", "w_scale"))

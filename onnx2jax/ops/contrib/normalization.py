@@ -8,6 +8,7 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import standardize, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops._attributes import require
+from onnx2jax.ops._quantizing import dequantized
 from onnx2jax.ops.normalization import layer_normalization
 
 
@@ -81,6 +82,36 @@ def embed_layer_normalization(
     y, *_ = layer_normalization(total, gamma, beta, epsilon=epsilon)
     lengths = jnp.zeros(batch, jnp.int32) if mask is None else (mask == 1).sum(1, jnp.int32)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)
+
+
+@lowering("QEmbedLayerNormalization", domain="com.microsoft", untrained=("quantization",))
+def quantized_embed_layer_normalization(
+    input_ids: jax.Array,
+    segment_ids: jax.Array | None = None,
+    word_embedding: jax.Array | None = None,
+    position_embedding: jax.Array | None = None,
+    segment_embedding: jax.Array | None = None,
+    gamma: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    *quantization: jax.Array | None,
+    epsilon: float = 1e-12,
+) -> tuple[jax.Array, jax.Array]:
+    """`quantization` holds the scales of the five tables, and then their zero points."""
+    tables = word_embedding, position_embedding, segment_embedding, gamma, beta
+    scales, zeros = quantization[:5], quantization[5:]
+    if len(zeros) != 5 or any(
+        x is not None and s is None for x, s in zip(tables, scales, strict=True)
+    ):
+        raise ValueError("it needs a scale and a zero point for each table")
+    # XLA fuses this into the lookups, so only the rows that are read are decoded.
+    words, places, segments, gamma, beta = (
+        None if table is None else dequantized(table, scale, zero)
+        for table, scale, zero in zip(tables, scales, zeros, strict=True)
+    )
+    return embed_layer_normalization(
+        input_ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon
+    )[:2]
 
 
 def _sum(x: jax.Array, *others: jax.Array | None) -> jax.Array:
