@@ -11,6 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.graph.feeds import suggestion
 from onnx2jax.graph.signature import ValueSpec
+from onnx2jax.passes import late_errors
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _FUNCTIONS = ("min", "max", "mod", "floordiv")  # in the syntax of symbolic shapes
@@ -37,7 +38,8 @@ def export(
     while True:
         try:
             structs = _structs(specs, shapes, sorted(limits))
-            return jax.export.export(jax.jit(function), platforms=platforms)(*structs, *extra)
+            with late_errors.forbidden():
+                return jax.export.export(jax.jit(function), platforms=platforms)(*structs, *extra)
         except (OperatorError, DynamicShapeError) as error:
             # A table of N positions cut to a length has min(length, N) rows. Stating that the
             # length is at most N settles that, and the artefact then checks it in each call.

@@ -52,7 +52,7 @@ class _Flattener:
         if not all(outputs):
             raise ValueError("a graph has an output without a name")
         vectors = frozenset(scope.renamed(graph.vectors, graph))
-        return Graph(scope.renamed(graph.inputs, graph), nodes, outputs, vectors)
+        return Graph(scope.renamed(graph.inputs, graph), nodes, outputs, vectors, graph.declared)
 
     def _nodes(self, graph: Graph, scope: _Scope) -> Iterator[Node]:
         for node in (self._node(node, scope) for node in graph.nodes):

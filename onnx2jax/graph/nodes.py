@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from onnx2jax.graph.signature import ValueSpec
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -21,6 +23,8 @@ class Node:
     opset: int = 1
     #: The file's node that a pass made this one from. Errors speak of that one.
     original: "Node | None" = None
+    #: Whether a Where or an Imputer may discard its results, whose NaNs must then not spread.
+    discardable: bool = False
 
     @cached_property
     def subgraphs(self) -> tuple["Graph", ...]:
@@ -65,6 +69,8 @@ class Graph:
     outputs: tuple[str, ...]
     #: The inputs that the file declares with one axis. A loop may take its counter as either.
     vectors: frozenset[str] = frozenset()
+    #: A subgraph's outputs as the file declares them, for a loop that never runs it.
+    declared: tuple[ValueSpec, ...] = ()
 
     @cached_property
     def captures(self) -> tuple[str, ...]:

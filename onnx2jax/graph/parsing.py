@@ -16,6 +16,7 @@ from onnx2jax.graph import protos, tensors
 from onnx2jax.graph.nodes import Graph, Node
 from onnx2jax.graph.ordering import in_order
 from onnx2jax.graph.protos import text
+from onnx2jax.graph.signature import value_spec
 
 _FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f",
@@ -137,7 +138,9 @@ class _Parser:
                 return value.decode()
         if isinstance(value, onnx.TensorProto):
             return tensors.attached(value, self.arrays)
-        return self.graph(value) if isinstance(value, onnx.GraphProto) else value
+        if isinstance(value, onnx.GraphProto):
+            return replace(self.graph(value), declared=tuple(map(value_spec, value.output)))
+        return value
 
 
 def _op_type(name: str, overload: str) -> str:

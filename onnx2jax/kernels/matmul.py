@@ -18,6 +18,9 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def wide_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b` in the dtype that it is summed in."""
+    if a.dtype == jnp.bfloat16 and math.prod(a.shape[:-1]) == 1:
+        # XLA on CPU would fuse an operand's producer in, and then multiply in bfloat16.
+        a, b = map(lax.optimization_barrier, (a, b))
     return jnp.matmul(a, b, preferred_element_type=dtypes.accumulator(a.dtype))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from onnx2jax.dtypes import unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.graph.limits import reason
 from onnx2jax.graph.nodes import Node
-from onnx2jax.lowering import budget, static
+from onnx2jax.lowering import budget, discarding, static
 from onnx2jax.lowering.context import Context, NeedsHost
 from onnx2jax.lowering.layout import ChannelsLast, to_channels_last
 from onnx2jax.lowering.registry import Lowering, lookup
@@ -110,7 +111,13 @@ def _trace(
     inputs = [
         x if role in as_given else ctx.array(x) for x, role in zip(inputs, roles, strict=True)
     ]
-    outputs = _call(node, entry, inputs, ctx)
+    call = partial(_call, node, entry, ctx=ctx)
+    if not node.discardable or ctx.platform:  # a direct call has no derivatives
+        outputs = call(inputs)
+    elif entry.elementwise:
+        outputs = discarding.by_element(call, [*map(ctx.plain, inputs)])
+    else:
+        outputs = discarding.as_a_whole(call, inputs)
     return [ChannelsLast(output) for output in outputs] if carry else outputs
 
 

@@ -55,8 +55,8 @@ def right_operand(
 def product(a: jax.Array, a_zero: Tensor, b: Operand) -> jax.Array:
     """`(a - a_zero) @ (b.codes - b.zero)`."""
     left, a_zero = _signed(a), _signed_zero(a_zero, a.dtype)
-    # With one row or one column, XLA on CPU fuses an operand's producer into the product, and then
-    # crashes on the two widths. Sharding can leave one row of many, so no shape is safe.
+    # XLA on CPU fuses an operand's producer into a product of one row, and then crashes on the two
+    # widths. Sharding can leave one row of many, so no shape is safe.
     operands = map(lax.optimization_barrier, (jnp.atleast_2d(left), _matrix(b.codes)))
     y = jnp.matmul(*operands, preferred_element_type=np.int32)
     if not _is_zero(b.zero):

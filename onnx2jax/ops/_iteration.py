@@ -50,10 +50,6 @@ def iterate_on_host(
             rows.append(outputs)
     except NeedsHost as need:
         raise NeedsHost("has results whose shapes depend on how often it runs") from need
-    if not rows and len(ctx.node.outputs) > len(state) - stops:
-        # Only the body knows the shapes of the empty outputs.
-        samples = ctx.known(step(np.zeros((), np.int64), state)[1])
-        return state, [np.zeros((0, *sample.shape), sample.dtype) for sample in samples]
     return state, [_stack(ctx, list(column)) for column in zip(*rows, strict=True)]
 
 

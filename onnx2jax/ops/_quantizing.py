@@ -48,7 +48,7 @@ def levels(ratio: Tensor, zero: Tensor, dtype: DType, saturate: int = 1) -> Tens
     if dtypes.is_float(dtype):
         shifted, limit = ratio + offset, float(jnp.finfo(dtype).max)
         nearest = real(convert(shifted, dtype, saturate))
-        return _with_gradient_of(xp.clip(shifted, -limit, limit), nearest)
+        return _with_gradient_of(xp.where(abs(shifted) <= limit, shifted, 0), nearest)
     info = jnp.iinfo(dtype)
     low, high = np.float32(info.min), np.float32(info.max)
     nearest = _with_gradient_of(ratio, xp.rint(ratio)) + offset

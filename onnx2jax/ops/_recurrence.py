@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import recurrent
+from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.recurrent import Cell, Transform
 from onnx2jax.ops import activations as functions
 from onnx2jax.ops._attributes import choose, require
@@ -44,7 +45,7 @@ class Recurrence:
     output_sequence: int = 0  # only ever said whether the first output may be omitted
 
     def clipped(self, x: jax.Array) -> jax.Array:
-        return x if self.clip is None else jnp.clip(x, -self.clip, self.clip)
+        return x if self.clip is None else clamp(x, -self.clip, self.clip)
 
     def functions(self, direction: int, defaults: Sequence[str]) -> list[Transform]:
         """One direction's activations, as many as there are `defaults`."""

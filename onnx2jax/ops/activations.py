@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from onnx2jax.kernels.kinks import saturate
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
 from onnx2jax.ops._attributes import require
@@ -78,7 +79,7 @@ def sigmoid(x: jax.Array) -> jax.Array:
 
 @_activation("HardSigmoid")
 def hard_sigmoid(x: jax.Array, *, alpha: float = 0.2, beta: float = 0.5) -> jax.Array:
-    return jnp.clip(alpha * x + beta, 0, 1)
+    return saturate(alpha * x + beta)
 
 
 @_activation("HardSwish", since=14)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels import kinks
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
 from onnx2jax.lowering.static import is_symbolic
 from onnx2jax.ops._broadcasting import binary, legacy_binary
@@ -73,12 +74,14 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, magnitude)
     exact = x.dtype if dtypes.is_float(x.dtype) else np.float64
     wide = dtypes.canonical(jnp.promote_types(dtypes.accumulator(exact), y.dtype))
-    return jnp.power(x.astype(wide), y.astype(wide)).astype(x.dtype)
+    # 1 ** 0 has the value of 0 ** 0, and PyTorch's slopes for it, where JAX's are NaN.
+    base = jnp.where((x == 0) & (y == 0), 1, x.astype(wide))
+    return jnp.power(base, y.astype(wide)).astype(x.dtype)
 
 
 @lowering("Pow", since=7, elementwise=True, raw=("y",))
 def power(ctx: Context, x: jax.Array, y: Tensor) -> jax.Array:
-    if is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3, 4):
+    if is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (1, 2, 3, 4):
         return lax.integer_pow(x, int(y.item()))
     return _power(x, ctx.array(y))
 
@@ -90,7 +93,7 @@ def neg(x: Tensor) -> Tensor:
 
 @lowering("Abs", elementwise=True, folds=True)
 def absolute(x: Tensor) -> Tensor:
-    return abs(x)
+    return abs(x) if is_known(x) or not dtypes.is_float(x.dtype) else kinks.magnitude(x)
 
 
 @lowering("Sign", since=9, elementwise=True, folds=True)
@@ -144,8 +147,10 @@ def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
 @lowering("Clip", since=11, elementwise=True, folds=True)
 def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     # In this order, crossed bounds give `high`, as the spec says.
-    x = x if low is None else maximum(x, low.reshape(()))
-    return x if high is None else minimum(x, high.reshape(()))
+    smooth = dtypes.is_float(x.dtype) and not is_known([x, low, high])
+    at_least, at_most = (kinks.at_least, kinks.at_most) if smooth else (maximum, minimum)
+    x = x if low is None else at_least(x, low.reshape(()))
+    return x if high is None else at_most(x, high.reshape(()))
 
 
 @lowering("Clip", elementwise=True)
@@ -154,4 +159,4 @@ def clip_1(x: jax.Array, *, min: float | None = None, max: float | None = None) 
     bounds = np.array([-limit if min is None else min, limit if max is None else max])
     with np.errstate(over="ignore"):
         low, high = bounds.astype(x.dtype)
-    return jnp.minimum(jnp.maximum(x, low), high)
+    return kinks.clamp(x, low, high)

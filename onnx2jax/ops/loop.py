@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.errors import OperatorError
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.kernels import loops
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
 from onnx2jax.lowering.static import is_symbolic
 from onnx2jax.ops._iteration import Step, Values, changing_state, iterate, iterate_on_host
+from onnx2jax.ops._unreached import empty_outputs, unless_reached
 from onnx2jax.ops.counter_slices import with_counter_slices
 
 # Up to this many, a loop that may stop early skips its remaining iterations one by one. Unlike
@@ -25,21 +27,28 @@ _MOST_TABULATED = 1 << 20
 
 @lowering("Loop", raw=("limit", "condition", "initial"))
 def loop(
-    ctx: Context, limit: Tensor = None, condition: Tensor = None, *initial: Tensor, body: Graph
+    ctx: Context,
+    limit: Tensor = None,
+    condition: Tensor = None,
+    *initial: Tensor,
+    body: Graph,
+    fails_late: bool = False,  # set by a pass
 ) -> tuple[Any, ...]:
     counted = (condition is None and limit is not None) or _never_stops(ctx, body)
     state = [np.ones((), bool) if condition is None else ctx.plain(condition).reshape(())]
     state += map(ctx.plain, initial)
+    starts = _starts(ctx, limit, state[0])
+    if starts is False:
+        inputs = _body_inputs(body, np.zeros((), np.int64), state)
+        return *state[1:], *empty_outputs(ctx, body, inputs, len(state))
 
     if not ctx.eager and isinstance(limit, np.ndarray) and not is_symbolic(limit):
         most = _MOST_TABULATED if counted else _MOST_SKIPPED
-        if 0 < limit.item() <= most:
+        if limit.item() <= most:
             body = with_counter_slices(ctx, body, limit.item())
 
     def step(index: Any, state: Values) -> tuple[Values, Values]:
-        scalars = zip((index, state[0]), body.inputs, strict=False)
-        given = [x.reshape(1) if name in body.vectors else x for x, name in scalars]
-        going, *results = ctx.run(body, [*given, *state[1:]], step=index)
+        going, *results = ctx.run(body, _body_inputs(body, index, state), step=index)
         going = state[0] if counted else going.reshape(())
         return [going, *results[: len(initial)]], results[len(initial) :]
 
@@ -47,14 +56,45 @@ def loop(
     if ctx.eager:
         state, outputs = iterate_on_host(ctx, step, state, limit, stops=True)
     elif counted and limit is not None and (collects or is_known([limit, state[0]])):
-        starts = ctx.known(state[0], "".join(ctx.node.inputs[1:2]))
-        count = jax.core.max_dim(ctx.known(limit, ctx.node.inputs[0]).item(), 0) if starts else 0
+        ctx.known(state[0], "".join(ctx.node.inputs[1:2]))  # it is true if it is known
+        count = jax.core.max_dim(ctx.known(limit, ctx.node.inputs[0]).item(), 0)
         state, outputs = iterate(ctx, step, state, count)
     elif collects:
         raise NeedsHost("collects an output from each iteration, and stops on a computed value")
     else:
-        state, outputs = _run_while(ctx, step, state, limit), []
+        try:
+            state, outputs = _run_while(ctx, step, state, limit), []
+        except OperatorError as error:
+            if starts:
+                raise
+            if not fails_late:
+                raise _whether_it_starts(ctx, limit) from error
+            reached = ctx.array(state[0]) & (limit is None or ctx.array(limit).reshape(()) > 0)
+            state, outputs = unless_reached(reached, error, ctx.array(state)), []
     return *state[1:], *outputs
+
+
+def _body_inputs(body: Graph, index: Any, state: Values) -> Values:
+    scalars = zip((index, state[0]), body.inputs, strict=False)
+    return [*(x.reshape(1) if name in body.vectors else x for x, name in scalars), *state[1:]]
+
+
+def _starts(ctx: Context, limit: Tensor, condition: Tensor) -> bool | None:
+    """Whether the body runs at all, or None if that shows only at run time."""
+
+    def is_positive(x: Tensor) -> bool | None:
+        try:
+            return x is None or (None if is_symbolic(x) else bool(ctx.known(x).item() > 0))
+        except NeedsHost:
+            return None
+
+    answers = {is_positive(limit), is_positive(condition)}
+    return False if False in answers else None if None in answers else True
+
+
+def _whether_it_starts(ctx: Context, limit: Tensor) -> NeedsHost:
+    name = ctx.node.inputs[1 if is_known(limit) and len(ctx.node.inputs) > 1 else 0]
+    return NeedsHost(f"has a body that fails if it runs, which depends on {name!r}", name)
 
 
 def _never_stops(ctx: Context, body: Graph) -> bool:
@@ -78,7 +118,7 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor) -> Values
             def unless_stopped(index: Any, state: Values) -> tuple[Values, Values]:
                 return lax.cond(state[0], advance, lambda _, same: same, index, state), []
 
-            return iterate(ctx, unless_stopped, state, max(limit.item(), 0))[0]
+            return iterate(ctx, unless_stopped, state, limit.item())[0]
         if limit.item() >= np.iinfo(dtypes.canonical(np.int64)).max:  # an exporter's "no limit"
             limit = None
     last = None if limit is None else ctx.array(limit).reshape(())

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering, normalize_axis
@@ -161,7 +162,7 @@ def local_response_normalization(
 @lowering("LpNormalization")
 def lp_normalization(x: jax.Array, *, axis: int = -1, p: int = 2) -> jax.Array:
     require("p", p, (1, 2))
-    sums = (abs(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)
+    sums = (magnitude(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)
     return (x / jnp.where(sums == 0, jnp.inf, root(sums, p))).astype(x.dtype)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.kernels import pooling
+from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
@@ -93,7 +94,7 @@ def lp_pool(
 ) -> ChannelsLast:
     _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     image = ctx.channels_last(x)
-    sums = _pool(ctx, abs(widened(image)) ** p, window, lax.add, 0)
+    sums = _pool(ctx, magnitude(widened(image)) ** p, window, lax.add, 0)
     return ChannelsLast(root(sums, p).astype(image.dtype))
 
 
@@ -144,6 +145,6 @@ def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
 @lowering("GlobalLpPool", raw=("x",))
 def global_lp_pool(ctx: Context, x: Tensor, *, p: float = 2) -> Tensor:
     def norm(x: Tensor, axes: tuple[int, ...]) -> jax.Array:
-        return root(reductions.total(abs(x) ** p, axes), p)
+        return root(reductions.total(magnitude(x) ** p, axes), p)
 
     return reductions.reduce_axes(ctx, norm, x, range(2, x.ndim))

@@ -13,6 +13,8 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import root
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering.discarding import by_element
+from onnx2jax.ops.arithmetic import absolute
 from onnx2jax.ops.barrier import barrier
 
 #: Reduces a tensor over the axes, and keeps them with size 1.
@@ -90,12 +92,13 @@ def mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if dtypes.is_float(x.dtype):
         return jnp.mean(x, axes, keepdims=True)
     sums = jnp.sum(x, axes, keepdims=True)
-    return lax.div(sums, jnp.asarray(math.prod(x.shape[axis] for axis in axes), sums.dtype))
+    count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
+    return lax.div(sums, jnp.asarray(count, sums.dtype))
 
 
 @_reduction("ReduceL1", folds=True)
 def l1_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return total(abs(x), axes)
+    return total(absolute(x), axes)
 
 
 @_reduction("ReduceSumSquare", folds=True)
@@ -110,7 +113,8 @@ def l2_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 @_reduction("ReduceLogSum")
 def log_sum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return jnp.log(total(_as_float(x), axes))
+    # A sum of zero that a Where discards must not spoil the gradient.
+    return by_element(lambda sums: [jnp.log(*sums)], [total(_as_float(x), axes)])[0]
 
 
 @_reduction("ReduceLogSumExp")

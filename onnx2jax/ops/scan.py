@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
 from onnx2jax.ops._iteration import Step, Values, iterate
+from onnx2jax.ops._unreached import empty_outputs, zeros
 
 
 @lowering("Scan", since=9, raw=("tensors",))
@@ -30,7 +30,10 @@ def scan(
     for x, axis, backwards in _with_defaults(scanned, scan_input_axes, scan_input_directions):
         x = namespace(x).moveaxis(x, axis, 0)
         sequences.append(x[::-1] if backwards else x)
-    state, stacked = iterate(ctx, _scan_step(ctx, body, sequences), state, _length(sequences))
+    if (count := _length(sequences)) == 0:
+        stacked = _never_scanned(ctx, body, state, sequences)
+    else:
+        state, stacked = iterate(ctx, _scan_step(ctx, body, sequences), state, count)
     outputs = [
         namespace(y).moveaxis(y[::-1] if backwards else y, 0, axis)
         for y, axis, backwards in _with_defaults(stacked, scan_output_axes, scan_output_directions)
@@ -52,7 +55,8 @@ def scan_8(
         raise ValueError("its body has shapes that depend on values. Export with opset 9 or later")
 
     def row(length: Any, state: Values, given: Values) -> tuple[Values, Values]:
-        count = _length(given)
+        if (count := _length(given)) == 0:
+            return state, ctx.array(_never_scanned(ctx, body, state, given))
         length = count if length is None else length
         backwards = jnp.maximum(length - 1 - jnp.arange(count), 0)
         sequences = [
@@ -74,8 +78,6 @@ def scan_8(
 
 def _scan_step(ctx: Context, body: Graph, sequences: Values) -> Step:
     def item(x: Tensor, index: Any) -> Tensor:
-        if x.shape[0] == 0:  # the body is still traced, for the shapes of its outputs
-            return np.zeros(x.shape[1:], x.dtype)
         if is_known([x, index]):
             return x[index.item(), ...]
         return lax.dynamic_index_in_dim(ctx.array(x), index, keepdims=False)
@@ -85,6 +87,11 @@ def _scan_step(ctx: Context, body: Graph, sequences: Values) -> Step:
         return results[: len(state)], results[len(state) :]
 
     return step
+
+
+def _never_scanned(ctx: Context, body: Graph, state: Values, sequences: Values) -> Values:
+    items = [zeros(x.shape[1:], x.dtype) for x in sequences]
+    return empty_outputs(ctx, body, [*state, *items], len(state))
 
 
 def _with_defaults(

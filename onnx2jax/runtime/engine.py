@@ -26,6 +26,7 @@ from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
 from onnx2jax.passes.string_labels import split_string_labels
 from onnx2jax.passes.support import check_supported
+from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
@@ -121,12 +122,17 @@ class Engine:
         """
         if self._buckets:
             feeds, grown = self._buckets.padded(feeds)
+        recorded = checkifying.is_recorded((*feeds.values(), rng_key, *placed), weights)
+        if recorded and not self.is_random:
+            checkifying.show_nodes(self.executor(feeds), feeds, weights)
         compiled = self.cache.misses
         with self._calling(feeds, weights, rng_key, placed) as target:
             values = self.executor(feeds).run(feeds, weights, target, launched)
             results = [finished(value, weights, target) for value in values]
             if target.traced:
                 self._warn_of_tracing_costs(feeds, weights, target)
+        if recorded:
+            checkifying.show_outputs(results)
         if self.cache.misses != compiled and not target.traced:
             self._recompiles.note_compile(feeds)
         # jit sorts a plain dict's keys, but keeps an OrderedDict's order.

@@ -2,19 +2,20 @@
 
 from collections.abc import Collection, Hashable, Mapping, MutableSequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import InputError
+from onnx2jax.errors import DynamicShapeError, InputError
 from onnx2jax.graph.nodes import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
+from onnx2jax.passes import late_errors
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
@@ -57,13 +58,22 @@ class Executor:
     ) -> list[Any]:
         """The outputs. Each program that runs is added to `launched`, with its arguments."""
         call = _Call(self, weights, target, launched=launched)
-        outputs = call.run(self.graph, inputs, frozenset())
+        try:
+            outputs = call.run(self.graph, inputs, frozenset())
+        except DynamicShapeError:
+            if not (target.traced and late_errors.ALLOWED.get() and self._failing_late):
+                raise
+            outputs = call.run(self._failing_late, inputs, frozenset())
         call.wait()
         return outputs
 
     def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
         _Call(self, weights, target, compile_only=True).run(self.graph, inputs, frozenset())
+
+    @cached_property
+    def _failing_late(self) -> Graph | None:
+        return late_errors.with_late_errors(self.graph)
 
 
 @dataclass(slots=True)
@@ -83,7 +93,8 @@ class _Call:
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         planners, key = self.executor.planners, (graph, self.target.traced)
         planner = planners.get(key) or planners.setdefault(
-            key, Planner(graph, self.executor.constants, graph is self.executor.graph)
+            key,
+            Planner(graph, self.executor.constants, graph.outputs == self.executor.graph.outputs),
         )
         while True:
             try:

@@ -67,9 +67,13 @@ class Shortcuts:
         )
 
 
+def is_tracing() -> bool:
+    return bool(get_opaque_trace_state() != _NOT_TRACING)
+
+
 def plain_form(feeds: Mapping[str, Any]) -> Hashable | None:
     """The inputs' names, types and devices. None unless all are arrays, and nothing is traced."""
-    if get_opaque_trace_state() != _NOT_TRACING:
+    if is_tracing():
         return None
     form: list[Hashable] = [jax.config.jax_default_device]
     for name, x in feeds.items():

@@ -98,6 +98,43 @@ def test_multi_head_attention_inputs(extra):
     check(multi_head(extra, scale=0.3, mask_filter_value=-2.0))
 
 
+def beam_step(beams, **extra):
+    """One step of a search with two sequences of three beams, and three rows in the cache."""
+    extra |= {name: rand(6, 1, 8, seed=ord(name)) for name in "qkv"}
+    extra |= {"past_k": rand(6, 2, 6, 4), "past_v": rand(6, 2, 6, 4, seed=1)}
+    return multi_head(extra | {"filled": i32([3]), "beams": beams}, outputs="y, keys, values")
+
+
+@pytest.mark.parametrize("extra", [{}, {"bias": rand(24), "added": rand(1, 2, 1, 4)}])
+def test_multi_head_attention_reads_the_cache_through_its_beams(extra):
+    case = beam_step(i32(np.random.RandomState(0).randint(0, 3, (2, 3, 6))), **extra)
+    want, (y, *caches) = expected(case), load(case)(case.feeds).values()
+    assert_matches(case, y, want[0])
+    # The rows that are written stay with their own beams. Those after them mean nothing.
+    for cache, name in zip(caches, "kv", strict=True):
+        assert_matches(case, cache[:, :, :3], case.feeds[f"past_{name}"][:, :, :3])
+
+
+def test_unidirectional_attention_with_more_keys_than_queries():
+    """Query i sees keys 0 to i, so the last keys count for nothing."""
+    k, v = rand(2, 5, 8), rand(2, 5, 8, seed=1)
+    case = multi_head({"k": k, "v": v}, unidirectional=1)
+    case.oracle = expected(multi_head({"k": k[:, :3], "v": v[:, :3]}, unidirectional=1))
+    check(case)
+
+
+def test_rotary_tables_wider_than_the_rotated_part():
+    def rotary(width):
+        feeds = {"x": rand(1, 2, 3, 8), "at": i64([[2, 0, 3]])}
+        tables = {"cos": rand(4, 4)[:, :width], "sin": rand(4, 4, seed=1)[:, :width]}
+        options = {"num_heads": 2, "rotary_embedding_dim": 4}
+        return node("com.microsoft.RotaryEmbedding", feeds, tables, **options)
+
+    case = rotary(4)
+    case.oracle = expected(rotary(2))
+    check(case)
+
+
 @pytest.mark.parametrize("unidirectional", [0, 1])
 def test_multi_head_attention_with_a_past(unidirectional):
     extra = {"past_k": rand(2, 2, 4, 4), "past_v": rand(2, 2, 4, 4, seed=1), "bias": rand(24)}
@@ -233,7 +270,7 @@ def test_group_query_attention_under_jit_and_grad():
     [
         (projecting({}, do_rotary=1), "do_rotary"),
         (projecting({"mask": np.ones((2, 1, 4, 4), np.int32)}), "mask of shape"),
-        (multi_head({"beams": np.zeros((2, 1, 3), np.int32)}), "cache_indirection"),
+        (beam_step(np.zeros((3, 1, 6), np.int32)), "cache_indirection must be"),
         (grouped([5], 1, 8, k_quant_type="PER_TENSOR"), "quantised"),
         (grouped([5], 1, 8, sliding_window_cache=1), "sliding_window_cache"),
     ],

@@ -5,7 +5,8 @@ import ml_dtypes as ml
 import numpy as np
 import pytest
 
-from tests.kit import check, i32, i64, load, make, node, rand, randint
+from onnx2jax import OperatorError
+from tests.kit import check, expected, i32, i64, load, make, node, rand, randint
 
 
 def n_bits(*, bits=4, rows=70, columns=5, zeros=None, extras=(), dtype="float32"):
@@ -108,3 +109,38 @@ def gather(consts, indices, block_size=16, **attributes):
     operator = "com.microsoft.GatherBlockQuantized"
     feeds = {"indices": indices}
     return node(operator, feeds, consts, inputs=inputs, block_size=block_size, **attributes)
+
+
+def bnb4(quant_type, *, rows=21, columns=5, short=0, **attributes):
+    """The blocks run across rows, and the last block and the last byte are not full."""
+    size = rows * columns
+    consts = {"b": randint(-(-size // 2) - short, dtype="uint8"), "absmax": rand(-(-size // 16))}
+    sizes = {"K": rows, "N": columns, "block_size": 16, "quant_type": quant_type}
+    a = rand(2, 3, rows if attributes.get("transB", 1) else columns)
+    options = {"outputs": "float[2,3,?] y", "case": {"atol": 1e-5}}
+    return node("com.microsoft.MatMulBnb4", {"a": a}, consts, **options, **sizes, **attributes)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(
+    "case",
+    [bnb4(0), bnb4(1), bnb4(1, rows=256, columns=512)],
+    ids=["fp4", "nf4", "large"],
+)
+def test_bnb4_matches_onnxruntime(case, compact):
+    check(case, compact_weights=compact)
+    assert not load(case).params
+
+
+def test_bnb4_without_the_transpose():
+    """onnxruntime's CPU kernel always transposes, so it only supplies the weight."""
+    case, decoding = bnb4(0, rows=6, transB=0), bnb4(0, rows=6)
+    decoding.feeds["a"] = np.eye(6, dtype=np.float32).reshape(2, 3, 6)
+    case.oracle = [case.feeds["a"] @ expected(decoding)[0].reshape(6, 5).T]
+    check(case)
+
+
+def test_bnb4_refuses_too_few_bytes():
+    case = bnb4(0, short=1)
+    with pytest.raises(OperatorError, match="53 bytes"):
+        load(case)(case.feeds)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.kit import check, f32, i8, i32, load, make, node, rand, randint, u8
+from tests.kit import check, expected, f32, i8, i32, load, make, node, rand, randint, u8
 
 
 def contrib(op_type, feeds, consts, *, inputs=None, outputs="y", atol=1e-5, **attributes):
@@ -182,3 +182,77 @@ def test_quantize_and_dequantize():
     consts = {"scale": f32([0.01, 0.02, 0.03]), "zero": np.int16([5, -300, 0])}
     check(contrib("QuantizeLinear", {"x": rand(3, 2)}, consts, outputs="int16 y", axis=0))
     check(contrib("DequantizeLinear", {"x": randint(2, 3, dtype="int16")}, consts, axis=1))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [((4,), ()), ((1, 4), (1,)), ((), "rows"), ("rows", (4,)), ((4,), "rows")],
+)
+def test_scales_of_a_fused_product_come_in_either_order(a_shape, b_shape, rows):
+    a_scale, b_scale = (
+        f32(rand(*((rows, 1) if shape == "rows" else shape), seed=seed))
+        for seed, shape in enumerate((a_shape, b_shape))
+    )
+    feeds = {"a": randint(rows, 8, dtype="uint8") // 16}
+    consts = {"b": randint(8, 4, dtype="uint8") // 16, "a_scale": a_scale, "b_scale": b_scale}
+    check(contrib("MatMulIntegerToFloat", feeds, consts))
+
+
+@pytest.mark.parametrize("given", [{"y_scale": f32(0.5)}, {"y_zero": u8(120)}], ids=list)
+def test_q_gemm_with_half_of_its_output_quantisation(given):
+    consts = named("b", weights(6, 6, dtype="uint8"))
+    consts |= {"a_scale": f32(0.93), "a_zero": u8(100), **given}
+    inputs = f"a a_scale a_zero b b_scale b_zero c y_scale{' y_zero' * ('y_zero' in given)}"
+    feeds, outputs = {"a": randint(3, 6, dtype="uint8")}, "uint8 y" if "y_zero" in given else "y"
+    case = contrib("QGemm", feeds, consts, inputs=inputs, outputs=outputs)
+    if "y_zero" in given:  # onnxruntime's kernel assumes that a scale comes with it
+        consts["y_scale"] = f32(1)
+        case.oracle = expected(contrib("QGemm", feeds, consts, inputs=inputs, outputs=outputs))
+    check(case)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    ("product", "tail", "output"),
+    [
+        ("MatMulInteger(c, w)", (), "int32"),
+        ("MatMulInteger(c, w, z, z)", (), "int32"),
+        ("QLinearMatMul(c, s, z, w, s, z, wide, z)", (), None),
+        ("com.microsoft.QGemm(c, s, z, w, s, z)", (), "float"),
+        ("com.microsoft.MatMulIntegerToFloat(c, w, s, s)", (), "float"),
+        ("ConvInteger(c, kernel)", (1, 1), "int32"),
+        ("QLinearConv(c, s, z, kernel, s, z, wide, z)", (1, 1), None),
+    ],
+)
+def test_product_of_one_row_that_another_node_makes(product, tail, output, dtype):
+    """XLA's compiler crashes if it fuses the two."""
+    consts = {"w": randint(5, 12, dtype=dtype), "kernel": randint(12, 5, 1, 1, dtype=dtype)}
+    consts |= {
+        "s": f32(0.1),
+        "wide": f32(21.37),
+        "z": np.array(0 if dtype == "int8" else 128, dtype),
+    }
+    feeds = {name: randint(1, n, *tail, dtype=dtype) // 2 for name, n in (("x", 3), ("h", 2))}
+    outputs = f"{output or dtype}[{', '.join(map(str, (1, 12, *tail)))}] y"
+    case = make(17, f"c = Concat<axis=1>(x, h)\n y = {product}", feeds, consts, outputs=outputs)
+    if product.startswith("ConvInteger"):
+        case.oracle = "reference"
+    check(case, jit=True)
+
+
+@pytest.mark.parametrize(("dtype", "segments"), [("uint8", True), ("int8", False)])
+def test_quantised_embedding_layer(dtype, segments):
+    shapes = {"word": (9, 8), "place": (5, 8), "segment": (2, 8), "gamma": (8,), "beta": (8,)}
+    feeds = {"ids": i32([[1, 8, 0], [2, 2, 4]]), "parts": i32([[0, 0, 1], [0, 1, 1]])}
+    consts = {"mask": i32([[1, 1, 1], [1, 0, 0]])}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        if segments or name != "segment":
+            codes = randint(*shape, dtype=dtype, seed=seed)
+            consts |= named(name, (codes, f32(0.01 * (seed + 1)), np.array(seed + 3, dtype)))
+    if not segments:
+        del feeds["parts"], consts["mask"]
+    scales = [f"{name}_{part}" for part in ("scale", "zero") for name in shapes]
+    inputs = " ".join(["ids parts", *shapes, "mask", *scales])
+    options = {"inputs": inputs, "outputs": "y, int32 lengths"}
+    check(contrib("QEmbedLayerNormalization", feeds, consts, **options), jit=True)

@@ -1,9 +1,11 @@
 """One row times a matrix, which has a kernel of its own on the CPU."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from tests.kit import check, load, node, rand
+from tests.kit import check, f32, load, make, node, rand
 
 
 @pytest.mark.parametrize(
@@ -37,3 +39,15 @@ def test_only_accelerators_are_asked_for_the_highest_precision(
     text = jax.jit(lambda x: model(x)).trace(x).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert {"HIGHEST" in line for line in products} == {highest}
+
+
+def test_bfloat16_row_that_another_node_makes_is_summed_in_float32():
+    """Whole numbers up to 127 are exact in bfloat16, and their products are not."""
+    x, w = f32([[127, -125, 101]]), f32([[127] * 4, [127] * 4, [0] * 4, [1] * 4, [0] * 4])
+    body = """
+        c = Concat<axis=1>(x, h)
+        w = Cast<to=16>(codes)
+        y = MatMul(c, w)"""
+    feeds = {"x": x.astype(jnp.bfloat16), "h": f32([[-250, 3]]).astype(jnp.bfloat16)}
+    oracle = [np.full((1, 4), 4, jnp.bfloat16)]
+    check(make(17, body, feeds, {"codes": w.astype(np.int8)}, oracle=oracle), jit=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.kernels.kinks import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops import activations
 from onnx2jax.ops._attributes import choose
@@ -15,7 +16,7 @@ from onnx2jax.ops.linalg import gemm
 # Each takes its parameters by position.
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "": lambda x, *_: x,
-    "Clip": lambda x, low, high, *_: jnp.clip(x, low, high),
+    "Clip": lambda x, low, high, *_: clamp(x, low, high),
     "Elu": lambda x, alpha, *_: activations.elu(x, alpha=alpha),
     "HardSigmoid": lambda x, alpha, beta, *_: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
     "HardSwish": lambda x, *_: activations.hard_swish(x),

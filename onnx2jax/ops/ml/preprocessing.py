@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
 from onnx2jax.ops._attributes import choose
 from onnx2jax.ops._prepared import Prepared, prepared
@@ -62,7 +63,7 @@ def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
     x = x.astype(np.float32)
     measures = {
         "MAX": lambda: x.max(axis=-1, keepdims=True, initial=-np.inf),
-        "L1": lambda: jnp.abs(x).sum(axis=-1, keepdims=True),
+        "L1": lambda: magnitude(x).sum(axis=-1, keepdims=True),
         "L2": lambda: (x * x).sum(axis=-1, keepdims=True),
     }
     size = choose("norm", norm, measures)()

@@ -1,0 +1,51 @@
+"""Functions with a corner, given PyTorch's slope there. JAX's own take one side, or the mean."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.custom_jvp
+def magnitude(x: jax.Array) -> jax.Array:
+    """The absolute value, with a slope of 0 at zero."""
+    return jnp.abs(x)
+
+
+magnitude.defjvps(lambda dx, _, x: jnp.where(x > 0, dx, jnp.where(x < 0, -dx, 0)))
+
+
+@jax.custom_jvp
+def at_least(x: jax.Array, low: Any) -> jax.Array:
+    """The maximum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
+    return jnp.maximum(x, low)
+
+
+@at_least.defjvp
+def _at_least_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return at_least(*primals), jnp.where(primals[0] < primals[1], *tangents[::-1])
+
+
+@jax.custom_jvp
+def at_most(x: jax.Array, high: Any) -> jax.Array:
+    """The minimum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
+    return jnp.minimum(x, high)
+
+
+@at_most.defjvp
+def _at_most_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return at_most(*primals), jnp.where(primals[0] > primals[1], *tangents[::-1])
+
+
+def clamp(x: jax.Array, low: float, high: float) -> jax.Array:
+    """`x` within the bounds, with a slope of 1 at them."""
+    return at_most(at_least(x, jnp.asarray(low, x.dtype)), jnp.asarray(high, x.dtype))
+
+
+@jax.custom_jvp
+def saturate(x: jax.Array) -> jax.Array:
+    """`x` within 0 and 1, with a slope of 0 at them, as in PyTorch's hard activations."""
+    return jnp.clip(x, 0, 1)
+
+
+saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
