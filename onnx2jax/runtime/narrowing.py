@@ -27,10 +27,8 @@ _LONGEST = 2**24  # a sequence or a loop whose length is not known
 # A graph cannot tell the sum of a mask from a sum of any integers, but an input's name can.
 _BY_NAME = {
     "mask": UNIT,
-    "position|pos|index|indices|idx|length|len|seqlen|offset|step|size|shape": Interval(
-        -_LONGEST, _LONGEST
-    ),
-    "id|token|label": Interval(-_LONGEST, 2**30 - 1),
+    "position|pos|index|indices|idx|length|len|seqlen|shape": Interval(-_LONGEST, _LONGEST),
+    "id|token|label|offset|step|size": Interval(_LONGEST - 2**31, 2**31 - 1 - _LONGEST),
 }
 
 _ALL, _FIRST = slice(None), slice(1)

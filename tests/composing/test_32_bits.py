@@ -127,6 +127,12 @@ def test_ids_masks_indices_and_open_ends_are_right_and_quiet(lines, feeds):
     assert check_in_32_bits(case, load(case), expected(case))
 
 
+@pytest.mark.parametrize("line", ["y = Add(ids, ids)", "y = Mul(ids, two)"])
+def test_ids_may_be_large(line):
+    with pytest.warns(Onnx2JaxWarning, match="jax.enable_x64"):
+        jax.eval_shape(load(case_of(line, ids=LARGE)).__call__, LARGE)
+
+
 def test_large_constant_may_hold_fill_values():
     fills = np.where(np.arange(2000) % 2, I64_MAX, 3)
     case = make(18, "y = Min(x, fills)", {"x": np.arange(2000)}, {"fills": fills})
