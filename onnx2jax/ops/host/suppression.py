@@ -13,7 +13,7 @@ from onnx2jax.lowering import lowering
 from onnx2jax.ops._boxes import check_detections, corners, suppressed
 
 _INPUTS = ("boxes", "scores", "per_class", "iou_threshold", "score_threshold")
-_PAIRS = 1 << 15  # of boxes compared in one step: enough to repay NumPy's calls, and in the cache
+_PAIRS = 1 << 18  # of boxes compared in one step: enough to repay NumPy's calls, and in the cache
 _SCORES = 1 << 20  # ranked in one step
 
 
@@ -102,7 +102,7 @@ class _Suppression:
     def survivors(self, ranked: NDArray, room: NDArray) -> NDArray:
         """The boxes that no better survivor suppresses, and at most `room` of them in each row."""
         width = ranked.shape[1]
-        if ranked.size * width <= _PAIRS or width <= 8:
+        if ranked.size * width <= _PAIRS or width <= 16:
             return self._settled(ranked, room)
         # The better half first. The other is never looked at in a row which that fills.
         kept = self.survivors(ranked[:, : width // 2], room)
@@ -117,24 +117,30 @@ class _Suppression:
 
     def _settled(self, ranked: NDArray, room: NDArray) -> NDArray:
         """`survivors`, by comparing every pair."""
-        edges, order = self._corners(ranked), np.arange(ranked.shape[1])
-        hits = self._hits(edges, edges) & (order[:, None] < order)
-        # Each turn settles at least one more box, and mostly nearly all.
-        kept = present = ranked >= 0
-        while ((spared := present & ~(hits & kept[..., None]).any(axis=1)) != kept).any():
-            kept = spared
+        edges = self._corners(ranked)
+        first, second = self._hits(edges, edges)
+        first, second = first[first < second], second[first < second]
+        # Only a survivor suppresses. Each turn settles at least one more box, and mostly all.
+        counts = np.ones(len(first), bool)
+        while True:
+            kept = ranked >= 0
+            kept.put(second[counts], False)
+            if np.array_equal(counts, counts := kept.take(first)):
+                break
         return _only(ranked, kept & (kept.cumsum(axis=1) <= room[:, None]))
 
     def _spared(self, ranked: NDArray, kept: NDArray) -> NDArray:
         """The boxes that none of `kept` suppresses. Ever more seldom, it drops those that are."""
         better, done = self._corners(kept), 0
         while done < kept.shape[1] and ranked.size:
-            step = max(8 * _PAIRS // ranked.size, 1)
+            step = max(_PAIRS // ranked.size, 1)
             stop = min(max(4 * done, step, 16), kept.shape[1])
-            edges, hit = self._corners(ranked), np.zeros(ranked.shape, bool)
+            edges, spared = self._corners(ranked), np.ones(ranked.shape, bool)
             for start in range(done, stop, step):
-                hit |= self._hits(better[..., start : min(start + step, stop)], edges).any(axis=1)
-            ranked, done = _only(ranked, ~hit), stop
+                spared.put(
+                    self._hits(better[..., start : min(start + step, stop)], edges)[1], False
+                )
+            ranked, done = _only(ranked, spared), stop
         return ranked
 
     def _corners(self, table: NDArray) -> NDArray:
@@ -143,16 +149,22 @@ class _Suppression:
         edges[0][table < 0] = np.nan
         return edges
 
-    def _hits(self, better: NDArray, others: NDArray) -> NDArray:
-        """Which box suppresses which, of shape (rows, better, others)."""
+    def _hits(self, better: NDArray, others: NDArray) -> tuple[NDArray, NDArray]:
+        """The pairs in a row that overlap too much, as flat places in the two tables."""
         a, b = better[..., None], others[:, :, None]
-        hits: NDArray = (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
-        if np.count_nonzero(hits) > hits.size // 8:
-            return np.asarray(suppressed(a, b, self.overlap))
         # Most boxes do not even touch, which is far cheaper to find out.
-        places = np.flatnonzero(hits)
-        first, column = np.divmod(places, hits.shape[2])
-        second = first // hits.shape[1] * hits.shape[2] + column
+        near = (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
+        if np.count_nonzero(near) > near.size // 8:
+            return _pairs(suppressed(a, b, self.overlap))
+        first, second = _pairs(near)
         a, b = better.reshape(4, -1).take(first, axis=1), others.reshape(4, -1).take(second, axis=1)
-        hits.put(places, suppressed(a, b, self.overlap))
-        return hits
+        hits = suppressed(a, b, self.overlap)
+        return first[hits], second[hits]
+
+
+def _pairs(chosen: NDArray) -> tuple[NDArray, NDArray]:
+    """Where (rows, m, n) is true, as flat places in (rows, m) and in (rows, n)."""
+    _, m, n = chosen.shape
+    places = np.flatnonzero(chosen)
+    first = places // max(n, 1)
+    return first, places + (first // max(m, 1) - first) * n
