@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
-from tests.kit import check, f32, load, make, node, rand
+from tests.kit import check, f32, load, make, node, rand, randint
 
 
 @pytest.mark.parametrize(
@@ -42,12 +41,9 @@ def test_only_accelerators_are_asked_for_the_highest_precision(
 
 
 def test_bfloat16_row_that_another_node_makes_is_summed_in_float32():
-    """Whole numbers up to 127 are exact in bfloat16, and their products are not."""
-    x, w = f32([[127, -125, 101]]), f32([[127] * 4, [127] * 4, [0] * 4, [1] * 4, [0] * 4])
-    body = """
-        c = Concat<axis=1>(x, h)
-        w = Cast<to=16>(codes)
-        y = MatMul(c, w)"""
-    feeds = {"x": x.astype(jnp.bfloat16), "h": f32([[-250, 3]]).astype(jnp.bfloat16)}
-    oracle = [np.full((1, 4), 4, jnp.bfloat16)]
-    check(make(17, body, feeds, {"codes": w.astype(np.int8)}, oracle=oracle), jit=True)
+    """8-bit numbers are exact in bfloat16, and their products are not."""
+    x, w = randint(1, 5, dtype="int8", seed=1), randint(5, 12, dtype="int8")
+    body = "c = Concat<axis=1>(x, h)\n w = Cast<to=16>(codes)\n y = MatMul(c, w)"
+    feeds = {"x": x[:, :3].astype(jnp.bfloat16), "h": x[:, 3:].astype(jnp.bfloat16)}
+    oracle = [(f32(x) @ f32(w)).astype(jnp.bfloat16)]
+    check(make(17, body, feeds, {"codes": w}, oracle=oracle), jit=True)
