@@ -60,7 +60,8 @@ def attention(
             biased = jnp.where(mask, biased, -jnp.inf)
         weights = _softmax(biased.astype(dtypes.accumulator(softmax_dtype or wide))).astype(wide)
         if bias is None and mask is None and softmax_dtype is None and keys != 0:
-            output = softmax_times(capped.reshape(batch, shared, rows, keys), value.astype(wide))
+            flat = capped.reshape(batch, shared, rows, keys)
+            output = softmax_times(flat, value.astype(wide), block)
         else:
             output = weights.reshape(batch, shared, rows, keys) @ value.astype(wide)
         output = output.reshape(batch, heads, block.size, value.shape[-1])
@@ -86,9 +87,12 @@ def by_queries(attend: Callable[[Block], jax.Array], scores: tuple[int, ...]) ->
     return by_blocks(attend, queries, size, axis=-2)
 
 
-def softmax_times(scores: jax.Array, value: jax.Array) -> jax.Array:
+def softmax_times(scores: jax.Array, value: jax.Array, queries: Block) -> jax.Array:
     """`softmax(scores) @ value`, in a form that XLA runs on CPU without storing the scores."""
     keys = scores.shape[-1]
+    if queries.start is not None:  # for a block of long attention, storing them is much faster
+        weights = jax.lax.optimization_barrier(jax.nn.softmax(jax.lax.optimization_barrier(scores)))
+        return batched(weights, value)
     if not isinstance(keys, int) or keys < _MANY_KEYS:
         return batched(jax.nn.softmax(scores), value)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))

@@ -56,7 +56,7 @@ def spelled_attention(
             added = jnp.where(masked_out, 0, added)
 
         def by_hand() -> jax.Array:
-            return kernel.softmax_times(scored(rows, factor, added), value)
+            return kernel.softmax_times(scored(rows, factor, added), value, queries)
 
         def by_jax() -> jax.Array:
             scaled = rows * (1 if factor is None else 1 / factor if divide else factor)
