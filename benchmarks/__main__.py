@@ -12,8 +12,8 @@ from benchmarks import zoo
 from benchmarks.overhead import call_overhead
 from benchmarks.report import draw_chart, machine, print_header, print_row
 from onnx2jax import load
-from onnx2jax.comparison import peers
-from onnx2jax.comparison.benchmark import OURS, Result, benchmark, peak_flops
+from onnx2jax.tools.comparison import peers
+from onnx2jax.tools.comparison.benchmark import OURS, Result, benchmark, peak_flops
 
 DEFAULT = (
     *("resnet50", "resnet50:2", "minilm", "minilm:2", "yolo", "ppocr_det", "ppocr_rec", "vit"),

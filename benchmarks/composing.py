@@ -12,7 +12,7 @@ import onnxruntime as ort
 import onnx2jax
 from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
-from onnx2jax.comparison.timing import best_times
+from onnx2jax.tools.comparison.timing import best_times
 
 MODELS = ("resnet50", "minilm")
 ENVIRONMENTS, STEPS = 4096, 20

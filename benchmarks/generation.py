@@ -12,8 +12,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks import zoo
-from onnx2jax.comparison.startup import peak_bytes
-from onnx2jax.comparison.timing import best_times
+from onnx2jax.tools.comparison.startup import peak_bytes
+from onnx2jax.tools.comparison.timing import best_times
 
 PROMPTS = {  # "The capital of France is", in each model's tokens
     "distilgpt2_kv": [464, 3139, 286, 4881, 318],

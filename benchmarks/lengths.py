@@ -8,7 +8,7 @@ import numpy as np
 import onnx2jax
 from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
-from onnx2jax.comparison.startup import seconds_from_cache
+from onnx2jax.tools.comparison.startup import seconds_from_cache
 
 CALLS = {"First call": 0, "New length": 1, "Another new length": 2, "Seen length": 0}
 PADDED_PHONEMES = 128

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 import onnx2jax
 from benchmarks.report import machine, print_header, print_row
-from onnx2jax.comparison.timing import best_times
+from onnx2jax.tools.comparison.timing import best_times
 
 X = np.ones(4, np.float32)
 

@@ -15,9 +15,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnx2jax
 from benchmarks.report import machine, print_header, print_row
-from onnx2jax.comparison.peers import open_peer
-from onnx2jax.comparison.startup import measure_startup
-from onnx2jax.comparison.timing import best_times
+from onnx2jax.tools.comparison.peers import open_peer
+from onnx2jax.tools.comparison.startup import measure_startup
+from onnx2jax.tools.comparison.timing import best_times
 
 RUNTIMES = ("onnx2jax", "onnxruntime")
 SUPPRESSION_TIMES_AS_LONG = 5

@@ -18,12 +18,12 @@ from onnx2jax.errors import (
 
 if TYPE_CHECKING:
     from onnx2jax import backend
-    from onnx2jax.frozen import FrozenModel
+    from onnx2jax.api.frozen import FrozenModel
+    from onnx2jax.api.loading import load
+    from onnx2jax.api.model import Model
+    from onnx2jax.api.persistent_cache import enable_persistent_cache
     from onnx2jax.generation import generate
-    from onnx2jax.loader import load
     from onnx2jax.lowering.registry import register_op
-    from onnx2jax.model import Model
-    from onnx2jax.persistent_cache import enable_persistent_cache
     from onnx2jax.session import InferenceSession
 
 __all__ = [
@@ -46,12 +46,12 @@ __all__ = [
 
 # Importing JAX takes a second, which `onnx2jax --help` should not wait for.
 _LAZY = {
-    "Model": "model",
-    "FrozenModel": "frozen",
+    "Model": "api.model",
+    "FrozenModel": "api.frozen",
     "InferenceSession": "session",
-    "enable_persistent_cache": "persistent_cache",
+    "enable_persistent_cache": "api.persistent_cache",
     "generate": "generation",
-    "load": "loader",
+    "load": "api.loading",
     "register_op": "lowering.registry",
 }
 

@@ -11,9 +11,9 @@ from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
 from onnx2jax import dtypes
+from onnx2jax.api.loading import load
+from onnx2jax.api.model import Model
 from onnx2jax.errors import InputError, UnsupportedOpError
-from onnx2jax.loader import load
-from onnx2jax.model import Model
 from onnx2jax.session.providers import Provider, has_device
 from onnx2jax.session.results import to_numpy
 

@@ -98,7 +98,7 @@ def test_binary_tree_classifier_with_one_score(positive, post, base):
 
 
 def test_a_forest_too_large_to_keep_features_in_its_links(monkeypatch):
-    monkeypatch.setattr("onnx2jax.ops.ml._forest._LINKS", 0)
+    monkeypatch.setattr("onnx2jax.ops.ml.forest._LINKS", 0)
     check(classifier([7, 3, 5], [0, 1, 2]))
 
 

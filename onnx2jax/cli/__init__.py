@@ -4,23 +4,23 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from onnx2jax.cli import _console, _exits
-from onnx2jax.cli._interrupts import interruptible
+from onnx2jax.cli import console, exits
+from onnx2jax.cli.interrupts import interruptible
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
-    with _console.attached():
-        return _exits.guarded(lambda: _execute(arguments), as_json="--json" in arguments)
+    with console.attached():
+        return exits.guarded(lambda: _execute(arguments), as_json="--json" in arguments)
 
 
 @interruptible()
 def _execute(arguments: Sequence[str]) -> int:
-    from onnx2jax.cli._parser import build_parser  # here, Ctrl-C is handled already
+    from onnx2jax.cli.parser import build_parser  # here, Ctrl-C is handled already
 
     args = build_parser().parse_args(arguments or ["--help"])
     # Libraries print too, as onnxruntime does when a provider fails.
-    with _console.Progress() as progress, redirect_stdout(sys.stderr if args.json else sys.stdout):
-        report: _console.Report = args.command(args, progress)
-    _console.show(report, as_json=args.json)
+    with console.Progress() as progress, redirect_stdout(sys.stderr if args.json else sys.stdout):
+        report: console.Report = args.command(args, progress)
+    console.show(report, as_json=args.json)
     return report.exit_code

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from onnx2jax.cli import _arguments, _exits
-from onnx2jax.cli._console import Progress, Report
-from onnx2jax.text import printable, table
+from onnx2jax.cli import arguments, exits
+from onnx2jax.cli.console import Progress, Report
+from onnx2jax.support.text import printable, table
 
 if TYPE_CHECKING:
-    from onnx2jax.comparison.benchmark import Result
+    from onnx2jax.tools.comparison.benchmark import Result
 
 _EXAMPLES = """\
   onnx2jax bench model.onnx --dim batch=8
@@ -20,14 +20,14 @@ It times onnxruntime and OpenVINO too, where they are installed, and compares th
 """
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "time a model beside other runtimes"
-    parser = _arguments.add_command(commands, "bench", summary, _EXAMPLES, run)
-    _arguments.add_input_arguments(parser)
-    _arguments.add_tolerance_arguments(parser)
+    parser = arguments.add_command(commands, "bench", summary, _EXAMPLES, run)
+    arguments.add_input_arguments(parser)
+    arguments.add_tolerance_arguments(parser)
     parser.add_argument(
         "--rounds",
-        type=_arguments.positive,
+        type=arguments.positive,
         default=10,
         metavar="N",
         help="of timing (default: 10)",
@@ -36,11 +36,11 @@ def add_parser(commands: _arguments.Commands) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    from onnx2jax.cli._inputs import actual_inputs
-    from onnx2jax.cli._loading import load_model, load_options
-    from onnx2jax.comparison.agreement import Tolerance, compare
-    from onnx2jax.comparison.benchmark import benchmark, peak_flops
-    from onnx2jax.graph.hub import local_path
+    from onnx2jax.cli.inputs import actual_inputs
+    from onnx2jax.cli.loading import load_model, load_options
+    from onnx2jax.reading.hub import local_path
+    from onnx2jax.tools.comparison.agreement import Tolerance, compare
+    from onnx2jax.tools.comparison.benchmark import benchmark, peak_flops
 
     model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
@@ -66,11 +66,11 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     peak = peak_flops()
     data = {**asdict(result), "outputs_compared": compared, "peak_flops_per_second": peak}
     text = "\n".join([_table(result), *map(printable, _remarks(result, peak, compared))])
-    return Report(data, text, _exits.NEGATIVE if result.mismatches else 0)
+    return Report(data, text, exits.NEGATIVE if result.mismatches else 0)
 
 
 def _table(result: "Result") -> str:
-    from onnx2jax.comparison.benchmark import OURS
+    from onnx2jax.tools.comparison.benchmark import OURS
 
     rows = [
         (

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from onnx2jax.cli import _arguments, _exits
-from onnx2jax.cli._console import Progress, Report
-from onnx2jax.text import printable, table
+from onnx2jax.cli import arguments, exits
+from onnx2jax.cli.console import Progress, Report
+from onnx2jax.support.text import printable, table
 
 if TYPE_CHECKING:
-    from onnx2jax.comparison.agreement import Agreement
-    from onnx2jax.comparison.checking import Verdict
+    from onnx2jax.tools.comparison.agreement import Agreement
+    from onnx2jax.tools.comparison.checking import Verdict
 
 _EXAMPLES = """\
   onnx2jax check model.onnx --dim batch=8
@@ -32,21 +32,21 @@ _CAUSES = {
 }
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "compare a model's outputs with onnxruntime's"
-    parser = _arguments.add_command(commands, "check", summary, _EXAMPLES, run)
-    _arguments.add_input_arguments(parser)
-    _arguments.add_tolerance_arguments(parser)
+    parser = arguments.add_command(commands, "check", summary, _EXAMPLES, run)
+    arguments.add_input_arguments(parser)
+    arguments.add_tolerance_arguments(parser)
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    _exits.require("onnxruntime", "check")
+    exits.require("onnxruntime", "check")
 
-    from onnx2jax.cli._inputs import actual_inputs
-    from onnx2jax.cli._loading import load_model
-    from onnx2jax.comparison.agreement import Tolerance
-    from onnx2jax.comparison.checking import check
-    from onnx2jax.graph.hub import local_path
+    from onnx2jax.cli.inputs import actual_inputs
+    from onnx2jax.cli.loading import load_model
+    from onnx2jax.reading.hub import local_path
+    from onnx2jax.tools.comparison.agreement import Tolerance
+    from onnx2jax.tools.comparison.checking import check
 
     model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     header = ("max error", "elements", "output", "result")
     text = "\n".join([table(header, rows, numeric=2), "", *map(printable, _conclusion(verdict))])
     data = {"match": verdict.match, **asdict(verdict)}
-    return Report(data, text, 0 if verdict.match else _exits.NEGATIVE)
+    return Report(data, text, 0 if verdict.match else exits.NEGATIVE)
 
 
 def _row(name: str, found: "Agreement") -> tuple[str, ...]:

@@ -2,10 +2,10 @@
 
 import argparse
 
-from onnx2jax import files
-from onnx2jax.cli import _arguments
-from onnx2jax.cli._console import Progress, Report
-from onnx2jax.text import in_bytes
+from onnx2jax.cli import arguments
+from onnx2jax.cli.console import Progress, Report
+from onnx2jax.support import files
+from onnx2jax.support.text import in_bytes
 
 _EXAMPLES = """\
   onnx2jax export model.onnx -o model.jax
@@ -16,15 +16,15 @@ To run the result with JAX alone:
 """
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "write a model as StableHLO that runs with JAX alone"
-    parser = _arguments.add_command(commands, "export", summary, _EXAMPLES, run)
+    parser = arguments.add_command(commands, "export", summary, _EXAMPLES, run)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the file to write")
     parser.add_argument(
         "--dim",
         action="append",
         default=[],
-        type=_arguments.assignment("batch=8", str.strip),
+        type=arguments.assignment("batch=8", str.strip),
         metavar="NAME=SIZE",
         help="fix a dimension to a size, or to a multiple such as 32*k; the rest stay symbolic",
     )
@@ -39,7 +39,7 @@ def add_parser(commands: _arguments.Commands) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     files.check_output(args.output, args.model)
 
-    from onnx2jax.cli._loading import load_model
+    from onnx2jax.cli.loading import load_model
 
     model = load_model(args, progress)
     progress("exporting")

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from onnx2jax.cli import _arguments, _exits
-from onnx2jax.cli._console import Progress, Report
+from onnx2jax.cli import arguments, exits
+from onnx2jax.cli.console import Progress, Report
 from onnx2jax.errors import InputError
-from onnx2jax.text import printable
+from onnx2jax.support.text import printable
 
 _EXAMPLES = """\
   onnx2jax generate model.onnx "The capital of France is" --tokenizer tokenizer.json
@@ -20,9 +20,9 @@ _EXAMPLES = """\
 _TOKENIZER = "tokenizer.json"
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "continue a text with a language model"
-    parser = _arguments.add_command(commands, "generate", summary, _EXAMPLES, run)
+    parser = arguments.add_command(commands, "generate", summary, _EXAMPLES, run)
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     parser.add_argument(
         "--tokenizer",
@@ -32,7 +32,7 @@ def add_parser(commands: _arguments.Commands) -> None:
     parser.add_argument(
         "-n",
         "--max-new-tokens",
-        type=_arguments.count,
+        type=arguments.count,
         default=32,
         metavar="N",
         help="(default: 32)",
@@ -49,11 +49,11 @@ def add_parser(commands: _arguments.Commands) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    _exits.require("tokenizers", "generate")
+    exits.require("tokenizers", "generate")
 
     import jax
 
-    from onnx2jax.cli._loading import load_model
+    from onnx2jax.cli.loading import load_model
     from onnx2jax.generation import generate
 
     model = load_model(args, progress)
@@ -108,8 +108,8 @@ class _Text:
 
 
 def _beside(model: str) -> str:
-    from onnx2jax.cli._loading import require_hub_for
-    from onnx2jax.graph import hub
+    from onnx2jax.cli.loading import require_hub_for
+    from onnx2jax.reading import hub
 
     if hub.is_address(model):
         require_hub_for(model)
@@ -124,8 +124,8 @@ def _beside(model: str) -> str:
 def _tokenizer(source: str) -> Any:
     from tokenizers import Tokenizer
 
-    from onnx2jax.cli._loading import require_hub_for
-    from onnx2jax.graph.hub import local_path
+    from onnx2jax.cli.loading import require_hub_for
+    from onnx2jax.reading.hub import local_path
 
     require_hub_for(source)
     path = local_path(source)

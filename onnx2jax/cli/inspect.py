@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import asdict
 
-from onnx2jax.cli import _arguments, _exits
-from onnx2jax.cli._console import Progress, Report
+from onnx2jax.cli import arguments, exits
+from onnx2jax.cli.console import Progress, Report
 
 _EXAMPLES = """\
   onnx2jax inspect model.onnx
@@ -14,24 +14,24 @@ It traces the model, but neither compiles nor runs it.
 """
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "describe a model, and say whether it can run and be jitted"
-    parser = _arguments.add_command(commands, "inspect", summary, _EXAMPLES, run, compiles=False)
-    _arguments.add_input_arguments(parser, generates=False)
+    parser = arguments.add_command(commands, "inspect", summary, _EXAMPLES, run, compiles=False)
+    arguments.add_input_arguments(parser, generates=False)
     parser.add_argument(
         "--shapes", action="store_true", help="list the shape of each node's result"
     )
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    from onnx2jax.cli import _description
-    from onnx2jax.cli._inputs import abstract_inputs
-    from onnx2jax.cli._loading import start_loading
-    from onnx2jax.graph.limits import Limits
-    from onnx2jax.graph.loading import read_model
-    from onnx2jax.inspection.inventory import take_inventory
-    from onnx2jax.inspection.tracing import trace
-    from onnx2jax.lowering.options import Options
+    from onnx2jax.cli import description
+    from onnx2jax.cli.inputs import abstract_inputs
+    from onnx2jax.cli.loading import start_loading
+    from onnx2jax.ir.limits import Limits
+    from onnx2jax.ir.options import Options
+    from onnx2jax.reading.loading import read_model
+    from onnx2jax.tools.inspection.inventory import take_inventory
+    from onnx2jax.tools.inspection.tracing import trace
 
     start_loading(args, progress)
     options = Options(limits=Limits.chosen(dict(args.limit)))
@@ -44,11 +44,11 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         runnable = None if dimensions.assumed else False  # a guess that fails proves nothing
     data = {
         "runnable": runnable,
-        **_description.signature(file),
+        **description.signature(file),
         **asdict(inventory),
         "dims": dimensions.sizes,
         "assumed_dims": dimensions.assumed,
         **asdict(traced),
     }
-    text = _description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
-    return Report(data, text, _exits.NEGATIVE if runnable is False else 0)
+    text = description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
+    return Report(data, text, exits.NEGATIVE if runnable is False else 0)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from onnx2jax import files
-from onnx2jax.cli import _arguments
-from onnx2jax.cli._console import Progress, Report
+from onnx2jax.cli import arguments
+from onnx2jax.cli.console import Progress, Report
+from onnx2jax.support import files
 
 _EXAMPLES = """\
   onnx2jax profile model.onnx --dim batch=8
@@ -12,19 +12,19 @@ _EXAMPLES = """\
 """
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "show where a model spends its time and memory"
-    parser = _arguments.add_command(commands, "profile", summary, _EXAMPLES, run)
-    _arguments.add_input_arguments(parser)
+    parser = arguments.add_command(commands, "profile", summary, _EXAMPLES, run)
+    arguments.add_input_arguments(parser)
     parser.add_argument("--trace", metavar="FILE", help="also write a timeline for Perfetto")
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     if args.trace is not None:
-        files.check_output(args.trace, *_arguments.files_read(args))
+        files.check_output(args.trace, *arguments.files_read(args))
 
-    from onnx2jax.cli._inputs import actual_inputs
-    from onnx2jax.cli._loading import load_model
+    from onnx2jax.cli.inputs import actual_inputs
+    from onnx2jax.cli.loading import load_model
 
     model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)

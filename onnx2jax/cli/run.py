@@ -3,11 +3,11 @@
 import argparse
 import time
 
-from onnx2jax import files
-from onnx2jax.cli import _arguments
-from onnx2jax.cli._console import Progress, Report
+from onnx2jax.cli import arguments
+from onnx2jax.cli.console import Progress, Report
 from onnx2jax.errors import InputError
-from onnx2jax.text import printable
+from onnx2jax.support import files
+from onnx2jax.support.text import printable
 
 _EXAMPLES = """\
   onnx2jax run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8
@@ -15,10 +15,10 @@ _EXAMPLES = """\
 """
 
 
-def add_parser(commands: _arguments.Commands) -> None:
+def add_parser(commands: arguments.Commands) -> None:
     summary = "run a model and print its outputs"
-    parser = _arguments.add_command(commands, "run", summary, _EXAMPLES, run)
-    _arguments.add_input_arguments(parser)
+    parser = arguments.add_command(commands, "run", summary, _EXAMPLES, run)
+    arguments.add_input_arguments(parser)
     parser.add_argument(
         "-o",
         "--save",
@@ -33,13 +33,13 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
             raise InputError(
                 f"cannot save to {args.save!r}. Name a .npz file, or .npy for one output."
             )
-        files.check_output(args.save, *_arguments.files_read(args))
+        files.check_output(args.save, *arguments.files_read(args))
 
     import jax
 
-    from onnx2jax.cli import _arrays
-    from onnx2jax.cli._inputs import actual_inputs
-    from onnx2jax.cli._loading import load_model
+    from onnx2jax.cli import arrays
+    from onnx2jax.cli.inputs import actual_inputs
+    from onnx2jax.cli.loading import load_model
 
     model = load_model(args, progress)
     feeds = actual_inputs(model._engine.file, args)
@@ -54,19 +54,19 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     seconds = time.perf_counter() - compiled
     compiling = max(compiled - started - seconds, 0.0)
 
-    given, outputs = _arrays.flattened(feeds), _arrays.flattened(results)
+    given, outputs = arrays.flattened(feeds), arrays.flattened(results)
     if args.save:
-        _arrays.save(outputs, args.save)
+        arrays.save(outputs, args.save)
     data = {
-        "inputs": _arrays.summaries(given),
-        "outputs": _arrays.summaries(outputs),
+        "inputs": arrays.summaries(given),
+        "outputs": arrays.summaries(outputs),
         "compile_seconds": compiling,
         "run_seconds": seconds,
         "platform": jax.default_backend(),
     }
     lines = [
-        *(f"input  {_arrays.line(*item)}" for item in given.items()),
-        *(f"output {_arrays.line(*item)}" for item in outputs.items()),
+        *(f"input  {arrays.line(*item)}" for item in given.items()),
+        *(f"output {arrays.line(*item)}" for item in outputs.items()),
         *(f"output {name}: empty" for name, x in results.items() if not jax.tree.leaves(x)),
         f"compile {compiling:.2f} s, run {seconds * 1e3:.2f} ms on {data['platform']}",
     ]

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
+from onnx2jax.api.model import Model
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
 from onnx2jax.generation import steps
 from onnx2jax.generation.interface import Interface, refuse
 from onnx2jax.kernels.padding import resized
-from onnx2jax.model import Model
 from onnx2jax.runtime.engine import Engine
 
 # Sizes are rounded up to a power of two, and to at least these, so that few programs serve all.

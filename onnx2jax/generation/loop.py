@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax import forks
+from onnx2jax.api.model import Model
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
 from onnx2jax.generation.decoder import Decoding
 from onnx2jax.generation.prompts import Prompts, token_ids
 from onnx2jax.generation.sampling import INVALID, Sampler
-from onnx2jax.model import Model
+from onnx2jax.support import forks
 
 
 def generate(

@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx2jax.generation import rewrites
 from onnx2jax.generation.interface import Interface, refuse
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 
 TOKENS, LENGTHS = "<tokens>", "<lengths>"

@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import DType
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.options import Options
+from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.layout import ChannelsLast, Layout, to_channels_last
-from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import Tensor, is_host_only, is_known, to_jax
-from onnx2jax.lowering.weights import Weight, derive
 
 #: The hidden input from which random nodes derive their keys.
 RNG_KEY = "<rng key>"

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from onnx2jax.errors import InputError
-from onnx2jax.graph.nodes import Node
+from onnx2jax.ir.nodes import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

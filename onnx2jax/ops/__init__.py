@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from onnx2jax.ops._function_bodies import register_function_bodies
+from onnx2jax.ops.function_bodies import register_function_bodies
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

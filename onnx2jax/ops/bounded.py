@@ -14,8 +14,8 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering, normalize_axis
-from onnx2jax.ops._boxes import check_detections, corners, suppressed
-from onnx2jax.ops.top_k import top_k
+from onnx2jax.ops.math.top_k import top_k
+from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
 
 Results = tuple[jax.Array, ...]
 

@@ -7,7 +7,7 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.matmul import matmul
 from onnx2jax.lowering import INTERNAL, Context, lowering, normalize_axis
-from onnx2jax.ops.softmax import along_axis, from_axis_on
+from onnx2jax.ops.nn.softmax import along_axis, from_axis_on
 
 
 @lowering("SpelledAttention", domain=INTERNAL)

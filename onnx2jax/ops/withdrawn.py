@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.slicing import slice_axes
+from onnx2jax.ops.tensor.slicing import slice_axes
 
 lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=("starts", "ends", "axes"))(
     slice_axes

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from onnx2jax.graph.nodes import Graph
-from onnx2jax.lowering.options import Options
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir.options import Options
 from onnx2jax.passes.attention import fuse_attention
 from onnx2jax.passes.barriers import insert_barriers
 from onnx2jax.passes.batch_norm import fold_batch_norms

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.lowering.registry import lookup
 

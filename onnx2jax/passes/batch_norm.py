@@ -6,7 +6,7 @@ The fold is itself a node over weights, so it is computed once and gradients pas
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.passes.matching import Links, is_op
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.graph.loading import ModelFile
-from onnx2jax.graph.nodes import Node
-from onnx2jax.graph.signature import ValueSpec
+from onnx2jax.ir.nodes import Node
+from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.lowering import INTERNAL
+from onnx2jax.reading.loading import ModelFile
 
 BOUNDABLE = ("Compress", "NonMaxSuppression", "NonZero", "Range", "TopK", "Unique")
 

@@ -8,7 +8,7 @@ from itertools import permutations
 
 from onnx import TensorProto
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.passes.matching import Links, is_op
 
 

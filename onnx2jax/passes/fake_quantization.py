@@ -5,7 +5,7 @@ Integers carry no gradient, so the pair would give zeros. The fused node never l
 
 from collections.abc import Iterator
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.passes.matching import Links, is_op
 

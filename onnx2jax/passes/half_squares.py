@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.lowering.registry import lookup
 

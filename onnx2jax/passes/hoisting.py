@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 import jax
 
 from onnx2jax.errors import OperatorError
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.options import Options
+from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, NeedsHost, Weight
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.registry import lookup
 from onnx2jax.lowering.static import is_known, is_small
-from onnx2jax.lowering.weights import derive
 
 _LONGEST_CHAIN = 64  # of recipes, which run by recursion
 _MOST_FOLDED = 1 << 20  # bytes for one node, since only small results are kept

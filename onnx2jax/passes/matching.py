@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering.registry import lookup
 
 

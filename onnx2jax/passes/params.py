@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.graph.nodes import Graph
+from onnx2jax.ir.nodes import Graph
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.registry import lookup
 from onnx2jax.lowering.static import is_host_only, is_small

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.lowering.context import RNG_KEY
 from onnx2jax.lowering.registry import lookup

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL, Weight
 from onnx2jax.lowering.registry import lookup
 from onnx2jax.passes.matching import Links, is_op

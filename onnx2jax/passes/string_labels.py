@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.passes.matching import is_op
 
 _INTEGER_LABELS = {

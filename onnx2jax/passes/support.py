@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax.errors import UnsupportedOpError
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import registry
 
 _NCHWC = "com.microsoft.nchwc"

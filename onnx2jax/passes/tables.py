@@ -7,10 +7,10 @@ import jax
 from jax.tree_util import Partial
 
 from onnx2jax.errors import LoadError
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL, Weight
 from onnx2jax.lowering.registry import lookup
-from onnx2jax.ops._prepared import PREPARERS
+from onnx2jax.ops.ml.prepared import PREPARERS
 
 
 def build_tables(graph: Graph, constants: dict[str, Any]) -> Graph:

@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.graph.nodes import Node
+from onnx2jax.ir.nodes import Node
 from onnx2jax.profiling.events import Run, fastest_runs
 from onnx2jax.profiling.flops import count_flops
 from onnx2jax.profiling.hlo import Origin, kernel_origins
 from onnx2jax.profiling.report import Group, Memory, Profile
 from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.executor import Launch
-from onnx2jax.runtime.survey import Finding, survey
+from onnx2jax.runtime.shapes import Finding, survey
 from onnx2jax.runtime.target import choose_target
 from onnx2jax.runtime.weight_cache import WeightSource
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
-from onnx2jax import files, markup
-from onnx2jax.text import counted, in_bytes, shortened, table
+from onnx2jax.support import files, markup
+from onnx2jax.support.text import counted, in_bytes, shortened, table
 
 _Line: TypeAlias = tuple[float, tuple[str, ...]]  # seconds, and the cells that say of what
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.graph.feeds import suggestion
-from onnx2jax.graph.signature import ValueSpec, bind_dimensions
-from onnx2jax.warning import warn
+from onnx2jax.ir.feeds import suggestion
+from onnx2jax.ir.signature import ValueSpec, bind_dimensions
+from onnx2jax.support.warning import warn
 
 #: From inputs, which may be abstract, to the shape of each output.
 OutputShapes = Callable[[Mapping[str, Any]], Mapping[str, tuple[int, ...]]]

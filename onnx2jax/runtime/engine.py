@@ -10,22 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import _compat, forks, passes
+from onnx2jax import passes
 from onnx2jax.errors import InputError, LoadError, OperatorError
-from onnx2jax.graph.feeds import Signature, suggestion
-from onnx2jax.graph.limits import EXHAUSTION, Limits, reason
-from onnx2jax.graph.loading import Contents, ModelFile, parse_model
-from onnx2jax.graph.nodes import Graph
-from onnx2jax.graph.selection import select_outputs
-from onnx2jax.graph.signature import bind_dimensions
+from onnx2jax.ir.feeds import Signature, suggestion
+from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir.options import Options
+from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering.context import RNG_KEY
-from onnx2jax.lowering.options import Options
 from onnx2jax.passes.bounds import apply_bounds
 from onnx2jax.passes.half_squares import widen_squares
 from onnx2jax.passes.params import classify_constants
 from onnx2jax.passes.rng_keys import thread_rng_keys
 from onnx2jax.passes.string_labels import split_string_labels
 from onnx2jax.passes.support import check_supported
+from onnx2jax.reading.loading import Contents, ModelFile, parse_model
+from onnx2jax.reading.selection import select_outputs
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.buckets import Buckets, RecompileWatch
 from onnx2jax.runtime.cache import CompileCache
@@ -35,11 +35,12 @@ from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
+from onnx2jax.runtime.shapes import Finding, survey
 from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
-from onnx2jax.runtime.survey import Finding, survey
 from onnx2jax.runtime.target import Target, choose_target
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
-from onnx2jax.warning import warn
+from onnx2jax.support import compat, forks
+from onnx2jax.support.warning import warn
 
 _PICKLE_FORMAT = 1
 _COSTLY_TO_EMBED = 64 << 20
@@ -249,7 +250,7 @@ class Engine:
         if not weights.traced and not self._checked_embedding:
             self._checked_embedding = True
             size = sum(array.nbytes for array in self.file.contents.arrays)
-            if size > _COSTLY_TO_EMBED and _compat.embeds_closed_over_arrays():
+            if size > _COSTLY_TO_EMBED and compat.embeds_closed_over_arrays():
                 warn(
                     f"if a jitted function closes over this model, this version of JAX copies its "
                     f"{size >> 20} MB of weights into the program, and compiles slowly. Pass "

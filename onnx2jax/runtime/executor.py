@@ -10,18 +10,18 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError
-from onnx2jax.graph.nodes import Graph
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir.options import Options
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.passes import late_errors
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.dependencies import OPAQUE
+from onnx2jax.runtime.explanations import dynamic_shape_error
+from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
-from onnx2jax.runtime.provenance import OPAQUE
-from onnx2jax.runtime.remedies import dynamic_shape_error
-from onnx2jax.runtime.stages import Planner, Stage
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.trace_store import STORE
 from onnx2jax.runtime.tracing import trace_stage

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.graph.nodes import Graph, Node
+from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.static import is_small
 from onnx2jax.runtime import intervals
 from onnx2jax.runtime.intervals import ANY, UNIT, ZERO, Interval, hull
-from onnx2jax.runtime.survey import Finding
+from onnx2jax.runtime.shapes import Finding
 
 _LONGEST = 2**24  # a sequence or a loop whose length is not known
 

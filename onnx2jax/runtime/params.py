@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from onnx2jax import forks
 from onnx2jax.lowering import Weight
+from onnx2jax.support import forks
 
 
 class Params:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.warning import warn
+from onnx2jax.support.warning import warn
 
 
 def key_data(rng_key: Any, *, traced: bool) -> Any:

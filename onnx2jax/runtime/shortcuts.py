@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Sharding
 
-from onnx2jax.graph.nodes import Graph
+from onnx2jax.ir.nodes import Graph
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Launch

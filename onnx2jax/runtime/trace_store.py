@@ -14,12 +14,12 @@ from typing import Any
 
 import jax
 
-from onnx2jax import files
 from onnx2jax.errors import InputError
+from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Weight, registry
-from onnx2jax.lowering.weights import derive
 from onnx2jax.runtime.fingerprint import fingerprint
 from onnx2jax.runtime.tracing import Trace, abstract
+from onnx2jax.support import files
 
 # What pickle and jax.export raise for a local function, a host callback and the like.
 _CANNOT_STORE = (pickle.PickleError, AttributeError, TypeError, ValueError, NotImplementedError)

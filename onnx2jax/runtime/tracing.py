@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
+from onnx2jax.ir.options import Options
 from onnx2jax.lowering import Context, Weight
-from onnx2jax.lowering.options import Options
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
+from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import partitioned_by_xla
-from onnx2jax.runtime.stages import Stage
 from onnx2jax.runtime.weight_cache import WeightSource
 
 

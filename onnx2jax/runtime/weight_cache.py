@@ -14,8 +14,8 @@ from jax.sharding import Sharding
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
-from onnx2jax.graph import external
 from onnx2jax.lowering import Weight
+from onnx2jax.reading import external
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
 _BATCH_BYTES = 64 << 20

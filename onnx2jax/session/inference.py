@@ -10,11 +10,10 @@ from typing import Any
 
 import jax
 
-from onnx2jax import forks
+from onnx2jax.api.loading import load
 from onnx2jax.errors import InputError, Onnx2JaxError
-from onnx2jax.graph.feeds import suggestion
-from onnx2jax.graph.sources import Source
-from onnx2jax.loader import load
+from onnx2jax.ir.feeds import suggestion
+from onnx2jax.reading.sources import Source
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import (
     CPU,
@@ -27,7 +26,8 @@ from onnx2jax.session.providers import (
     is_decided,
 )
 from onnx2jax.session.results import to_numpy
-from onnx2jax.warning import warn
+from onnx2jax.support import forks
+from onnx2jax.support.warning import warn
 
 _LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
 _ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}

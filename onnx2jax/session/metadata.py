@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx2jax import dtypes
-from onnx2jax.graph import protos, tensors
-from onnx2jax.graph.loading import Contents, ModelFile
+from onnx2jax.reading import protos, tensors
+from onnx2jax.reading.loading import Contents, ModelFile
 
 _UNSET_VERSION = 2**63 - 1
 _SHAPE_SIZED = 64  # shape inference reads the values of no larger tensors

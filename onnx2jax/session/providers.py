@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 import jax
 
-from onnx2jax import forks
 from onnx2jax.errors import InputError
-from onnx2jax.warning import warn
+from onnx2jax.support import forks
+from onnx2jax.support.warning import warn
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]

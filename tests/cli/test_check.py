@@ -7,7 +7,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import passes
-from onnx2jax.comparison.agreement import Tolerance, compare
+from onnx2jax.tools.comparison.agreement import Tolerance, compare
 from tests.kit import INF, NAN, bools, f16, f32, i64, make, node, rand, strings
 from tests.models import convnet, mlp
 

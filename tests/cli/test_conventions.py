@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 from onnx2jax import register_op
-from onnx2jax.cli import _console, _loading, main
-from onnx2jax.cli._parser import build_parser
+from onnx2jax.cli import console, loading, main
+from onnx2jax.cli.parser import build_parser
 from tests.kit import bools, f32, make, node, rand, rename
 from tests.models import encoder, mlp
 
@@ -135,7 +135,7 @@ def interrupt_a_finalizer():
     ],
 )
 def test_only_a_bug_shows_a_traceback(cli, monkeypatch, failure, code):
-    monkeypatch.setattr(_loading, "load", lambda *args, **options: failure())
+    monkeypatch.setattr(loading, "load", lambda *args, **options: failure())
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
     try:
         result = cli("run", mlp(), "--json")
@@ -182,11 +182,11 @@ def test_names_cannot_steer_the_terminal(cli, command, supported):
 
 def test_progress_announces_only_slow_steps(monkeypatch):
     notes, announced = [], threading.Event()
-    monkeypatch.setattr(_console, "note", lambda text: (notes.append(text), announced.set()))
-    with _console.Progress() as progress:
+    monkeypatch.setattr(console, "note", lambda text: (notes.append(text), announced.set()))
+    with console.Progress() as progress:
         progress("quick")
         progress.end()
-        monkeypatch.setattr(_console, "_QUIET_SECONDS", 0)
+        monkeypatch.setattr(console, "_QUIET_SECONDS", 0)
         progress("compiling")
         assert announced.wait(60)
     assert notes == ["compiling..."]

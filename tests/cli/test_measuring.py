@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx2jax.comparison import benchmark, peers
+from onnx2jax.tools.comparison import benchmark, peers
 from tests.kit import make, rand
 from tests.models import mlp
 

@@ -12,8 +12,8 @@ import pytest
 from jax.test_util import check_grads
 
 import onnx2jax.ops
-from onnx2jax.graph.loading import read_model
 from onnx2jax.lowering import INTERNAL, registry
+from onnx2jax.reading.loading import read_model
 from tests.kit import bools, f32, i32, i64, load, make, node, rand
 from tests.test_official import cases, plain
 

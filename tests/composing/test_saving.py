@@ -9,7 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 import onnx2jax
-from onnx2jax import InputError, saving
+from onnx2jax import InputError
+from onnx2jax.api import saving
 from tests.kit import bools, f32, load, make, rand
 from tests.models import convnet, encoder, mlp
 
@@ -173,6 +174,6 @@ def test_a_pickle_of_format_1_opens():
     arguments = (1, skeleton.SerializeToString(), (np.float32([2, 3]),), options)
     engine = b"connx2jax.runtime.engine\nrestore\n" + pushed(arguments) + b"R"
     for replaced, want in (({}, [[2, 3]]), ({"w": np.float32([4, 5])}, [[4, 5]])):
-        model = pickle.loads(b"connx2jax.model\nModel\n(" + engine + pushed(replaced) + b"tR.")
+        model = pickle.loads(b"connx2jax.api.model\nModel\n(" + engine + pushed(replaced) + b"tR.")
         assert model([[1, 1]])["y"].tolist() == want
         assert model.cache_info().maxsize == 7

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from onnx import helper
 
 import onnx2jax
-from onnx2jax.graph import text_forms
+from onnx2jax.reading import text_forms
 
 INTEGERS = (0, 1, -1, 2, 3, -2, 7, 16, 64, -1000, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63))
 FLOATS = (0.0, -1.0, 0.5, 3.0, 1e30, float("inf"), float("nan"))

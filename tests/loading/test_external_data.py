@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import onnx2jax
-from onnx2jax.graph.loading import read_model
+from onnx2jax.reading.loading import read_model
 from tests.kit import make, rand
 from tests.loading.files import POINTER, assert_runs, mock_hub, refusal, save_with_external_data
 

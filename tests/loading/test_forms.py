@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx2jax
-from onnx2jax.graph.loading import read_model
+from onnx2jax.reading.loading import read_model
 from tests.kit import f32, load, make, rand
 from tests.loading.files import assert_runs, refusal
 from tests.models import mlp

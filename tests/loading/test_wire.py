@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 import onnx2jax
-from onnx2jax.graph.wire import without_weights
+from onnx2jax.reading.wire import without_weights
 from tests.kit import load, make, rand
 
 WEIGHTS = {"small": rand(3), "a": rand(130, 131), "odd": rand(1), "b": rand(131, 140)}

@@ -10,8 +10,8 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.ops._products import product
-from onnx2jax.ops.contrib._kv_cache import appended, of_beams, to_capacity
+from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
+from onnx2jax.ops.math.products import product
 
 
 @lowering("Attention", domain="com.microsoft", raw=("weights",))

@@ -10,9 +10,9 @@ import numpy as np
 from onnx2jax.kernels.bits import regrouped
 from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.ops._attributes import require
-from onnx2jax.ops._products import product
-from onnx2jax.ops._quantizing import dequantized
+from onnx2jax.ops.attributes import require
+from onnx2jax.ops.math.products import product
+from onnx2jax.ops.quantized.quantizing import dequantized
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12

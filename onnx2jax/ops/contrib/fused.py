@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.ops import activations
-from onnx2jax.ops._attributes import choose
-from onnx2jax.ops._products import product
-from onnx2jax.ops.conv import convolution
-from onnx2jax.ops.linalg import gemm
+from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.math.linalg import gemm
+from onnx2jax.ops.math.products import product
+from onnx2jax.ops.nn import activations
+from onnx2jax.ops.nn.conv import convolution
 
 # Each takes its parameters by position.
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {

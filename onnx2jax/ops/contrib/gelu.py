@@ -4,7 +4,7 @@ import jax
 
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
-from onnx2jax.ops import activations
+from onnx2jax.ops.nn import activations
 
 
 @lowering("Gelu", domain="com.microsoft", elementwise=True)

@@ -10,8 +10,8 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import INTERNAL, Tensor, dims, lowering
-from onnx2jax.ops._attributes import choose
-from onnx2jax.ops.contrib._kv_cache import appended, to_capacity
+from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 
 

@@ -9,12 +9,17 @@ import jax.numpy as jnp
 
 from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.ops import _integer
-from onnx2jax.ops._integer import integer_matmul, per_column, per_row
-from onnx2jax.ops._quantizing import dynamically_quantized, real, requantized, straight_through
-from onnx2jax.ops.arithmetic import div
 from onnx2jax.ops.contrib.attention import multi_head_attention
-from onnx2jax.ops.recurrent import lstm_by_products
+from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.nn.recurrent import lstm_by_products
+from onnx2jax.ops.quantized import integer
+from onnx2jax.ops.quantized.integer import integer_matmul, per_column, per_row
+from onnx2jax.ops.quantized.quantizing import (
+    dynamically_quantized,
+    real,
+    requantized,
+    straight_through,
+)
 
 _contrib = partial(lowering, domain="com.microsoft")
 # Recipes that take one direction's weights. Packed weights are shared by their recipe's identity.
@@ -47,14 +52,14 @@ def dynamic_quantize_mat_mul(
     b_zero: Tensor = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    y = _dynamic_product(a, _integer.right_operand(ctx, b, b_zero), per_column(b_scale))
+    y = _dynamic_product(a, integer.right_operand(ctx, b, b_zero), per_column(b_scale))
     return y if bias is None else y + bias
 
 
-def _dynamic_product(a: jax.Array, b: _integer.Operand, b_scale: jax.Array) -> jax.Array:
+def _dynamic_product(a: jax.Array, b: integer.Operand, b_scale: jax.Array) -> jax.Array:
     """Quantises `a` and multiplies. The gradient is that of the product without the rounding."""
     codes, scale, zero = dynamically_quantized(a)
-    y = real(_integer.product(codes, zero, b)) * (scale * b_scale)
+    y = real(integer.product(codes, zero, b)) * (scale * b_scale)
     return straight_through(a @ real(b.codes - b.zero) * b_scale, y)
 
 
@@ -75,8 +80,8 @@ def q_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    right = _integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
-    sums = _integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
+    right = integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
+    sums = integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
     y, scale = real(sums if c is None else sums + c), alpha * a_scale * b_scale
     y *= scale if y_scale is None else div(scale, y_scale)
     return y if y_zero is None else requantized(y, y_zero, y_zero.dtype)
@@ -146,7 +151,7 @@ def dynamic_quantize_lstm(
         raise ValueError("it needs the scales and the zero points of both W and R")
 
     def times(weight: Tensor, scale: jax.Array, zero: jax.Array, direction: int) -> Transform:
-        right = _integer.right_operand(ctx, weight, zero[direction], _DIRECTIONS[direction])
+        right = integer.right_operand(ctx, weight, zero[direction], _DIRECTIONS[direction])
         return partial(_dynamic_product, b=right, b_scale=scale[direction])
 
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)

@@ -7,9 +7,9 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import standardize, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
-from onnx2jax.ops._attributes import require
-from onnx2jax.ops._quantizing import dequantized
-from onnx2jax.ops.normalization import layer_normalization
+from onnx2jax.ops.attributes import require
+from onnx2jax.ops.nn.normalization import layer_normalization
+from onnx2jax.ops.quantized.quantizing import dequantized
 
 
 @lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain

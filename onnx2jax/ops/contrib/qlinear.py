@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
-from onnx2jax.ops import activations, pooling, reductions
-from onnx2jax.ops._quantizing import dequantized, quantized
+from onnx2jax.ops.math import reductions
+from onnx2jax.ops.nn import activations, pooling
+from onnx2jax.ops.quantized.quantizing import dequantized, quantized
 
 _contrib = partial(lowering, domain="com.microsoft")
 

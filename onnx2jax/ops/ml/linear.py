@@ -6,9 +6,9 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ops._prepared import Prepared, prepared
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml._scores import (
+from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.scores import (
     Floats,
     Ints,
     Strings,

@@ -9,10 +9,10 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import STRING
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering, namespace
-from onnx2jax.ops._attributes import choose
-from onnx2jax.ops._prepared import Prepared, prepared
+from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml._scores import Ints, Strings, as_rows
+from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.scores import Ints, Strings, as_rows
 
 
 @lowering("ZipMap", domain=ML, folds=True)

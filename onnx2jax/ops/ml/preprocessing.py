@@ -9,11 +9,11 @@ from jax.tree_util import Partial
 
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
-from onnx2jax.ops._attributes import choose
-from onnx2jax.ops._prepared import Prepared, prepared
-from onnx2jax.ops.gather import gather
+from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml._scores import Floats, Ints, as_rows, floats
+from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.scores import Floats, Ints, as_rows, floats
+from onnx2jax.ops.tensor.gather import gather
 
 
 @prepared("Scaler", domain=ML)

@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from onnx2jax.ops._attributes import choose
-from onnx2jax.ops._prepared import Prepared, prepared
+from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml._scores import (
+from onnx2jax.ops.ml.linear import affine
+from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.scores import (
     Floats,
     Ints,
     Strings,
@@ -23,7 +24,6 @@ from onnx2jax.ops.ml._scores import (
     product,
     transform,
 )
-from onnx2jax.ops.ml.linear import affine
 
 
 @prepared("SVMRegressor", domain=ML)

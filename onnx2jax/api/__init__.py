@@ -1,0 +1,1 @@
+"""What users call: `load`, `Model`, and the ways to freeze, save and export one."""

@@ -1,0 +1,48 @@
+"""How a model shows itself, in a terminal and in a notebook."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.support import markup
+from onnx2jax.support.text import counted, in_bytes, shortened
+
+_SPECS_SHOWN = 8  # a language model has two inputs and two outputs for each layer
+_OPERATORS_SHOWN = 15
+_LONGEST = 120  # exporters write whole formulas as the names of dimensions
+
+
+def as_text(title: str, engine: Engine) -> str:
+    def listed(specs: Sequence[ValueSpec]) -> str:
+        shown, rest = specs[:_SPECS_SHOWN], specs[_SPECS_SHOWN:]
+        items = [shortened(f"{spec.name!r}: {spec}", _LONGEST) for spec in shown]
+        return ", ".join(items + [f"and {len(rest)} more"] * bool(rest))
+
+    return f"<{title} ({listed(engine.signature.required)}) -> ({listed(engine.file.outputs)})>"
+
+
+def as_html(title: str, engine: Engine) -> str:
+    operators = Counter((node.original or node).operator for node in engine.file.graph.walk())
+    facts = (
+        counted(operators.total(), "node"),
+        counted(sum(weight.size for weight in engine.params.weights.values()), "parameter"),
+        f"{in_bytes(sum(array.nbytes for array in engine.file.contents.arrays))} of weights",
+        counted(engine.cache.info().currsize, "compiled program"),
+    )
+    values = [*_rows("input", engine.signature.required), *_rows("output", engine.file.outputs)]
+    counts = [(f"{count:,}", name) for name, count in operators.most_common(_OPERATORS_SHOWN)]
+    if rest := operators.most_common()[_OPERATORS_SHOWN:]:
+        counts.append((f"{sum(count for _, count in rest):,}", f"{len(rest)} more"))
+    return markup.report(
+        title,
+        " · ".join(facts),
+        markup.table(("", "name", "type"), values, numeric=0),
+        markup.folded("Operators", markup.table(("nodes", "operator"), counts, numeric=1)),
+    )
+
+
+def _rows(role: str, specs: Sequence[ValueSpec]) -> list[tuple[str, str, str]]:
+    rows = [(role, spec.name, str(spec)) for spec in specs[:_SPECS_SHOWN]]
+    rest = specs[_SPECS_SHOWN:]
+    return rows + [(role, f"and {len(rest)} more", "")] * bool(rest)

@@ -1,0 +1,83 @@
+"""`onnx2jax.load`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onnx2jax.api.model import Model
+from onnx2jax.errors import InputError, LoadError
+from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
+from onnx2jax.ir.options import ConvChoice, Options, Precision
+from onnx2jax.reading.loading import read_model
+from onnx2jax.reading.sources import Source
+from onnx2jax.runtime.engine import Engine
+
+
+def load(
+    source: Source,
+    *,
+    outputs: Iterable[str] | None = None,
+    conv: ConvChoice = "auto",
+    precision: Precision = "highest",
+    compact_weights: bool = False,
+    bounds: Mapping[str, int] | None = None,
+    buckets: Mapping[str, Iterable[int]] | None = None,
+    donate: Iterable[str] = (),
+    cache_size: int = 128,
+    limits: Mapping[str, int] | None = None,
+) -> Model:
+    """Load an ONNX model as a JAX function. Nothing is compiled until it is called.
+
+    Args:
+        source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
+        outputs: Any tensors of the main graph, in place of its outputs. The rest is pruned.
+        conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
+            "im2col" force one method.
+        precision: Of matrix products and convolutions. "highest" is true float32 everywhere;
+            "fast" allows the device's shortcut, such as TF32; "bfloat16" multiplies in that type.
+        compact_weights: Keep 4-bit and 8-bit weights that small on the device, and dequantise
+            them in each call. By default they are dequantised once, which is faster.
+        bounds: The most results that a node such as NonZero or NonMaxSuppression may give, by
+            the name of the node or of its first output. The node then works under `jax.jit`: its
+            result is padded, and the output "<first output>.count" holds the true count.
+        buckets: For a named dimension, the sizes to pad it to with zeros. Outputs are cut back.
+            This is exact along a batch or under an attention mask, but not through a convolution.
+        donate: Inputs whose JAX arrays a direct call may overwrite, such as streaming state.
+        cache_size: How many compiled programs to keep. The least recently used is dropped.
+        limits: New values for any of the limits past which a model is refused: "subgraph_depth",
+            "function_depth", "function_nodes", "folded_bytes" and "tensor_bytes".
+
+    Raises:
+        LoadError: The source cannot be read or is not a valid model.
+        UnsupportedOpError: Some nodes cannot be run. The error lists them all.
+    """
+    options = Options(
+        outputs=None if outputs is None else _items("outputs", outputs),
+        conv=conv,
+        precision=precision,
+        compact_weights=compact_weights,
+        bounds=_mapping("bounds", bounds),
+        buckets={
+            name: _items(f"buckets[{name!r}]", sizes)
+            for name, sizes in _mapping("buckets", buckets).items()
+        },
+        donate=_items("donate", donate),
+        cache_size=cache_size,
+        limits=Limits.chosen(_mapping("limits", limits)),
+    )
+    try:
+        return Model(Engine(read_model(source, options.limits), options))
+    except EXHAUSTION as error:
+        raise LoadError(f"cannot load the model: {reason(error)}") from error
+
+
+def _items(option: str, given: Iterable[Any]) -> tuple[Any, ...]:
+    try:
+        return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+    except TypeError as error:  # it cannot be iterated, or its items cannot be hashed
+        raise InputError(f"{option} must be a flat list, but it is {given!r}.") from error
+
+
+def _mapping(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{option} must be a dict from names, but it is {given!r}.")
+    return dict(given or {})

@@ -1,0 +1,199 @@
+"""The `Model` that `onnx2jax.load` returns."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import dtypes, profiling
+from onnx2jax.api import display, exporting, saving
+from onnx2jax.api.frozen import FrozenModel, weights_used
+from onnx2jax.errors import InputError
+from onnx2jax.ir.feeds import suggestion
+from onnx2jax.ir.signature import ValueSpec, bind_dimensions
+from onnx2jax.runtime.cache import CacheInfo
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.weight_cache import WeightCache
+from onnx2jax.support import forks
+
+
+class Model:
+    """An ONNX model as a pure function. It is an immutable pytree whose leaves are `params`.
+
+    Every method that takes inputs takes them by position, by keyword, or as one mapping from
+    names to values. Get a model from `onnx2jax.load`.
+    """
+
+    def __init__(self, engine: Engine, replaced: Mapping[str, Any] | None = None) -> None:
+        self._engine = engine
+        self._replaced = replaced or {}
+
+    def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """The outputs by name, in graph order. Compiles on the first call with these shapes.
+
+        `rng_key` is a JAX key for a model with random nodes; without one, each call differs.
+        """
+        given = self._engine.signature.by_name(args, kwargs)
+        return self._engine.call(given, self._weights, rng_key, self._placed)
+
+    @property
+    def inputs(self) -> tuple[ValueSpec, ...]:
+        """The inputs that a call must give, in positional order."""
+        return self._engine.signature.required
+
+    @property
+    def outputs(self) -> tuple[ValueSpec, ...]:
+        """The outputs, in graph order."""
+        return self._engine.file.outputs
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """The trainable float weights, under their ONNX names and in ONNX layout."""
+        params, replaced = self._engine.params, self._replaced
+        kept = params.arrays(name for name in params.weights if name not in replaced)
+        return {name: kept[name] if name in kept else replaced[name] for name in params.weights}
+
+    def with_params(self, params: Mapping[str, Any]) -> "Model":
+        """A model with some or all `params` replaced. It shares this one's compiled programs."""
+        if not isinstance(params, Mapping):
+            raise InputError(
+                f"params must map names to arrays, as Model.params does, but it is a "
+                f"{type(params).__name__}."
+            )
+        checked = {name: self._checked_param(name, value) for name, value in params.items()}
+        # NumPy arrays are copied, so that a later write to one cannot change the model.
+        owned = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in checked.items()}
+        return Model(self._engine, {**self._replaced, **owned})
+
+    def apply(
+        self, params: Mapping[str, Any], /, *args: Any, rng_key: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """The outputs with these `params`: the form to use with `jax.grad`."""
+        return self.with_params(params)(*args, rng_key=rng_key, **kwargs)
+
+    def dynamic_dims(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
+        """The size of each named dimension. Inputs may be arrays or `jax.ShapeDtypeStruct`s."""
+        signature = self._engine.signature
+        return bind_dimensions(
+            signature.specs.values(), signature.bind(args, kwargs, abstract=True)
+        )
+
+    def resolved_shapes(self, /, *args: Any, **kwargs: Any) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor in the graph, by name, found without running the model.
+
+        Inputs may be arrays or `jax.ShapeDtypeStruct`s. A tensor whose shape depends on values
+        that are computed at run time is left out.
+        """
+        return self._engine.shapes(self._engine.signature.bind(args, kwargs, abstract=True))
+
+    def warmup(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
+        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
+        self._engine.warm_up(feeds, self._weights, self._placed)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
+        """Run the compiled model a few times, and report its time by node and its memory."""
+        forks.check()
+        feeds = self._engine.signature.bind(args, kwargs)
+        return profiling.profile(self._engine, feeds, self._weights, self._placed)
+
+    def cache_info(self) -> CacheInfo:
+        """The compile cache's `hits`, `misses`, `maxsize` and `currsize`, as in functools."""
+        return self._engine.cache.info()
+
+    def freeze(self, /, *args: Any, **kwargs: Any) -> FrozenModel:
+        """The model with its weights packed, to pass to a jitted function at full speed.
+
+        The inputs, which may be `jax.ShapeDtypeStruct`s, show which packed weights are needed.
+        """
+        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
+        with jax.enable_x64(dtypes.x64_enabled() or not self._weights.traced):
+            weights = weights_used(self._engine, feeds)
+            return FrozenModel(self._engine, weights, self._weights.arrays(weights, None))
+
+    def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+        """Write an ONNX file with this model's params, atomically. It may be the file loaded.
+
+        With `external_data`, which is the default past 2 GB, the weights go to a file beside it.
+        """
+        if self._weights.traced:
+            raise InputError("the params are being traced. Save outside jax.jit and jax.grad.")
+        engine = self._engine
+        saving.save(engine.file, self._replaced, engine.options.outputs, path, external_data)
+
+    def export(
+        self, *, dims: Mapping[str, int | str] | None = None, platforms: Sequence[str] | None = None
+    ) -> jax.export.Exported:
+        """The model as StableHLO, weights included. Its `call` takes the inputs by position.
+
+        A model with random nodes takes one more argument, the `jax.random.key_data` of a key.
+
+        Args:
+            dims: A size, or an expression such as "32*k", for any dynamic dimension, by its name
+                or as "input:axis". The others stay symbolic.
+            platforms: Any of "cpu", "cuda", "rocm" and "tpu". The default is this machine's.
+        """
+        count = len(self.inputs)
+
+        def exported(*args: jax.Array) -> dict[str, Any]:
+            return self(*args[:count], rng_key=args[count] if args[count:] else None)
+
+        key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._engine.is_random
+        return exporting.export(exported, self.inputs, dims or {}, platforms, key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        replaced = {
+            name: np.asarray(x) if isinstance(x, jax.Array) else x
+            for name, x in self._engine.params.changed(self._replaced).items()
+        }
+        return Model, (self._engine, replaced)
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self
+
+    def __repr__(self) -> str:
+        return display.as_text("onnx2jax.Model", self._engine)
+
+    def _repr_html_(self) -> str:
+        return display.as_html("onnx2jax.Model", self._engine)
+
+    @cached_property
+    def _weights(self) -> WeightCache:
+        changed = self._engine.params.changed(self._replaced)
+        checked = {name: self._checked_param(name, value) for name, value in changed.items()}
+        return WeightCache(self._engine.weights, checked) if checked else self._engine.weights
+
+    @cached_property
+    def _placed(self) -> list[Any]:
+        concrete = (x for x in self._replaced.values() if not isinstance(x, jax.core.Tracer))
+        return [x for x in concrete if getattr(x, "committed", False)][:1]
+
+    def _checked_param(self, name: str, value: Any) -> Any:
+        weight = self._engine.params.weights.get(name)
+        if weight is None:
+            hint = suggestion(name, self._engine.params.weights)
+            raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
+        is_array = isinstance(value, jax.Array | np.ndarray)
+        if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):
+            found = f"{value.dtype}{list(value.shape)}" if is_array else type(value).__name__
+            raise InputError(
+                f"param {name!r} must be {weight.dtype}{list(weight.shape)}, but it is {found}. "
+                "Params keep the layout that they have in the ONNX file."
+            )
+        return value
+
+
+def _unflatten(engine: Engine, leaves: Iterable[Any]) -> Model:
+    # JAX may pass any objects as leaves, so they are checked only when the model is called.
+    return Model(engine, dict(zip(engine.params.weights, leaves, strict=True)))
+
+
+jax.tree_util.register_pytree_with_keys(
+    Model,
+    lambda model: ([(jax.tree_util.DictKey(k), x) for k, x in model.params.items()], model._engine),
+    _unflatten,
+    lambda model: (model.params.values(), model._engine),
+)

@@ -1,0 +1,128 @@
+"""The layout of what `inspect` finds."""
+
+import textwrap
+from collections.abc import Container, Iterator
+from typing import Any
+
+from onnx2jax.cli.arrays import dtype_name
+from onnx2jax.cli.console import paragraph
+from onnx2jax.cli.dimensions import Dimensions
+from onnx2jax.cli.exits import with_flags
+from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.profiling.flops import Shapes, count_flops
+from onnx2jax.reading.loading import ModelFile
+from onnx2jax.support.text import in_bytes, printable, shortened, table
+from onnx2jax.tools.inspection.inventory import Inventory
+from onnx2jax.tools.inspection.tracing import Jit, Trace
+
+_WIDTH = 100
+_MARGIN = 12
+
+
+def signature(file: ModelFile) -> dict[str, list[dict[str, Any]]]:
+    def described(spec: ValueSpec) -> dict[str, Any]:
+        dtype = None if spec.dtype is None else dtype_name(spec.dtype)
+        fields = {"name": spec.name, "kind": spec.kind, "dtype": dtype, "shape": spec.shape}
+        return {**fields, "optional": spec.optional}
+
+    return {
+        "inputs": list(map(described, _required(file))),
+        "outputs": list(map(described, file.outputs)),
+    }
+
+
+def describe(
+    file: ModelFile,
+    fed: Container[str],
+    inventory: Inventory,
+    dimensions: Dimensions,
+    trace: Trace,
+    *,
+    with_nodes: bool,
+) -> str:
+    lacking = [name for name in file.graph.inputs if name not in fed]
+    sections = [_nodes(file, trace.shapes)] if with_nodes else []
+    sections += [
+        _values("input", _required(file), trace.shapes),
+        _values("output", list(file.outputs), trace.shapes),
+        "\n".join(_field(*item) for item in _contents(inventory)),
+        "\n".join(_field(*item) for item in _findings(lacking, inventory, dimensions, trace)),
+    ]
+    return "\n\n".join(sections)
+
+
+def _required(file: ModelFile) -> list[ValueSpec]:
+    return [spec for spec in file.inputs if spec.name in file.graph.inputs]
+
+
+def _shape(name: str, shapes: Shapes) -> str:
+    return str(list(shapes[name])) if name in shapes else "unknown"
+
+
+def _values(title: str, specs: list[ValueSpec], shapes: Shapes) -> str:
+    rows = [(x.name, str(x), _shape(x.name, shapes) if x.kind == "tensor" else "") for x in specs]
+    return table((title, "declared", "resolved"), rows, numeric=0)
+
+
+def _nodes(file: ModelFile, shapes: Shapes) -> str:
+    rows = []
+    for node in file.graph.walk():
+        flops = count_flops(node, shapes) if any(x in shapes for x in node.outputs) else 0
+        for name in filter(None, node.outputs):
+            rows.append((f"{flops:,}" if flops else "", node.operator, _shape(name, shapes), name))
+            flops = 0
+    return table(("FLOPs", "operator", "shape", "result"), rows, numeric=1)
+
+
+def _field(name: str, text: str) -> str:
+    lines = textwrap.wrap(
+        paragraph(text), _WIDTH - _MARGIN, break_long_words=False, break_on_hyphens=False
+    )
+    return name.ljust(_MARGIN) + f"\n{'':{_MARGIN}}".join(lines)
+
+
+def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
+    yield "producer", f"{inventory.producer or 'unknown'}, IR version {inventory.ir_version}"
+    yield "opsets", ", ".join(f"{domain} {opset}" for domain, opset in inventory.opsets.items())
+    for key, value in inventory.metadata.items():
+        yield "metadata", printable(f"{key}: {shortened(value, 60)}")
+    counts = inventory.op_counts
+    yield "nodes", f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
+    stored = inventory.parameters
+    kinds = ", ".join(f"{count:,} {dtype}" for dtype, count in stored.by_dtype.items())
+    size = f"{stored.count:,} in {in_bytes(stored.bytes)}"
+    yield "parameters", f"{size}: {kinds}" if kinds else size
+
+
+def _findings(
+    lacking: list[str], inventory: Inventory, dimensions: Dimensions, trace: Trace
+) -> Iterator[tuple[str, str]]:
+    for name in lacking:
+        yield "not traced", f"input {name!r} cannot be made up; give it with --input or --value"
+    chosen = [f"{x}={size}" for x, size in dimensions.sizes.items() if x not in dimensions.assumed]
+    if chosen:
+        yield "dimensions", ", ".join(chosen)
+    if dimensions.assumed:
+        yield "assumed", f"{dimensions.assumptions()}; choose with --dim"
+    if trace.flops or trace.flops_complete:
+        bound = "" if trace.flops_complete else "at least "
+        yield "FLOPs", f"{bound}{trace.flops:,} in matrix products and convolutions"
+    else:
+        yield "FLOPs", "unknown"
+    for x in inventory.unsupported:
+        more = f" and {len(x.nodes) - 1} more" if len(x.nodes) > 1 else ""
+        yield "unsupported", f"{x.operator} (opset {x.opset}) {x.reason}: node {x.nodes[0]!r}{more}"
+    if inventory.unsupported:
+        yield "runs", "no. Implement what is unsupported with onnx2jax.register_op."
+    else:
+        yield "unsupported", "none"
+    if trace.failure:
+        inputs = "the assumed sizes" if dimensions.assumed else "these inputs"
+        yield "runs", f"not with {inputs}: {with_flags(trace.failure)}"
+    yield "jit", _jit(trace.jit)
+
+
+def _jit(jit: Jit) -> str:
+    if jit.possible is None:
+        return "unknown, since the model cannot be traced to its end"
+    return "yes" if jit.possible else f"no: {jit.reason}"

@@ -1,0 +1,92 @@
+"""How a command ends: the exit codes, and a message in place of a traceback."""
+
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from onnx2jax.cli.console import Report, note, show
+from onnx2jax.errors import InputError, LoadError, Onnx2JaxError, UnsupportedOpError
+from onnx2jax.tools.comparison.peers import ComparisonError
+
+NEGATIVE, BAD_INPUT, BAD_MODEL, CANNOT_RUN, UNAVAILABLE = range(1, 6)
+_BUG, _INTERRUPTED, _BROKEN_PIPE = 70, 130, 141
+
+HELP = """\
+exit codes:
+  0  success
+  1  the answer is no: the outputs differ, or inspect finds that the model cannot run
+  2  a bad argument, input file or output file
+  3  the model cannot be read
+  4  the model cannot be run
+  5  an optional package is missing, or there is nothing to compare with
+"""
+
+
+class UsageError(InputError):
+    """The arguments do not parse."""
+
+
+class MissingPackageError(Onnx2JaxError):
+    """The command needs an optional package, or JAX needs one for the chosen platform."""
+
+
+# The first that fits applies.
+_CODES: dict[type[BaseException], int] = {
+    MissingPackageError: UNAVAILABLE,
+    ComparisonError: UNAVAILABLE,
+    InputError: BAD_INPUT,
+    UnsupportedOpError: CANNOT_RUN,
+    LoadError: BAD_MODEL,
+    Onnx2JaxError: CANNOT_RUN,
+    OSError: BAD_INPUT,
+}
+
+
+def require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise MissingPackageError(f"{purpose} needs {package}. Run `pip install {package}`.")
+
+
+def guarded(command: Callable[[], int], *, as_json: bool) -> int:
+    try:
+        return command()
+    except BrokenPipeError:
+        _discard_stdout()
+        return _BROKEN_PIPE
+    except (Exception, KeyboardInterrupt) as error:
+        kind, message, code = _explained(error)
+    note(f"onnx2jax: {kind}: {message}")
+    try:
+        if as_json:
+            show(Report({"error": {"type": kind, "message": message}}, ""), as_json=True)
+        print(end="", flush=True)
+    except OSError:
+        _discard_stdout()
+    return code
+
+
+def _explained(error: BaseException) -> tuple[str, str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return "KeyboardInterrupt", "interrupted.", _INTERRUPTED
+    for kind, code in _CODES.items():
+        if isinstance(error, kind):
+            return type(error).__name__, with_flags(str(error)), code
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return "MemoryError", f"out of memory. Choose smaller inputs. {error}".strip(), CANNOT_RUN
+    note("".join(traceback.format_exception(error)))
+    return type(error).__name__, f"{error}\nThis is a bug in onnx2jax.", _BUG
+
+
+def with_flags(message: str) -> str:
+    """The library's messages give their remedy in Python."""
+    return re.sub(r"load\(\.\.\., limits=\{'(\w+)': (\d+)\}\)", r"--limit \1=\2", message)
+
+
+def _discard_stdout() -> None:
+    """Python would flush it again as it exits, and complain."""
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())

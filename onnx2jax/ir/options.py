@@ -1,0 +1,50 @@
+"""The user's choices for a model. `onnx2jax.load` describes them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+import jax
+
+from onnx2jax.errors import InputError
+from onnx2jax.ir.limits import Limits
+
+ConvChoice = Literal["auto", "lax", "im2col"]
+Precision = Literal["highest", "fast", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Options:
+    outputs: tuple[str, ...] | None = None
+    conv: ConvChoice = "auto"
+    precision: Precision = "highest"
+    compact_weights: bool = False
+    bounds: Mapping[str, int] = field(default_factory=dict)
+    buckets: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    donate: tuple[str, ...] = ()
+    cache_size: int = 128
+    limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        for name, choices in (("conv", get_args(ConvChoice)), ("precision", get_args(Precision))):
+            if (given := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {choices}, but it is {given!r}.")
+        if not isinstance(self.cache_size, int) or self.cache_size < 1:
+            raise InputError(
+                f"cache_size must be a positive integer, but it is {self.cache_size!r}."
+            )
+        if self.outputs == ():
+            raise InputError("outputs is empty. Name at least one tensor, or leave it out.")
+
+    @contextmanager
+    def tracing(self, platform: str | None) -> Iterator[None]:
+        """Scope JAX's settings to ONNX's rules, whatever the caller has chosen for their code."""
+        # A CPU's default is true float32 too, and on jax 0.12.2 five times faster for one row.
+        highest = self.precision == "highest" and platform != "cpu"
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.default_matmul_precision("highest" if highest else "default"),
+        ):
+            yield

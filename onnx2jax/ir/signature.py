@@ -1,0 +1,99 @@
+"""What a model takes and gives, and the binding of its symbolic dimensions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import onnx
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
+from onnx2jax.errors import InputError
+from onnx2jax.reading import protos
+from onnx2jax.support.text import printable
+
+# Exporters write these for "any size". Two of them need not be equal.
+_PLACEHOLDERS = {"", "?", "-1", "*", "None"}
+
+
+@dataclass(frozen=True)
+class ValueSpec:
+    """A model's input or output, as its file declares it.
+
+    `shape` holds an int for a fixed size, a string for a symbolic one and None for an unnamed
+    one; it is None itself if the rank is unknown. For a sequence or a map, `dtype` and `shape`
+    describe the elements.
+    """
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+    kind: Literal["tensor", "sequence", "map"] = "tensor"
+    optional: bool = False
+
+    def __str__(self) -> str:
+        sizes = ("?" if size is None else printable(str(size)) for size in self.shape or ())
+        element = "string" if self.dtype == dtypes.STRING else self.dtype or "unknown"
+        text = f"{element}[{'...' if self.shape is None else ', '.join(sizes)}]"
+        text = text if self.kind == "tensor" else f"{self.kind} of {text}"
+        return f"optional {text}" if self.optional else text
+
+
+def value_spec(value: onnx.ValueInfoProto) -> ValueSpec:
+    return _spec(protos.text(value.name), value.type)
+
+
+def _spec(name: str, proto: onnx.TypeProto) -> ValueSpec:
+    match proto.WhichOneof("value"):
+        case "optional_type":
+            return replace(_spec(name, proto.optional_type.elem_type), optional=True)
+        case "sequence_type":
+            return replace(_spec(name, proto.sequence_type.elem_type), kind="sequence")
+        case "map_type":
+            return replace(_spec(name, proto.map_type.value_type), kind="map")
+    tensor = proto.sparse_tensor_type if proto.HasField("sparse_tensor_type") else proto.tensor_type
+    dtype = dtypes.from_onnx(tensor.elem_type) if tensor.elem_type else None
+    shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return ValueSpec(name, dtype, shape)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in _PLACEHOLDERS else protos.text(dim.dim_param)
+
+
+def check_shape(spec: ValueSpec, shape: tuple[int, ...]) -> None:
+    if spec.shape is None:
+        return
+    if len(shape) != len(spec.shape):
+        raise InputError(
+            f"input {spec.name!r} must have rank {len(spec.shape)}, as {spec}, but it has rank "
+            f"{len(shape)}, with shape {shape}. Add or remove axes to match."
+        )
+    for axis, declared in enumerate(spec.shape):
+        if isinstance(declared, int) and shape[axis] != declared:
+            raise InputError(
+                f"input {spec.name!r} must have size {declared} on axis {axis}, as {spec}, but it "
+                f"has size {shape[axis]}, with shape {shape}. Resize it, or export the model with "
+                "that axis dynamic."
+            )
+
+
+def bind_dimensions(specs: Iterable[ValueSpec], feeds: Mapping[str, Any]) -> dict[str, int]:
+    """The size of each named dimension. Raises `InputError` if a name gets two sizes."""
+    first: dict[str, tuple[int, str, int]] = {}
+    for spec in specs:
+        if spec.kind != "tensor" or feeds.get(spec.name) is None:
+            continue
+        for axis, symbol in enumerate(spec.shape or ()):
+            if not isinstance(symbol, str):
+                continue
+            size = feeds[spec.name].shape[axis]
+            bound, other, other_axis = first.setdefault(symbol, (size, spec.name, axis))
+            if size != bound:
+                raise InputError(
+                    f"dimension {symbol!r} is {bound} in {other!r} (axis {other_axis}) but {size} "
+                    f"in {spec.name!r} (axis {axis}). Give both the same size."
+                )
+    return {symbol: size for symbol, (size, _, _) in first.items()}

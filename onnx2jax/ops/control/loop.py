@@ -1,0 +1,134 @@
+"""Loop. It compiles its body once, unless the shapes change between iterations."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.errors import OperatorError
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.kernels import loops
+from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
+from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.ops.control.counter_slices import with_counter_slices
+from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
+from onnx2jax.ops.control.unreached import empty_outputs, unless_reached
+
+# Up to this many, a loop that may stop early skips its remaining iterations one by one. Unlike
+# lax.while_loop, that can be differentiated in reverse.
+_MOST_SKIPPED = 4096
+# Up to this many, the bounds of slices that follow the counter are worked out beforehand.
+_MOST_TABULATED = 1 << 20
+
+
+@lowering("Loop", raw=("limit", "condition", "initial"))
+def loop(
+    ctx: Context,
+    limit: Tensor = None,
+    condition: Tensor = None,
+    *initial: Tensor,
+    body: Graph,
+    fails_late: bool = False,  # set by a pass
+) -> tuple[Any, ...]:
+    counted = (condition is None and limit is not None) or _never_stops(ctx, body)
+    state = [np.ones((), bool) if condition is None else ctx.plain(condition).reshape(())]
+    state += map(ctx.plain, initial)
+    starts = _starts(ctx, limit, state[0])
+    if starts is False:
+        inputs = _body_inputs(body, np.zeros((), np.int64), state)
+        return *state[1:], *empty_outputs(ctx, body, inputs, len(state))
+
+    if not ctx.eager and isinstance(limit, np.ndarray) and not is_symbolic(limit):
+        most = _MOST_TABULATED if counted else _MOST_SKIPPED
+        if limit.item() <= most:
+            body = with_counter_slices(ctx, body, limit.item())
+
+    def step(index: Any, state: Values) -> tuple[Values, Values]:
+        going, *results = ctx.run(body, _body_inputs(body, index, state), step=index)
+        going = state[0] if counted else going.reshape(())
+        return [going, *results[: len(initial)]], results[len(initial) :]
+
+    collects = len(body.outputs) > len(state)
+    if ctx.eager:
+        state, outputs = iterate_on_host(ctx, step, state, limit, stops=True)
+    elif counted and limit is not None and (collects or is_known([limit, state[0]])):
+        ctx.known(state[0], "".join(ctx.node.inputs[1:2]))  # it is true if it is known
+        count = jax.core.max_dim(ctx.known(limit, ctx.node.inputs[0]).item(), 0)
+        state, outputs = iterate(ctx, step, state, count)
+    elif collects:
+        raise NeedsHost("collects an output from each iteration, and stops on a computed value")
+    else:
+        try:
+            state, outputs = _run_while(ctx, step, state, limit), []
+        except OperatorError as error:
+            if starts:
+                raise
+            if not fails_late:
+                raise _whether_it_starts(ctx, limit) from error
+            reached = ctx.array(state[0]) & (limit is None or ctx.array(limit).reshape(()) > 0)
+            state, outputs = unless_reached(reached, error, ctx.array(state)), []
+    return *state[1:], *outputs
+
+
+def _body_inputs(body: Graph, index: Any, state: Values) -> Values:
+    scalars = zip((index, state[0]), body.inputs, strict=False)
+    return [*(x.reshape(1) if name in body.vectors else x for x, name in scalars), *state[1:]]
+
+
+def _starts(ctx: Context, limit: Tensor, condition: Tensor) -> bool | None:
+    """Whether the body runs at all, or None if that shows only at run time."""
+
+    def is_positive(x: Tensor) -> bool | None:
+        try:
+            return x is None or (None if is_symbolic(x) else bool(ctx.known(x).item() > 0))
+        except NeedsHost:
+            return None
+
+    answers = {is_positive(limit), is_positive(condition)}
+    return False if False in answers else None if None in answers else True
+
+
+def _whether_it_starts(ctx: Context, limit: Tensor) -> NeedsHost:
+    name = ctx.node.inputs[1 if is_known(limit) and len(ctx.node.inputs) > 1 else 0]
+    return NeedsHost(f"has a body that fails if it runs, which depends on {name!r}", name)
+
+
+def _never_stops(ctx: Context, body: Graph) -> bool:
+    """Whether the body just hands its condition on, or gives a constant True."""
+    name = body.outputs[0]
+    for node in reversed(body.nodes):
+        if node.op_type in ("Identity", "Cast") and node.outputs[0] == name:
+            name = node.inputs[0]
+    value = ctx.values.get(name)
+    return name == body.inputs[1] or (isinstance(value, np.ndarray) and bool(value.all()))
+
+
+def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor) -> Values:
+    def advance(index: Any, state: Values) -> Values:
+        following: Values = ctx.array(step(index, state)[0])
+        return following
+
+    if isinstance(limit, np.ndarray) and not is_symbolic(limit):
+        if limit.item() <= _MOST_SKIPPED:
+
+            def unless_stopped(index: Any, state: Values) -> tuple[Values, Values]:
+                return lax.cond(state[0], advance, lambda _, same: same, index, state), []
+
+            return iterate(ctx, unless_stopped, state, limit.item())[0]
+        if limit.item() >= np.iinfo(dtypes.canonical(np.int64)).max:  # an exporter's "no limit"
+            limit = None
+    last = None if limit is None else ctx.array(limit).reshape(())
+    first = jnp.zeros((), dtypes.canonical(np.int64))
+    try:
+        _, final = lax.while_loop(
+            lambda carry: carry[1][0] if last is None else carry[1][0] & (carry[0] < last),
+            lambda carry: (carry[0] + 1, advance(*carry)),
+            (first, loops.settled(partial(advance, first), ctx.array(state))),
+        )
+    except TypeError as error:
+        raise changing_state() from error
+    return list(final)

@@ -1,0 +1,107 @@
+"""Scan. It compiles its body once, unless the shapes change between iterations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
+from onnx2jax.ops.control.iteration import Step, Values, iterate
+from onnx2jax.ops.control.unreached import empty_outputs, zeros
+
+
+@lowering("Scan", since=9, raw=("tensors",))
+def scan(
+    ctx: Context,
+    *tensors: Tensor,
+    body: Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Any, ...]:
+    state = list(map(ctx.plain, tensors[:-num_scan_inputs]))
+    scanned = list(map(ctx.plain, tensors[-num_scan_inputs:]))
+    sequences = []
+    for x, axis, backwards in _with_defaults(scanned, scan_input_axes, scan_input_directions):
+        x = namespace(x).moveaxis(x, axis, 0)
+        sequences.append(x[::-1] if backwards else x)
+    if (count := _length(sequences)) == 0:
+        stacked = _never_scanned(ctx, body, state, sequences)
+    else:
+        state, stacked = iterate(ctx, _scan_step(ctx, body, sequences), state, count)
+    outputs = [
+        namespace(y).moveaxis(y[::-1] if backwards else y, 0, axis)
+        for y, axis, backwards in _with_defaults(stacked, scan_output_axes, scan_output_directions)
+    ]
+    return *state, *outputs
+
+
+@lowering("Scan", since=8)
+def scan_8(
+    ctx: Context,
+    lengths: jax.Array | None = None,
+    *tensors: jax.Array,
+    body: Graph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> tuple[Any, ...]:
+    """Opset 8 has a batch axis first, and a length for each of its rows."""
+    if ctx.eager:
+        raise ValueError("its body has shapes that depend on values. Export with opset 9 or later")
+
+    def row(length: Any, state: Values, given: Values) -> tuple[Values, Values]:
+        if (count := _length(given)) == 0:
+            return state, ctx.array(_never_scanned(ctx, body, state, given))
+        length = count if length is None else length
+        backwards = jnp.maximum(length - 1 - jnp.arange(count), 0)
+        sequences = [
+            x[backwards] if back else x for x, _, back in _with_defaults(given, (), directions)
+        ]
+        step = _scan_step(ctx, body, sequences)
+
+        def within_length(index: Any, state: Values) -> tuple[Values, Values]:
+            following, outputs = map(ctx.array, step(index, state))
+            kept = [jnp.where(index < length, *pair) for pair in zip(following, state, strict=True)]
+            return kept, [jnp.where(index < length, y, jnp.zeros_like(y)) for y in outputs]
+
+        return iterate(ctx, within_length, state, count)
+
+    split = len(tensors) - num_scan_inputs
+    state, outputs = jax.vmap(row)(lengths, list(tensors[:split]), list(tensors[split:]))
+    return *state, *outputs
+
+
+def _scan_step(ctx: Context, body: Graph, sequences: Values) -> Step:
+    def item(x: Tensor, index: Any) -> Tensor:
+        if is_known([x, index]):
+            return x[index.item(), ...]
+        return lax.dynamic_index_in_dim(ctx.array(x), index, keepdims=False)
+
+    def step(index: Any, state: Values) -> tuple[Values, Values]:
+        results = ctx.run(body, [*state, *(item(x, index) for x in sequences)], step=index)
+        return results[: len(state)], results[len(state) :]
+
+    return step
+
+
+def _never_scanned(ctx: Context, body: Graph, state: Values, sequences: Values) -> Values:
+    items = [zeros(x.shape[1:], x.dtype) for x in sequences]
+    return empty_outputs(ctx, body, [*state, *items], len(state))
+
+
+def _with_defaults(
+    tensors: Values, axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[Any, int, int]]:
+    zeros = [0] * len(tensors)
+    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+
+
+def _length(sequences: Values) -> Any:
+    if len(lengths := {x.shape[0] for x in sequences}) != 1:
+        raise ValueError(f"its scanned inputs must have one length, but have {sorted(lengths)}")
+    return lengths.pop()

@@ -1,0 +1,96 @@
+"""Bodies and branches that may never run, and so must not fail while they are traced."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.errors import DynamicShapeError, OperatorError
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.lowering import Context, NeedsHost, Tensor
+
+
+def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) -> list[Tensor]:
+    """What a loop of no iterations collects from its body's outputs, from the `first` on.
+
+    Their types come from a trial of the body. Most bodies that fail it read from an empty tensor,
+    so the second trial gives those one row. The file's declarations, often stale, come last.
+    """
+    if first >= len(body.outputs):
+        return []
+    outer = {name: ctx.values[name] for name in body.captures}
+    changes: list[Callable[[Any], Any]] = [lambda x: x, _inhabited]
+    for change in changes:
+        with suppress(OperatorError, DynamicShapeError, NeedsHost):
+            trial = replace(ctx, values={name: change(x) for name, x in outer.items()})
+            samples = _samples(trial, body, [*map(change, inputs)], first)
+            return [_no_rows(x.shape, x.dtype) for x in samples]
+    declared = body.declared[first:]
+    if untyped := [spec.name for spec in declared if spec.dtype is None]:
+        raise ValueError(
+            f"it never runs its body, and cannot tell the type of the output {untyped[0]!r}. "
+            "Declare that type in the body"
+        )
+    sizes = ([size if isinstance(size, int) else 0 for size in x.shape or ()] for x in declared)
+    return [_no_rows(shape, x.dtype) for shape, x in zip(sizes, declared, strict=True)]
+
+
+def _samples(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) -> list[Tensor]:
+    samples: list[Tensor] = []
+
+    def run() -> None:
+        samples.extend(ctx.run(body, inputs)[first:])
+
+    if ctx.eager:
+        run()
+    else:
+        jax.eval_shape(run)  # nothing of the body may reach the program
+    return samples
+
+
+def _inhabited(x: Any) -> Any:
+    if 0 not in getattr(x, "shape", ()):
+        return x
+    return zeros([1 if size == 0 else size for size in x.shape], x.dtype)
+
+
+def _no_rows(shape: Sequence[Any], dtype: Any) -> Tensor:
+    return zeros([0, *shape], dtype)
+
+
+def zeros(shape: Sequence[Any], dtype: Any) -> Tensor:
+    """Known ones, unless a size is symbolic."""
+    return (jnp if any(map(jax.export.is_symbolic_dim, shape)) else np).zeros(shape, dtype)
+
+
+def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) -> list[Any]:
+    """`values`, in a program that fails with `error` when it runs, if `reached` is true."""
+    message = str(error)  # the error itself holds tracers
+
+    def refuse(reached: Any) -> Any:
+        if np.any(reached):  # under vmap, both sides of the cond below run
+            raise OperatorError(message)
+        return np.asarray(reached)
+
+    def on_host() -> Any:
+        kind = jax.ShapeDtypeStruct((), np.bool_)
+        return jax.pure_callback(refuse, kind, reached, vmap_method="expand_dims")
+
+    # The values must depend on the callback, or XLA would drop it.
+    failed = lax.cond(reached, on_host, lambda: reached)
+    guarded: list[Any] = jax.tree.map(lambda x: jnp.where(failed, jnp.zeros_like(x), x), values)
+    return guarded
+
+
+def failure(trace: Callable[[], object]) -> OperatorError | None:
+    """The error that tracing a subgraph gives, if any."""
+    try:
+        jax.eval_shape(trace)
+    except OperatorError as error:
+        return error
+    return None

@@ -1,1 +1,0 @@
-"""Operators that XLA cannot run as they stand: values decide their shapes, or they read text."""

@@ -1,0 +1,1 @@
+"""Arithmetic, products, reductions, transforms and random numbers."""

@@ -1,0 +1,162 @@
+"""Elementwise arithmetic."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.kernels import kinks
+from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.ops.math.broadcasting import binary, legacy_binary
+
+
+@binary("Add")
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b
+
+
+@binary("Sub")
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    return a - b
+
+
+@binary("Mul")
+def mul(a: Tensor, b: Tensor) -> Tensor:
+    return a * b
+
+
+@binary("Div")
+def div(a: Tensor, b: Tensor) -> Tensor:
+    if is_symbolic(a) or is_symbolic(b):
+        # Toward zero. These comparisons raise if a sign is open, and XLA then divides.
+        return np.frompyfunc(lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b), 2, 1)(a, b)
+    if not is_known([a, b]):
+        if dtypes.is_integer(a.dtype):
+            return lax.div(*jnp.broadcast_arrays(a, b.astype(a.dtype)))
+        # XLA would multiply by a broadcast divisor's reciprocal, which makes floor(41 / 41) zero.
+        # This selection changes no result, but hides the broadcast.
+        return a / jnp.where(jnp.isnan(a), a, b)
+    if dtypes.is_integer(a.dtype):
+        _check_divisor(b)
+        return (a - np.fmod(a, b)) // b  # toward zero
+    return a / b
+
+
+@lowering("Mod", since=10, elementwise=True, folds=True)
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    xp = namespace(a, b)
+    if xp is np and dtypes.is_integer(b.dtype):
+        _check_divisor(b)
+    if fmod:
+        return xp.fmod(a, b)
+    remainder = xp.mod(a, b)
+    if dtypes.is_float(a.dtype):
+        return xp.where(remainder == 0, xp.copysign(remainder, b), remainder)
+    return remainder
+
+
+def _check_divisor(divisor: dtypes.NDArray) -> None:
+    if (divisor == 0).any():
+        raise ZeroDivisionError("it divides an integer by zero")
+
+
+@legacy_binary("Pow")
+def _power(x: jax.Array, y: jax.Array) -> jax.Array:
+    if dtypes.is_integer(x.dtype) and dtypes.is_integer(y.dtype):
+        # With a negative exponent, the true result truncates to 0 unless the base is 1 or -1.
+        magnitude = jnp.power(x, jnp.abs(y).astype(x.dtype))
+        return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, magnitude)
+    exact = x.dtype if dtypes.is_float(x.dtype) else np.float64
+    wide = dtypes.canonical(jnp.promote_types(dtypes.accumulator(exact), y.dtype))
+    # 1 ** 0 has the value of 0 ** 0, and PyTorch's slopes for it, where JAX's are NaN.
+    base = jnp.where((x == 0) & (y == 0), 1, x.astype(wide))
+    return jnp.power(base, y.astype(wide)).astype(x.dtype)
+
+
+@lowering("Pow", since=7, elementwise=True, raw=("y",))
+def power(ctx: Context, x: jax.Array, y: Tensor) -> jax.Array:
+    if is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (1, 2, 3, 4):
+        return lax.integer_pow(x, int(y.item()))
+    return _power(x, ctx.array(y))
+
+
+@lowering("Neg", elementwise=True, folds=True)
+def neg(x: Tensor) -> Tensor:
+    return -x
+
+
+@lowering("Abs", elementwise=True, folds=True)
+def absolute(x: Tensor) -> Tensor:
+    return abs(x) if is_known(x) or not dtypes.is_float(x.dtype) else kinks.magnitude(x)
+
+
+@lowering("Sign", since=9, elementwise=True, folds=True)
+def sign(x: Tensor) -> Tensor:
+    return namespace(x).sign(x)
+
+
+@lowering("Floor", elementwise=True, folds=True)
+def floor(x: Tensor) -> Tensor:
+    return namespace(x).floor(x)
+
+
+@lowering("Ceil", elementwise=True, folds=True)
+def ceil(x: Tensor) -> Tensor:
+    return namespace(x).ceil(x)
+
+
+@lowering("Round", since=11, elementwise=True, folds=True)
+def round_to_even(x: Tensor) -> Tensor:
+    return namespace(x).rint(x)
+
+
+@lowering("Max", elementwise=True, folds=True)
+def maximum(first: Tensor, *rest: Tensor) -> Tensor:
+    return _extreme((first, *rest), namespace(first, *rest).maximum, jax.core.max_dim)
+
+
+@lowering("Min", elementwise=True, folds=True)
+def minimum(first: Tensor, *rest: Tensor) -> Tensor:
+    return _extreme((first, *rest), namespace(first, *rest).minimum, jax.core.min_dim)
+
+
+def _extreme(
+    tensors: tuple[Tensor, ...], of_numbers: Callable[..., Any], of_sizes: Callable[..., Any]
+) -> Tensor:
+    symbolic = any(map(is_symbolic, tensors))
+    return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)
+
+
+@lowering("Sum", elementwise=True, folds=True)
+def total(first: Tensor, *rest: Tensor) -> Tensor:
+    return sum(rest, first.astype(dtypes.accumulator(first.dtype))).astype(first.dtype)
+
+
+@lowering("Mean", elementwise=True)
+def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
+    wide = first.astype(dtypes.accumulator(first.dtype))
+    return (sum(rest, wide) / (1 + len(rest))).astype(first.dtype)
+
+
+@lowering("Clip", since=11, elementwise=True, folds=True)
+def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+    # In this order, crossed bounds give `high`, as the spec says.
+    smooth = dtypes.is_float(x.dtype) and not is_known([x, low, high])
+    at_least, at_most = (kinks.at_least, kinks.at_most) if smooth else (maximum, minimum)
+    x = x if low is None else at_least(x, low.reshape(()))
+    return x if high is None else at_most(x, high.reshape(()))
+
+
+@lowering("Clip", elementwise=True)
+def clip_1(x: jax.Array, *, min: float | None = None, max: float | None = None) -> jax.Array:
+    limit = float(np.finfo(np.float32).max)
+    bounds = np.array([-limit if min is None else min, limit if max is None else max])
+    with np.errstate(over="ignore"):
+        low, high = bounds.astype(x.dtype)
+    return kinks.clamp(x, low, high)

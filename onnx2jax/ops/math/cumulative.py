@@ -1,0 +1,34 @@
+"""Running sums and products along an axis."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import Tensor, lowering, namespace, normalize_axis
+from onnx2jax.ops.tensor.slicing import cut
+
+
+def _register(op_type: str, since: int, function: str, identity: int) -> None:
+    @lowering(op_type, since=since, folds=True, static=("axis",))
+    def running(x: Tensor, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        xp, along = namespace(x), normalize_axis(axis.item(), x.ndim)
+        y = (xp.flip(x, along) if reverse else x).astype(dtypes.accumulator(x.dtype))
+        if exclusive:
+            widths = [(int(i == along), 0) for i in range(x.ndim)]
+            y = cut(xp.pad(y, widths, constant_values=identity), along, 0, x.shape[along])
+        y = getattr(xp, function)(y, along, dtype=y.dtype).astype(x.dtype)
+        return xp.flip(y, along) if reverse else y
+
+
+_register("CumSum", 11, "cumsum", 0)
+_register("CumProd", 26, "cumprod", 1)
+
+
+@lowering("LogCumSumExp", since=29)
+def log_cum_sum_exp(x: jax.Array, *, axis: int = 0) -> jax.Array:
+    axis = normalize_axis(axis, x.ndim)
+    sums: jax.Array = lax.associative_scan(jnp.logaddexp, widened(x), axis=axis)
+    return sums.astype(x.dtype)

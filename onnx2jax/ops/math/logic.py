@@ -1,0 +1,81 @@
+"""Comparisons, and boolean and bitwise operators."""
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.lowering import Tensor, lowering, namespace
+from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.math.broadcasting import binary
+
+
+@binary("Equal")
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    if is_symbolic(a) or is_symbolic(b):
+        # For symbolic sizes `==` is False where it cannot tell. These raise, and XLA decides.
+        return (a >= b) & (a <= b)
+    return a == b
+
+
+@binary("Less")
+def less(a: Tensor, b: Tensor) -> Tensor:
+    return a < b
+
+
+@binary("Greater")
+def greater(a: Tensor, b: Tensor) -> Tensor:
+    return a > b
+
+
+@lowering("LessOrEqual", since=12, elementwise=True, folds=True)
+def less_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    return a <= b
+
+
+@lowering("GreaterOrEqual", since=12, elementwise=True, folds=True)
+def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    return a >= b
+
+
+@binary("And")
+@lowering("BitwiseAnd", since=18, elementwise=True, folds=True)
+def both(a: Tensor, b: Tensor) -> Tensor:
+    return a & b
+
+
+@binary("Or")
+@lowering("BitwiseOr", since=18, elementwise=True, folds=True)
+def either(a: Tensor, b: Tensor) -> Tensor:
+    return a | b
+
+
+@binary("Xor")
+@lowering("BitwiseXor", since=18, elementwise=True, folds=True)
+def one_of(a: Tensor, b: Tensor) -> Tensor:
+    return a ^ b
+
+
+@lowering("Not", elementwise=True, folds=True)
+@lowering("BitwiseNot", since=18, elementwise=True, folds=True)
+def invert(x: Tensor) -> Tensor:
+    return ~x
+
+
+@lowering("BitShift", since=11, elementwise=True)
+def bit_shift(x: jax.Array, y: jax.Array, *, direction: str) -> jax.Array:
+    return choose("direction", direction, {"LEFT": jnp.left_shift, "RIGHT": jnp.right_shift})(x, y)
+
+
+@lowering("Where", since=9, elementwise=True, folds=True)
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+@lowering("IsNaN", since=9, elementwise=True)
+def is_nan(x: jax.Array) -> jax.Array:
+    return jnp.isnan(x)
+
+
+@lowering("IsInf", since=10, elementwise=True)
+def is_inf(x: jax.Array, *, detect_negative: int = 1, detect_positive: int = 1) -> jax.Array:
+    return jnp.isinf(x) & jnp.where(x > 0, bool(detect_positive), bool(detect_negative))

@@ -1,0 +1,87 @@
+"""What classifiers and regressors share: rows in, transformed scores and labels out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Tensor
+from onnx2jax.ops.attributes import choose
+
+Choice = TypeVar("Choice")
+Floats: TypeAlias = Sequence[float]
+Ints: TypeAlias = Sequence[int]
+Strings: TypeAlias = Sequence[str]
+Transform: TypeAlias = Callable[[jax.Array], jax.Array]
+
+
+def named_or_numbered(attribute: str, key: str | int, choices: Mapping[str, Choice]) -> Choice:
+    """TreeEnsemble numbers the choices that the older operators name."""
+    if isinstance(key, str):
+        return choose(attribute, key, choices)
+    return choose(attribute, key, dict(enumerate(choices.values())))
+
+
+def floats(values: Floats) -> NDArray:
+    return np.array(values, np.float32)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A vector is one row."""
+    if x.ndim not in (1, 2):
+        raise ValueError(f"its input must have rank 1 or 2, not {x.ndim}")
+    return x if x.ndim == 2 else x[None]
+
+
+def float_rows(x: jax.Array, features: int) -> jax.Array:
+    rows: jax.Array = as_rows(x)
+    if rows.shape[1] != features:
+        raise ValueError(f"it needs {features} features, but has {rows.shape[1]}")
+    return rows.astype(np.float32)
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    # A GPU's default precision would move rows across a decision boundary.
+    return jnp.matmul(a, b, precision="highest")
+
+
+def class_labels(integers: Ints, strings: Strings) -> NDArray:
+    """A pass splits string labels off, and leaves their positions."""
+    if not integers and not strings:
+        raise ValueError("it has no class labels")
+    return np.array(integers or range(len(strings)), np.int64)
+
+
+def _softmax_zero(scores: jax.Array) -> jax.Array:
+    return jax.nn.softmax(scores, where=jnp.abs(scores) > 1e-7)
+
+
+# In the order in which TreeEnsemble numbers them.
+_TRANSFORMS: dict[str, Transform] = {
+    "NONE": lambda scores: scores,
+    "SOFTMAX": jax.nn.softmax,
+    "LOGISTIC": jax.nn.sigmoid,
+    "SOFTMAX_ZERO": _softmax_zero,
+    "PROBIT": ndtri,
+}
+
+
+def transform(name: str | int) -> Transform:
+    return named_or_numbered("post_transform", name, _TRANSFORMS)
+
+
+def both_classes(name: str, *, is_probability: bool) -> Transform:
+    """From the second class's column of scores to both columns, as onnxruntime does it."""
+    finish = transform(name)
+    applies = name == "PROBIT" or (name == "LOGISTIC" and not is_probability)
+
+    def widen(score: jax.Array) -> jax.Array:
+        other = 1 - score if is_probability or name == "PROBIT" else -score
+        pair = jnp.concatenate([other, score], axis=1)
+        return finish(pair) if applies else pair
+
+    return widen

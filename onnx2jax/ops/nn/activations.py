@@ -1,0 +1,148 @@
+"""Elementwise activation functions."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.kernels.kinks import saturate
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import lowering
+from onnx2jax.ops.attributes import require
+
+Activation = Callable[..., jax.Array]
+
+
+def _activation(op_type: str, since: int = 1) -> Callable[[Activation], Activation]:
+    """Register a function that takes several steps, so that half precision rounds only once."""
+
+    def register(function: Activation) -> Activation:
+        @lowering(op_type, since=since, elementwise=True)
+        @wraps(function)
+        def rounded_once(x: jax.Array, **attributes: Any) -> jax.Array:
+            return function(widened(x), **attributes).astype(x.dtype)
+
+        return rounded_once
+
+    return register
+
+
+@lowering("Relu", elementwise=True)
+def relu(x: jax.Array) -> jax.Array:
+    return jax.nn.relu(x)
+
+
+@_activation("LeakyRelu")
+def leaky_relu(x: jax.Array, *, alpha: float = 0.01) -> jax.Array:
+    return jnp.where(x > 0, x, alpha * x)
+
+
+@lowering("PRelu", since=7, elementwise=True)
+def prelu(x: jax.Array, slope: jax.Array) -> jax.Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+@lowering("PRelu")
+def prelu_1(x: jax.Array, slope: jax.Array) -> jax.Array:
+    per_channel = slope.ndim == 1 and x.ndim > 2
+    return prelu(x, slope.reshape(-1, *(1,) * (x.ndim - 2)) if per_channel else slope)
+
+
+@_activation("ThresholdedRelu")
+def thresholded_relu(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return jnp.where(x > alpha, x, 0)
+
+
+@_activation("Elu")
+def elu(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return jax.nn.elu(x, alpha)
+
+
+@_activation("Selu")
+def selu(x: jax.Array, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> jax.Array:
+    return gamma * jax.nn.elu(x, alpha)
+
+
+@_activation("Celu", since=12)
+def celu(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return jax.nn.celu(x, alpha)
+
+
+@_activation("Sigmoid")
+def sigmoid(x: jax.Array) -> jax.Array:
+    return lax.logistic(x)
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(x: jax.Array, *, alpha: float = 0.2, beta: float = 0.5) -> jax.Array:
+    return saturate(alpha * x + beta)
+
+
+@_activation("HardSwish", since=14)
+def hard_swish(x: jax.Array) -> jax.Array:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@_activation("Swish", since=24)
+def swish(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return x * lax.logistic(alpha * x)
+
+
+@_activation("Gelu", since=20)
+def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
+    require("approximate", approximate, ("none", "tanh"))
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is the logistic function of 2u, which keeps the small values exact.
+        return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    # jax.nn.gelu goes through erfc, which costs several times as much as erf.
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+@_activation("Softplus")
+def softplus(x: jax.Array) -> jax.Array:
+    return jax.nn.softplus(x)
+
+
+@_activation("Softsign")
+def softsign(x: jax.Array) -> jax.Array:
+    return jax.nn.soft_sign(x)
+
+
+@_activation("Mish", since=18)
+def mish(x: jax.Array) -> jax.Array:
+    return jax.nn.mish(x)
+
+
+@_activation("Shrink", since=9)
+def shrink(x: jax.Array, *, bias: float = 0.0, lambd: float = 0.5) -> jax.Array:
+    return jnp.where(x < -lambd, x + bias, jnp.where(x > lambd, x - bias, 0))
+
+
+@lowering("GeGLU", since=29, elementwise=True)
+def geglu(gate: jax.Array, value: jax.Array, *, approximate: str = "none") -> jax.Array:
+    return (gelu(widened(gate), approximate=approximate) * value).astype(gate.dtype)
+
+
+@lowering("SwiGLU", since=28, elementwise=True)
+def swiglu(gate: jax.Array, value: jax.Array, *, alpha: float = 1.0) -> jax.Array:
+    return (swish(widened(gate), alpha=alpha) * value).astype(gate.dtype)
+
+
+# These three left the standard in opset 10, but old files and recurrent layers still name them.
+@_activation("Affine")
+def affine(x: jax.Array, *, alpha: float = 1.0, beta: float = 0.0) -> jax.Array:
+    return alpha * x + beta
+
+
+@_activation("ScaledTanh")
+def scaled_tanh(x: jax.Array, *, alpha: float = 1.0, beta: float = 1.0) -> jax.Array:
+    return alpha * jnp.tanh(beta * x)
+
+
+@_activation("ParametricSoftplus")
+def parametric_softplus(x: jax.Array, *, alpha: float = 1.0, beta: float = 1.0) -> jax.Array:
+    return alpha * jax.nn.softplus(beta * x)

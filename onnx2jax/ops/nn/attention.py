@@ -1,0 +1,92 @@
+"""The standard Attention operator."""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax import dtypes
+from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.blocks import Block
+from onnx2jax.lowering import lowering
+from onnx2jax.ops.attributes import choose
+
+
+@lowering("Attention", since=23)
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    attn_mask: jax.Array | None = None,
+    past_key: jax.Array | None = None,
+    past_value: jax.Array | None = None,
+    nonpad_kv_seqlen: jax.Array | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    packed = q.ndim == 3
+    if packed:
+        if q_num_heads is None or kv_num_heads is None:
+            raise ValueError("inputs of rank 3 need q_num_heads and kv_num_heads")
+        q = kernel.split_heads(q, q_num_heads)
+        k, v = kernel.split_heads(k, kv_num_heads), kernel.split_heads(v, kv_num_heads)
+    offset: int | jax.Array = 0  # the position of the first query among the keys
+    if past_key is not None and past_value is not None:
+        offset = past_key.shape[2]
+        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    elif past_key is not None or past_value is not None:
+        raise ValueError("past_key and past_value must be given together")
+
+    keys = jnp.arange(k.shape[2])
+    masks, bias = [], None
+    if nonpad_kv_seqlen is not None:
+        lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
+        masks.append(keys < lengths)
+        offset = lengths - q.shape[2] if past_key is None else offset
+    if attn_mask is not None and attn_mask.dtype == jnp.bool_:
+        masks.append(_padded(attn_mask, k.shape[2], False))
+    elif attn_mask is not None:
+        bias = _padded(attn_mask.astype(dtypes.accumulator(q.dtype)), k.shape[2], -jnp.inf)
+
+    def allowed(queries: Block) -> jax.Array | None:
+        conditions = [queries.of(mask) for mask in masks]
+        ahead = keys - queries.of(jnp.arange(q.shape[2])[:, None] + offset)
+        if is_causal:
+            conditions.append(ahead <= 0)
+        if right_window_size >= 0:
+            conditions.append(ahead <= right_window_size)
+        if left_window_size >= 0:
+            conditions.append(ahead >= -left_window_size)
+        return reduce(jnp.logical_and, conditions) if conditions else None
+
+    softmax_dtype = None
+    if softmax_precision:
+        softmax_dtype = dtypes.canonical(dtypes.from_onnx(softmax_precision))
+    result = kernel.attention(
+        q,
+        k,
+        v,
+        scale=q.shape[-1] ** -0.5 if scale is None else scale,
+        bias=bias,
+        allowed=allowed,
+        softcap=softcap,
+        softmax_dtype=softmax_dtype,
+    )
+    step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
+    return kernel.merge_heads(result.output) if packed else result.output, k, v, step
+
+
+def _padded(mask: jax.Array, keys: int, fill: float) -> jax.Array:
+    """A mask may stop short of the last keys, which it then forbids."""
+    if mask.ndim == 0 or mask.shape[-1] == keys:
+        return mask
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+    return jnp.pad(mask, widths, constant_values=fill)

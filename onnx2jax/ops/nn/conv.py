@@ -1,0 +1,132 @@
+"""Convolutions. They take any layout and give channels-last, which later nodes carry along."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+
+from onnx2jax.kernels import conv, conv_transpose
+from onnx2jax.kernels.conv_tactics import LAX, Tactic, fastest_on_cpu, im2col
+from onnx2jax.kernels.window import Window
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops.attributes import require
+from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
+
+
+@lowering("Conv", raw=("x", "w"))
+def convolution(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    b: jax.Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
+    window = sliding_window(
+        x.shape[2:], w.shape[2:], auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
+    )
+    check_fits(window, x.shape[2:])
+    y = _convolve(ctx, ctx.channels_last(x), w, window, group)
+    return ChannelsLast(y if b is None else y + b)
+
+
+def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int) -> jax.Array:
+    def by(tactic: Tactic) -> jax.Array:
+        kernel = ctx.packed(tactic.pack, w, **tactic.options)
+        with jax.named_scope(f"method={tactic.name}"):  # for the profiler
+            return tactic.convolve(image, kernel, window, groups)
+
+    if ctx.options.conv != "auto":
+        return by(im2col(w.shape, groups) if ctx.options.conv == "im2col" else LAX)
+    tactic = fastest_on_cpu(image.shape[1:-1], w.shape, w.dtype, window, groups)
+    return (
+        by(LAX) if tactic is LAX else ctx.by_platform(cpu=lambda: by(tactic), other=lambda: by(LAX))
+    )
+
+
+def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
+    if x.ndim != w.ndim or x.ndim < 3:
+        raise ValueError(f"the input must have the kernel's rank, {w.ndim}, but has rank {x.ndim}")
+    if x.shape[1] != channels:
+        raise ValueError(f"the kernel needs {channels} channels, but the input has {x.shape[1]}")
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(f"kernel_shape is {list(kernel_shape)}, but the kernel is {w.shape[2:]}")
+
+
+@lowering("ConvTranspose", raw=("x", "w"))
+def transposed_convolution(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    b: jax.Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    _check_kernel(x, w, kernel_shape, channels=w.shape[0])
+    require("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
+    window = explicit_window(w.shape[2:], strides, dilations, () if auto_pad == "VALID" else pads)
+    extents = _output_extents(x.shape[2:], window, auto_pad, output_padding, output_shape)
+    image = ctx.channels_last(x)
+
+    def cropped(y: jax.Array) -> jax.Array:
+        edges = zip(extents, y.shape[1:-1], strict=True)
+        config = [(-start, start + size - full, 0) for (start, size), full in edges]
+        return lax.pad(y, y.dtype.type(0), [(0, 0, 0), *config, (0, 0, 0)])
+
+    def by_dilation() -> jax.Array:
+        """Put zeros between the inputs, and convolve. Only vendor kernels skip those zeros."""
+        kernel = ctx.packed(LAX.pack, ctx.derived(conv_transpose.flipped, w, groups=group))
+        full = conv_transpose.full_window(window.shape, window.dilations)
+        return cropped(conv.direct(image, kernel, full, group, input_dilation=window.strides))
+
+    def by_phases() -> jax.Array:
+        dense = ctx.derived(conv_transpose.phases, w, groups=group, strides=window.strides)
+        full = conv_transpose.full_window(dense.shape[2:], window.dilations)
+        y = _convolve(ctx, image, dense, full, group)
+        return cropped(conv_transpose.interleaved(y, window.strides, group))
+
+    if ctx.options.conv == "lax" or max(window.dilations) > 1:
+        y = by_dilation()
+    elif ctx.options.conv == "im2col":
+        y = by_phases()
+    else:
+        y = ctx.by_platform(cpu=by_phases, other=by_dilation)
+    return ChannelsLast(y if b is None else y + b)
+
+
+def _output_extents(
+    sizes: Sequence[int],
+    window: Window,
+    auto_pad: str,
+    output_padding: Sequence[int],
+    output_shape: Sequence[int],
+) -> list[tuple[int, int]]:
+    """For each axis, where the output starts within the full result, and its size."""
+    extents = []
+    for axis, size in enumerate(sizes):
+        stride, (before, after) = window.strides[axis], window.pads[axis]
+        full = (
+            stride * (size - 1)
+            + window.spans[axis]
+            + (output_padding[axis] if output_padding else 0)
+        )
+        if output_shape or auto_pad.startswith("SAME"):
+            # Some exporters put the batch and the channels in output_shape too.
+            wanted = output_shape[axis - len(sizes)] if output_shape else size * stride
+            extents.append((halves(jax.core.max_dim(full - wanted, 0), auto_pad)[0], wanted))
+        else:
+            extents.append((before, full - before - after))
+    return extents

@@ -1,0 +1,41 @@
+"""FlexAttention: attention whose scores and probabilities pass through subgraphs."""
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax import dtypes
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.kernels import attention as kernel
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import Context, lowering
+
+
+@lowering("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    ctx: Context,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    prob_mod: Graph | None = None,
+    scale: float | None = None,
+    score_mod: Graph | None = None,
+    softmax_precision: int | None = None,
+) -> jax.Array:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if score_mod is None and prob_mod is None:  # a subgraph sees all scores, so it rules out blocks
+        return kernel.attention(q, k, v, scale=scale).output
+    if q.shape[1] % k.shape[1]:
+        raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
+    k, v = (jnp.repeat(widened(x), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    precision = dtypes.from_onnx(softmax_precision) if softmax_precision else k.dtype
+
+    def modified(x: jax.Array, graph: Graph | None) -> jax.Array:
+        if graph is None:
+            return x
+        [result] = ctx.run(graph, [x.astype(dtypes.canonical(precision))])
+        return widened(ctx.array(result))
+
+    scores = widened(q) @ k.mT * scale
+    probabilities = modified(jax.nn.softmax(modified(scores, score_mod)), prob_mod)
+    return (probabilities @ v).astype(q.dtype)

@@ -1,0 +1,71 @@
+"""LinearAttention: a recurrence over one (key features, value features) matrix for each head."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels import loops
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import Context, lowering
+from onnx2jax.ops.attributes import require
+
+
+@lowering("LinearAttention", since=27)
+def linear_attention(
+    ctx: Context,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    past_state: jax.Array | None = None,
+    decay: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> tuple[jax.Array, ...]:
+    require("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
+    for name, given, rule in (("decay", decay, "gated"), ("beta", beta, "delta")):
+        if (given is None) == (rule in update_rule):
+            verb = "needs" if given is None else "takes no"
+            raise ValueError(f"the update rule {update_rule!r} {verb} {name}")
+    heads = v_num_heads or kv_num_heads  # of the state
+    outputs = v_num_heads or q_num_heads
+    if outputs % kv_num_heads or v_num_heads < 0 or (v_num_heads and q_num_heads != kv_num_heads):
+        raise ValueError(
+            f"{q_num_heads} query, {kv_num_heads} key and {heads} value heads do not pair up"
+        )
+    batch, length, _ = query.shape
+    q = jnp.repeat(_by_step(query, q_num_heads), outputs // q_num_heads, axis=2)
+    k = jnp.repeat(_by_step(key, kv_num_heads), heads // kv_num_heads, axis=2)
+    v = _by_step(value, heads)
+    features = k.shape[-1]
+    q = q.reshape(length, batch, heads, outputs // heads, features) * (scale or features**-0.5)
+    retention = None if decay is None else jnp.exp(_by_step(decay, heads))
+    rate = None if beta is None else _by_step(beta, beta.shape[-1])
+    state_dtype = (query if past_state is None else past_state).dtype
+
+    def step(state: jax.Array, token: Any) -> tuple[jax.Array, Any]:
+        q, k, v, retention, rate = token
+        if retention is not None:
+            state *= retention[..., None]
+        if rate is not None:
+            v = rate * (v - jnp.einsum("bhk,bhkv->bhv", k, state))
+        state += k[..., None] * v[..., None, :]
+        return state, (q @ state, state.astype(state_dtype) if ctx.wants(2) else None)
+
+    empty = jnp.zeros((batch, heads, features, v.shape[-1]), v.dtype)
+    initial = empty if past_state is None else past_state.astype(v.dtype)
+    final, (y, states) = loops.scan(step, initial, (q, k, v, retention, rate))
+    y = y.swapaxes(0, 1).reshape(batch, length, outputs * v.shape[-1]).astype(query.dtype)
+    return y, final.astype(state_dtype), *([] if states is None else [states.swapaxes(0, 1)])
+
+
+def _by_step(x: jax.Array, heads: int) -> jax.Array:
+    """(batch, time, heads * features) as (time, batch, heads, features)."""
+    batch, length, width = x.shape
+    return widened(x).reshape(batch, length, heads, width // heads).swapaxes(0, 1)

@@ -1,0 +1,150 @@
+"""Pooling over windows, and over whole images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.kernels import pooling
+from onnx2jax.kernels.kinks import magnitude
+from onnx2jax.kernels.normalization import root, widened
+from onnx2jax.kernels.window import Window
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops.math import reductions
+from onnx2jax.ops.nn.windows import check_fits, sliding_window
+
+
+@lowering("MaxPool", raw=("x",))
+def max_pool(
+    ctx: Context,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+) -> tuple[ChannelsLast, ...]:
+    _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    image = ctx.channels_last(x)
+
+    def pool(image: jax.Array) -> jax.Array:
+        return _pool(ctx, image, window, lax.max, pooling.lowest(image.dtype))
+
+    y = ChannelsLast(pooling.window_maximum(pool, image, window))
+    if not ctx.wants(1):
+        return (y,)
+    flat = jnp.arange(math.prod(x.shape))
+    if storage_order:  # column-major within each image
+        reversed_axes = (0, 1, *range(x.ndim - 1, 1, -1))
+        positions = flat.reshape([x.shape[axis] for axis in reversed_axes]).transpose(reversed_axes)
+    else:
+        positions = flat.reshape(x.shape)
+    places = pooling.argmax(image, window)
+    indices = pooling.taken(ctx.channels_last(positions), places)
+    return y, ChannelsLast(jnp.where(places < 0, -1, indices))
+
+
+@lowering("AveragePool", raw=("x",))
+def average_pool(
+    ctx: Context,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    declared, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    image = ctx.channels_last(x)
+    sums = _pool(ctx, widened(image), window, lax.add, 0)
+    counts = jnp.ones((), sums.dtype)
+    for axis, size in enumerate(x.shape[2:]):
+        # Declared padding may count, but never the overhang that ceil_mode adds.
+        before, after = declared.pads[axis]
+        low, high = (-before, size + after) if count_include_pad else (0, size)
+        starts = jnp.arange(sums.shape[axis + 1]) * window.strides[axis] - before
+        cells = starts[:, None] + np.arange(window.shape[axis]) * window.dilations[axis]
+        counts = counts[..., None] * ((cells >= low) & (cells < high)).sum(axis=1, dtype=sums.dtype)
+    return ChannelsLast((sums / counts[..., None]).astype(image.dtype))
+
+
+@lowering("LpPool", raw=("x",))
+def lp_pool(
+    ctx: Context,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    p: float = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    image = ctx.channels_last(x)
+    sums = _pool(ctx, magnitude(widened(image)) ** p, window, lax.add, 0)
+    return ChannelsLast(root(sums, p).astype(image.dtype))
+
+
+def _windows(
+    x: Tensor,
+    shape: Sequence[int],
+    auto_pad: str,
+    ceil_mode: int,
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    strides: Sequence[int],
+) -> tuple[Window, Window]:
+    """The window as declared, and with the extra padding that ceil_mode implies."""
+    sizes = x.shape[2:]
+    declared = window = sliding_window(
+        sizes, shape, auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
+    )
+    if ceil_mode and auto_pad in ("", "NOTSET"):
+        extended = []
+        for size, (before, after), span, stride in zip(
+            sizes, window.pads, window.spans, window.strides, strict=True
+        ):
+            # The last window must start within the input or its leading padding.
+            steps = -((span - size - before - after) // stride)
+            steps = jax.core.min_dim(steps, (size + before - 1) // stride)
+            extended.append((before, jax.core.max_dim(steps * stride + span - size - before, 0)))
+        window = replace(window, pads=tuple(extended))
+    check_fits(window, sizes)
+    return declared, window
+
+
+def _pool(ctx: Context, *operands: Any) -> jax.Array:
+    return ctx.by_platform(
+        cpu=lambda: pooling.by_shifts(*operands), other=lambda: pooling.by_window(*operands)
+    )
+
+
+@lowering("GlobalAveragePool", raw=("x",))
+def global_average_pool(ctx: Context, x: Tensor) -> Tensor:
+    return reductions.reduce_axes(ctx, reductions.mean, x, range(2, x.ndim))
+
+
+@lowering("GlobalMaxPool", raw=("x",))
+def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
+    return reductions.reduce_axes(ctx, pooling.first_maximum, x, range(2, x.ndim))
+
+
+@lowering("GlobalLpPool", raw=("x",))
+def global_lp_pool(ctx: Context, x: Tensor, *, p: float = 2) -> Tensor:
+    def norm(x: Tensor, axes: tuple[int, ...]) -> jax.Array:
+        return root(reductions.total(magnitude(x) ** p, axes), p)
+
+    return reductions.reduce_axes(ctx, norm, x, range(2, x.ndim))

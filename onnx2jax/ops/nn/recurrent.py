@@ -1,0 +1,151 @@
+"""RNN, GRU and LSTM. Each is one scan, so compile time does not grow with the sequence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from onnx2jax.kernels import recurrent
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.recurrent import Cell, Transform
+from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops.math.products import array_product
+from onnx2jax.ops.nn.recurrence import Recurrence
+
+
+@lowering("RNN", raw=("w", "r"))
+def rnn(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    r: Tensor,
+    b: jax.Array | None = None,
+    sequence_lens: jax.Array | None = None,
+    initial_h: jax.Array | None = None,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    spec = Recurrence(**attributes)
+    return spec.run(
+        x,
+        sequence_lens,
+        [initial_h],
+        shape=(r.shape[0], r.shape[2]),
+        project=lambda d, steps: _product(ctx, w, d)(steps) + _both_biases(b, d),
+        cell=lambda d: recurrent.elman(
+            _product(ctx, r, d), spec.functions(d, ["Tanh"]), spec.clipped
+        ),
+    )
+
+
+@lowering("GRU", raw=("w", "r"))
+def gru(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    r: Tensor,
+    b: jax.Array | None = None,
+    sequence_lens: jax.Array | None = None,
+    initial_h: jax.Array | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    spec, hidden = Recurrence(**attributes), r.shape[2]
+    # The state's bias for the candidate may be subject to the reset gate, so it stays in the cell.
+    early = None if b is None else b.at[:, 5 * hidden :].set(0)
+
+    def cell(d: int) -> Cell:
+        candidate = _product(ctx, r, d, start=2 * hidden)
+        return recurrent.gru(
+            _product(ctx, r, d, stop=2 * hidden),
+            candidate if b is None else lambda h: candidate(h) + b[d, 5 * hidden :],
+            spec.functions(d, ["Sigmoid", "Tanh"]),
+            spec.clipped,
+            linear_before_reset=bool(linear_before_reset),
+        )
+
+    return spec.run(
+        x,
+        sequence_lens,
+        [initial_h],
+        shape=(r.shape[0], hidden),
+        project=lambda d, steps: _product(ctx, w, d)(steps) + _both_biases(early, d),
+        cell=cell,
+    )
+
+
+@lowering("LSTM", raw=("w", "r"))
+def lstm(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    r: Tensor,
+    b: jax.Array | None = None,
+    sequence_lens: jax.Array | None = None,
+    initial_h: jax.Array | None = None,
+    initial_c: jax.Array | None = None,
+    p: jax.Array | None = None,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    return lstm_by_products(
+        x,
+        lambda d: _product(ctx, w, d),
+        lambda d: _product(ctx, r, d),
+        b,
+        sequence_lens,
+        initial_h,
+        initial_c,
+        p,
+        shape=(r.shape[0], r.shape[2]),
+        **attributes,
+    )
+
+
+def lstm_by_products(
+    x: jax.Array,
+    times_w: Callable[[int], Transform],
+    times_r: Callable[[int], Transform],
+    b: jax.Array | None,
+    sequence_lens: jax.Array | None,
+    initial_h: jax.Array | None,
+    initial_c: jax.Array | None,
+    p: jax.Array | None,
+    *,
+    shape: tuple[int, int],
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    """LSTM with weights in any form: for a direction, `times_w` and `times_r` give the products.
+
+    `shape` is (directions, hidden size).
+    """
+    spec = Recurrence(**attributes)
+    return spec.run(
+        x,
+        sequence_lens,
+        [initial_h, initial_c],
+        shape=shape,
+        project=lambda d, steps: times_w(d)(steps) + _both_biases(b, d),
+        cell=lambda d: recurrent.lstm(
+            times_r(d),
+            spec.functions(d, ["Sigmoid", "Tanh", "Tanh"]),
+            spec.clipped,
+            None if p is None else p[d],
+            coupled=bool(input_forget),
+        ),
+    )
+
+
+def _product(
+    ctx: Context, weights: Tensor, direction: int, start: int = 0, stop: int | None = None
+) -> Transform:
+    matrix = ctx.packed(_transposed_rows, weights, direction=direction, start=start, stop=stop)
+    return lambda x: array_product(ctx, x, matrix).astype(x.dtype)
+
+
+def _transposed_rows(w: jax.Array, *, direction: int, start: int, stop: int | None) -> jax.Array:
+    return widened(w[direction, start:stop].T)
+
+
+def _both_biases(b: jax.Array | None, direction: int) -> jax.Array | int:
+    return 0 if b is None else widened(b[direction]).reshape(2, -1).sum(axis=0)

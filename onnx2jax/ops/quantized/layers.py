@@ -1,0 +1,101 @@
+"""Matrix products and convolutions of quantised tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from onnx2jax import dtypes
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.nn.windows import check_fits, sliding_window
+from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
+from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
+
+
+@lowering("MatMulInteger", since=10, raw=("b", "a_zero", "b_zero"))
+def mat_mul_integer(
+    ctx: Context, a: jax.Array, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None
+) -> jax.Array:
+    return integer_matmul(ctx, a, b, a_zero, b_zero)
+
+
+@lowering(
+    "QLinearMatMul",
+    since=10,
+    raw=("b", "a_zero", "b_zero"),
+    untrained=("a_scale", "b_scale", "y_scale"),
+)
+def qlinear_mat_mul(
+    ctx: Context,
+    a: jax.Array,
+    a_scale: jax.Array,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: jax.Array,
+    b_zero: Tensor,
+    y_scale: jax.Array,
+    y_zero: jax.Array,
+) -> Tensor:
+    a_scale, b_scale = per_row(real(a_scale)), per_column(real(b_scale))
+    y_scale, y_zero = per_row(real(y_scale)), per_row(y_zero)
+    if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype):
+        left = dequantized(a, a_scale, per_row(ctx.array(a_zero)))
+        right = dequantized(ctx.array(b), b_scale, per_column(ctx.array(b_zero)))
+        return quantized(left @ right, y_scale, y_zero, y_zero.dtype)
+    y = integer_matmul(ctx, a, b, a_zero, b_zero)
+    return requantized(real(y) * div(a_scale * b_scale, y_scale), y_zero, y_zero.dtype)
+
+
+@lowering("ConvInteger", since=10, raw=("x", "w", "w_zero"))
+def conv_integer(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    x_zero: jax.Array | None = None,
+    w_zero: Tensor = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> ChannelsLast:
+    if x.shape[1] != w.shape[1] * group or tuple(kernel_shape) not in ((), w.shape[2:]):
+        raise ValueError(f"the kernel does not fit {group} groups and kernel_shape {kernel_shape}")
+    window = sliding_window(
+        x.shape[2:], w.shape[2:], auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
+    )
+    check_fits(window, x.shape[2:])
+    return ChannelsLast(integer_conv(ctx, ctx.channels_last(x), w, x_zero, w_zero, window, group))
+
+
+_CONV_FIELDS: dict[str, Any] = {
+    "raw": ("x", "w", "w_zero"),
+    "untrained": ("x_scale", "w_scale", "y_scale"),
+}
+
+
+@lowering("QLinearConv", since=10, **_CONV_FIELDS)
+@lowering("QLinearConv", domain="com.microsoft", **_CONV_FIELDS)
+def qlinear_conv(
+    ctx: Context,
+    x: Tensor,
+    x_scale: jax.Array,
+    x_zero: jax.Array,
+    w: Tensor,
+    w_scale: jax.Array,
+    w_zero: Tensor,
+    y_scale: jax.Array,
+    y_zero: jax.Array,
+    b: jax.Array | None = None,
+    *,
+    channels_last: int = 0,
+    **window: Any,
+) -> Tensor:
+    image = ChannelsLast(ctx.array(x)) if channels_last else x
+    sums = conv_integer(ctx, image, w, x_zero, w_zero, **window).stored
+    ratio = real(sums if b is None else sums + b) * div(x_scale * w_scale, y_scale)
+    y = requantized(ratio, y_zero, y_zero.dtype)
+    return y if channels_last else ChannelsLast(y)

@@ -1,0 +1,96 @@
+"""The arithmetic that quantised operators share. Scales and zero points broadcast as they are."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
+from onnx2jax.lowering import Tensor, is_known, namespace, normalize_axis
+from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.tensor.cast import convert
+
+FLOAT: DType = np.dtype(np.float32)
+UINT8: DType = np.dtype(np.uint8)
+
+
+def real(x: Tensor) -> Tensor:
+    return x.astype(FLOAT)
+
+
+def along(values: Tensor, shape: tuple[int, ...], axis: int, block_size: int = 0) -> Tensor:
+    """Scales or zero points per tensor, per axis or per block, made to broadcast to `shape`."""
+    if values is None:
+        return None
+    if values.size == 1:
+        return values.reshape(())
+    axis = normalize_axis(axis, len(shape)) if len(shape) != 1 else 0
+    size = shape[axis]
+    wanted = (*shape[:axis], -(-size // block_size), *shape[axis + 1 :]) if block_size else (size,)
+    if values.shape != wanted:
+        raise ValueError(
+            f"scales and zero points must be scalars or have shape {list(wanted)}, but have "
+            f"shape {list(values.shape)}"
+        )
+    if block_size:
+        return values.repeat(min(block_size, size), axis)[(slice(None),) * axis + (slice(size),)]
+    return values.reshape([size if index == axis else 1 for index in range(len(shape))])
+
+
+def levels(ratio: Tensor, zero: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
+    """The values of `dtype` nearest to `ratio + zero`, as floats.
+
+    Gradients pass straight through the rounding, and stop where the result saturates.
+    """
+    xp, offset = namespace(ratio, zero), 0 if zero is None else real(zero)
+    if dtypes.is_float(dtype):
+        shifted, limit = ratio + offset, float(jnp.finfo(dtype).max)
+        nearest = real(convert(shifted, dtype, saturate))
+        return _with_gradient_of(xp.where(abs(shifted) <= limit, shifted, 0), nearest)
+    info = jnp.iinfo(dtype)
+    low, high = np.float32(info.min), np.float32(info.max)
+    nearest = _with_gradient_of(ratio, xp.rint(ratio)) + offset
+    return xp.where(nearest > high, high, xp.where(nearest >= low, nearest, low))
+
+
+def as_codes(values: Tensor, dtype: DType) -> Tensor:
+    """The result of `levels` in its own type."""
+    return (values if dtypes.is_float(dtype) else values.astype(np.int32)).astype(dtype)
+
+
+def requantized(ratio: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+    return as_codes(levels(ratio, zero, dtype), dtype)
+
+
+def quantized(x: Tensor, scale: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+    return requantized(div(real(x), real(scale)), zero, dtype)
+
+
+def dequantized(x: Tensor, scale: Tensor, zero: Tensor = None) -> Tensor:
+    """The real values, in float32."""
+    return (real(x) if zero is None else real(x) - real(zero)) * real(scale)
+
+
+def dynamically_quantized(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """uint8 codes that span the values of `x` and zero, with their scale and zero point."""
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = jnp.where(high == low, 1, div(high - low, jnp.float32(255)))
+    zero = quantized(-low, scale, None, UINT8)
+    return quantized(x, scale, zero, UINT8), scale, zero
+
+
+def _with_gradient_of(smooth: Tensor, value: Tensor) -> Tensor:
+    return value if is_known(value) else straight_through(smooth, value)
+
+
+@jax.custom_jvp
+def straight_through(smooth: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `smooth`, which XLA drops unless they are asked for."""
+    return value
+
+
+@straight_through.defjvp
+def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return straight_through(*primals), tangents[0]

@@ -1,0 +1,1 @@
+"""Making, converting, indexing and rearranging tensors."""

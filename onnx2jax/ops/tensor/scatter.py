@@ -1,0 +1,112 @@
+"""Writing by index. At run time, an update whose index is out of range is dropped."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace, normalize_axis
+from onnx2jax.ops.attributes import require
+from onnx2jax.ops.tensor.indexing import element_index, tuple_index
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+@lowering("Scatter", since=9, folds=True, raw=("indices",))
+@lowering("ScatterElements", since=11, folds=True, raw=("indices",))
+def scatter_elements(
+    ctx: Context,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    index = element_index(ctx, data, indices, normalize_axis(axis, data.ndim))
+    _check_updates(updates, indices.shape)
+    return _scatter(data, index, updates, reduction)
+
+
+@lowering("ScatterND", since=11, folds=True, raw=("indices",))
+def scatter_nd(
+    ctx: Context, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    *leading, depth = indices.shape
+    index = tuple_index(ctx, data, indices)
+    _check_updates(updates, (*leading, *data.shape[depth:]))
+    if depth == 0:  # each update addresses the whole tensor
+        everywhere = namespace(data).zeros(leading, np.int32)
+        return _scatter(data[None], (everywhere,), updates, reduction)[0]
+    return _scatter(data, index, updates, reduction)
+
+
+@lowering("TensorScatter", since=24)
+def tensor_scatter(
+    cache: jax.Array,
+    update: jax.Array,
+    write_indices: jax.Array | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> jax.Array:
+    require("mode", mode, ("linear", "circular"))
+    if (axis := normalize_axis(axis, cache.ndim)) == 0:
+        raise ValueError("axis 0 is the batch, and cannot be the sequence too")
+    _check_updates(update, (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
+    starts = jnp.zeros(cache.shape[0], np.int32) if write_indices is None else write_indices
+    rows = starts[:, None] + jnp.arange(update.shape[axis], dtype=starts.dtype)
+    if mode == "circular":
+        rows %= cache.shape[axis]
+    between = (slice(None),) * (axis - 1)
+
+    def write(old: jax.Array, new: jax.Array, at: jax.Array) -> jax.Array:
+        return old.at[(*between, at)].set(new, mode="drop")
+
+    return jax.vmap(write)(cache, update, rows)
+
+
+def _check_updates(updates: Tensor, shape: tuple[int, ...]) -> None:
+    if updates.shape != shape:
+        raise ValueError(f"the updates must have shape {shape}, but have {updates.shape}")
+
+
+def _scatter(data: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
+    require("reduction", reduction, ("none", *_UFUNCS, "mean"))
+    if reduction == "mean":
+        return _mean(data, index, updates)
+    if is_known(data):
+        result = data.astype(np.result_type(data, updates))  # symbolic sizes are objects
+        if reduction == "none":
+            result[index] = updates
+        else:
+            _UFUNCS[reduction].at(result, index, updates)
+        return result
+    if reduction == "none":
+        return data.at[index].set(updates, mode="drop")
+    if data.dtype == np.bool_:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    wide = dtypes.accumulator(data.dtype)
+    combine = getattr(data.astype(wide).at[index], reduction)
+    return combine(updates.astype(wide), mode="drop").astype(data.dtype)
+
+
+def _mean(data: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
+    dtype, xp = data.dtype, namespace(data)
+    least = np.float32 if dtypes.is_float(dtype) else np.int32
+    wide = dtype if dtype.itemsize >= 4 else least
+    data, updates = data.astype(wide), updates.astype(wide)
+    counts = _scatter(xp.ones_like(data), index, xp.ones_like(updates), "add")
+    if dtypes.is_float(dtype):
+        return (_scatter(data, index, updates, "add") / counts).astype(dtype)
+    # Dividing each term first, and the sum of the remainders last, never overflows.
+    quotients, remainders = (
+        _scatter(own, index, given, "add")
+        for own, given in zip(divmod(data, counts), divmod(updates, counts[index]), strict=True)
+    )
+    return (quotients + remainders // counts).astype(dtype)

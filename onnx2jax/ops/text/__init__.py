@@ -1,0 +1,1 @@
+"""Strings and tokens. XLA cannot hold them, so these run in NumPy."""

@@ -1,0 +1,89 @@
+"""Moving the elements of images between blocks, channels and columns."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
+from onnx2jax.ops.attributes import require
+from onnx2jax.ops.nn.windows import explicit_window
+
+
+@lowering("DepthToSpace", folds=True, raw=("x",))
+def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require("mode", mode, ("DCR", "CRD"))
+    (n, channels, h, w), b = x.shape, blocksize
+    if b < 1 or channels % (b * b):
+        raise ValueError(f"{channels} channels cannot fill blocks of {b} by {b}")
+    c = channels // (b * b)
+    if mode == "DCR":
+        y = ctx.plain(x).reshape(n, b, b, c, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        y = ctx.plain(x).reshape(n, c, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return _laid_out_like(ctx, x, y.reshape(n, c, h * b, w * b))
+
+
+@lowering("SpaceToDepth", folds=True, raw=("x",))
+def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require("mode", mode, ("DCR", "CRD"))
+    (n, c, h, w), b = x.shape, blocksize
+    if b < 1 or h % b or w % b:
+        raise ValueError(f"an image of {h} by {w} cannot be cut into blocks of {b} by {b}")
+    y = ctx.plain(x).reshape(n, c, h // b, b, w // b, b)
+    y = y.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return _laid_out_like(ctx, x, y.reshape(n, c * b * b, h // b, w // b))
+
+
+def _laid_out_like(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    # XLA merges this transposition, and the one that restored x, with the shuffle between them.
+    return ChannelsLast(ctx.channels_last(y)) if isinstance(x, ChannelsLast) else y
+
+
+@lowering("Col2Im", since=18, static=("image_shape", "block_shape"))
+def col2im(
+    columns: jax.Array,
+    image_shape: NDArray,
+    block_shape: NDArray,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> jax.Array:
+    sizes, window = dims(image_shape), explicit_window(dims(block_shape), strides, dilations, pads)
+    (batch, rows, blocks), cells = columns.shape, math.prod(window.shape)
+    places = window.output_sizes(sizes)
+    if rows % cells or blocks != math.prod(places):
+        raise ValueError(
+            f"the input must have shape (batch, {cells} * channels, {math.prod(places)})"
+        )
+    grids = jnp.indices((*window.shape, *places), np.int32, sparse=True)
+    index = []
+    for i, (before, _) in enumerate(window.pads):
+        at = grids[i] * window.dilations[i] + grids[len(sizes) + i] * window.strides[i] - before
+        index.append(jnp.where(at < 0, sizes[i], at))  # padding is dropped, and must not wrap
+    values = columns.reshape(batch, rows // cells, *window.shape, *places)
+    image = jnp.zeros((batch, rows // cells, *sizes), columns.dtype)
+    return image.at[(..., *index)].add(values, mode="drop")
+
+
+@lowering("MaxUnpool", since=9, static=("output_shape",))
+def max_unpool(
+    x: jax.Array,
+    indices: jax.Array,
+    output_shape: NDArray | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> jax.Array:
+    window = explicit_window(kernel_shape, strides, (), pads)
+    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
+    shape = [*x.shape[:2], *((n - 1) * stride + k - sum(pad) for n, stride, k, pad in axes)]
+    # The indices count through the tensor that was pooled, whose shape output_shape restores.
+    shape = shape if output_shape is None else dims(output_shape)
+    flat = jnp.zeros(math.prod(shape), x.dtype)
+    return flat.at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)

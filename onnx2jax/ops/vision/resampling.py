@@ -1,0 +1,84 @@
+"""For one axis of a Resize: which inputs each output reads, and with what weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.sampling import cubic_far, cubic_near
+from onnx2jax.ops.attributes import choose
+
+_ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int
+    resized: int
+    scale: float
+    #: The part of the input to keep, as fractions of it.
+    crop: tuple[float, float] = (0.0, 1.0)
+
+    def coordinates(self, mode: str) -> NDArray:
+        """Where each output lies in the input."""
+        x = np.arange(self.resized, dtype=np.float64)
+        exact = self.size * self.scale  # the output's length before it was rounded
+        (start, end), last, single = self.crop, self.size - 1, self.resized == 1
+        modes: dict[str, Callable[[], Any]] = {
+            "half_pixel": lambda: (x + 0.5) / self.scale - 0.5,
+            "half_pixel_symmetric": lambda: (
+                self.size / 2 * (1 - self.resized / exact) + (x + 0.5) / self.scale - 0.5
+            ),
+            "pytorch_half_pixel": lambda: x if single else (x + 0.5) / self.scale - 0.5,
+            "align_corners": lambda: x if single else x * last / (self.resized - 1),
+            "asymmetric": lambda: x / self.scale,
+            "tf_half_pixel_for_nn": lambda: (x + 0.5) / self.scale,
+            "tf_crop_and_resize": lambda: (
+                x + (start + end) / 2 * last
+                if single
+                else start * last + x * (end - start) * last / (self.resized - 1)
+            ),
+        }
+        return np.asarray(choose("coordinate_transformation_mode", mode, modes)())
+
+
+def nearest(axis: Axis, coordinates: NDArray, rounding: str) -> NDArray:
+    # A scale such as 0.6 is not exact in float32, which must not tip a coordinate that was meant
+    # to be whole, or a half, over to the neighbour.
+    halves = np.round(coordinates * 2) / 2
+    meant = np.where(abs(coordinates - halves) <= 1e-7 * (abs(halves) + 1), halves, coordinates)
+    rounded = choose("nearest_mode", rounding, _ROUNDINGS)(meant)
+    return np.asarray(np.clip(rounded, 0, axis.size - 1), np.int32)
+
+
+def weighted(
+    axis: Axis,
+    coordinates: NDArray,
+    *,
+    cubic_a: float | None,
+    antialias: bool,
+    exclude_outside: bool,
+) -> tuple[NDArray, NDArray]:
+    """Indices and weights, both (taps, outputs). Without `cubic_a` the filter is linear."""
+    squeeze = min(axis.scale, 1.0) if antialias else 1.0
+    reach = math.ceil((1 if cubic_a is None else 2) / squeeze)
+    indices = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = abs(indices - coordinates) * squeeze
+    weights = np.maximum(1 - distance, 0) if cubic_a is None else _cubic(distance, cubic_a)
+    if exclude_outside:
+        weights = weights * ((indices >= 0) & (indices < axis.size))
+    total = weights.sum(axis=0)
+    weights = weights / np.where(total == 0, 1, total)
+    return np.clip(indices, 0, axis.size - 1).astype(np.int32), weights
+
+
+def _cubic(x: NDArray, a: float) -> NDArray:
+    return np.where(x <= 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))

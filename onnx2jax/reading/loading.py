@@ -1,0 +1,98 @@
+"""From a source to a `ModelFile`: frozen nodes, constants and a signature."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+from google.protobuf.message import DecodeError, EncodeError
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import LoadError
+from onnx2jax.ir.limits import DEFAULT_LIMITS, LimitExceeded, Limits
+from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir.signature import ValueSpec, value_spec
+from onnx2jax.reading import formats, parsing, protos, sources, tensors
+from onnx2jax.reading.flattening import flatten
+from onnx2jax.reading.nesting import check_nesting
+from onnx2jax.support.warning import warn
+
+_MOST_RETRIES = 100
+_NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # what the lowerings were written against
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """A whole ONNX model, apart from any file."""
+
+    #: The serialised `ModelProto`, in which each tensor's location is an index into `arrays`.
+    skeleton: bytes
+    arrays: tuple[NDArray, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    """What an ONNX file holds."""
+
+    graph: Graph
+    constants: Mapping[str, NDArray]
+    inputs: tuple[ValueSpec, ...]  # with those that an initializer gives a default
+    outputs: tuple[ValueSpec, ...]
+    contents: Contents
+
+
+def read_model(source: sources.Source, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
+    """A save may replace a file, and remove its data, as it is read. It is then read again."""
+    retries = _MOST_RETRIES
+    while True:
+        version = sources.version(source)
+        try:
+            return _read_once(source, limits)
+        except LoadError:
+            if not retries or sources.version(source) == version:
+                raise
+            retries -= 1
+
+
+def _read_once(source: sources.Source, limits: Limits) -> ModelFile:
+    proto, origin, cut = sources.read(source)
+    _warn_of_newer_opsets(proto, origin.label)
+    try:
+        arrays = tensors.detach(proto, origin, cut, limits)
+        return parse_model(Contents(proto.SerializeToString(), arrays), limits)
+    except LimitExceeded as error:
+        raise LoadError(f"{origin.label} is too large to load: {error}") from error
+    except (DecodeError, EncodeError) as error:  # it was built in memory, or parsed from text
+        raise formats.too_deep(origin.label) from error
+    except ValueError as error:
+        raise LoadError(
+            f"{origin.label} is not a valid ONNX graph: {error}. Export the model again, or undo "
+            "any edit to its graph."
+        ) from error
+
+
+def parse_model(contents: Contents, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
+    proto = onnx.ModelProto.FromString(contents.skeleton)
+    graph, constants = freeze(proto, contents.arrays, limits)
+    if not all(graph.inputs):
+        raise ValueError("it has an input without a name")
+    inputs = tuple(map(value_spec, proto.graph.input))
+    outputs = tuple(map(value_spec, proto.graph.output))
+    return ModelFile(graph, constants, inputs, outputs, contents)
+
+
+def freeze(
+    proto: onnx.ModelProto, arrays: Sequence[NDArray] = (), limits: Limits = DEFAULT_LIMITS
+) -> tuple[Graph, dict[str, NDArray]]:
+    """The main graph, and the constants of all graphs. `arrays` come from `tensors.detach`."""
+    graph, functions = parsing.parse(proto, arrays)
+    check_nesting(graph, functions, limits)
+    return flatten(graph, functions)
+
+
+def _warn_of_newer_opsets(proto: onnx.ModelProto, label: str) -> None:
+    for domain, version in protos.opsets(proto).items():
+        if version > (known := _NEWEST_OPSETS.get(domain, version)):
+            warn(
+                f"{label} uses opset {version} of {domain or 'ai.onnx'}. Its operators will keep "
+                f"their meaning from opset {known}, the newest known here."
+            )

@@ -1,0 +1,41 @@
+"""Putting one scope's nodes in an order in which they can run."""
+
+from collections.abc import Iterable, Sequence
+
+from onnx2jax.ir.nodes import Node
+
+
+def in_order(nodes: Sequence[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
+    """Nodes that are in order already stay so. There is no recursion, as chains can be long."""
+    producers = _producers(nodes, inputs)
+    placed: dict[Node | None, None] = {None: None}
+    for last in nodes:
+        # The nodes being visited, each waiting for the next, with what it has yet to look at.
+        path = {last: iter(last.reads)}
+        while path:
+            node = next(reversed(path))
+            waiting = (name for name in path[node] if producers.get(name) not in placed)
+            if producer := producers.get(name := next(waiting, "")):
+                if producer in path:
+                    raise ValueError(_cycle(name, list(path)[list(path).index(producer) :]))
+                path[producer] = iter(producer.reads)
+            else:
+                placed[path.popitem()[0]] = None
+    return tuple(filter(None, placed))
+
+
+def _producers(nodes: Sequence[Node], inputs: Iterable[str]) -> dict[str, Node | None]:
+    producers: dict[str, Node | None] = {}
+    produced = ((name, node) for node in nodes for name in node.outputs)
+    for name, node in (*((name, None) for name in inputs), *produced):
+        if name in producers:
+            raise ValueError(f"{name!r} is defined twice, the second time by {node or 'an input'}")
+        if name:
+            producers[name] = node
+    return producers
+
+
+def _cycle(name: str, nodes: list[Node]) -> str:
+    labels = ", ".join(repr(node.label) for node in nodes[:5])
+    more = f" and {len(nodes) - 5} more" if len(nodes) > 5 else ""
+    return f"it has a cycle, in which {name!r} depends on itself through the nodes {labels}{more}"

@@ -1,0 +1,119 @@
+"""Cutting a graph into compiled stages, with host steps where a value decides a shape.
+
+Most graphs are one stage. A static input that is computed at run time ends a stage, and its value
+becomes part of the next one's cache key. A node that XLA cannot run is a host step.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.lowering import NeedsHost
+from onnx2jax.lowering.registry import lookup
+from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
+
+
+@dataclass(frozen=True)
+class Stage:
+    graph: Graph  # it captures only constants
+    on_host: bool
+    #: The inputs that must be known, each with a node that needs it.
+    needed: Mapping[str, Node]
+    deciding: frozenset[str]
+    #: The model's inputs that nothing reads after this stage, so that it may overwrite them.
+    spent: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans for one graph. Immutable, so a call in progress is safe from another's discoveries."""
+
+    graph: Graph
+    constants: Mapping[str, Any]
+    is_main: bool = True
+    #: What tracing has found beyond the lowerings' declarations: values needed, and host nodes.
+    found_needs: Mapping[Node, tuple[str, ...]] = field(default_factory=dict)
+    found_host: frozenset[Node] = frozenset()
+    #: Equal stages are one object across plans, so that they share their programs.
+    graphs: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
+    _plans: dict[frozenset[str], tuple[Stage, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def sources(self) -> dict[str, frozenset[str]]:
+        return value_sources(self.graph, self.constants)
+
+    @cached_property
+    def pinnable(self) -> frozenset[frozenset[str]]:
+        """Groups of inputs whose values, if all are taken as known, save a cut."""
+        return self._groups([node for node in self.graph.walk() if not lookup(node).host])
+
+    @cached_property
+    def pinnable_when_traced(self) -> frozenset[frozenset[str]]:
+        """Under a transformation nothing can be fetched, so every such group counts."""
+        return self._groups(list(self.graph.walk()))
+
+    def plan(self, known: frozenset[str]) -> tuple[Stage, ...]:
+        """The stages in order, given the names of the inputs whose values are known."""
+        if known not in self._plans:
+            self._plans[known] = self._cut(known)
+        return self._plans[known]
+
+    def learning(self, need: NeedsHost) -> "Planner | None":
+        """A planner that avoids this failure, or None if there is nothing left to try."""
+        node, needs, host = need.nodes[-1], dict(self.found_needs), self.found_host
+        if need.value in node.reads and need.value not in self._needs(node):
+            needs[node] = (*needs.get(node, ()), str(need.value))
+        elif node not in host:
+            host |= {node}
+        else:
+            return None
+        return Planner(self.graph, self.constants, self.is_main, needs, host, self.graphs)
+
+    def _needs(self, node: Node) -> list[str]:
+        entry = lookup(node)
+        return [*entry.inputs_in(entry.static, node), *self.found_needs.get(node, ())]
+
+    def _groups(self, nodes: list[Node]) -> frozenset[frozenset[str]]:
+        groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
+        return frozenset(group for group in groups if group and OPAQUE not in group)
+
+    def _cut(self, known: frozenset[str]) -> tuple[Stage, ...]:
+        static = {name for name, sources in self.sources.items() if sources <= known}
+        wanted = [name for node in self.graph.walk() for name in self._needs(node)]
+        deciding = ancestors(self.graph, wanted, static)
+        # Host steps have even depths, and compiled stages odd ones.
+        depths: dict[str, int] = {}
+        groups: dict[int, list[Node]] = defaultdict(list)
+        for node in self.graph.nodes:
+            fetched = [name for name in self._needs(node) if name not in static]
+            on_host = node in self.found_host or (lookup(node).host and bool(fetched))
+            depth = max((depths.get(name, 0) + (name in fetched) for name in node.reads), default=0)
+            if on_host:
+                depth = max((depths.get(name, 0) for name in node.reads), default=0)
+            depth += depth % 2 == on_host
+            groups[depth].append(node)
+            depths.update(dict.fromkeys(node.outputs, depth))
+        stages: list[Stage] = []
+        read_later = set(self.graph.outputs)
+        for depth in sorted(groups, reverse=True):
+            graph = self._graph(groups[depth], read_later)
+            needed = {
+                name: node
+                for node in graph.nodes
+                for name in self._needs(node)
+                if name not in static and name in graph.inputs
+            }
+            # Only the last stage: one before it may have to run again under a better plan.
+            spent = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
+            stages.append(Stage(graph, depth % 2 == 0, needed, deciding, frozenset(spent)))
+            read_later.update(graph.inputs)
+        return tuple(reversed(stages))
+
+    def _graph(self, nodes: list[Node], read_later: Collection[str]) -> Graph:
+        outputs = tuple(name for node in nodes for name in node.outputs if name in read_later)
+        free = Graph((), tuple(nodes), outputs).captures
+        inputs = tuple(name for name in free if name not in self.constants)
+        return self.graphs.setdefault((outputs, *nodes), Graph(inputs, tuple(nodes), outputs))

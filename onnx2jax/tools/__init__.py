@@ -1,0 +1,1 @@
+"""What the `inspect`, `check` and `bench` commands compute."""

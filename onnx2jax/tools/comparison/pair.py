@@ -1,0 +1,91 @@
+"""One model and its inputs in both onnx2jax and onnxruntime, down to the inner values."""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+
+from onnx2jax.api import saving
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.lowering.context import RNG_KEY
+from onnx2jax.reading.loading import Contents, parse_model
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.tools.comparison import peers
+
+
+@dataclass(frozen=True)
+class Pair:
+    engine: Engine
+    feeds: Mapping[str, Any]
+
+    @property
+    def graph(self) -> Graph:
+        return self.engine.file.graph
+
+    @cached_property
+    def random_values(self) -> list[str]:
+        """The results of random nodes, and of those with a random node in a subgraph."""
+        nodes = self.engine.graph.nodes
+        drawing = (node for node in nodes if any(name.startswith(RNG_KEY) for name in node.reads))
+        results = (name for node in drawing for name in node.outputs)
+        return [name for name in results if name and not name.startswith(RNG_KEY)]
+
+    def theirs(self, names: Iterable[str]) -> dict[str, Any]:
+        """onnxruntime's values of any tensors in the main graph."""
+        wanted = list(dict.fromkeys(names))
+        proto, file = self._proto(), self.engine.file
+        added = (name for name in wanted if name not in self.graph.outputs)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.onnx")
+            exposed = replace(file, contents=self._contents(proto))
+            saving.save(exposed, {}, None, path, external_data=True)
+            return peers.run_as_written(str(path), self.feeds, wanted)
+
+    def ours(
+        self, names: Sequence[str], given: Mapping[str, Any], nodes: Iterable[Node] | None = None
+    ) -> dict[str, Any]:
+        """Our values. Those `given` take the place of whatever would compute them."""
+        values = {**self.feeds, **given}
+        left = (x for x in nodes or self.graph.nodes if values.keys().isdisjoint(x.outputs))
+        graph = Graph((), tuple(left), tuple(dict.fromkeys(names))).pruned()
+        inputs = {name: values[name] for name in graph.captures if name in values}
+        file = self.engine.file
+        constants = {name: x for name, x in file.constants.items() if name not in inputs}
+        graph = replace(graph, inputs=tuple(inputs))
+        part = replace(file, graph=graph, constants=constants, inputs=(), outputs=())
+        engine = Engine(part, self.engine.options)
+        return engine.run(inputs, engine.weights, None, [])
+
+    def inlined(self) -> "Pair":
+        """Without local functions, so that both runtimes have the same names for their values."""
+        proto = self._proto()
+        return self._edited(onnx.inliner.inline_local_functions(proto)) if proto.functions else self
+
+    def within_branch(self, node: Node, condition: bool) -> "Pair":
+        """The model up to an If, with the nodes of the branch that it takes in its place."""
+        proto = self._proto()
+        graph, key = proto.graph, "then_branch" if condition else "else_branch"
+        [index] = [i for i, x in enumerate(graph.node) if tuple(x.output) == node.outputs]
+        [branch] = [x.g for x in graph.node[index].attribute if x.name == key]
+        del graph.node[index:]
+        graph.node.extend(branch.node)
+        graph.initializer.extend(branch.initializer)
+        graph.ClearField("output")
+        graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in branch.output)
+        return self._edited(proto)
+
+    def _proto(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(self.engine.file.contents.skeleton)
+
+    def _contents(self, proto: onnx.ModelProto) -> Contents:
+        return replace(self.engine.file.contents, skeleton=proto.SerializeToString())
+
+    def _edited(self, proto: onnx.ModelProto) -> "Pair":
+        options = self.engine.options
+        return Pair(Engine(parse_model(self._contents(proto), options.limits), options), self.feeds)

@@ -1,0 +1,106 @@
+"""What tracing shows for inputs of given shapes: inner shapes, FLOPs, and whether jit works."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import Onnx2JaxError
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.options import Options
+from onnx2jax.lowering.static import is_host_only
+from onnx2jax.passes.support import complaint
+from onnx2jax.profiling.flops import total_flops
+from onnx2jax.reading.loading import ModelFile
+from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.tracing import StandIns, abstract
+
+_UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."
+
+
+@dataclass(frozen=True)
+class Jit:
+    """Whether the model runs under `jax.jit` with every input traced. None if that is unknown."""
+
+    possible: bool | None
+    node: str | None = None
+    operator: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    shapes: dict[str, tuple[int, ...]]
+    flops: int = 0
+    flops_complete: bool = False
+    jit: Jit = Jit(None)
+    #: Why the model cannot run on inputs like these.
+    failure: str | None = None
+
+
+def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
+    """Traces all that needs neither an unsupported node nor an input that `feeds` lacks."""
+    graph = _reachable(file, feeds)
+    whole = len(graph.nodes) == len(file.graph.nodes)
+    try:
+        engine = Engine(file if whole else replace(file, graph=graph), options)
+        shapes = engine.shapes(feeds)
+    except Onnx2JaxError as error:
+        given = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
+        return Trace(given, failure=str(error))
+    flops, complete = total_flops(graph.pruned(), shapes)
+    jit = _try_jit(engine, feeds)
+    return Trace(
+        shapes, flops, complete and whole, Jit(None) if jit.possible and not whole else jit
+    )
+
+
+def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
+    available, nodes = {*feeds, *file.constants}, []
+    for node in file.graph.nodes:
+        nested = (inner for graph in node.subgraphs for inner in graph.walk())
+        if available.issuperset(node.reads) and not any(map(complaint, (node, *nested))):
+            nodes.append(node)
+            available.update(node.outputs)
+    kept = set(nodes)
+    wanted = [name for node in file.graph.nodes if node not in kept for name in node.reads]
+    outputs = (name for name in (*file.graph.outputs, *wanted) if name in available)
+    inputs = (name for name in file.graph.inputs if name in feeds)
+    return Graph(tuple(inputs), tuple(nodes), tuple(dict.fromkeys(outputs)))
+
+
+def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
+    nodes = list(engine.file.graph.pruned().walk())
+    if name := _first_untraceable(feeds):
+        reader = next((node for node in nodes if name in node.reads), None)
+        return _blocked(reader, f"input {name!r} {_UNTRACEABLE}")
+    verdict = Jit(True)
+
+    def call(inputs: dict[str, Any], key: jax.Array) -> None:
+        nonlocal verdict
+        outputs = engine.run(inputs, StandIns(), jax.random.wrap_key_data(key), [])
+        if name := _first_untraceable(outputs):
+            writer = next((node for node in nodes if name in node.outputs), None)
+            verdict = _blocked(writer, f"output {name!r} {_UNTRACEABLE}")
+
+    try:
+        jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
+    except Onnx2JaxError as error:
+        reason = str(error)  # the runtime's messages start with the file's node
+        return _blocked(next((x for x in nodes if reason.startswith(str(x))), None), reason)
+    return verdict
+
+
+def _first_untraceable(values: Mapping[str, Any]) -> str | None:
+    """Sequences and maps are pytrees, so only their elements matter."""
+    found = (name for name in values if any(map(is_host_only, jax.tree.leaves(values[name]))))
+    return next(found, None)
+
+
+def _blocked(node: Node | None, reason: str) -> Jit:
+    if node is None:
+        return Jit(False, reason=reason)
+    named = reason if reason.startswith(str(node)) else f"at {node}, {reason}"
+    return Jit(False, node.label, node.operator, named)
