@@ -15,6 +15,7 @@ from onnx2jax.errors import (
     OperatorError,
     UnsupportedOpError,
 )
+from onnx2jax.support.moved import register_former_modules
 
 if TYPE_CHECKING:
     from onnx2jax import backend
@@ -54,6 +55,8 @@ _LAZY = {
     "load": "api.loading",
     "register_op": "lowering.registry",
 }
+
+register_former_modules()
 
 
 def __dir__() -> list[str]:

@@ -6,6 +6,11 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 import jax
 from hypothesis import HealthCheck, settings
 
+from onnx2jax import passes
+from tests.verifying import verified
+
+passes.PIPELINE[:] = map(verified, passes.PIPELINE)
+
 # Placement and sharding need several devices, which the CPU can pretend to be.
 jax.config.update("jax_num_cpu_devices", 2)
 

@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
+from onnx2jax.api.model import parts
+from tests.verifying import assert_types_hold
 
 I64_MAX = 2**63 - 1
 I64_MIN = -(2**63)
@@ -187,6 +189,15 @@ def load(case: Case, **options):
     return onnx2jax.load(case.model, **options)
 
 
+def optimized(model):
+    """The module that the passes make of a model."""
+    return parts(model)[0].runner.optimized
+
+
+def operators(model) -> list[str]:
+    return [node.operator for node in optimized(model).graph.walk()]
+
+
 def check_in_32_bits(case: Case, model, want) -> bool:
     """With x64 off, a jitted call is right, or else warns or refuses. True if it was silent."""
     with warnings.catch_warnings(record=True) as caught:
@@ -223,6 +234,7 @@ def check(case: Case, *, jit: bool = False, **options) -> None:
     """Assert that a direct call matches the oracle; with `jit`, also ones inside `jax.jit`."""
     model, want = load(case, **options), expected(case)
     assert_matches(case, list(model(case.feeds).values()), want)
+    assert_types_hold(parts(model)[0].module, case.feeds)
     if jit:
         if all(map(_fits_32_bits, jax.tree.leaves(case.feeds))):
             check_in_32_bits(case, model, want)

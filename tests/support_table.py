@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
+from onnx2jax.ir.lowering import MISSING
 from onnx2jax.ir.nodes import Node
 from onnx2jax.lowering import INTERNAL, registry
 
@@ -22,9 +23,8 @@ def updated_page():
     for schema in onnx.defs.get_all_schemas_with_history():
         domain, op_type, since = schema.domain, schema.name, schema.since_version
         # Constant has no lowering, since loading turns it into a constant.
-        if op_type == "Constant" or registry.find(
-            Node(op_type, (), (), domain=domain, opset=since)
-        ):
+        example = Node(op_type, (), (), domain=domain, opset=since)
+        if op_type == "Constant" or registry.find(example) is not MISSING:
             first[domain][op_type] = min(since, first[domain].get(op_type, since))
         else:
             missing[domain].add(f"{op_type} {since}")

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from onnx2jax.api.model import parts
 from onnx2jax.runtime.cache import CompileCache
 from tests.kit import assert_matches, expected, f32, i64, load, make, rand
 from tests.models import convnet, mlp
@@ -112,7 +113,7 @@ def test_first_call_inside_jit_caches_no_tracer():
 def test_dropping_a_model_frees_its_weights():
     model = load(mlp())
     model(rand(1, 4))
-    on_host = model._engine.file.contents.arrays
+    on_host = parts(model)[0].file.contents.arrays
     weights = [weakref.ref(x) for x in (*on_host, *jax.tree.leaves(model.freeze(rand(1, 4))))]
     del model, on_host
     gc.collect()
@@ -136,7 +137,7 @@ def test_a_repeated_call_skips_the_planner_but_sees_every_change(monkeypatch):
     model, x, one = load(case), f32([1, 2, 3]), np.array([1])
     model(x, one)
     with monkeypatch.context() as patch:
-        patch.setattr(type(model._engine), "run", None)
+        patch.setattr(type(parts(model)[0].runner), "run", None)
         outputs = model(x * 2, one)
         assert [(name, y.tolist()) for name, y in outputs.items()] == [("i", [2]), ("y", [2, 4, 6])]
         assert outputs["i"].dtype == np.int64
@@ -163,5 +164,5 @@ def test_more_shapes_add_no_copy_of_the_weights():
     held = []
     for batch, size in ((1, 12), (17, 14), (70, 20), (1, 56)):
         model.warmup(jax.ShapeDtypeStruct((batch, 128, size, size), np.float32))
-        held.append(sum(array.nbytes for array in model._engine.weights._arrays.values()))
+        held.append(sum(array.nbytes for array in parts(model)[1]._arrays.values()))
     assert len(set(held)) == 1

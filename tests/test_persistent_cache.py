@@ -54,7 +54,7 @@ def run(folder, *cases):
 
 def test_a_later_process_reuses_what_is_equal_and_nothing_else(tmp_path):
     assert run(tmp_path, variant()) == [FRESH]
-    renamed = rename(variant(), {"c": "other"})  # a profile shows the names in the program
+    renamed = rename(variant(), {"r": "other"})  # a profile shows the names in the program
     later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2), renamed)
     assert later == [STORED, STORED, FRESH, FRESH, FRESH]
 

@@ -26,9 +26,9 @@ class Folder:
 
     model: Path
     #: Those of the model that is being replaced, and our own. No writer will name them later.
-    _settled: set[Path]
+    settled: set[Path]
     #: Those that a first save finds. Their model may only have been moved away for now.
-    _spared: set[Path]
+    spared: set[Path]
 
     @contextmanager
     def new_data(self, write: Callable[[BinaryIO], object]) -> Iterator[str]:
@@ -37,15 +37,15 @@ class Folder:
             write(draft.file)
             draft.file.write(_MARK)
             path = next(filter(draft.publish_if_free, self._unused_names()))
-            self._settled.add(path)
+            self.settled.add(path)
             yield path.name
 
     def remove_outdated(self) -> None:
         # Writers are asked first: one that has finished has by then put its model in the folder.
         outdated = {
             path
-            for path in self._own() - self._spared
-            if path in self._settled or (_is_marked(path) and not files.has_writer(path))
+            for path in self.own() - self.spared
+            if path in self.settled or (_is_marked(path) and not files.has_writer(path))
         }
         for other in (self.model, *files.listed(self.model.parent)):
             if not outdated:
@@ -58,7 +58,7 @@ class Folder:
             with suppress(OSError):
                 path.unlink()
 
-    def _own(self) -> set[Path]:
+    def own(self) -> set[Path]:
         pattern = re.compile(rf"{re.escape(self.model.name)}(\.\d+|\.[0-9a-f]{{12}})?\.data")
         found = files.listed(self.model.parent, "*.data")
         return {x for x in found if pattern.fullmatch(x.name) and not os.path.islink(x)}
@@ -80,7 +80,7 @@ class Folder:
     def _access(self) -> files.Access | None:
         """That of the replaced model, or of its data if fewer could read that."""
         access = files.Access.of(self.model)
-        for old in filter(None, map(files.Access.of, self._settled)):
+        for old in filter(None, map(files.Access.of, self.settled)):
             if access and access.mode & ~old.mode & 0o044:
                 access = old._replace(mode=old.mode & access.mode)
         return access
@@ -90,12 +90,12 @@ class Folder:
 def tidying(model: Path) -> Iterator[Folder]:
     """Around a save: first make room, and whatever happens then leave no data without a model."""
     folder = Folder(Path(os.path.realpath(model.parent), model.name), set(), set())
-    idle = {path for path in folder._own() if _is_marked(path) and not files.has_writer(path)}
+    idle = {path for path in folder.own() if _is_marked(path) and not files.has_writer(path)}
     if not os.path.lexists(model):
-        folder._spared.update(idle)
+        folder.spared.update(idle)
     with suppress(OSError):
         if not os.path.islink(model):  # the file that it leads to stays, and needs its data
-            folder._settled.update(folder._own() & _named_by(folder.model))
+            folder.settled.update(folder.own() & _named_by(folder.model))
     folder.remove_outdated()
     try:
         yield folder

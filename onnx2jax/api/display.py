@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from onnx2jax.api.structure import Structure
 from onnx2jax.ir.signature import ValueSpec
-from onnx2jax.runtime.engine import Engine
 from onnx2jax.support import markup
 from onnx2jax.support.text import counted, in_bytes, shortened
 
@@ -13,24 +13,28 @@ _OPERATORS_SHOWN = 15
 _LONGEST = 120  # exporters write whole formulas as the names of dimensions
 
 
-def as_text(title: str, engine: Engine) -> str:
+def as_text(title: str, structure: Structure) -> str:
     def listed(specs: Sequence[ValueSpec]) -> str:
         shown, rest = specs[:_SPECS_SHOWN], specs[_SPECS_SHOWN:]
         items = [shortened(f"{spec.name!r}: {spec}", _LONGEST) for spec in shown]
         return ", ".join(items + [f"and {len(rest)} more"] * bool(rest))
 
-    return f"<{title} ({listed(engine.signature.required)}) -> ({listed(engine.file.outputs)})>"
+    signature = structure.module.signature
+    return f"<{title} ({listed(signature.required)}) -> ({listed(signature.outputs)})>"
 
 
-def as_html(title: str, engine: Engine) -> str:
-    operators = Counter((node.original or node).operator for node in engine.file.graph.walk())
+def as_html(title: str, structure: Structure) -> str:
+    operators = Counter(node.file_nodes[0].operator for node in structure.file.graph.walk())
     facts = (
         counted(operators.total(), "node"),
-        counted(sum(weight.size for weight in engine.params.weights.values()), "parameter"),
-        f"{in_bytes(sum(array.nbytes for array in engine.file.contents.arrays))} of weights",
-        counted(engine.cache.info().currsize, "compiled program"),
+        counted(sum(weight.size for weight in structure.module.params.values()), "parameter"),
+        f"{in_bytes(structure.file.contents.nbytes)} of weights",
+        counted(structure.runner.programs.info().currsize, "compiled program"),
     )
-    values = [*_rows("input", engine.signature.required), *_rows("output", engine.file.outputs)]
+    values = [
+        *_rows("input", structure.module.signature.required),
+        *_rows("output", structure.file.outputs),
+    ]
     counts = [(f"{count:,}", name) for name, count in operators.most_common(_OPERATORS_SHOWN)]
     if rest := operators.most_common()[_OPERATORS_SHOWN:]:
         counts.append((f"{sum(count for _, count in rest):,}", f"{len(rest)} more"))

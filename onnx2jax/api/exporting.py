@@ -11,7 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.signature import ValueSpec
-from onnx2jax.passes import late_errors
+from onnx2jax.passes.tune import late_errors
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _FUNCTIONS = ("min", "max", "mod", "floordiv")  # in the syntax of symbolic shapes

@@ -1,19 +1,30 @@
 """A model whose pytree leaves are its packed weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import jax
 from jax.sharding import Sharding
 
+from onnx2jax import dtypes
 from onnx2jax.api import display
+from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
-from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The static part of a frozen model's pytree. Weights compare by their names."""
+
+    structure: Structure
+    names: tuple[str, ...]
+    weights: tuple[Weight, ...] = field(compare=False)
 
 
 class FrozenModel:
@@ -22,22 +33,21 @@ class FrozenModel:
     Its leaves are the weights as the kernels want them, so no call spends time repacking.
     """
 
-    def __init__(self, engine: Engine, weights: tuple[Weight, ...], arrays: Sequence[Any]) -> None:
-        self._engine = engine
-        self._order = weights
+    def __init__(self, layout: _Layout, arrays: Iterable[Any]) -> None:
+        self._layout, self._structure = layout, layout.structure
         self._arrays = list(arrays)
 
     def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
         """The outputs by name, as from `Model`."""
         forks.check()
-        feeds = self._engine.signature.bind(args, kwargs)
-        return self._engine.run(feeds, self._weights, rng_key, ())
+        feeds = self._structure.module.signature.bind(args, kwargs)
+        return self._structure.runner.run(feeds, self._weights, rng_key)
 
     def __repr__(self) -> str:
-        return display.as_text("onnx2jax.FrozenModel", self._engine)
+        return display.as_text("onnx2jax.FrozenModel", self._structure)
 
     def _repr_html_(self) -> str:
-        return display.as_html("onnx2jax.FrozenModel", self._engine)
+        return display.as_html("onnx2jax.FrozenModel", self._structure)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InputError(
@@ -49,36 +59,51 @@ class FrozenModel:
 
     @cached_property
     def _weights(self) -> "_Packed":
-        return _Packed(dict(zip(self._order, self._arrays, strict=True)))
+        return _Packed(dict(zip(self._layout.weights, self._arrays, strict=True)))
 
 
 jax.tree_util.register_pytree_node(
     FrozenModel,
-    lambda model: (model._arrays, (model._engine, model._order)),
-    lambda static, leaves: FrozenModel(*static, leaves),
+    lambda model: (model._arrays, model._layout),  # noqa: SLF001
+    FrozenModel,
 )
 
 
-def weights_used(engine: Engine, feeds: Mapping[str, Any]) -> tuple[Weight, ...]:
-    """The packed weights that a traced call with such inputs takes."""
+def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any]) -> FrozenModel:
+    """With the packed weights that a traced call takes, and unpacked those that it leaves unread.
+
+    Other input sizes may then take a branch that these do not.
+    """
     forks.check()
-    recorder = StandIns()
+    runner, used = structure.runner, StandIns()
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
-    key = jax.random.key(0)
-    jax.eval_shape(lambda traced: engine.run({**feeds, **traced}, recorder, key, ()), abstract)
-    return tuple(recorder.seen)
+    with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
+        key = jax.random.key(0)
+        jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
+        read = {leaf for weight in used.seen for leaf in weight.leaves}
+        branches = (graph for node in runner.optimized.graph.walk() for graph in node.subgraphs)
+        captured = (runner.optimized.constants.get(x) for graph in branches for x in graph.captures)
+        unread = (x for x in captured if isinstance(x, Weight) and not read.issuperset(x.leaves))
+        weights = tuple(dict.fromkeys([*used.seen, *unread]))
+        layout = _Layout(structure, tuple(weight.name for weight in weights), weights)
+        return FrozenModel(layout, source.arrays(weights, None))
 
 
 class _Packed(WeightSource):
-    def __init__(self, arrays: dict[Weight, Any]) -> None:
+    def __init__(self, arrays: dict[Weight, jax.Array]) -> None:
         self._arrays = arrays
         self.traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+        self.held = frozenset(arrays)
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        try:
-            return [self._arrays[weight] for weight in weights]
-        except KeyError:
+        return list(map(self._array, weights))
+
+    def _array(self, weight: Weight) -> jax.Array:
+        if weight in self._arrays:
+            return self._arrays[weight]
+        if weight.recipe is None:
             raise InputError(
                 "these inputs need weights that the frozen model does not hold. Call "
                 "Model.freeze with inputs like them."
-            ) from None
+            )
+        return weight.recipe(*map(self._array, weight.operands), **weight.options)

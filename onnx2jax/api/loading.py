@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from onnx2jax.api.model import Model
+from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
 from onnx2jax.ir.options import ConvChoice, Options, Precision
 from onnx2jax.reading.loading import read_model
 from onnx2jax.reading.sources import Source
-from onnx2jax.runtime.engine import Engine
 
 
 def load(
@@ -65,7 +65,7 @@ def load(
         limits=Limits.chosen(_mapping("limits", limits)),
     )
     try:
-        return Model(Engine(read_model(source, options.limits), options))
+        return Model(Structure(read_model(source, options.limits), options))
     except EXHAUSTION as error:
         raise LoadError(f"cannot load the model: {reason(error)}") from error
 

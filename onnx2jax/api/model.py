@@ -10,13 +10,15 @@ import numpy as np
 
 from onnx2jax import dtypes, profiling
 from onnx2jax.api import display, exporting, saving
-from onnx2jax.api.frozen import FrozenModel, weights_used
+from onnx2jax.api.frozen import FrozenModel, freeze
+from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
 from onnx2jax.runtime.cache import CacheInfo
-from onnx2jax.runtime.engine import Engine
-from onnx2jax.runtime.weight_cache import WeightCache
+from onnx2jax.runtime.explanations import FAILURES, explained
+from onnx2jax.runtime.shapes import resolved_shapes
+from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
 
 
@@ -27,8 +29,9 @@ class Model:
     names to values. Get a model from `onnx2jax.load`.
     """
 
-    def __init__(self, engine: Engine, replaced: Mapping[str, Any] | None = None) -> None:
-        self._engine = engine
+    def __init__(self, structure: Structure, replaced: Mapping[str, Any] | None = None) -> None:
+        self._structure = structure
+        self._module, self._runner = structure.module, structure.runner
         self._replaced = replaced or {}
 
     def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
@@ -36,25 +39,25 @@ class Model:
 
         `rng_key` is a JAX key for a model with random nodes; without one, each call differs.
         """
-        given = self._engine.signature.by_name(args, kwargs)
-        return self._engine.call(given, self._weights, rng_key, self._placed)
+        given = self._module.signature.by_name(args, kwargs)
+        return self._runner.call(given, self._weights, rng_key)
 
     @property
     def inputs(self) -> tuple[ValueSpec, ...]:
         """The inputs that a call must give, in positional order."""
-        return self._engine.signature.required
+        return self._module.signature.required
 
     @property
     def outputs(self) -> tuple[ValueSpec, ...]:
         """The outputs, in graph order."""
-        return self._engine.file.outputs
+        return self._module.signature.outputs
 
     @property
     def params(self) -> dict[str, jax.Array]:
         """The trainable float weights, under their ONNX names and in ONNX layout."""
-        params, replaced = self._engine.params, self._replaced
-        kept = params.arrays(name for name in params.weights if name not in replaced)
-        return {name: kept[name] if name in kept else replaced[name] for name in params.weights}
+        names, replaced = self._module.params, self._replaced
+        kept = self._runner.params.arrays(name for name in names if name not in replaced)
+        return {name: kept[name] if name in kept else replaced[name] for name in names}
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
         """A model with some or all `params` replaced. It shares this one's compiled programs."""
@@ -66,7 +69,7 @@ class Model:
         checked = {name: self._checked_param(name, value) for name, value in params.items()}
         # NumPy arrays are copied, so that a later write to one cannot change the model.
         owned = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in checked.items()}
-        return Model(self._engine, {**self._replaced, **owned})
+        return Model(self._structure, {**self._replaced, **owned})
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng_key: Any = None, **kwargs: Any
@@ -76,7 +79,7 @@ class Model:
 
     def dynamic_dims(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
         """The size of each named dimension. Inputs may be arrays or `jax.ShapeDtypeStruct`s."""
-        signature = self._engine.signature
+        signature = self._module.signature
         return bind_dimensions(
             signature.specs.values(), signature.bind(args, kwargs, abstract=True)
         )
@@ -87,32 +90,36 @@ class Model:
         Inputs may be arrays or `jax.ShapeDtypeStruct`s. A tensor whose shape depends on values
         that are computed at run time is left out.
         """
-        return self._engine.shapes(self._engine.signature.bind(args, kwargs, abstract=True))
+        feeds = self._module.signature.bind(args, kwargs, abstract=True)
+        try:
+            return resolved_shapes(self._module, feeds)
+        except FAILURES as error:
+            raise explained(error, self._module, feeds) from error.__cause__
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
         """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
-        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
-        self._engine.warm_up(feeds, self._weights, self._placed)
+        feeds = self._module.signature.bind(args, kwargs, abstract=True)
+        self._runner.warm_up(feeds, self._weights)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
         """Run the compiled model a few times, and report its time by node and its memory."""
         forks.check()
-        feeds = self._engine.signature.bind(args, kwargs)
-        return profiling.profile(self._engine, feeds, self._weights, self._placed)
+        feeds = self._module.signature.bind(args, kwargs)
+        return profiling.profile(
+            self._runner, feeds, self._weights, self._structure.file.contents.nbytes
+        )
 
     def cache_info(self) -> CacheInfo:
         """The compile cache's `hits`, `misses`, `maxsize` and `currsize`, as in functools."""
-        return self._engine.cache.info()
+        return self._runner.programs.info()
 
     def freeze(self, /, *args: Any, **kwargs: Any) -> FrozenModel:
         """The model with its weights packed, to pass to a jitted function at full speed.
 
         The inputs, which may be `jax.ShapeDtypeStruct`s, show which packed weights are needed.
         """
-        feeds = self._engine.signature.bind(args, kwargs, abstract=True)
-        with jax.enable_x64(dtypes.x64_enabled() or not self._weights.traced):
-            weights = weights_used(self._engine, feeds)
-            return FrozenModel(self._engine, weights, self._weights.arrays(weights, None))
+        feeds = self._module.signature.bind(args, kwargs, abstract=True)
+        return freeze(self._structure, self._weights, feeds)
 
     def save(self, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
         """Write an ONNX file with this model's params, atomically. It may be the file loaded.
@@ -121,8 +128,9 @@ class Model:
         """
         if self._weights.traced:
             raise InputError("the params are being traced. Save outside jax.jit and jax.grad.")
-        engine = self._engine
-        saving.save(engine.file, self._replaced, engine.options.outputs, path, external_data)
+        saving.save(
+            self._structure.file, self._replaced, self._module.options.outputs, path, external_data
+        )
 
     def export(
         self, *, dims: Mapping[str, int | str] | None = None, platforms: Sequence[str] | None = None
@@ -141,40 +149,35 @@ class Model:
         def exported(*args: jax.Array) -> dict[str, Any]:
             return self(*args[:count], rng_key=args[count] if args[count:] else None)
 
-        key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._engine.is_random
+        key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._module.is_random
         return exporting.export(exported, self.inputs, dims or {}, platforms, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         replaced = {
             name: np.asarray(x) if isinstance(x, jax.Array) else x
-            for name, x in self._engine.params.changed(self._replaced).items()
+            for name, x in self._runner.params.changed(self._replaced).items()
         }
-        return Model, (self._engine, replaced)
+        return Model, (self._structure, replaced)
 
     def __deepcopy__(self, memo: object) -> "Model":
         return self
 
     def __repr__(self) -> str:
-        return display.as_text("onnx2jax.Model", self._engine)
+        return display.as_text("onnx2jax.Model", self._structure)
 
     def _repr_html_(self) -> str:
-        return display.as_html("onnx2jax.Model", self._engine)
+        return display.as_html("onnx2jax.Model", self._structure)
 
     @cached_property
     def _weights(self) -> WeightCache:
-        changed = self._engine.params.changed(self._replaced)
+        changed = self._runner.params.changed(self._replaced)
         checked = {name: self._checked_param(name, value) for name, value in changed.items()}
-        return WeightCache(self._engine.weights, checked) if checked else self._engine.weights
-
-    @cached_property
-    def _placed(self) -> list[Any]:
-        concrete = (x for x in self._replaced.values() if not isinstance(x, jax.core.Tracer))
-        return [x for x in concrete if getattr(x, "committed", False)][:1]
+        return WeightCache(self._runner.weights, checked) if checked else self._runner.weights
 
     def _checked_param(self, name: str, value: Any) -> Any:
-        weight = self._engine.params.weights.get(name)
+        weight = self._module.params.get(name)
         if weight is None:
-            hint = suggestion(name, self._engine.params.weights)
+            hint = suggestion(name, self._module.params)
             raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
         is_array = isinstance(value, jax.Array | np.ndarray)
         if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):
@@ -186,14 +189,25 @@ class Model:
         return value
 
 
-def _unflatten(engine: Engine, leaves: Iterable[Any]) -> Model:
+def parts(model: Model) -> tuple[Structure, WeightSource]:
+    """What a model consists of, for the rest of the package."""
+    return model._structure, model._weights  # noqa: SLF001
+
+
+def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:
+    return model.params.values(), model._structure  # noqa: SLF001
+
+
+def _flatten_with_keys(model: Model) -> tuple[Iterable[tuple[Any, jax.Array]], Structure]:
+    leaves, structure = _flatten(model)
+    return list(
+        zip(map(jax.tree_util.DictKey, structure.module.params), leaves, strict=True)
+    ), structure
+
+
+def _unflatten(structure: Structure, leaves: Iterable[Any]) -> Model:
     # JAX may pass any objects as leaves, so they are checked only when the model is called.
-    return Model(engine, dict(zip(engine.params.weights, leaves, strict=True)))
+    return Model(structure, dict(zip(structure.module.params, leaves, strict=True)))
 
 
-jax.tree_util.register_pytree_with_keys(
-    Model,
-    lambda model: ([(jax.tree_util.DictKey(k), x) for k, x in model.params.items()], model._engine),
-    _unflatten,
-    lambda model: (model.params.values(), model._engine),
-)
+jax.tree_util.register_pytree_with_keys(Model, _flatten_with_keys, _unflatten, _flatten)

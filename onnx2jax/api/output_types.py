@@ -10,11 +10,12 @@ import onnx
 from onnx import helper
 
 from onnx2jax import dtypes
+from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir.options import Options
 from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.warning import warn
 
 # The batch, other dynamic axes, and those of a `past` input. Sizes of 1 come last, because a
@@ -85,12 +86,13 @@ def _tried(
 ) -> dict[str, onnx.TypeProto]:
     """The types for made-up inputs. The sizes depend on those, and so are left open."""
     with suppress(Onnx2JaxError):
-        engine = Engine(file, Options(outputs=names))
-        feeds = {spec.name: _made_up(spec, sizes) for spec in engine.signature.required}
+        runner = Structure(file, Options(outputs=names)).runner
+        signature = runner.module.signature
+        feeds = {spec.name: _made_up(spec, sizes) for spec in signature.required}
         if run:
-            found: Any = engine.call(feeds, engine.weights, jax.random.key(0), ())
+            found: Any = runner.call(feeds, runner.weights, jax.random.key(0))
         else:
-            found = engine.survey(engine.signature.checked(feeds))
+            found = infer_shapes(runner.module, signature.checked(feeds))
         return {name: _type_of(found[name]) for name in names if found.get(name) is not None}
     return {}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
 
-Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"  # noqa: SLF001
 
 
 def add_command(

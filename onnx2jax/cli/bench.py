@@ -36,6 +36,7 @@ def add_parser(commands: arguments.Commands) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
+    from onnx2jax.api.model import parts
     from onnx2jax.cli.inputs import actual_inputs
     from onnx2jax.cli.loading import load_model, load_options
     from onnx2jax.reading.hub import local_path
@@ -43,9 +44,10 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.tools.comparison.benchmark import benchmark, peak_flops
 
     model = load_model(args, progress)
-    feeds = actual_inputs(model._engine.file, args)
-    compared = not model._engine.is_random
-    tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)
+    structure, _ = parts(model)
+    feeds = actual_inputs(structure.file, args)
+    compared = not structure.module.is_random
+    tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
 
     def check(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
         for spec, got, want in zip(model.outputs, ours, theirs, strict=False):

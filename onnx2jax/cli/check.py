@@ -42,6 +42,7 @@ def add_parser(commands: arguments.Commands) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("onnxruntime", "check")
 
+    from onnx2jax.api.model import parts
     from onnx2jax.cli.inputs import actual_inputs
     from onnx2jax.cli.loading import load_model
     from onnx2jax.reading.hub import local_path
@@ -49,9 +50,10 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.tools.comparison.checking import check
 
     model = load_model(args, progress)
-    feeds = actual_inputs(model._engine.file, args)
+    structure, _ = parts(model)
+    feeds = actual_inputs(structure.file, args)
     path = local_path(args.model)
-    tolerance = Tolerance.for_model(model._engine.file, args.rtol, args.atol)
+    tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
     verdict = check(model, path, feeds, tolerance, progress)
     rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
     header = ("max error", "elements", "output", "result")

@@ -13,6 +13,7 @@ from onnx2jax.profiling.flops import Shapes, count_flops
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.support.text import in_bytes, printable, shortened, table
 from onnx2jax.tools.inspection.inventory import Inventory
+from onnx2jax.tools.inspection.optimization import Optimization
 from onnx2jax.tools.inspection.tracing import Jit, Trace
 
 _WIDTH = 100
@@ -51,6 +52,23 @@ def describe(
     return "\n\n".join(sections)
 
 
+def optimization(found: Optimization) -> str:
+    rows = [
+        (" + ".join([x.operator, *x.carries]), x.type, x.result, shortened(", ".join(x.nodes), 200))
+        for x in found.nodes
+    ]
+    fields = [("optimised", _counts(found.op_counts))]
+    fields += [
+        ("not fused", "{rewrite} at node {node!r}: {reason}".format_map(x)) for x in found.not_fused
+    ]
+    listing = table(("operator", "type", "result", "from the nodes"), rows, numeric=0)
+    return "\n".join([listing, "", *(_field(*item) for item in fields)])
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
+
+
 def _required(file: ModelFile) -> list[ValueSpec]:
     return [spec for spec in file.inputs if spec.name in file.graph.inputs]
 
@@ -86,8 +104,7 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
     yield "opsets", ", ".join(f"{domain} {opset}" for domain, opset in inventory.opsets.items())
     for key, value in inventory.metadata.items():
         yield "metadata", printable(f"{key}: {shortened(value, 60)}")
-    counts = inventory.op_counts
-    yield "nodes", f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
+    yield "nodes", _counts(inventory.op_counts)
     stored = inventory.parameters
     kinds = ", ".join(f"{count:,} {dtype}" for dtype, count in stored.by_dtype.items())
     size = f"{stored.count:,} in {in_bytes(stored.bytes)}"

@@ -36,7 +36,7 @@ def given_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
         if specs[name].dtype not in (None, dtypes.STRING) and isinstance(value, list):
             _require_numbers(name, value)
         given[name] = _with_map_keys(file, name, value) if isinstance(value, dict) else value
-    return Signature(file.inputs, required=given).bind((), given)
+    return Signature(file.inputs, file.outputs, required=given).bind((), given)
 
 
 def _named_values(

@@ -9,6 +9,7 @@ from onnx2jax.cli.console import Progress, Report
 _EXAMPLES = """\
   onnx2jax inspect model.onnx
   onnx2jax inspect model.onnx --dim batch=8 --dim sequence=128 --shapes
+  onnx2jax inspect model.onnx --optimized
 
 It traces the model, but neither compiles nor runs it.
 """
@@ -21,9 +22,15 @@ def add_parser(commands: arguments.Commands) -> None:
     parser.add_argument(
         "--shapes", action="store_true", help="list the shape of each node's result"
     )
+    parser.add_argument(
+        "--optimized",
+        action="store_true",
+        help="list the nodes after fusion, and what did not fuse",
+    )
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
+    from onnx2jax.api.structure import Structure
     from onnx2jax.cli import description
     from onnx2jax.cli.inputs import abstract_inputs
     from onnx2jax.cli.loading import start_loading
@@ -31,6 +38,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.ir.options import Options
     from onnx2jax.reading.loading import read_model
     from onnx2jax.tools.inspection.inventory import take_inventory
+    from onnx2jax.tools.inspection.optimization import describe_optimization
     from onnx2jax.tools.inspection.tracing import trace
 
     start_loading(args, progress)
@@ -51,4 +59,8 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         **asdict(traced),
     }
     text = description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
+    if args.optimized and not inventory.unsupported:
+        optimized = describe_optimization(Structure(file, options).runner.optimized)
+        data["optimized"] = asdict(optimized)
+        text = f"{text}\n\n{description.optimization(optimized)}"
     return Report(data, text, exits.NEGATIVE if runnable is False else 0)

@@ -23,11 +23,13 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     if args.trace is not None:
         files.check_output(args.trace, *arguments.files_read(args))
 
+    from onnx2jax.api.model import parts
     from onnx2jax.cli.inputs import actual_inputs
     from onnx2jax.cli.loading import load_model
 
     model = load_model(args, progress)
-    feeds = actual_inputs(model._engine.file, args)
+    structure, _ = parts(model)
+    feeds = actual_inputs(structure.file, args)
     progress("compiling and profiling")
     profile = model.profile(feeds)
     if args.trace:

@@ -37,14 +37,16 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     import jax
 
+    from onnx2jax.api.model import parts
     from onnx2jax.cli import arrays
     from onnx2jax.cli.inputs import actual_inputs
     from onnx2jax.cli.loading import load_model
 
     model = load_model(args, progress)
-    feeds = actual_inputs(model._engine.file, args)
+    structure, _ = parts(model)
+    feeds = actual_inputs(structure.file, args)
     # With one key, both calls draw the same numbers, and so meet the same shapes.
-    key = jax.random.key(args.seed % 2**32) if model._engine.is_random else None
+    key = jax.random.key(args.seed % 2**32) if structure.module.is_random else None
     progress("compiling")
     started = time.perf_counter()
     jax.block_until_ready(model(feeds, rng_key=key))

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, parts
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
 from onnx2jax.generation import steps
 from onnx2jax.generation.interface import Interface, refuse
 from onnx2jax.kernels.padding import resized
-from onnx2jax.runtime.engine import Engine
+from onnx2jax.runtime.runner import Runner
 
 # Sizes are rounded up to a power of two, and to at least these, so that few programs serve all.
 _LEAST_PROMPT, _LEAST_CAPACITY = 16, 64
@@ -25,15 +25,16 @@ class Decoder:
 
     def __init__(self, model: Model) -> None:
         self.interface = interface = Interface.of(model.inputs, model.outputs)
-        self.prompt = model._engine.derived(partial(steps.prompt_graph, interface))
-        self.token = model._engine.derived(partial(steps.token_graph, interface))
+        runner = parts(model)[0].runner
+        self.prompt = runner.derived(partial(steps.prompt_graph, interface))
+        self.token = runner.derived(partial(steps.token_graph, interface))
         self.axes = tuple(slot.axis for slot in interface.slots)
-        in_place = steps.fills_in_place(interface, self.token.graph)
+        in_place = steps.fills_in_place(interface, self.token.module.graph)
         #: Whether the model is known to give a token the same position however it is padded.
         self.trusted = in_place or "position_ids" in interface.inputs
 
 
-_DECODERS: WeakKeyDictionary[Engine, Decoder] = WeakKeyDictionary()
+_DECODERS: WeakKeyDictionary[Runner, Decoder] = WeakKeyDictionary()
 
 
 class Decoding:
@@ -44,9 +45,9 @@ class Decoding:
     _caches: list[jax.Array]
 
     def __init__(self, model: Model, prompts: Sequence[NDArray], new_tokens: int) -> None:
-        self._model = model
-        engine = model._engine
-        self._decoder = _DECODERS.get(engine) or _DECODERS.setdefault(engine, Decoder(model))
+        structure, self._weights = parts(model)
+        runner = structure.runner
+        self._decoder = _DECODERS.get(runner) or _DECODERS.setdefault(runner, Decoder(model))
         self._decoder.interface.check_batch(len(prompts))
         longest = max(map(len, prompts))
         self._exact_width, self._exact_capacity = max(longest, 2), max(longest + new_tokens - 1, 2)
@@ -89,9 +90,9 @@ class Decoding:
         }
         return self._run(self._decoder.prompt, tokens, pasts)
 
-    def _run(self, engine: Engine, tokens: NDArray, caches: dict[str, Any]) -> list[jax.Array]:
+    def _run(self, runner: Runner, tokens: NDArray, caches: dict[str, Any]) -> list[jax.Array]:
         feeds = {steps.TOKENS: tokens.astype(np.int32), steps.LENGTHS: self._lengths, **caches}
-        return list(engine.run(feeds, self._model._weights, None, self._model._placed).values())
+        return list(runner.run(feeds, self._weights).values())
 
     def _check_positions(self, firsts: Sequence[NDArray]) -> None:
         """A token must get the same first-layer cache rows as a step as it gets in a prompt."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.passes.matching import Links
+from onnx2jax.lowering.registry import make_node
 
 _REARRANGING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
@@ -19,7 +19,7 @@ def taking_branch(graph: Graph, flag: str, value: bool) -> Graph:
                 branch = node.attributes["then_branch" if value else "else_branch"]
                 yield from branch.nodes
                 for source, name in zip(branch.outputs, node.outputs, strict=True):
-                    yield Node("Identity", (source,), (name,), opset=node.opset)
+                    yield make_node("Identity", (source,), (name,), replacing=[node])
             else:
                 yield node
 
@@ -33,7 +33,7 @@ def narrowing_logits(
 
     For every token of a long prompt, logits take more memory than all else together.
     """
-    producers = Links(graph).producers
+    producers = graph.producers
     head: list[Node] = []
     name = "logits"
     while (node := producers.get(name)) and _is_per_token(node, constants):
@@ -53,7 +53,9 @@ def _is_per_token(node: Node, constants: Mapping[str, Any]) -> bool:
     rank = max((constants[name].ndim for name in others), default=0)
     if node.op_type in ("Add", "Cast", "Div", "Identity", "Mul", "Tanh"):
         return rank <= 1
-    return node.op_type in ("MatMulNBits", "MatMulBnb4") or (node.op_type == "MatMul" and rank == 2)
+    return node.op_type in ("MatMulNBits", "MatMulBnb4") or (
+        node.is_op("onnx2jax.Dense") and rank == 2
+    )
 
 
 def with_positions(graph: Graph, constants: Mapping[str, Any], positions: str) -> Graph:
@@ -61,7 +63,7 @@ def with_positions(graph: Graph, constants: Mapping[str, Any], positions: str) -
 
     Older exports count positions from the size of the past, which padding makes wrong.
     """
-    producers = Links(graph).producers
+    producers = graph.producers
 
     def origin(name: str) -> str:
         while (node := producers.get(name)) and node.operator in _REARRANGING:

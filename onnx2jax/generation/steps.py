@@ -3,37 +3,41 @@
 A cache has a fixed capacity, and each sequence fills its part from row 0. Both graphs take TOKENS,
 LENGTHS (each sequence's length, with the new tokens) and the cache under the model's own names.
 They give the logits of each sequence's last token, then the cache's new rows. The nodes that they
-add are lowered in `ops/decoding.py`.
+add are lowered in `lowerings.py`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from onnx2jax.generation import rewrites
+from onnx2jax.generation import (
+    lowerings,  # noqa: F401  (registers them)
+    rewrites,
+)
 from onnx2jax.generation.interface import Interface, refuse
+from onnx2jax.ir.module import Module
 from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.lowering import INTERNAL
+from onnx2jax.lowering.registry import make_node
 
 TOKENS, LENGTHS = "<tokens>", "<lengths>"
 
 
-def prompt_graph(interface: Interface, graph: Graph, constants: Mapping[str, Any]) -> Graph:
+def prompt_graph(interface: Interface, module: Module) -> Module:
     """For prompts that are padded on the right, where no token can see the padding."""
-    graph = rewrites.taking_branch(graph, "use_cache_branch", False)
-    graph, logits = rewrites.narrowing_logits(graph, constants, _last_token)
+    graph = rewrites.taking_branch(module.graph, "use_cache_branch", False)
+    graph, logits = rewrites.narrowing_logits(graph, module.constants, _last_token)
     before = [_node("PromptInputs", (TOKENS, LENGTHS), "<mask>", "<positions>")]
     before += _inputs(interface, cached=False)
     outputs = (logits, *(slot.present for slot in interface.slots))
     pasts = (slot.past.name for slot in interface.slots)
-    return _wrapped(graph, interface, (*before, *graph.nodes), tuple(pasts), outputs)
+    return _wrapped(module, interface, (*before, *graph.nodes), tuple(pasts), outputs)
 
 
-def token_graph(interface: Interface, graph: Graph, constants: Mapping[str, Any]) -> Graph:
+def token_graph(interface: Interface, module: Module) -> Module:
     """For one more token in each sequence."""
-    graph = rewrites.taking_branch(graph, "use_cache_branch", True)
+    graph = rewrites.taking_branch(module.graph, "use_cache_branch", True)
     if "position_ids" not in interface.inputs:
-        graph = rewrites.with_positions(graph, constants, "<positions>")
+        graph = rewrites.with_positions(graph, module.constants, "<positions>")
     in_place = fills_in_place(interface, graph)
     caches = [cache_name(index) for index in range(len(interface.slots))]
     form = {"axis": interface.slots[0].axis, "in_place": in_place}
@@ -45,7 +49,7 @@ def token_graph(interface: Interface, graph: Graph, constants: Mapping[str, Any]
         before.append(_node("PastRows", (cache, LENGTHS), slot.past.name, **form))
         after.append(_node("NewRow", (slot.present, LENGTHS), f"{cache} new", **form))
     outputs = ("logits", *(node.outputs[0] for node in after))
-    return _wrapped(graph, interface, (*before, *graph.nodes, *after), tuple(caches), outputs)
+    return _wrapped(module, interface, (*before, *graph.nodes, *after), tuple(caches), outputs)
 
 
 def cache_name(index: int) -> str:
@@ -76,16 +80,16 @@ def _last_token(sequence: str) -> Node:
 
 
 def _wrapped(
-    graph: Graph,
+    module: Module,
     interface: Interface,
     nodes: tuple[Node, ...],
     caches: tuple[str, ...],
     outputs: tuple[str, ...],
-) -> Graph:
-    hidden = (name for name in graph.inputs if name not in interface.inputs)
+) -> Module:
+    hidden = (name for name in module.graph.inputs if name not in interface.inputs)
     inputs = (TOKENS, LENGTHS, *caches, *hidden)
-    return replace(graph, inputs=inputs, nodes=nodes, outputs=outputs).pruned()
+    return replace(module, graph=Graph(inputs, nodes, outputs).pruned(), types={})
 
 
 def _node(op_type: str, inputs: tuple[str, ...], *outputs: str, **attributes: Any) -> Node:
-    return Node(op_type, inputs, outputs, attributes, domain=INTERNAL)
+    return make_node(f"onnx2jax.{op_type}", inputs, outputs, attributes)

@@ -16,9 +16,12 @@ from onnx2jax.ir.signature import ValueSpec, check_shape
 
 
 class Signature:
-    """A model's inputs: those a call must give, and those it may, such as initializers."""
+    """A model's outputs, and its inputs: those a call must give, and those with a default."""
 
-    def __init__(self, specs: Iterable[ValueSpec], required: Collection[str]) -> None:
+    def __init__(
+        self, specs: Iterable[ValueSpec], outputs: Iterable[ValueSpec], required: Collection[str]
+    ) -> None:
+        self.outputs = tuple(outputs)
         self.specs = {spec.name: spec for spec in specs}
         self.required = tuple(spec for spec in self.specs.values() if spec.name in required)
         self._required_names = tuple(spec.name for spec in self.required)

@@ -4,12 +4,17 @@ Value names are unique across a model, subgraphs included. The empty name is an 
 output. Constants live in one table beside the graph, so to a graph they are captured values.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from onnx2jax.ir.lowering import MISSING, Lowering
 from onnx2jax.ir.signature import ValueSpec
+
+#: The hidden input from which random nodes derive their keys.
+RNG_KEY = "<rng key>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +26,9 @@ class Node:
     name: str = ""
     domain: str = ""
     opset: int = 1
-    #: The file's node that a pass made this one from. Errors speak of that one.
-    original: "Node | None" = None
+    #: The file's nodes that a pass made this one from. Errors and profiles speak of those.
+    sources: tuple["Node", ...] = ()
+    lowering: Lowering = MISSING
     #: Whether a Where or an Imputer may discard its results, whose NaNs must then not spread.
     discardable: bool = False
 
@@ -35,6 +41,41 @@ class Node:
         """Every value that the node depends on, those that its subgraphs capture included."""
         captured = (name for graph in self.subgraphs for name in graph.captures)
         return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
+
+    @cached_property
+    def value_reads(self) -> tuple[str, ...]:
+        """Those of `reads` that it needs for their values, and not just for their shapes."""
+        if not (shape_only := self.lowering.shape_only):
+            return self.reads
+        return self.inputs_in({p.name for p in self.lowering.inputs}.difference(shape_only))
+
+    def inputs_in(self, role: Collection[str]) -> tuple[str, ...]:
+        """The inputs that go to these parameters of the lowering, such as its `static` ones."""
+        named = enumerate(self.inputs) if role else ()
+        return tuple(name for i, name in named if name and self.lowering.input_name(i) in role)
+
+    def input(self, index: int) -> str:
+        """The empty name if the node has fewer."""
+        return self.inputs[index] if index < len(self.inputs) else ""
+
+    def attribute(self, name: str) -> Any:
+        """Its value, or else the lowering's default, or else None."""
+        if name not in self.attributes and name in self.lowering.attributes:
+            return self.lowering.attributes[name].default
+        return self.attributes.get(name)
+
+    def is_op(self, *operators: str) -> bool:
+        """Whether it is one of these operators, and a user has not redefined it."""
+        return self.operator in operators and self.lowering.builtin
+
+    @property
+    def complaint(self) -> str | None:
+        """Why it cannot run, if so, to follow its operator's name."""
+        return self.lowering.complaint(self.inputs, self.attributes)
+
+    @property
+    def file_nodes(self) -> tuple["Node", ...]:
+        return self.sources or (self,)
 
     @property
     def label(self) -> str:
@@ -55,8 +96,8 @@ class Node:
         return replace(self, attributes=attributes)
 
     def __str__(self) -> str:
-        if self.original is not None:
-            return str(self.original)
+        if self.sources:
+            return " with ".join(map(str, self.sources))
         return f"node {self.label!r} ({self.operator}, opset {self.opset})"
 
 
@@ -79,6 +120,15 @@ class Graph:
         used = (*(name for node in self.nodes for name in node.reads), *self.outputs)
         return tuple(name for name in dict.fromkeys(used) if name not in defined)
 
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> Counter[str]:
+        """How many nodes need each value's contents. Being an output counts as one."""
+        return Counter([*(name for node in self.nodes for name in node.value_reads), *self.outputs])
+
     def walk(self) -> Iterator[Node]:
         """Every node at any depth, each after the nodes of its subgraphs."""
         for node in self.nodes:
@@ -88,9 +138,14 @@ class Graph:
 
     def rewritten(self, rewrite: Callable[["Graph"], Iterable[Node]]) -> "Graph":
         """A copy in which `rewrite` has chosen the nodes of each graph, innermost first."""
-        nodes = (node.with_subgraphs(lambda g: g.rewritten(rewrite)) for node in self.nodes)
-        graph = replace(self, nodes=tuple(nodes))
-        return replace(graph, nodes=tuple(rewrite(graph)))
+        inner = partial(Graph.rewritten, rewrite=rewrite)
+        graph = self.with_nodes(node.with_subgraphs(inner) for node in self.nodes)
+        return graph.with_nodes(rewrite(graph))
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        """The same graph if they are its own, so that what it has cached serves the next pass."""
+        nodes = tuple(nodes)
+        return self if nodes == self.nodes else replace(self, nodes=nodes)
 
     def pruned(self) -> "Graph":
         """A copy without the nodes that no output depends on."""

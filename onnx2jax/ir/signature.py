@@ -1,19 +1,13 @@
 """What a model takes and gives, and the binding of its symbolic dimensions."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
-
-import onnx
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
-from onnx2jax.reading import protos
 from onnx2jax.support.text import printable
-
-# Exporters write these for "any size". Two of them need not be equal.
-_PLACEHOLDERS = {"", "?", "-1", "*", "None"}
 
 
 @dataclass(frozen=True)
@@ -37,30 +31,6 @@ class ValueSpec:
         text = f"{element}[{'...' if self.shape is None else ', '.join(sizes)}]"
         text = text if self.kind == "tensor" else f"{self.kind} of {text}"
         return f"optional {text}" if self.optional else text
-
-
-def value_spec(value: onnx.ValueInfoProto) -> ValueSpec:
-    return _spec(protos.text(value.name), value.type)
-
-
-def _spec(name: str, proto: onnx.TypeProto) -> ValueSpec:
-    match proto.WhichOneof("value"):
-        case "optional_type":
-            return replace(_spec(name, proto.optional_type.elem_type), optional=True)
-        case "sequence_type":
-            return replace(_spec(name, proto.sequence_type.elem_type), kind="sequence")
-        case "map_type":
-            return replace(_spec(name, proto.map_type.value_type), kind="map")
-    tensor = proto.sparse_tensor_type if proto.HasField("sparse_tensor_type") else proto.tensor_type
-    dtype = dtypes.from_onnx(tensor.elem_type) if tensor.elem_type else None
-    shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return ValueSpec(name, dtype, shape)
-
-
-def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
-    return None if dim.dim_param in _PLACEHOLDERS else protos.text(dim.dim_param)
 
 
 def check_shape(spec: ValueSpec, shape: tuple[int, ...]) -> None:

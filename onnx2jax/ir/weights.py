@@ -15,6 +15,8 @@ from onnx2jax.dtypes import DType, NDArray
 class Weight:
     """A tensor from the file, or a pure JAX function of such tensors that is computed once."""
 
+    #: Tells it from the module's other weights, and is the same in each load of one graph.
+    name: str
     shape: tuple[int, ...]
     dtype: DType
     value: NDArray | None = field(default=None, repr=False)
@@ -23,11 +25,12 @@ class Weight:
     operands: tuple["Weight", ...] = field(default=(), repr=False)
     options: Mapping[str, Any] = field(default_factory=dict)  # the recipe's keyword arguments
     depth: int = 0  # of the longest chain of recipes that leads to it
-    _derived: dict[Hashable, "Weight"] = field(default_factory=dict, repr=False)
+    #: What `derive` has made of it so far.
+    derived: dict[Hashable, "Weight"] = field(default_factory=dict, repr=False)
 
     @staticmethod
-    def stored(value: NDArray, param: str | None = None) -> "Weight":
-        return Weight(value.shape, value.dtype, value, param)
+    def stored(value: NDArray, name: str, *, trainable: bool = False) -> "Weight":
+        return Weight(name, value.shape, value.dtype, value, name if trainable else None)
 
     @property
     def ndim(self) -> int:
@@ -53,17 +56,20 @@ class Weight:
         return arrays[self]
 
 
-def derive(recipe: Callable[..., jax.Array], operands: Sequence[Weight], **options: Any) -> Weight:
+def derive(
+    recipe: Callable[..., jax.Array], operands: Sequence[Weight], name: str = "", /, **options: Any
+) -> Weight:
     """The weight `recipe(*operands, **options)`; the same object each time it is asked for."""
     key = (recipe, tuple(operands), tuple(options.items()))
-    known = operands[0]._derived
+    known = operands[0].derived
     if key not in known:
         with jax.core.eval_context(), jax.enable_x64(True):
             structs = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
             result = jax.eval_shape(partial(recipe, **options), *structs)
         depth = 1 + max(operand.depth for operand in operands)
+        name = name or f"{recipe!r} of {[operand.name for operand in operands]} with {options}"
         weight = Weight(
-            result.shape, result.dtype, None, None, recipe, tuple(operands), options, depth
+            name, result.shape, result.dtype, None, None, recipe, tuple(operands), options, depth
         )
         known.setdefault(key, weight)  # another thread may have been here first
     return known[key]

@@ -108,16 +108,6 @@ def batched(a: jax.Array, b: jax.Array) -> jax.Array:
     return jax.lax.dot_general(a, b, axes, preferred_element_type=wide).astype(a.dtype)
 
 
-def library_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None
-) -> jax.Array:
-    """JAX's own attention, for a query that is already scaled."""
-    q, k, v = (x.swapaxes(1, 2) for x in (query, key, value))
-    if bias is not None:
-        bias = bias.reshape((1,) * (4 - bias.ndim) + bias.shape)
-    return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)
-
-
 def _softmax(scores: jax.Array) -> jax.Array:
     peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
     weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))

@@ -1,4 +1,4 @@
-"""Ways to convolve. All take x as (N, ..., C) and the kernel as (..., C / groups, outputs)."""
+"""Ways to convolve. All take x as (N, ..., C), and the kernel as `channels_last` or `as_rows`."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.kernels.matmul import matmul
+from onnx2jax.kernels.matmul import matmul, times_rows_on_cpu
 from onnx2jax.kernels.window import Window
 
 Method: TypeAlias = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
@@ -73,3 +73,19 @@ def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> j
     for index in range(1, len(taps)):
         y += taps[index] * rows[index]
     return y.astype(x.dtype)
+
+
+def channels_last(w: jax.Array) -> jax.Array:
+    return w.transpose(*range(2, w.ndim), 1, 0)
+
+
+def as_rows(w: jax.Array) -> jax.Array:
+    return jnp.moveaxis(w, 1, -1).reshape(len(w), -1)
+
+
+def by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
+    return times_rows_on_cpu(window.patches(x), rows)
+
+
+def direct_from_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
+    return direct(x, rows.T.reshape(*window.shape, x.shape[-1], len(rows)), window, groups)

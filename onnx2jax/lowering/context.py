@@ -3,22 +3,20 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import DType
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
 from onnx2jax.ir.options import Options
 from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.layout import ChannelsLast, Layout, to_channels_last
 from onnx2jax.lowering.static import Tensor, is_host_only, is_known, to_jax
-
-#: The hidden input from which random nodes derive their keys.
-RNG_KEY = "<rng key>"
 
 
 class NeedsHost(Exception):
@@ -35,15 +33,21 @@ class NeedsHost(Exception):
         self.nodes: list[Node] = []  # from the node that raised, out through its enclosing nodes
 
 
+def _outside_a_program(*args: object) -> NoReturn:
+    raise NeedsHost("needs a program to run in")
+
+
 @dataclass(frozen=True)
 class Context:
     options: Options
     #: The platform being compiled for. None under a caller's transformation, where any may be.
     platform: str | None
+    #: The only packed weights that there are, in a frozen model. None if any can be made.
+    held: frozenset[Weight] | None = None
     #: Gives the array of a weight.
-    fetch: Callable[[Weight], jax.Array]
+    fetch: Callable[[Weight], jax.Array] = _outside_a_program
     #: Computes a graph's outputs from its inputs and captures, by name.
-    run_graph: Callable[[Graph, dict[str, Any], "Context"], list[Any]]
+    run_graph: Callable[[Graph, dict[str, Any], "Context"], list[Any]] = _outside_a_program
     #: Whether the node runs on the host between programs, with actual values.
     eager: bool = False
     #: Names of the values that some shape depends on. They are folded whatever their size.
@@ -127,6 +131,11 @@ class Context:
             result: jax.Array = lax.platform_dependent(cpu=on_cpu, default=other)
             return result
         return cpu() if self.platform == "cpu" else other()
+
+    def barrier(self, x: jax.Array, *, cpu_only: bool) -> jax.Array:
+        """The same array. XLA fuses nothing across it."""
+        held = partial(lax.optimization_barrier, x)
+        return self.by_platform(cpu=held, other=lambda: x) if cpu_only else held()
 
     def wants(self, output: int) -> bool:
         """Whether the node names this optional output."""

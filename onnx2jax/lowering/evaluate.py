@@ -11,18 +11,18 @@ import numpy as np
 from onnx2jax.dtypes import unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.ir.limits import reason
+from onnx2jax.ir.lowering import Lowering
 from onnx2jax.ir.nodes import Node
 from onnx2jax.lowering import budget, discarding, static
 from onnx2jax.lowering.context import Context, NeedsHost
 from onnx2jax.lowering.layout import ChannelsLast, to_channels_last
-from onnx2jax.lowering.registry import Lowering, lookup
 
 
 def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
     """The node's outputs by name. Any failure is reported with the node."""
     inputs = [unshared(values[name]) if name else None for name in node.inputs]
     try:
-        entry = lookup(node)
+        entry = node.lowering
         if entry.takes_context:
             ctx = replace(ctx, node=node, values=values)
         outputs = _outputs(node, entry, inputs, ctx)

@@ -14,9 +14,10 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from onnx2jax import dtypes
+from onnx2jax.ir.lowering import MISSING
 from onnx2jax.ir.nodes import Node
 from onnx2jax.lowering import Context, NeedsHost, Tensor, lowering
-from onnx2jax.lowering.registry import find
+from onnx2jax.lowering.registry import bind, find
 from onnx2jax.reading.loading import freeze
 
 _LOCAL = "body"  # the domain in which the function is called, so that it is inlined
@@ -27,7 +28,7 @@ def register_function_bodies() -> None:
     schemas = sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: -s.since_version)
     for schema in schemas:  # the newest first, or an older body would seem to serve them all
         example = Node(schema.name, (), (), domain=schema.domain, opset=schema.since_version)
-        if _body_opsets(schema) and find(example) is None:
+        if _body_opsets(schema) and find(example, builtin=True) is MISSING:
             register = lowering(
                 schema.name, domain=schema.domain, since=schema.since_version, raw=("inputs",)
             )
@@ -43,8 +44,9 @@ def _run_body(
 ) -> tuple[Tensor, ...]:
     call = _call(schema, ctx.node, attributes)
     graph, constants = freeze(_model(schema, call, inputs))
+    graph = bind(graph, builtin=True)
     for node in graph.walk():
-        if (entry := find(node)) is None or entry.random:
+        if node.lowering is MISSING or node.lowering.random:
             raise ValueError(f"its ONNX definition uses {node.operator}, which cannot run there")
     values = {**constants, **dict(zip(call.input, inputs, strict=True))}
     try:

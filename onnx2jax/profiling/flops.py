@@ -89,7 +89,7 @@ def _multiplications(x: _Shaped) -> int:
             return x.results * x.shape(0)[0 if attributes.get("transA") else 1]
         case "FusedMatMul" if attributes.get("transA") and len(x.shape(0)) > 1:
             return x.results * x.shape(0)[0 if attributes.get("transBatchA") else -2]
-        case name if "MatMul" in name:
+        case name if name == "Dense" or "MatMul" in name:
             return x.results * x.shape(0)[-1]
         case "Einsum":
             return _einsum(attributes["equation"], [x.shapes[name] for name in x.node.inputs])
@@ -101,10 +101,10 @@ def _multiplications(x: _Shaped) -> int:
             return _projected_attention(x, past=4)
         case "QAttention":
             return _projected_attention(x, past=8)
+        case "Attention" if x.node.domain:
+            return x.results // x.shape(2)[-1] * x.shape(1)[-1] * (x.shape(0)[-1] + x.shape(2)[-1])
         case "Attention" | "FlexAttention":
             return (x.size(0) + x.results) * (x.rows(1) + x.rows(4))
-        case "SpelledAttention":
-            return x.results // x.shape(2)[-1] * x.shape(1)[-1] * (x.shape(0)[-1] + x.shape(2)[-1])
         case "MultiHeadAttention":
             return _multi_head_attention(x)
         case "GroupQueryAttention":  # the present keys are all that it attends to

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from onnx2jax.profiling.events import Run, fastest_runs
 from onnx2jax.profiling.flops import count_flops
 from onnx2jax.profiling.hlo import Origin, kernel_origins
 from onnx2jax.profiling.report import Group, Memory, Profile
-from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.executor import Launch
-from onnx2jax.runtime.shapes import Finding, survey
+from onnx2jax.runtime.runner import Runner
+from onnx2jax.runtime.shapes import Finding, infer_shapes
 from onnx2jax.runtime.target import choose_target
 from onnx2jax.runtime.weight_cache import WeightSource
 
@@ -26,20 +27,22 @@ _REPEATS = 5
 
 
 def profile(
-    engine: Engine, feeds: dict[str, Any], weights: WeightSource, placed: Sequence[Any]
+    runner: Runner, feeds: dict[str, Any], weights: WeightSource, stored_bytes: int
 ) -> Profile:
     if choose_target(feeds.values(), traced=weights.traced).traced:
         raise InputError("profile needs actual values. Call it outside jax.jit and jax.grad.")
     # A donated input serves for one call only, unless it is in NumPy.
-    feeds |= {name: np.asarray(feeds[name]) for name in engine.options.donate if name in feeds}
+    feeds |= {
+        name: np.asarray(feeds[name]) for name in runner.module.options.donate if name in feeds
+    }
     timings = []
     for _ in range(1 + _REPEATS):
         started = time.perf_counter()
-        jax.block_until_ready(engine.run(dict(feeds), weights, None, placed))
+        jax.block_until_ready(runner.run(feeds, weights))
         timings.append(time.perf_counter() - started)
 
     launched: list[Launch] = []
-    engine.run(dict(feeds), weights, None, placed, launched)
+    runner.run(feeds, weights, None, launched)
     counts = Counter(id(launch.program) for launch in launched)  # a host loop repeats its body
     launches = list({id(launch.program): launch for launch in launched}.values())
     with jax.enable_x64(True):
@@ -48,12 +51,14 @@ def profile(
         compiled = [function.lower(*args).compile() for function, args in pairs]
         runs = fastest_runs([partial(function, *args) for function, args in pairs], _REPEATS)
 
-    constants = engine.executor(feeds).constants
     groups, trace, intermediates, elapsed = [], [], 0, 0.0
     for launch, executable, run in zip(launches, compiled, runs, strict=True):
         graph = launch.stage.graph
-        findings = survey(graph, constants, {**launch.fixed, **launch.traced}, engine.options)
-        nodes = {node.label: node for node in graph.walk()}
+        inputs = {**launch.fixed, **launch.traced}
+        findings = infer_shapes(replace(launch.module, graph=graph), inputs)
+        nodes: dict[str, list[Node]] = defaultdict(list)
+        for node in graph.walk():
+            nodes[node.label].append(node)
         origins = kernel_origins(executable.as_text() or "", nodes)
         groups += _groups(run, origins, nodes, findings, counts[id(launch.program)])
         trace += _trace(run, origins, elapsed)
@@ -62,14 +67,16 @@ def profile(
         intermediates += sum(
             math.prod(x.shape) * x.dtype.itemsize for x in results if x and not x.known
         )
-    memory = _memory(engine, launches, [one.memory_analysis() for one in compiled], intermediates)
+    memory = _memory(
+        stored_bytes, launches, [one.memory_analysis() for one in compiled], intermediates
+    )
     return Profile(min(timings), tuple(sorted(groups, key=lambda g: -g.seconds)), memory, trace)
 
 
 def _groups(
     run: Run,
     origins: Mapping[str, Origin],
-    nodes: Mapping[str, Node],
+    nodes: Mapping[str, list[Node]],
     findings: Mapping[str, Finding],
     launches: int,
 ) -> list[Group]:
@@ -84,13 +91,14 @@ def _groups(
     groups, credited = [], set[str]()
     # A node's product is in one kernel and its bias in another. The slower gets its FLOPs.
     for labels in sorted(seconds, key=lambda labels: -seconds[labels]):
-        members = [nodes[label] for label in sorted(labels, key=order.__getitem__)]
+        members = [x for label in sorted(labels, key=order.__getitem__) for x in nodes[label]]
+        sources = {x.label: x.op_type for node in members for x in node.file_nodes}
         flops = sum(count_flops(node, shapes) for node in members if node.label not in credited)
         credited |= labels
         groups.append(
             Group(
-                nodes=tuple(node.label for node in members),
-                op_types=tuple(node.op_type for node in members),
+                nodes=tuple(sources),
+                op_types=tuple(sources.values()),
                 seconds=seconds[labels],
                 shape=shapes.get(members[-1].outputs[0]) if members else None,
                 flops=flops * launches,
@@ -118,11 +126,11 @@ def _trace(run: Run, origins: Mapping[str, Origin], offset: float) -> list[dict[
 
 
 def _memory(
-    engine: Engine, launches: list[Launch], analyses: list[Any], intermediates: int
+    stored_bytes: int, launches: list[Launch], analyses: list[Any], intermediates: int
 ) -> Memory:
     packed = {id(array): array.nbytes for launch in launches for array in launch.weights}
     return Memory(
-        weights=sum(array.nbytes for array in engine.file.contents.arrays),
+        weights=stored_bytes,
         packed_weights=sum(packed.values()),
         temporaries=max((analysis.temp_size_in_bytes for analysis in analyses), default=0),
         outputs=sum(analysis.output_size_in_bytes for analysis in analyses),

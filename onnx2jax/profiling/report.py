@@ -56,21 +56,25 @@ class Memory:
         return max(self.intermediates - self.temporaries - self.outputs, 0)
 
     def __repr__(self) -> str:
-        rows = [(in_bytes(size), *_explained(name)) for name, size in self._sizes().items()]
+        rows = [(in_bytes(size), *_explained(name)) for name, size in _sizes(self).items()]
         return table(("size", "memory", ""), rows, numeric=1)
 
     def _repr_html_(self) -> str:
         in_use = self.packed_weights + self.temporaries + self.outputs
-        return markup.report("Memory", f"{in_bytes(in_use)} on the device in a call", self._table())
+        return markup.report(
+            "Memory", f"{in_bytes(in_use)} on the device in a call", _memory_table(self)
+        )
 
-    def _table(self) -> str:
-        sizes = self._sizes()
-        largest = max(*sizes.values(), 1)
-        rows = [(in_bytes(n), markup.Bar(n / largest), *_explained(k)) for k, n in sizes.items()]
-        return markup.table(("size", "", "memory", ""), rows, numeric=1)
 
-    def _sizes(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in _MEANINGS}
+def _memory_table(memory: Memory) -> str:
+    sizes = _sizes(memory)
+    largest = max(*sizes.values(), 1)
+    rows = [(in_bytes(n), markup.Bar(n / largest), *_explained(k)) for k, n in sizes.items()]
+    return markup.table(("size", "", "memory", ""), rows, numeric=1)
+
+
+def _sizes(memory: Memory) -> dict[str, int]:
+    return {name: getattr(memory, name) for name in _MEANINGS}
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +105,7 @@ class Profile:
                 {**asdict(g), "gflops_per_second": g.gflops_per_second} for g in self.groups
             ],
             "by_op_type": self.by_op_type,
-            "memory": self.memory._sizes(),
+            "memory": _sizes(self.memory),
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -138,7 +142,7 @@ class Profile:
             f"{self.seconds * 1e3:.3f} ms a call · {groups} of fused nodes",
             timed(self._group_lines(), _GROUP_COLUMNS, numeric=3),
             markup.folded("By operator", timed(self._op_type_lines(), ("op type",), numeric=0)),
-            markup.folded("Memory", self.memory._table()),
+            markup.folded("Memory", _memory_table(self.memory)),
         )
 
     def _group_lines(self) -> list[_Line]:

@@ -104,7 +104,7 @@ class _Flattener:
         yield from self._nodes(body, scope)
         for inner, outer in wanted:  # a function may return an input, or one value twice
             if (source := scope.renamed([inner], call)) != (outer,):
-                yield Node("Identity", source, (outer,), name=call.label, original=call)
+                yield Node("Identity", source, (outer,), name=call.label, sources=(call,))
 
     def _fresh(self, names: Iterable[str]) -> dict[str, str]:
         fresh = {}

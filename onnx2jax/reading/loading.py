@@ -10,10 +10,11 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import LoadError
 from onnx2jax.ir.limits import DEFAULT_LIMITS, LimitExceeded, Limits
 from onnx2jax.ir.nodes import Graph
-from onnx2jax.ir.signature import ValueSpec, value_spec
+from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.reading import formats, parsing, protos, sources, tensors
 from onnx2jax.reading.flattening import flatten
 from onnx2jax.reading.nesting import check_nesting
+from onnx2jax.reading.specs import value_spec
 from onnx2jax.support.warning import warn
 
 _MOST_RETRIES = 100
@@ -27,6 +28,10 @@ class Contents:
     #: The serialised `ModelProto`, in which each tensor's location is an index into `arrays`.
     skeleton: bytes
     arrays: tuple[NDArray, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
 
 
 @dataclass(frozen=True, eq=False)

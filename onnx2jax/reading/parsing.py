@@ -13,10 +13,10 @@ from onnx import AttributeProto
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.signature import value_spec
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.ordering import in_order
 from onnx2jax.reading.protos import text
+from onnx2jax.reading.specs import value_spec
 
 _FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f",

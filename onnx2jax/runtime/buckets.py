@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +12,9 @@ import numpy as np
 from onnx2jax.errors import InputError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
-from onnx2jax.support.warning import warn
 
 #: From inputs, which may be abstract, to the shape of each output.
 OutputShapes = Callable[[Mapping[str, Any]], Mapping[str, tuple[int, ...]]]
-
-_SIZES_BEFORE_WARNING = 10
 
 
 class Buckets:
@@ -135,32 +131,3 @@ def _placed_like(values: Any, array: jax.Array) -> jax.Array:
     with jax.core.eval_context(), jax.enable_x64(True):
         placed: jax.Array = jax.device_put(values, array.sharding if array.committed else None)
     return placed
-
-
-class RecompileWatch:
-    """Warns once when one dimension has caused many compiles."""
-
-    def __init__(self, specs: Iterable[ValueSpec], bucketed: Iterable[str]) -> None:
-        self._specs = list(specs)
-        self._bucketed = set(bucketed)
-        self._seen: dict[str, set[int]] = defaultdict(set)
-        self._warned = False
-
-    def note_compile(self, feeds: Mapping[str, Any]) -> None:
-        if self._warned:
-            return
-        with suppress(InputError):
-            for symbol, size in bind_dimensions(self._specs, feeds).items():
-                self._seen[symbol].add(size)
-                if (
-                    len(self._seen[symbol]) == _SIZES_BEFORE_WARNING
-                    and symbol not in self._bucketed
-                ):
-                    self._warned = True
-                    warn(
-                        f"the model has been compiled for {_SIZES_BEFORE_WARNING} sizes of "
-                        f"{symbol!r}. If zero padding leaves its results unchanged, as along a "
-                        f"batch or under an attention mask, load it with buckets={{{symbol!r}: "
-                        "[16, 32, 64, ...]}."
-                    )
-                    return

@@ -3,10 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir.nodes import RNG_KEY, Graph
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.context import RNG_KEY
-from onnx2jax.lowering.registry import lookup
 
 #: A source that no pinned input can settle: a weight, a random key or a loop's state.
 OPAQUE = ""
@@ -24,7 +22,7 @@ def value_sources(graph: Graph, constants: Mapping[str, Any]) -> dict[str, froze
             sources[name] = frozenset({OPAQUE}) if isinstance(constants[name], Weight) else _NONE
     for node in graph.walk():
         results = (name for subgraph in node.subgraphs for name in subgraph.outputs)
-        read = (*node.inputs, *results) if node.subgraphs else lookup(node).value_reads(node)
+        read = (*node.inputs, *results) if node.subgraphs else node.value_reads
         merged = _NONE.union(*(sources.get(name, {OPAQUE}) for name in read if name))
         sources.update(dict.fromkeys(node.outputs, merged))
     return sources
@@ -36,6 +34,6 @@ def ancestors(graph: Graph, names: Iterable[str], within: Collection[str]) -> fr
     for node in reversed(list(graph.walk())):
         if not found.isdisjoint(node.outputs):
             results = (name for subgraph in node.subgraphs for name in subgraph.outputs)
-            read = (*lookup(node).value_reads(node), *results)
+            read = (*node.value_reads, *results)
             found.update(name for name in read if name in within)
     return frozenset(found)

@@ -1,7 +1,7 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
 from collections.abc import Collection, Hashable, Mapping, MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError
+from onnx2jax.ir.module import Module
 from onnx2jax.ir.nodes import Graph
-from onnx2jax.ir.options import Options
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
-from onnx2jax.passes import late_errors
+from onnx2jax.passes.tune import late_errors
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.dependencies import OPAQUE
@@ -27,8 +27,11 @@ from onnx2jax.runtime.trace_store import STORE
 from onnx2jax.runtime.tracing import trace_stage
 from onnx2jax.runtime.weight_cache import WeightSource
 
+_MOST_LESSONS = 1024
+
 
 class Launch(NamedTuple):
+    module: Module
     stage: Stage
     key: Hashable
     target: Target
@@ -38,16 +41,22 @@ class Launch(NamedTuple):
     fixed: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
 class Executor:
-    """Runs a graph, and the subgraphs of those of its nodes that are host steps."""
+    """Runs an optimised module, and the subgraphs of those of its nodes that are host steps."""
 
-    graph: Graph
-    constants: Mapping[str, Any]
-    options: Options
-    cache: CompileCache[Program]
-    #: By graph, and by whether the call is traced: what one mode finds need not bind the other.
-    planners: dict[tuple[Graph, bool], Planner]
+    def __init__(self, module: Module, programs: CompileCache[Program]) -> None:
+        self.module = module
+        self.programs = programs
+        self._planners: dict[Graph, Planner] = {}
+        #: What tracing has found, by the signature of the call. It need not hold for another.
+        self.lessons: dict[Hashable, Planner] = {}
+
+    def planner(self, graph: Graph) -> Planner:
+        """The one that knows only what the lowerings declare."""
+        if graph not in self._planners:
+            is_main = graph.outputs == self.module.graph.outputs
+            self._planners.setdefault(graph, Planner(graph, self.module.constants, is_main))
+        return self._planners[graph]
 
     def run(
         self,
@@ -59,7 +68,7 @@ class Executor:
         """The outputs. Each program that runs is added to `launched`, with its arguments."""
         call = _Call(self, weights, target, launched=launched)
         try:
-            outputs = call.run(self.graph, inputs, frozenset())
+            outputs = call.run(self.module.graph, inputs, frozenset())
         except DynamicShapeError:
             if not (target.traced and late_errors.ALLOWED.get() and self._failing_late):
                 raise
@@ -69,11 +78,11 @@ class Executor:
 
     def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
         """Compile the first stage, which is all that shapes alone determine."""
-        _Call(self, weights, target, compile_only=True).run(self.graph, inputs, frozenset())
+        _Call(self, weights, target, compile_only=True).run(self.module.graph, inputs, frozenset())
 
     @cached_property
     def _failing_late(self) -> Graph | None:
-        return late_errors.with_late_errors(self.graph)
+        return late_errors.with_late_errors(self.module.graph)
 
 
 @dataclass(slots=True)
@@ -91,18 +100,33 @@ class _Call:
             wait_for_numpy_inputs(*self.running)
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
-        planners, key = self.executor.planners, (graph, self.target.traced)
-        planner = planners.get(key) or planners.setdefault(
-            key,
-            Planner(graph, self.executor.constants, graph.outputs == self.executor.graph.outputs),
-        )
+        lessons, signature = self.executor.lessons, self._signature(graph, inputs, known)
+        planner = first = lessons.get(signature) or self.executor.planner(graph)
         while True:
             try:
-                return self._run_plan(planner, dict(inputs), known)
+                outputs = self._run_plan(planner, dict(inputs), known)
             except NeedsHost as need:
                 if (wiser := planner.learning(need)) is None:
                     raise dynamic_shape_error(need, planner) from need.__cause__
-                planner = planners[key] = wiser
+                planner = wiser
+                continue
+            if planner is not first:
+                if len(lessons) >= _MOST_LESSONS:
+                    lessons.clear()
+                lessons[signature] = planner
+            return outputs
+
+    def _signature(
+        self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]
+    ) -> Hashable:
+        """All that the first attempt to trace the graph depends on."""
+        values = dict(inputs)
+        fixed = {*known, *self._pin(self.executor.planner(graph), values)}
+        parts = (
+            (name, keys.content(x) if name in fixed else keys.form(x), self._can_pin(x))
+            for name, x in values.items()
+        )
+        return graph, self.target, *parts
 
     def _run_plan(
         self, planner: Planner, values: dict[str, Any], given: frozenset[str]
@@ -118,7 +142,7 @@ class _Call:
                 self._run_compiled(stage, values, known, planner)
                 if self.compile_only:
                     return []
-        constants = self.executor.constants
+        constants = self.executor.module.constants
         return [
             values[name] if name in values else constants[name] for name in planner.graph.outputs
         ]
@@ -145,20 +169,23 @@ class _Call:
         # A flag or a rate joins the cache key. Data would compile again for each of its values.
         return value.size == 1 and value.dtype.kind in "biu"
 
+    def _context(self) -> Context:
+        return Context(self.executor.module.options, self.target.platform, self.weights.held)
+
     def _run_on_host(self, stage: Stage, values: dict[str, Any], known: set[str]) -> None:
-        executor = self.executor
+        module = self.executor.module
 
         def run_graph(graph: Graph, inputs: dict[str, Any], ctx: Context) -> list[Any]:
-            variables = {name: inputs[name] for name in inputs if name not in executor.constants}
+            variables = {name: inputs[name] for name in inputs if name not in module.constants}
             variables = {name: ctx.plain(value) for name, value in variables.items()}
             return self.run(graph, variables, frozenset(known.intersection(graph.captures)))
 
         def fetch(weight: Any) -> jax.Array:
             return self.weights.arrays([weight], self.target.placement)[0]
 
-        ctx = Context(executor.options, self.target.platform, fetch, run_graph, eager=True)
-        values.update((name, executor.constants[name]) for name in stage.graph.captures)
-        with executor.options.tracing(ctx.platform):
+        ctx = replace(self._context(), fetch=fetch, run_graph=run_graph, eager=True)
+        values.update((name, module.constants[name]) for name in stage.graph.captures)
+        with module.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
                 results = evaluate(node, values, ctx)
                 values.update((name, ctx.plain(value)) for name, value in results.items())
@@ -185,18 +212,28 @@ class _Call:
         parts = (
             stage.graph,
             self.target,
+            self.weights.held,
             tuple(map(keys.form, traced.values())),
             tuple(zip(fixed, map(keys.content, fixed.values()), strict=True)) if fixed else (),
         )
         key = frozenset([parts])  # unlike a tuple, it remembers its hash
-        program = self.executor.cache.get(key, lambda: self._build(stage, fixed, traced))
+        program = self.executor.programs.get(key, lambda: self._build(stage, fixed, traced))
         if self.compile_only:
             return
         weights = self.weights.arguments(program.weights, self.target.placement)
         if program.computed:
             if self.launched is not None:
                 self.launched.append(
-                    Launch(stage, key, self.target, program, weights, traced, fixed)
+                    Launch(
+                        self.executor.module,
+                        stage,
+                        key,
+                        self.target,
+                        program,
+                        weights,
+                        traced,
+                        fixed,
+                    )
                 )
             self.wait()
             outputs = program.run(weights, inputs := [*traced.values()])
@@ -213,13 +250,15 @@ class _Call:
                 need = NeedsHost("works on strings or maps, which XLA cannot hold")
                 need.nodes.append(next(node for node in stage.graph.nodes if name in node.reads))
                 raise need
-        constants = {name: self.executor.constants[name] for name in stage.graph.captures}
-        options, target = self.executor.options, self.target
-        donated = () if target.traced else stage.spent.intersection(options.donate)
+        constants = {name: self.executor.module.constants[name] for name in stage.graph.captures}
+        options, target = self.executor.module.options, self.target
+        donated = () if target.traced else stage.donatable.intersection(options.donate)
         # The program outlives the call, and the caller may write to a pinned array afterwards.
         known = constants | jax.tree.map(np.copy, fixed)
-        trace = partial(trace_stage, stage, known, traced, options, target.platform)
-        if target.platform and target.is_one_device:
+        trace = partial(
+            trace_stage, stage, known, traced, replace(self._context(), deciding=stage.deciding)
+        )
+        if target.platform and target.is_one_device and self.weights.held is None:
             traced_stage = STORE.get(trace, known, traced, target.platform, stage, options)
         else:
             traced_stage = trace()

@@ -1,10 +1,43 @@
-"""Telling the user what to do about a node that needs values where there are only shapes."""
+"""Turning a failure into an error that names the file's node, the cause and the way out."""
 
-from onnx2jax.errors import DynamicShapeError
+from collections.abc import Mapping
+from typing import Any
+
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.ir.limits import EXHAUSTION, reason
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
-from onnx2jax.passes.bounds import BOUNDABLE, takes_bound
+from onnx2jax.passes.prepare.bounds import BOUNDABLE, takes_bound
 from onnx2jax.runtime.dependencies import OPAQUE
 from onnx2jax.runtime.planning import Planner
+from onnx2jax.runtime.shapes import infer_shapes
+
+FAILURES = (OperatorError, *EXHAUSTION)
+
+
+def explained(error: BaseException, module: Module, feeds: Mapping[str, Any]) -> Exception:
+    """The error to raise for one of `FAILURES`. `module` has the file's own nodes."""
+    if not isinstance(error, OperatorError):
+        return OperatorError(f"the model cannot run: {reason(error)}")
+    error = _before_fusion(error, module, feeds)
+    # Exporters reuse names for unrelated axes, so a clash is only an error once a node fails.
+    try:
+        bind_dimensions(module.signature.specs.values(), feeds)
+    except InputError as clash:
+        return InputError(f"{clash} As they are, {error}")
+    return error
+
+
+def _before_fusion(error: OperatorError, module: Module, feeds: Mapping[str, Any]) -> OperatorError:
+    """A fused node names all that it stands for. Apart, they show which one is at fault."""
+    try:
+        infer_shapes(module, feeds)
+    except OperatorError as apart:
+        named = (str(node) for node in module.graph.walk())
+        if any(str(apart).startswith(node) and node in str(error) for node in named):
+            return apart
+    return error
 
 
 def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:

@@ -1,4 +1,4 @@
-"""A digest of everything that tracing a program depends on, the same in every process."""
+"""Digests of graphs and values, the same in every process."""
 
 import dataclasses
 import hashlib
@@ -12,19 +12,26 @@ import jax
 import numpy as np
 import onnx
 
+from onnx2jax.ir.lowering import Lowering
 from onnx2jax.lowering import Weight
 
 _PLAIN = frozenset([str, bytes, int, bool, type(None)])
 
 
 def fingerprint(*values: Any) -> str:
-    """Weights count by their form, and by which of them are one and the same."""
+    """A digest of the values, and of all else that tracing a program depends on."""
     settings = {name: x for name, x in jax.config.values.items() if "cache" not in name}
     versions = (_source_digest(), jax.__version__, np.__version__, onnx.__version__)
-    digest = hashlib.sha256(repr((versions, sorted(settings.items()))).encode())
+    return digest(repr((versions, sorted(settings.items()))), *values)
+
+
+def digest(*values: Any) -> str:
+    """Weights count by their form, and by which of them are the same. Lowerings do not count."""
+    hashed = hashlib.sha256()
     for part in _parts(values, {}):
-        digest.update(b"%d:%b" % (len(part), part))
-    return digest.hexdigest()
+        hashed.update(b"%d:" % len(part))
+        hashed.update(part)
+    return hashed.hexdigest()
 
 
 def _parts(value: Any, weights: dict[Weight, int]) -> Iterator[bytes]:
@@ -35,8 +42,10 @@ def _parts(value: Any, weights: dict[Weight, int]) -> Iterator[bytes]:
     if isinstance(value, Weight):
         items = (weights.setdefault(value, len(weights)), value.shape, str(value.dtype))
     elif isinstance(value, np.ndarray):
-        content = value.tolist() if value.dtype == object else value.tobytes()
-        items = (value.shape, str(value.dtype), content)
+        yield repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
+        items = (value.shape, str(value.dtype))
+    elif isinstance(value, Lowering):
+        pass
     elif isinstance(value, jax.ShapeDtypeStruct):
         items = (value.shape, str(value.dtype))
     elif dataclasses.is_dataclass(value):

@@ -12,9 +12,8 @@ from onnx2jax.support import forks
 class Params:
     """No program reads these arrays, so a training step may donate them without harm."""
 
-    def __init__(self, constants: Mapping[str, Any]) -> None:
-        stored = (value for value in constants.values() if isinstance(value, Weight))
-        self.weights = {weight.param: weight for weight in stored if weight.param}
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
         self._arrays: dict[str, jax.Array] = {}
 
     def arrays(self, names: Iterable[str]) -> dict[str, jax.Array]:
@@ -23,7 +22,7 @@ class Params:
         for name in names:
             if name not in self._arrays or self._arrays[name].is_deleted():
                 with jax.core.eval_context(), jax.enable_x64(True):
-                    self._arrays[name] = jax.device_put(self.weights[name].value)
+                    self._arrays[name] = jax.device_put(self._weights[name].value)
         return {name: self._arrays[name] for name in names}
 
     def changed(self, params: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from typing import Any
 
 from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import NeedsHost
-from onnx2jax.lowering.registry import lookup
 from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 
 
@@ -24,7 +23,7 @@ class Stage:
     needed: Mapping[str, Node]
     deciding: frozenset[str]
     #: The model's inputs that nothing reads after this stage, so that it may overwrite them.
-    spent: frozenset[str]
+    donatable: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Planner:
     #: Equal stages are one object across plans, so that they share their programs.
     graphs: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
     _plans: dict[frozenset[str], tuple[Stage, ...]] = field(default_factory=dict)
+    _wiser: dict[tuple[Node, str | None], "Planner"] = field(default_factory=dict)
 
     @cached_property
     def sources(self) -> dict[str, frozenset[str]]:
@@ -48,7 +48,7 @@ class Planner:
     @cached_property
     def pinnable(self) -> frozenset[frozenset[str]]:
         """Groups of inputs whose values, if all are taken as known, save a cut."""
-        return self._groups([node for node in self.graph.walk() if not lookup(node).host])
+        return self._groups([node for node in self.graph.walk() if not node.lowering.host])
 
     @cached_property
     def pinnable_when_traced(self) -> frozenset[frozenset[str]]:
@@ -70,11 +70,11 @@ class Planner:
             host |= {node}
         else:
             return None
-        return Planner(self.graph, self.constants, self.is_main, needs, host, self.graphs)
+        wiser = Planner(self.graph, self.constants, self.is_main, needs, host, self.graphs)
+        return self._wiser.setdefault((node, need.value), wiser)  # with the plans it has made
 
     def _needs(self, node: Node) -> list[str]:
-        entry = lookup(node)
-        return [*entry.inputs_in(entry.static, node), *self.found_needs.get(node, ())]
+        return [*node.inputs_in(node.lowering.static), *self.found_needs.get(node, ())]
 
     def _groups(self, nodes: list[Node]) -> frozenset[frozenset[str]]:
         groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
@@ -89,7 +89,7 @@ class Planner:
         groups: dict[int, list[Node]] = defaultdict(list)
         for node in self.graph.nodes:
             fetched = [name for name in self._needs(node) if name not in static]
-            on_host = node in self.found_host or (lookup(node).host and bool(fetched))
+            on_host = node in self.found_host or (node.lowering.host and bool(fetched))
             depth = max((depths.get(name, 0) + (name in fetched) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)
@@ -107,8 +107,8 @@ class Planner:
                 if name not in static and name in graph.inputs
             }
             # Only the last stage: one before it may have to run again under a better plan.
-            spent = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
-            stages.append(Stage(graph, depth % 2 == 0, needed, deciding, frozenset(spent)))
+            donatable = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
+            stages.append(Stage(graph, depth % 2 == 0, needed, deciding, frozenset(donatable)))
             read_later.update(graph.inputs)
         return tuple(reversed(stages))
 

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import DType
-from onnx2jax.ir.nodes import Graph
-from onnx2jax.ir.options import Options
+from onnx2jax.ir.inference import with_inputs
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import RNG_KEY, Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.tracing import StandIns, abstract
+from onnx2jax.support import forks
 
 
 class Finding(NamedTuple):
@@ -24,10 +26,22 @@ class Finding(NamedTuple):
     value: Any = None  # if it is
 
 
-def survey(
-    graph: Graph, constants: Mapping[str, Any], inputs: Mapping[str, Any], options: Options
-) -> dict[str, Finding]:
+def resolved_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the file's own values."""
+    graph, findings = module.graph, infer_shapes(module, feeds)
+    made = (name for node in graph.walk() for source in node.file_nodes for name in source.outputs)
+    named = {*module.signature.specs, *graph.captures, *graph.outputs, *made}
+    return {name: found.shape for name, found in findings.items() if name in named}
+
+
+def infer_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, Finding]:
     """Findings for every tensor, except those whose shape depends on values that are not given."""
+    forks.check()
+    module = with_inputs(module, feeds)
+    graph, constants, options = module.graph, module.constants, module.options
+    inputs = {name: _declared(module, name, value) for name, value in feeds.items()}
+    if module.is_random:
+        inputs[RNG_KEY] = jax.ShapeDtypeStruct((2, 2), np.uint32)
     findings: dict[str, Finding] = {}
 
     def note(values: Mapping[str, Any]) -> None:
@@ -53,7 +67,7 @@ def survey(
     }
     stages = planner.plan(frozenset(known))
     deciding = stages[0].deciding if stages else frozenset()
-    ctx = Context(options, "cpu", StandIns().fetch, run_subgraph, deciding=deciding)
+    ctx = Context(options, "cpu", None, StandIns().fetch, run_subgraph, deciding=deciding)
 
     def trace(traced: Mapping[str, Any]) -> None:
         values = {**{name: constants[name] for name in graph.captures}, **known, **traced}
@@ -68,6 +82,13 @@ def survey(
     with jax.core.eval_context(), jax.enable_x64(True), options.tracing(ctx.platform):
         jax.eval_shape(trace, abstract({n: x for n, x in inputs.items() if n not in known}))
     return findings
+
+
+def _declared(module: Module, name: str, value: Any) -> Any:
+    """A tracer, which the caller's jit may have narrowed, as its declared shape and dtype."""
+    if not isinstance(value, jax.core.Tracer):
+        return value
+    return jax.ShapeDtypeStruct(value.shape, module.type_of(name).dtype or value.dtype)
 
 
 def _sources(planner: Planner, node: Any) -> set[str]:

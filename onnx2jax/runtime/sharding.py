@@ -4,7 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, get_abstract_mesh
+
+
+def is_on_mesh(arrays: Any) -> bool:
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
+    return not (get_abstract_mesh().empty and all(mesh.empty for mesh in meshes))
 
 
 def partitioned_by_xla(function: Callable[..., Any], outputs: Any, *args: Sequence[Any]) -> Any:

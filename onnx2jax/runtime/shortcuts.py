@@ -9,7 +9,6 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Sharding
 
-from onnx2jax.ir.nodes import Graph
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Launch
@@ -53,9 +52,9 @@ class Shortcuts:
         wait_for_numpy_inputs(inputs, results)
         return named
 
-    def note(self, form: Hashable, graph: Graph, last: Launch) -> None:
+    def note(self, form: Hashable, last: Launch) -> None:
         """Remember a call's last launch, provided that it did all the graph's work."""
-        computed = last.program.computed
+        graph, computed = last.module.graph, last.program.computed
         if last.stage.graph.nodes != graph.nodes or not {*graph.outputs}.issubset(computed):
             return
         if len(self._known) >= self._cache.info().maxsize:

@@ -15,9 +15,11 @@ from typing import Any
 import jax
 
 from onnx2jax.errors import InputError
+from onnx2jax.ir.options import Options
 from onnx2jax.ir.weights import derive
-from onnx2jax.lowering import Weight, registry
+from onnx2jax.lowering import Weight
 from onnx2jax.runtime.fingerprint import fingerprint
+from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.tracing import Trace, abstract
 from onnx2jax.support import files
 
@@ -35,15 +37,16 @@ class TraceStore:
         known: Mapping[str, Any],
         traced: Mapping[str, Any],
         platform: str,
-        *context: Any,
+        stage: Stage,
+        options: Options,
     ) -> Trace:
-        """`trace()`, or what it gave before for equal arguments. `context` is all else it reads."""
+        """`trace()`, or what it gave before for equal arguments."""
         # Nothing tells whether a user's lowering has changed since.
-        if self.folder is None or any(not entry.builtin for *_, entry in registry.registered()):
+        if self.folder is None or not all(node.lowering.builtin for node in stage.graph.walk()):
             return trace()
         inputs = abstract(list(traced.values()))
         try:
-            key = fingerprint(known, tuple(traced), inputs, platform, *context)
+            key = fingerprint(known, tuple(traced), inputs, platform, stage, options)
         except (*_CANNOT_STORE, OSError):
             return trace()
         path = self.folder / f"onnx2jax-{key}"

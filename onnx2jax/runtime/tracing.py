@@ -2,21 +2,22 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
-from onnx2jax.ir.options import Options
 from onnx2jax.lowering import Context, Weight
+from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
-from onnx2jax.runtime.sharding import partitioned_by_xla
+from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -33,40 +34,76 @@ class Trace:
 
 
 def trace_stage(
-    stage: Stage,
-    known: Mapping[str, Any],
-    traced: Mapping[str, Any],
-    options: Options,
-    platform: str | None,
+    stage: Stage, known: Mapping[str, Any], traced: Mapping[str, Any], base: Context
 ) -> Trace:
     """`known` holds the constants and the inputs to specialise on; `traced`, the other inputs."""
     names = tuple(traced)
     settled: dict[str, Any] = {}
 
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
-        ctx = Context(options, platform, fetch, interpret, deciding=stage.deciding)
+        ctx = replace(base, fetch=fetch, run_graph=interpret, folded=FoldBudget())
         values = {**known, **dict(zip(names, inputs, strict=True))}
-        with options.tracing(platform):
+        with ctx.options.tracing(ctx.platform):
             results = zip(stage.graph.outputs, interpret(stage.graph, values, ctx), strict=True)
             settled.update((name, value) for name, value in results if _stays_known(value))
             return [ctx.array(values[name]) for name in stage.graph.outputs if name not in settled]
 
-    # Which weights a program takes, and how they are packed, shows only while tracing it. So
-    # trace once with stand-ins to list them, and again with them as arguments.
-    stand_ins = StandIns()
-    with jax.core.eval_context():
-        shapes = jax.eval_shape(partial(outputs, stand_ins.fetch), abstract(list(traced.values())))
-    weights = tuple(stand_ins.seen)
+    weights, shapes, replay = _record(outputs, abstract(list(traced.values())))
 
-    def with_weights(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
+    def interpreted(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
 
     def onnx_model(arrays: Sequence[jax.Array], *inputs: Any) -> Any:
-        return partitioned_by_xla(with_weights, shapes, arrays, inputs)
+        if is_on_mesh([arrays, inputs]):  # JAX's types then say more than the record's do
+            return partitioned_by_xla(interpreted, shapes, arrays, inputs)
+        return replay(arrays, inputs)
 
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
     labels = repr([node.label for node in stage.graph.walk()]).encode()
     return Trace(onnx_model, weights, computed, settled, f"onnx_model_{zlib.crc32(labels):x}")
+
+
+def _record(
+    function: Callable[..., Any], inputs: list[Any]
+) -> tuple[tuple[Weight, ...], Any, Callable[..., Any]]:
+    """Trace `function(fetch, inputs)` once: the weights that it takes, its shapes and its replay.
+
+    Which weights a program takes shows only while it is traced. So each is a value of an enclosing
+    trace, which JAX then lists among the constants of the inner one.
+    """
+    records = []
+
+    def enclosing() -> None:
+        fetched: dict[Weight, jax.Array] = {}
+        with take_current_trace() as outer:
+            pass
+
+        def fetch(weight: Weight) -> jax.Array:
+            if weight not in fetched:
+                with set_current_trace(outer):
+                    fetched[weight] = lax.optimization_barrier(_zeros(weight))
+            return fetched[weight]
+
+        closed, shapes = jax.make_jaxpr(lambda x: function(fetch, x), return_shape=True)(inputs)
+        # No tracer may outlive its trace, so each gives way to its place among the weights.
+        places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
+        bare = ClosedJaxpr(closed.jaxpr, [places.get(id(x), x) for x in closed.consts])
+        records.append((tuple(fetched), shapes, bare))
+
+    with jax.core.eval_context():
+        jax.eval_shape(enclosing)
+    [(weights, shapes, bare)] = records
+
+    def replay(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> Any:
+        constants = [arrays[x] if isinstance(x, _Place) else x for x in bare.consts]
+        results = jax.core.eval_jaxpr(bare.jaxpr, constants, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return weights, shapes, replay
+
+
+class _Place(int):
+    """An index into a program's weights."""
 
 
 class StandIns(WeightSource):
@@ -82,11 +119,15 @@ class StandIns(WeightSource):
 
     def fetch(self, weight: Weight) -> jax.Array:
         self.seen[weight] = None
-        return jnp.zeros(weight.shape, dtypes.canonical(weight.dtype))
+        return _zeros(weight)
 
 
 def abstract(values: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtypes.canonical(x.dtype)), values)
+
+
+def _zeros(weight: Weight) -> jax.Array:
+    return jnp.zeros(weight.shape, dtypes.canonical(weight.dtype))
 
 
 def _stays_known(value: Any) -> bool:

@@ -33,6 +33,10 @@ class WeightSource(ABC):
 
     #: Whether a caller's transformation is tracing them.
     traced: bool
+    #: One of them that the user has put on a device. Like an input, it decides where a call runs.
+    placed: Sequence[jax.Array] = ()
+    #: The packed weights that it is limited to. None if it can make any.
+    held: frozenset[Weight] | None = None
 
     @abstractmethod
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
@@ -51,7 +55,9 @@ class WeightCache(WeightSource):
         self._parent = parent
         self._params = params or {}
         self.traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
-        self._packers: dict[tuple[Weight, ...], Any] = parent._packers if parent else {}
+        concrete = (x for x in self._params.values() if not isinstance(x, jax.core.Tracer))
+        self.placed = [x for x in concrete if getattr(x, "committed", False)][:1]
+        self.packers: dict[tuple[Weight, ...], Any] = parent.packers if parent else {}
         self._arrays: dict[tuple[Weight, bool, Sharding | None], jax.Array] = {}
         self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]
         self._lists = WeakKeyDictionary()
@@ -80,9 +86,9 @@ class WeightCache(WeightSource):
 
     def _pack(self, weights: tuple[Weight, ...], leaves: list[Any]) -> list[jax.Array]:
         # As static arguments, the weights would live on in JAX's caches after the model is gone.
-        if weights not in self._packers:
-            self._packers.setdefault(weights, jax.jit(partial(_pack, weights)))
-        return list(self._packers[weights](leaves))
+        if weights not in self.packers:
+            self.packers.setdefault(weights, jax.jit(partial(_pack, weights)))
+        return list(self.packers[weights](leaves))
 
     def _owns(self, weight: Weight) -> bool:
         return self._parent is None or any(leaf.param in self._params for leaf in weight.leaves)

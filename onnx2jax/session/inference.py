@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from onnx2jax.api.loading import load
+from onnx2jax.api.model import parts
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
@@ -167,7 +168,7 @@ class InferenceSession:
 
     @cached_property
     def _description(self) -> Description:
-        return describe(self._loaded._engine.file)
+        return describe(parts(self._loaded)[0].file)
 
     @property
     def _provider(self) -> Provider:

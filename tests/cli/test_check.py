@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -7,6 +5,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import passes
+from onnx2jax.passes.patterns import op, rewrite
 from onnx2jax.tools.comparison.agreement import Tolerance, compare
 from tests.kit import INF, NAN, bools, f16, f32, i64, make, node, rand, strings
 from tests.models import convnet, mlp
@@ -58,16 +57,9 @@ def test_a_node_that_only_amplifies_is_not_blamed(cli):
 
 
 def test_a_fault_that_exposure_hides_is_found(cli, monkeypatch):
-    optimize = passes.optimize
-
-    def with_faulty_fusion(graph, *args):
-        """Cos(Exp(x)) turns into Sin(Exp(x)), unless the result of Exp is an output."""
-        if "b" not in graph.outputs and "b" not in graph.inputs:
-            nodes = (replace(x, op_type="Sin") if x.op_type == "Cos" else x for x in graph.nodes)
-            graph = replace(graph, nodes=tuple(nodes))
-        return optimize(graph, *args)
-
-    monkeypatch.setattr(passes, "optimize", with_faulty_fusion)
+    # It does not apply while the result of Exp is an output.
+    faulty_fusion = rewrite(lambda x: (op.Cos(op.Exp(x)), op.Sin(op.Exp(x))))
+    monkeypatch.setattr(passes, "PIPELINE", [faulty_fusion, *passes.PIPELINE])
     body = "a = Abs(x)\n b = Exp(a)\n c = Cos(b)\n d = Neg(c)\n e = Add(d, a)\n y = Neg(e)"
     case = make(17, body, {"x": rand(8)})
     assert divergence(cli("check", case, "--json")) == ("c", "Cos", "fusion")

@@ -12,6 +12,7 @@ import pytest
 import onnx2jax
 from benchmarks import zoo
 from benchmarks.generation import PROMPTS, with_onnxruntime
+from onnx2jax.api.model import parts
 from onnx2jax.cli import main
 from onnx2jax.generation.sampling import Sampler
 from tests.generation.decoders import POSITIONS, VOCABULARY, decoder
@@ -72,7 +73,7 @@ def test_other_lengths_compile_nothing_and_the_model_is_freed():
         got = onnx2jax.generate(model, [7] * length, count)
         assert got.tolist() == wanted([7] * length, count, "counted")
     assert model.cache_info().misses == 2
-    engine = weakref.ref(model._engine)
+    engine = weakref.ref(parts(model)[0].runner)
     del model
     gc.collect()
     assert engine() is None

@@ -9,13 +9,12 @@ import numpy as np
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
-from onnx2jax.lowering import INTERNAL, Tensor, dims, lowering
+from onnx2jax.lowering import Tensor, dims, lowering
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 
 
-@lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))
 @lowering(
     "GroupQueryAttention",
     domain="com.microsoft",
@@ -119,7 +118,6 @@ def group_query_attention(
     return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(result.output), k, v, *step))
 
 
-@lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)
 def cache_capacity(total: Tensor, past: Tensor = None) -> Tensor:
     """An empty tensor with as many rows as the present keys have.
 

@@ -17,7 +17,7 @@ from onnx2jax.errors import OperatorError
 from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.lowering import INTERNAL, Context, NeedsHost, is_known, lowering
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.registry import lookup
+from onnx2jax.lowering.registry import make_node
 from onnx2jax.lowering.static import is_symbolic
 
 
@@ -28,14 +28,13 @@ def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:
     settled = {counter, *(name for name, x in outer.items() if is_known(x) and not is_symbolic(x))}
     moving, arithmetic, slices = {counter}, [], []
     for node in body.nodes:
-        entry = lookup(node)
         present = all(name in settled or name in outer for name in node.reads)
-        if entry.folds and present and settled.issuperset(entry.value_reads(node)):
+        if node.lowering.folds and present and settled.issuperset(node.value_reads):
             arithmetic.append(node)
             settled.update(node.outputs)
             if not moving.isdisjoint(node.reads):
                 moving.update(node.outputs)
-        elif node.operator == "Slice" and entry.builtin and _follows(node, settled, moving):
+        elif node.is_op("Slice") and _follows(node, settled, moving):
             slices.append(node)
     if not slices:
         return body
@@ -56,9 +55,7 @@ def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:
         data, starts, ends, *rest = node.inputs
         attributes = {"starts": np.stack(tables[starts]), "ends": np.stack(tables[ends])}
         inputs = (data, counter, *rest)
-        return Node(
-            "SliceAt", inputs, node.outputs, attributes, node.label, INTERNAL, original=node
-        )
+        return make_node("onnx2jax.SliceAt", inputs, node.outputs, attributes, replacing=[node])
 
     return replace(body, nodes=tuple(looked_up(n) if n in slices else n for n in body.nodes))
 

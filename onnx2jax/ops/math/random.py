@@ -1,29 +1,18 @@
 """Random operators. Each receives the raw data of a threefry key of its own."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering import Context, Tensor, lowering
 
 
-@lowering("NodeKey", domain=INTERNAL)
-def node_key(keys: jax.Array, *, index: int, seed: float | None = None) -> jax.Array:
-    """As in onnxruntime, a seed alone decides the numbers, wherever its node stands."""
-    if seed is None:
-        return jax.random.key_data(jax.random.fold_in(_typed(keys[0]), index))
-    key = jax.random.fold_in(_typed(keys[1]), np.uint32(zlib.crc32(repr(seed).encode())))
-    return jax.random.key_data(key)
-
-
-def _typed(key_data: jax.Array) -> jax.Array:
+def typed_key(key_data: jax.Array) -> jax.Array:
     key: jax.Array = jax.random.wrap_key_data(key_data, impl="threefry2x32")
     return key
 
@@ -37,7 +26,7 @@ def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable
 
     def register(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         def sample(key: jax.Array, shape: Sequence[int], dtype: DType, **given: Any) -> jax.Array:
-            return draw(_typed(key), shape, dtypes.accumulator(dtype), **given).astype(dtype)
+            return draw(typed_key(key), shape, dtypes.accumulator(dtype), **given).astype(dtype)
 
         @lowering(op_type, random=True)
         def by_shape(
@@ -74,7 +63,7 @@ def uniform(
 def bernoulli(
     key: jax.Array, p: jax.Array, *, dtype: int | None = None, seed: float = 0
 ) -> jax.Array:
-    return jax.random.bernoulli(_typed(key), widened(p)).astype(_dtype(dtype, p))
+    return jax.random.bernoulli(typed_key(key), widened(p)).astype(_dtype(dtype, p))
 
 
 @lowering("Multinomial", since=7, random=True)
@@ -82,7 +71,9 @@ def multinomial(
     key: jax.Array, logits: jax.Array, *, dtype: int = 6, sample_size: int = 1, seed: float = 0
 ) -> jax.Array:
     shape = (sample_size, logits.shape[0])
-    return jax.random.categorical(_typed(key), widened(logits), shape=shape).T.astype(_dtype(dtype))
+    return jax.random.categorical(typed_key(key), widened(logits), shape=shape).T.astype(
+        _dtype(dtype)
+    )
 
 
 @lowering("Dropout", since=12, random=True, raw=("data",))
@@ -100,7 +91,7 @@ def dropout(
     x = ctx.array(data)
     wide = dtypes.accumulator(x.dtype)
     rate = jnp.where(training_mode, jnp.asarray(0.5 if ratio is None else ratio, wide), 0).squeeze()
-    kept = jax.random.uniform(_typed(key), x.shape, wide) >= rate
+    kept = jax.random.uniform(typed_key(key), x.shape, wide) >= rate
     return (widened(x) * jnp.where(kept, 1 / (1 - rate), 0)).astype(x.dtype), kept
 
 

@@ -14,7 +14,6 @@ from onnx2jax.kernels.normalization import root
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
 from onnx2jax.lowering.discarding import by_element
-from onnx2jax.ops.barrier import barrier
 from onnx2jax.ops.math.arithmetic import absolute
 
 #: Reduces a tensor over the axes, and keeps them with size 1.
@@ -28,7 +27,7 @@ def reduce_axes(
     layout, [stored] = ctx.stored(data)
     if layout.channels_last:
         # On CPU, XLA would pull whole convolutions into this kernel, and run them slowly there.
-        stored = barrier(ctx, stored, cpu_only=True)
+        stored = ctx.barrier(stored, cpu_only=True)
     wide = stored.astype(dtypes.accumulator(stored.dtype))
     result = layout.wrap(reducer(wide, tuple(map(layout.axis, axes))).astype(stored.dtype))
     return result if keepdims else ctx.plain(result).squeeze(axes)

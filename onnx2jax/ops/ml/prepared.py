@@ -12,8 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 from jax.tree_util import Partial
 
-from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering import Context, Tensor, lowering
 
 Prepared: TypeAlias = Callable[[Any], Any]
 Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
@@ -40,13 +39,3 @@ def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
         return prepare
 
     return register
-
-
-@lowering("Prepared", domain=INTERNAL)
-def apply_with_tables(x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
-    return jax.tree.unflatten(structure, tables)(x)
-
-
-@lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))
-def apply_on_host(x: NDArray, *, function: Prepared) -> Any:
-    return function(x)

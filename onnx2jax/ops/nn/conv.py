@@ -6,10 +6,12 @@ import jax
 from jax import lax
 
 from onnx2jax.kernels import conv, conv_transpose
-from onnx2jax.kernels.conv_tactics import LAX, Tactic, fastest_on_cpu, im2col
+from onnx2jax.kernels.conv_kernels import Convolution
+from onnx2jax.kernels.table import CONVOLUTIONS
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.attributes import require
+from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
 
 
@@ -37,17 +39,8 @@ def convolution(
 
 
 def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int) -> jax.Array:
-    def by(tactic: Tactic) -> jax.Array:
-        kernel = ctx.packed(tactic.pack, w, **tactic.options)
-        with jax.named_scope(f"method={tactic.name}"):  # for the profiler
-            return tactic.convolve(image, kernel, window, groups)
-
-    if ctx.options.conv != "auto":
-        return by(im2col(w.shape, groups) if ctx.options.conv == "im2col" else LAX)
-    tactic = fastest_on_cpu(image.shape[1:-1], w.shape, w.dtype, window, groups)
-    return (
-        by(LAX) if tactic is LAX else ctx.by_platform(cpu=lambda: by(tactic), other=lambda: by(LAX))
-    )
+    job = Convolution(image, w.shape[0], w.shape[1], w.dtype, window, groups)
+    return run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
@@ -88,7 +81,9 @@ def transposed_convolution(
 
     def by_dilation() -> jax.Array:
         """Put zeros between the inputs, and convolve. Only vendor kernels skip those zeros."""
-        kernel = ctx.packed(LAX.pack, ctx.derived(conv_transpose.flipped, w, groups=group))
+        kernel = ctx.packed(
+            conv.channels_last, ctx.derived(conv_transpose.flipped, w, groups=group)
+        )
         full = conv_transpose.full_window(window.shape, window.dilations)
         return cropped(conv.direct(image, kernel, full, group, input_dilation=window.strides))
 

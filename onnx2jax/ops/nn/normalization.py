@@ -10,7 +10,7 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
 from onnx2jax.kernels.pooling import moving_sum
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering, normalize_axis
+from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
 
 
@@ -54,24 +54,6 @@ def batch_normalization(
     gain = widened(scale) * lax.rsqrt(widened(variance) + epsilon)
     y = (widened(stored) - mean.reshape(shape)) * gain.reshape(shape) + bias.reshape(shape)
     return layout.wrap(y.astype(stored.dtype)), *running
-
-
-@lowering("FoldBatchNorm", domain=INTERNAL)
-def fold_batch_norm(
-    scale: jax.Array,
-    bias: jax.Array,
-    mean: jax.Array,
-    variance: jax.Array,
-    kernel: jax.Array,
-    kernel_bias: jax.Array | None = None,
-    *,
-    epsilon: float,
-) -> tuple[jax.Array, jax.Array]:
-    """The kernel and the bias of a convolution that also normalises."""
-    gain = widened(scale) * lax.rsqrt(widened(variance) + epsilon)
-    shift = -widened(mean) if kernel_bias is None else kernel_bias - widened(mean)
-    scaled = kernel * jnp.expand_dims(gain, range(1, kernel.ndim))
-    return scaled.astype(kernel.dtype), (shift * gain + bias).astype(kernel.dtype)
 
 
 @lowering("LayerNormalization")  # onnxruntime's optimiser also writes it into older opsets

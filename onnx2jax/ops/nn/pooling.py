@@ -35,8 +35,10 @@ def max_pool(
     _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     image = ctx.channels_last(x)
 
+    bare = Context(ctx.options, ctx.platform)  # JAX keeps the function, which must hold no tracer
+
     def pool(image: jax.Array) -> jax.Array:
-        return _pool(ctx, image, window, lax.max, pooling.lowest(image.dtype))
+        return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
 
     y = ChannelsLast(pooling.window_maximum(pool, image, window))
     if not ctx.wants(1):

@@ -9,7 +9,7 @@ from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.recurrent import Cell, Transform
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.ops.math.products import array_product
+from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.recurrence import Recurrence
 
 
@@ -140,7 +140,7 @@ def _product(
     ctx: Context, weights: Tensor, direction: int, start: int = 0, stop: int | None = None
 ) -> Transform:
     matrix = ctx.packed(_transposed_rows, weights, direction=direction, start=start, stop=stop)
-    return lambda x: array_product(ctx, x, matrix).astype(x.dtype)
+    return lambda x: product(ctx, x, matrix).astype(x.dtype)
 
 
 def _transposed_rows(w: jax.Array, *, direction: int, start: int, stop: int | None) -> jax.Array:

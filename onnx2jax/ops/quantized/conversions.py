@@ -1,13 +1,12 @@
 """Moving between real values and quantised ones. These keep the layout that they are given."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.lowering.layout import Layout, to_channels_last
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
@@ -31,7 +30,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    layout, values = _levels(ctx, x, scale, zero, **ctx.node.attributes)
+    layout, values = quantized_levels(ctx, ctx.node.opset, x, scale, zero, **ctx.node.attributes)
     return layout.wrap(quantizing.as_codes(values, _code_type(zero, output_dtype)))
 
 
@@ -52,23 +51,6 @@ def dequantize_linear(
     return layout.wrap(convert(quantizing.dequantized(*operands), dtype))
 
 
-@lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True)
-def fake_quantize(
-    ctx: Context,
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    back_scale: Tensor = None,
-    back_zero: Tensor = None,
-    *,
-    quantize: Mapping[str, int],
-    dequantize: Mapping[str, int],
-) -> Tensor:
-    """QuantizeLinear and then DequantizeLinear. The codes stay floats, so gradients get through."""
-    layout, values = _levels(ctx, x, scale, zero, **quantize)
-    return dequantize_linear(ctx, layout.wrap(values), back_scale, back_zero, **dequantize)
-
-
 @lowering("DynamicQuantizeLinear", since=11, raw=("x",))
 def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array, jax.Array]:
     layout, (stored,) = ctx.stored(x)
@@ -76,8 +58,9 @@ def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array,
     return layout.wrap(codes), scale, zero
 
 
-def _levels(
+def quantized_levels(
     ctx: Context,
+    opset: int,
     x: Tensor,
     scale: Tensor,
     zero: Tensor,
@@ -89,7 +72,7 @@ def _levels(
 ) -> tuple[Layout, Tensor]:
     dtype = _code_type(zero, output_dtype)
     # Before opset 23 the spec names no precision, and onnxruntime divides in float32.
-    default = _arithmetic_type(scale) if ctx.node.opset >= 23 else FLOAT
+    default = _arithmetic_type(scale) if opset >= 23 else FLOAT
     quotient = dtypes.from_onnx(precision) if precision else default
     layout, x, scale, zero = _aligned(ctx, x, scale, zero, axis, block_size)
     wide = dtypes.accumulator(quotient)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, parts
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.startup import measure_startup, seconds_from_cache
@@ -49,7 +49,9 @@ def benchmark(
     gpu, their_feeds = jax.default_backend() != "cpu", peers.plain_feeds(feeds)
     by_name = model(feeds)
     outputs = [by_name[spec.name] for spec in model.outputs]  # a graph may list one twice
-    result = Result(total_flops(model._engine.graph, model.resolved_shapes(feeds)).flops)
+    result = Result(
+        total_flops(parts(model)[0].file.graph.pruned(), model.resolved_shapes(feeds)).flops
+    )
     contenders: dict[str, Callable[[], object]] = {OURS: lambda: _finish(model(feeds))}
     for name in peers.installed():
         try:

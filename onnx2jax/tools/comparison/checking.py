@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, parts
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.agreement import Agreement, Tolerance, compare
@@ -35,8 +35,8 @@ def check(
     tolerance: Tolerance,
     progress: Callable[[str], None],
 ) -> Verdict:
-    pair = Pair(model._engine, feeds)
-    if model._engine.is_random:
+    pair = Pair(parts(model)[0], feeds)
+    if pair.structure.module.is_random:
         pair = pair.inlined()
     names = [name for name in pair.graph.outputs if name not in pair.random_values]
     if not names:

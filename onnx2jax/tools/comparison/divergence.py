@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir.nodes import Node
+from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.tools.comparison.agreement import Tolerance, compare
 from onnx2jax.tools.comparison.pair import Pair
 
@@ -45,7 +46,7 @@ def first_divergence(
     node, divergence = found
     if node.operator != "If" or divergence.cause != "node":
         return divergence
-    condition = {**pair.engine.file.constants, **pair.feeds, **theirs}[node.inputs[0]]
+    condition = {**pair.structure.file.constants, **pair.feeds, **theirs}[node.inputs[0]]
     try:
         inner = pair.within_branch(node, bool(condition.item()))
         return first_divergence(inner, inner.graph.outputs, tolerance, progress) or divergence
@@ -65,7 +66,7 @@ def _ancestors(pair: Pair, names: Iterable[str]) -> list[Node]:
 
 def _visible(pair: Pair, nodes: Iterable[Node]) -> list[str]:
     """The results that onnxruntime can hand over: it has no arrays for bfloat16 and the like."""
-    findings = pair.engine.survey(pair.feeds)
+    findings = infer_shapes(pair.structure.module, pair.feeds)
     hidden = {name for name, found in findings.items() if found.dtype.isbuiltin == 2}
     return [name for node in nodes for name in node.outputs if name and name not in hidden]
 

@@ -11,26 +11,25 @@ import onnx
 import onnx.inliner
 
 from onnx2jax.api import saving
-from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.lowering.context import RNG_KEY
+from onnx2jax.api.structure import Structure
+from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
 from onnx2jax.reading.loading import Contents, parse_model
-from onnx2jax.runtime.engine import Engine
 from onnx2jax.tools.comparison import peers
 
 
 @dataclass(frozen=True)
 class Pair:
-    engine: Engine
+    structure: Structure
     feeds: Mapping[str, Any]
 
     @property
     def graph(self) -> Graph:
-        return self.engine.file.graph
+        return self.structure.file.graph
 
     @cached_property
     def random_values(self) -> list[str]:
         """The results of random nodes, and of those with a random node in a subgraph."""
-        nodes = self.engine.graph.nodes
+        nodes = self.structure.module.graph.nodes
         drawing = (node for node in nodes if any(name.startswith(RNG_KEY) for name in node.reads))
         results = (name for node in drawing for name in node.outputs)
         return [name for name in results if name and not name.startswith(RNG_KEY)]
@@ -38,7 +37,7 @@ class Pair:
     def theirs(self, names: Iterable[str]) -> dict[str, Any]:
         """onnxruntime's values of any tensors in the main graph."""
         wanted = list(dict.fromkeys(names))
-        proto, file = self._proto(), self.engine.file
+        proto, file = self._proto(), self.structure.file
         added = (name for name in wanted if name not in self.graph.outputs)
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
         with tempfile.TemporaryDirectory() as folder:
@@ -55,12 +54,13 @@ class Pair:
         left = (x for x in nodes or self.graph.nodes if values.keys().isdisjoint(x.outputs))
         graph = Graph((), tuple(left), tuple(dict.fromkeys(names))).pruned()
         inputs = {name: values[name] for name in graph.captures if name in values}
-        file = self.engine.file
+        file = self.structure.file
         constants = {name: x for name, x in file.constants.items() if name not in inputs}
         graph = replace(graph, inputs=tuple(inputs))
-        part = replace(file, graph=graph, constants=constants, inputs=(), outputs=())
-        engine = Engine(part, self.engine.options)
-        return engine.run(inputs, engine.weights, None, [])
+        specs = tuple(spec for spec in file.inputs if spec.name in inputs)  # fusions need types
+        part = replace(file, graph=graph, constants=constants, inputs=specs, outputs=())
+        runner = Structure(part, self.structure.module.options).runner
+        return runner.run(inputs, runner.weights)
 
     def inlined(self) -> "Pair":
         """Without local functions, so that both runtimes have the same names for their values."""
@@ -81,11 +81,13 @@ class Pair:
         return self._edited(proto)
 
     def _proto(self) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(self.engine.file.contents.skeleton)
+        return onnx.ModelProto.FromString(self.structure.file.contents.skeleton)
 
     def _contents(self, proto: onnx.ModelProto) -> Contents:
-        return replace(self.engine.file.contents, skeleton=proto.SerializeToString())
+        return replace(self.structure.file.contents, skeleton=proto.SerializeToString())
 
     def _edited(self, proto: onnx.ModelProto) -> "Pair":
-        options = self.engine.options
-        return Pair(Engine(parse_model(self._contents(proto), options.limits), options), self.feeds)
+        options = self.structure.module.options
+        return Pair(
+            Structure(parse_model(self._contents(proto), options.limits), options), self.feeds
+        )

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import onnx
 
+import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax import dtypes
-from onnx2jax.passes.support import complaint
+from onnx2jax.lowering.registry import bind
 from onnx2jax.reading.loading import ModelFile
 
 
@@ -65,7 +66,7 @@ def _parameters(file: ModelFile) -> Parameters:
 
 def _unsupported(file: ModelFile) -> list[Unsupported]:
     groups: dict[tuple[str, int, str], list[str]] = defaultdict(list)
-    for node in file.graph.walk():
-        if reason := complaint(node):
+    for node in bind(file.graph).walk():
+        if reason := node.complaint:
             groups[node.operator, node.opset, reason].append(node.label)
     return [Unsupported(*problem, nodes) for problem, nodes in groups.items()]

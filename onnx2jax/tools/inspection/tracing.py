@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.api.model import Model
+from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir.nodes import Graph, Node
 from onnx2jax.ir.options import Options
+from onnx2jax.lowering.registry import bind
 from onnx2jax.lowering.static import is_host_only
-from onnx2jax.passes.support import complaint
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.runtime.engine import Engine
 from onnx2jax.runtime.tracing import StandIns, abstract
 
 _UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."
@@ -45,34 +46,34 @@ def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
     graph = _reachable(file, feeds)
     whole = len(graph.nodes) == len(file.graph.nodes)
     try:
-        engine = Engine(file if whole else replace(file, graph=graph), options)
-        shapes = engine.shapes(feeds)
+        structure = Structure(file if whole else replace(file, graph=graph), options)
+        shapes = Model(structure).resolved_shapes(feeds)
     except Onnx2JaxError as error:
         given = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
         return Trace(given, failure=str(error))
     flops, complete = total_flops(graph.pruned(), shapes)
-    jit = _try_jit(engine, feeds)
+    jit = _try_jit(structure, feeds)
     return Trace(
         shapes, flops, complete and whole, Jit(None) if jit.possible and not whole else jit
     )
 
 
 def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
-    available, nodes = {*feeds, *file.constants}, []
-    for node in file.graph.nodes:
+    available, nodes, bound = {*feeds, *file.constants}, [], bind(file.graph).nodes
+    for node in bound:
         nested = (inner for graph in node.subgraphs for inner in graph.walk())
-        if available.issuperset(node.reads) and not any(map(complaint, (node, *nested))):
+        if available.issuperset(node.reads) and not any(x.complaint for x in (node, *nested)):
             nodes.append(node)
             available.update(node.outputs)
     kept = set(nodes)
-    wanted = [name for node in file.graph.nodes if node not in kept for name in node.reads]
+    wanted = [name for node in bound if node not in kept for name in node.reads]
     outputs = (name for name in (*file.graph.outputs, *wanted) if name in available)
     inputs = (name for name in file.graph.inputs if name in feeds)
     return Graph(tuple(inputs), tuple(nodes), tuple(dict.fromkeys(outputs)))
 
 
-def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
-    nodes = list(engine.file.graph.pruned().walk())
+def _try_jit(structure: Structure, feeds: Mapping[str, Any]) -> Jit:
+    nodes = list(structure.file.graph.pruned().walk())
     if name := _first_untraceable(feeds):
         reader = next((node for node in nodes if name in node.reads), None)
         return _blocked(reader, f"input {name!r} {_UNTRACEABLE}")
@@ -80,7 +81,7 @@ def _try_jit(engine: Engine, feeds: Mapping[str, Any]) -> Jit:
 
     def call(inputs: dict[str, Any], key: jax.Array) -> None:
         nonlocal verdict
-        outputs = engine.run(inputs, StandIns(), jax.random.wrap_key_data(key), [])
+        outputs = structure.runner.run(inputs, StandIns(), jax.random.wrap_key_data(key))
         if name := _first_untraceable(outputs):
             writer = next((node for node in nodes if name in node.outputs), None)
             verdict = _blocked(writer, f"output {name!r} {_UNTRACEABLE}")

@@ -1,0 +1,83 @@
+"""A lowering: the function that computes an operator, and the roles of its inputs."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    """One meaning of an operator, as a function of its inputs and, by keyword, its attributes.
+
+    A first parameter named `ctx` receives the `Context`. Inputs arrive as JAX arrays, except as
+    the fields below say. The collections hold parameter names.
+    """
+
+    function: Callable[..., Any]
+    since: int = 1
+    until: int | None = None
+    #: Inputs whose values decide a shape. They arrive as NumPy arrays.
+    static: Collection[str] = ()
+    #: Inputs that arrive as they are: a JAX array, a NumPy array, a Weight or a ChannelsLast.
+    raw: Collection[str] = ()
+    #: Raw inputs of which only the shape and the dtype are read.
+    shape_only: Collection[str] = ()
+    #: Inputs that training must leave alone, such as running statistics.
+    untrained: Collection[str] = ()
+    #: The function also works on NumPy arrays, so known inputs give known outputs.
+    folds: bool = False
+    #: Inputs broadcast, and each output element depends on its own position only.
+    elementwise: bool = False
+    #: If a static input is computed at run time, run on the host and compile nothing for it.
+    host: bool = False
+    #: The first input is a PRNG key, which a pass supplies.
+    random: bool = False
+    builtin: bool = field(default=True, kw_only=True)
+
+    @cached_property
+    def takes_context(self) -> bool:
+        return next(iter(inspect.signature(self.function).parameters), None) == "ctx"
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[self.takes_context :]
+
+    @cached_property
+    def inputs(self) -> list[inspect.Parameter]:
+        return [p for p in self._parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+
+    def input_name(self, index: int) -> str:
+        """The parameter that receives an input. A variadic one receives all from its place on."""
+        return self.inputs[min(index, len(self.inputs) - 1)].name
+
+    @cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        return {p.name: p for p in self._parameters if p.kind is p.KEYWORD_ONLY}
+
+    def complaint(self, inputs: Sequence[str], attributes: Collection[str]) -> str | None:
+        """Why a node with these inputs and attributes cannot run, to follow its operator's name."""
+        if self is MISSING:
+            return "has no lowering"
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        if not takes_any and (unknown := set(attributes) - self.attributes.keys()):
+            return f"has the unknown attribute {min(unknown)!r}"
+        for name, parameter in self.attributes.items():
+            if parameter.default is parameter.empty and name not in attributes:
+                return f"lacks the attribute {name!r}"
+        named = [p for p in self.inputs[self.random :] if p.kind is not p.VAR_POSITIONAL]
+        if len(named) + self.random == len(self.inputs) and len(inputs) > len(named):
+            return f"has {len(inputs)} inputs, but at most {len(named)} are known"
+        for index, parameter in enumerate(named):
+            if parameter.default is parameter.empty and not any(inputs[index : index + 1]):
+                return f"lacks the input {parameter.name!r}"
+        return None
+
+
+def _missing(*inputs: object, **attributes: object) -> None:
+    raise NotImplementedError("it has no lowering")
+
+
+#: What a node has until it is bound, and afterwards if nothing implements its operator.
+MISSING = Lowering(_missing)

@@ -1,0 +1,89 @@
+"""The kernels for attention that an exporter has spelled out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels.attention import batched, by_queries, softmax_times
+from onnx2jax.kernels.blocks import Block
+from onnx2jax.kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(where(kept, query @ transposed_key * scale, fill) + bias) @ value`."""
+
+    query: jax.Array
+    transposed_key: jax.Array
+    value: jax.Array
+    scale: jax.Array | None
+    #: Whether to divide by the scale.
+    divide: bool
+    kept: jax.Array | None
+    fill: jax.Array | None
+    bias: jax.Array | None
+    #: Whether a query gives zeros if the bias masks all its keys.
+    clears: bool
+
+    @cached_property
+    def scores_shape(self) -> tuple[int, ...]:
+        q, k = self.query.shape, self.transposed_key.shape
+        others = (x.shape for x in (self.scale, self.kept, self.fill, self.bias) if x is not None)
+        return jnp.broadcast_shapes((*q[:-1], 1), (*k[:-2], 1, k[-1]), *others)
+
+
+def _in_blocks(attend: Callable[[Attention, Block], jax.Array]) -> Callable[[Attention], jax.Array]:
+    def block(whole: Attention, queries: Block) -> jax.Array:
+        names = ("query", "scale", "kept", "fill", "bias")
+        given = {name: x for name in names if (x := getattr(whole, name)) is not None}
+        job = replace(whole, **{name: queries.of(x) for name, x in given.items()})  # type: ignore[arg-type]
+        if not job.clears or job.bias is None:
+            return attend(job, queries)
+        # Such a row would make the gradients NaN.
+        masked_out = jnp.isneginf(jnp.atleast_1d(job.bias)).all(axis=-1, keepdims=True)
+        y = attend(replace(job, bias=jnp.where(masked_out, 0, job.bias)), queries)
+        return y * jnp.where(masked_out, 0, 1)
+
+    return lambda job: by_queries(lambda queries: block(job, queries), job.scores_shape)
+
+
+def _plain(job: Attention, queries: Block) -> jax.Array:
+    scores = batched(job.query, job.transposed_key)
+    if job.scale is not None:
+        scores = scores / job.scale if job.divide else scores * job.scale
+    if job.kept is not None and job.fill is not None:
+        scores = jnp.where(job.kept, scores, job.fill)
+    scores = scores if job.bias is None else scores + job.bias
+    if 0 in scores.shape:
+        return batched(scores, job.value)
+    return softmax_times(scores, job.value, queries)
+
+
+def _suits_library(job: Attention) -> bool:
+    q, v = job.query, job.value
+    return (
+        q.ndim == v.ndim == 4
+        and q.dtype == jnp.float32
+        and q.shape[:2] == v.shape[:2]
+        and job.transposed_key.shape == (*v.shape[:2], v.shape[3], v.shape[2])
+        and job.scores_shape == (*q.shape[:3], v.shape[2])
+        and 0 not in job.scores_shape
+        and job.kept is None
+        and (job.scale is None or job.scale.size == 1)
+    )
+
+
+def _library(job: Attention, queries: Block) -> jax.Array:
+    factor = 1 if job.scale is None else 1 / job.scale if job.divide else job.scale
+    q, k, v = (x.swapaxes(1, 2) for x in (job.query * factor, job.transposed_key.mT, job.value))
+    bias = None if job.bias is None else jnp.array(job.bias, q.dtype, ndmin=4)
+    return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)
+
+
+LIBRARY = Kernel(
+    "dot_product_attention", _in_blocks(_library), _suits_library, runs_on="accelerators"
+)
+PLAIN = Kernel[Attention]("attention", _in_blocks(_plain), runs_on="all")

@@ -1,0 +1,30 @@
+"""A kernel: one way to do a kind of job, such as a convolution."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import jax
+
+Job = TypeVar("Job")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """`recipe(weight, **options)`, computed once. The recipe is a function at module level."""
+
+    recipe: Callable[..., jax.Array]
+    options: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Generic[Job]):
+    #: As profiles show it.
+    name: str
+    #: Takes the job, and then the packed weight if the job has one.
+    run: Callable[..., jax.Array]
+    #: Whether it is right for a job, and faster there than the kernels after it in the table.
+    supports: Callable[[Job], object] = lambda job: True
+    #: None leaves the weight as it is.
+    packs: Callable[[Job], Packing | None] = lambda job: None
+    runs_on: Literal["cpu", "accelerators", "all"] = "cpu"

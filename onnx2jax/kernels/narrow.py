@@ -1,0 +1,56 @@
+"""Convolutions with few outputs, on CPU, over (N, ..., C). Each has its way to pack the kernel."""
+
+from dataclasses import replace
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.kernels.conv import channels_last, direct
+from onnx2jax.kernels.window import Window
+
+
+def by_cell(w: jax.Array) -> jax.Array:
+    return jnp.moveaxis(w, (0, 1), (-2, -1))
+
+
+def shifted(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Multiply every position by every cell, and then add up the shifted planes."""
+    planes = jnp.einsum("...i,toi->to...", x, lax.collapse(kernel, 0, -2))
+    planes = lax.optimization_barrier(lax.collapse(planes, 1, 3))[..., None]
+    taps = (window.tap(window.padded(planes[i]), cell) for i, cell in enumerate(window.cells))
+    y = reduce(lax.add, taps)[..., 0]
+    return jnp.moveaxis(y.reshape(kernel.shape[-2], x.shape[0], *y.shape[1:]), 0, -1)
+
+
+def rows_as_outputs(w: jax.Array) -> jax.Array:
+    return lax.collapse(w.transpose(3, 1, 2, 0), 2)[None]
+
+
+def stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Convolve with each of the kernel's rows at once, and then add up the shifted results."""
+    down = window.along(0)
+    y = down.padded(lax.optimization_barrier(direct(x, kernel, window.along(1), groups)))
+    return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
+
+
+def side_by_side(w: jax.Array, *, count: int, stride: int) -> jax.Array:
+    """One wider kernel whose outputs are those of `count` neighbouring positions."""
+    others = [(0, 0)] * (w.ndim - 1)
+    shifted = [jnp.pad(w, [*others, (i * stride, (count - 1 - i) * stride)]) for i in range(count)]
+    return channels_last(jnp.concatenate(shifted))
+
+
+def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    *others, width = window.output_sizes(x.shape[1:-1])
+    (before, after), stride = window.pads[-1], window.strides[-1]
+    count = (kernel.shape[-3] - window.shape[-1]) // stride + 1
+    wide = replace(
+        window,
+        shape=kernel.shape[:-2],
+        strides=(*window.strides[:-1], stride * count),
+        pads=(*window.pads[:-1], (before, after + -width % count * stride)),
+    )
+    y = direct(x, kernel, wide, groups)
+    return y.reshape(x.shape[0], *others, y.shape[-2] * count, y.shape[-1] // count)[..., :width, :]

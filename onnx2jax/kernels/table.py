@@ -1,0 +1,27 @@
+"""The kernels for each kind of job. The first that supports a job gets it; the last takes any."""
+
+from onnx2jax.kernels import attention_kernels as attention
+from onnx2jax.kernels import conv_kernels as conv
+from onnx2jax.kernels import dense_kernels as dense
+
+CONVOLUTION = (
+    conv.DEPTHWISE,
+    conv.POINTWISE_BY_ROWS,
+    conv.POINTWISE,
+    conv.INTERLEAVED,
+    conv.BATCHED,
+    conv.SEPARATE,
+    conv.WINOGRAD,
+    conv.IM2COL_BY_ROWS,
+    conv.LAX_FROM_ROWS,
+    conv.SHIFTED,
+    conv.STACKED,
+    conv.WIDENED,
+    conv.LAX,
+)
+#: For each value of the option `conv`.
+CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX,), "im2col": (conv.IM2COL,)}
+
+PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
+
+ATTENTION = (attention.LIBRARY, attention.PLAIN)

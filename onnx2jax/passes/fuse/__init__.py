@@ -1,0 +1,1 @@
+"""Making Dense and Conv nodes, and merging their neighbours into them."""

@@ -1,0 +1,57 @@
+"""Folding BatchNormalization into the convolution before it.
+
+The fold is itself made of nodes over weights, so it is computed once and gradients pass through it.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.passes.fuse.layers import as_layer
+from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
+
+
+@rewrite
+def batch_norm(
+    scale: Expression, shift: Expression, mean: Expression, variance: Expression
+) -> Rule:
+    conv = ours.Conv(ANY, ANY, ANY, NOTHING, NOTHING, activation=None)
+    norm = op.BatchNormalization(conv, scale, shift, mean, variance, training_mode=0, spatial=1)
+
+    def folded(match: Match) -> Expression:
+        node, epsilon = match[conv].node, match[norm].node.attribute("epsilon")
+        operands = filter(None, (*node.inputs[1:], *match[norm].node.inputs[1:]))
+        match.require(all(match.value(x).is_constant for x in operands), "its factors are computed")
+        w = ours.FoldedKernel(node.inputs[1], scale, variance, epsilon=epsilon)
+        bias = ours.FoldedBias(scale, variance, shift, mean, node.input(2), epsilon=epsilon)
+        return as_layer(node, w=w, bias=op.CastLike(bias, node.inputs[1]))
+
+    return norm, folded
+
+
+@lowering("FoldedKernel", domain=INTERNAL)
+def folded_kernel(
+    kernel: jax.Array, scale: jax.Array, variance: jax.Array, *, epsilon: float
+) -> jax.Array:
+    gain = jnp.expand_dims(_gain(scale, variance, epsilon), range(1, kernel.ndim))
+    return (kernel * gain).astype(kernel.dtype)
+
+
+@lowering("FoldedBias", domain=INTERNAL)
+def folded_bias(
+    scale: jax.Array,
+    variance: jax.Array,
+    shift: jax.Array,
+    mean: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float,
+) -> jax.Array:
+    centred = -widened(mean) if bias is None else bias - widened(mean)
+    return centred * _gain(scale, variance, epsilon) + shift
+
+
+def _gain(scale: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
+    return widened(scale) * lax.rsqrt(widened(variance) + epsilon)

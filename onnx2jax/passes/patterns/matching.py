@@ -1,0 +1,165 @@
+"""Finding the ways in which a pattern fits a graph.
+
+Sums and products match in any order and with any brackets. Numbers match constants of one element.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import jax.numpy as jnp
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.types import Type
+from onnx2jax.passes.patterns.expressions import (
+    ANY,
+    NOTHING,
+    Call,
+    Either,
+    Expression,
+    Near,
+    Operand,
+    Where,
+)
+
+_COMMUTATIVE = ("Add", "Mul")
+_TOLERANCE = 1e-5  # or the dtype's own precision, if that is coarser
+
+
+class Refusal(Exception):
+    """A rewrite's check has failed. The message says why."""
+
+
+@dataclass(frozen=True)
+class Matched:
+    """A value in the graph."""
+
+    name: str
+    graph: Graph
+    module: Module
+
+    @property
+    def node(self) -> Node:
+        return self.graph.producers[self.name]
+
+    @property
+    def type(self) -> Type:
+        return self.module.type_of(self.name)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.name in self.module.constants
+
+    @property
+    def known(self) -> NDArray | None:
+        return self.module.known(self.name)
+
+    @property
+    def number(self) -> float | None:
+        """The value, if it is a known float of one element."""
+        value = self.known
+        is_number = value is not None and value.size == 1 and dtypes.is_float(value.dtype)
+        return float(value.item()) if value is not None and is_number else None
+
+
+@dataclass(frozen=True)
+class Match:
+    """`match[part]` is the value that a part of the pattern stands for."""
+
+    graph: Graph
+    module: Module
+    names: Mapping[Expression, str] = field(default_factory=dict)
+    #: Each after those that it reads.
+    nodes: tuple[Node, ...] = ()
+    #: The constants that the pattern's numbers stand for.
+    numbers: tuple[str, ...] = ()
+
+    def __getitem__(self, part: Expression) -> Matched:
+        """A part in an alternative that was not taken has the empty name."""
+        return self.value(self.names.get(part, ""))
+
+    def value(self, name: str) -> Matched:
+        return Matched(name, self.graph, self.module)
+
+    def require(self, condition: object, otherwise: str) -> None:
+        """The rewrite's check. `inspect --optimized` shows the reason."""
+        if not condition:
+            raise Refusal(otherwise)
+
+
+def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
+    """Each extension of `match` in which the pattern stands for this value."""
+    value = match.value(name)
+    if isinstance(pattern, int | float):
+        if value.number == pattern:
+            yield replace(match, numbers=(*match.numbers, name))
+        return
+    assert isinstance(pattern, Expression), f"{pattern!r} can only be part of a replacement"
+    found: Iterator[Match] | list[Match]
+    match pattern:
+        case Call():
+            found = _calls(pattern, name, match)
+        case Either(first, second):
+            found = (one for part in (first, second) for one in matches(part, name, match))
+        case Where(inner, holds):
+            found = (one for one in matches(inner, name, match) if holds(value))
+        case Near(number):
+            found = [replace(match, numbers=(*match.numbers, name))] * _is_near(value, number)
+        case _ if pattern is ANY or pattern is NOTHING:
+            found = [match] * (pattern is ANY or not name)
+        case _:
+            found = [match] * (bool(name) and match.names.get(pattern, name) == name)
+    for one in found:
+        yield replace(one, names={**one.names, pattern: name})
+
+
+def _calls(call: Call, name: str, match: Match) -> Iterator[Match]:
+    node = match.graph.producers.get(name)
+    if node is None or not node.is_op(call.operator) or node.outputs.index(name) != call.index:
+        return
+    if "axis" in node.attributes and "broadcast" in node.attributes:
+        return  # before opset 7, arithmetic had another kind of broadcasting
+    if any(node.attribute(key) != value for key, value in call.attributes.items()):
+        return
+    for operands in _arrangements(call):
+        for one in _all(operands, node, 0, match):
+            yield replace(one, nodes=(*one.nodes, node))
+
+
+def _all(operands: Sequence[Operand], node: Node, index: int, match: Match) -> Iterator[Match]:
+    if index == len(operands):
+        yield match
+    else:
+        for one in matches(operands[index], node.input(index), match):
+            yield from _all(operands, node, index + 1, one)
+
+
+def _arrangements(call: Call) -> Iterator[Sequence[Operand]]:
+    """For a sum or a product, each way to share its terms between a node's two inputs."""
+    if call.operator not in _COMMUTATIVE:
+        yield call.operands
+        return
+    terms = list(_terms(call, call.operator))
+    for count in range(len(terms) - 1, 0, -1):
+        for chosen in combinations(range(len(terms)), count):
+            sides = ([x for i, x in enumerate(terms) if (i in chosen) == left] for left in (1, 0))
+            yield [Call(call.operator, tuple(side)) if side[1:] else side[0] for side in sides]
+
+
+def _terms(operand: Operand, operator: str) -> Iterator[Operand]:
+    if isinstance(operand, Call) and operand.operator == operator:
+        for inner in operand.operands:
+            yield from _terms(inner, operator)
+    else:
+        yield operand
+
+
+def _is_near(value: Matched, number: float) -> bool:
+    if value.number is None or value.type.dtype is None:
+        return False
+    tolerance = max(_TOLERANCE, float(jnp.finfo(value.type.dtype).eps))
+    return math.isclose(value.number, number, rel_tol=tolerance)

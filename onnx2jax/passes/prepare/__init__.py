@@ -1,0 +1,26 @@
+"""From a file to its module. Nothing is optimised, so each of the file's values is still there."""
+
+import onnx2jax.ops  # noqa: F401  (fills the registry)
+from onnx2jax.errors import InputError
+from onnx2jax.ir.feeds import Signature, suggestion
+from onnx2jax.ir.inference import infer_types
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.options import Options
+from onnx2jax.lowering.registry import bind
+from onnx2jax.passes.prepare.params import classify_constants
+from onnx2jax.passes.prepare.rng_keys import thread_rng_keys
+from onnx2jax.passes.prepare.string_labels import split_string_labels
+from onnx2jax.passes.prepare.support import check_supported
+from onnx2jax.reading.loading import ModelFile
+
+
+def make_module(file: ModelFile, options: Options) -> Module:
+    graph = bind(file.graph)
+    check_supported(graph)
+    signature = Signature(file.inputs, file.outputs, required=graph.inputs)
+    for name in options.donate:
+        if name not in signature.specs:
+            hint = suggestion(name, signature.specs)
+            raise InputError(f"donate names the unknown input {name!r}.{hint}")
+    module = thread_rng_keys(Module(graph.pruned(), file.constants, signature, options))
+    return infer_types(split_string_labels(classify_constants(module)))

@@ -1,0 +1,54 @@
+"""Giving each random node a key of its own, derived from one hidden graph input."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+import jax
+import numpy as np
+
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
+from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.ops.math.random import typed_key
+
+
+def thread_rng_keys(module: Module) -> Module:
+    """The graph has the input `RNG_KEY` afterwards if, and only if, it draws random numbers."""
+    indices = count()
+
+    def keyed(graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            if not node.lowering.random:
+                yield node
+            elif _is_idle_dropout(node, module):
+                yield replace(node, inputs=("", *node.inputs))
+            else:
+                index = next(indices)
+                key = f"{RNG_KEY}#{index}"
+                attributes = {"index": index, "seed": node.attributes.get("seed")}
+                yield make_node("onnx2jax.NodeKey", [RNG_KEY], [key], attributes, replacing=[node])
+                yield replace(node, inputs=(key, *node.inputs))
+
+    graph = module.graph.rewritten(keyed)
+    if RNG_KEY in graph.captures:
+        graph = replace(graph, inputs=(*graph.inputs, RNG_KEY))
+    return replace(module, graph=graph)
+
+
+def _is_idle_dropout(node: Node, module: Module) -> bool:
+    if node.op_type != "Dropout":
+        return False
+    training = None if node.input(2) in module.defaults else module.known(node.input(2))
+    return not node.input(2) or (training is not None and not training.any())
+
+
+@lowering("NodeKey", domain=INTERNAL)
+def node_key(keys: jax.Array, *, index: int, seed: float | None = None) -> jax.Array:
+    """As in onnxruntime, a seed alone decides the numbers, wherever its node stands."""
+    if seed is None:
+        return jax.random.key_data(jax.random.fold_in(typed_key(keys[0]), index))
+    key = jax.random.fold_in(typed_key(keys[1]), np.uint32(zlib.crc32(repr(seed).encode())))
+    return jax.random.key_data(key)

@@ -1,0 +1,1 @@
+"""Recognising what exporters spell out, and removing what no call needs to compute."""

@@ -1,0 +1,68 @@
+"""The Attention node, from `softmax(q k * scale + bias) v` as exporters spell it out."""
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.kernels.attention_kernels import Attention
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.table import ATTENTION
+from onnx2jax.lowering import INTERNAL, Context, lowering
+from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.passes.patterns import Expression, Match, Rule, op, ours, rewrite
+
+
+@rewrite
+def attention(
+    q: Expression,
+    k: Expression,
+    v: Expression,
+    scale: Expression,
+    mask: Expression,
+    fill: Expression,
+    bias: Expression,
+) -> Rule:
+    key, value = (x.where(lambda found: not found.is_constant) for x in (k, v))
+    products = op.MatMul(q, key)
+    divided = products / scale
+    scaled = divided | products * scale | products
+    hidden = op.Where(mask, fill, scaled)
+    masked = hidden | op.Where(mask, scaled, fill) | scaled
+    softmax = op.Softmax(masked + bias | masked)
+    # This is how PyTorch clears the rows that are all masked.
+    cleared = op.Where(op.IsNaN(softmax), 0, softmax)
+
+    def fused(match: Match) -> Expression:
+        over_keys = match[softmax].type.is_last(match[softmax].node.attribute("axis"))
+        match.require(over_keys, "its softmax is not known to be over the last axis")
+        are_matrices = all((match[x].type.rank or 0) >= 2 for x in (q, k, v))
+        match.require(are_matrices, "its operands are not known to have two axes or more")
+        match.require(match.module.options.precision != "bfloat16", "it multiplies in bfloat16")
+        flags = {"divide": divided, "hide": hidden, "clear_nan": cleared}
+        attributes = {name: bool(match[part].name) for name, part in flags.items()}
+        return ours.Attention(q, k, v, scale, mask, fill, bias, **attributes)
+
+    return op.MatMul(cleared | softmax, value), fused
+
+
+@lowering("Attention", domain=INTERNAL)
+def fused_attention(
+    ctx: Context,
+    query: jax.Array,
+    transposed_key: jax.Array,
+    value: jax.Array,
+    scale: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    fill: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    divide: bool,
+    hide: bool,
+    clear_nan: bool,
+) -> jax.Array:
+    """A score is `fill` where the mask is true if it is to `hide`, and else where it is false."""
+    q, k, v = map(widened, (query, transposed_key, value))
+    kept = ~mask if hide and mask is not None else mask
+    y = run_kernel(ctx, ATTENTION, Attention(q, k, v, scale, divide, kept, fill, bias, clear_nan))
+    if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
+        y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
+    return y.astype(query.dtype)

@@ -1,0 +1,103 @@
+"""Taking nodes that read only constants out of the graph."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import OperatorError
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir.options import Options
+from onnx2jax.ir.weights import derive
+from onnx2jax.lowering import Context, NeedsHost, Weight
+from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.static import is_small
+
+_LONGEST_CHAIN = 64  # of recipes, which run by recursion
+_MOST_FOLDED = 1 << 20  # bytes for one node, since only small results are kept
+
+
+def fold_constants(module: Module) -> Module:
+    """Computes the small results now, and leaves the nodes that read weights."""
+    known = {name: x for name, x in module.constants.items() if not isinstance(x, Weight)}
+    folded = hoist_constants(replace(module, constants=known))
+    return replace(folded, constants={**module.constants, **folded.constants})
+
+
+def hoist_constants(module: Module) -> Module:
+    """As `fold_constants`, and functions of weights become weights, which stay trainable."""
+    constants, options = dict(module.constants), module.options
+
+    def remaining(graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            node = node.with_subgraphs(hoisted)
+            results = _results(node, constants, options)
+            if results is None or (options.compact_weights and _inflates(node, constants, results)):
+                yield node
+            else:
+                constants.update(results)
+
+    def hoisted(graph: Graph) -> Graph:
+        return graph.with_nodes(remaining(graph))
+
+    # Within a trace, a large result that a lowering leaves to JAX is never computed.
+    found: list[Graph] = []
+    with jax.core.eval_context(), jax.enable_x64(True):
+        jax.eval_shape(lambda: found.append(hoisted(module.graph)))
+    return replace(module, graph=found[0], constants=constants)
+
+
+def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) -> bool:
+    """Whether the node makes a wider weight out of one that has at most 8 bits an element."""
+
+    def widths(values: Iterable[Any]) -> list[int]:
+        return [value.dtype.itemsize for value in values if isinstance(value, Weight)]
+
+    read = widths(constants[name] for name in node.reads)
+    return 1 in read and max(widths(results.values()), default=1) > 1
+
+
+def _results(node: Node, constants: dict[str, Any], options: Options) -> dict[str, Any] | None:
+    if node.subgraphs or not all(name in constants for name in node.reads):
+        return None
+    inputs = {name: constants[name] for name in node.reads}
+    ctx = _context(options)
+    try:
+        if any(isinstance(inputs[name], Weight) for name in node.value_reads):
+            return _derived_weights(node, inputs, ctx)
+        if node.lowering.folds:
+            results = evaluate(node, inputs, ctx)
+            is_kept = all(isinstance(x, np.ndarray) and is_small(x) for x in results.values())
+            return results if is_kept else None
+    except (OperatorError, NeedsHost):
+        pass  # The node may lie in a branch that never runs. If it does run, it fails then.
+    return None
+
+
+def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[str, Weight] | None:
+    weights = {name: value for name, value in inputs.items() if isinstance(value, Weight)}
+    if any(weight.depth >= _LONGEST_CHAIN for weight in weights.values()):
+        return None
+
+    def recipe(output: str, *arrays: jax.Array) -> jax.Array:
+        values = {**inputs, **dict(zip(weights, arrays, strict=True))}
+        with ctx.options.tracing(None):
+            array = ctx.array(evaluate(node, values, ctx)[output])
+        if not isinstance(array, jax.Array):
+            raise NeedsHost("gives no tensor")
+        return array
+
+    operands = list(weights.values())
+    results = {name: derive(partial(recipe, name), operands, name) for name in node.outputs if name}
+    # A broadcast is cheaper to redo in each call than to keep.
+    read = sum(getattr(inputs[name], "size", 0) for name in node.inputs if name)
+    return results if all(weight.size <= read for weight in results.values()) else None
+
+
+def _context(options: Options) -> Context:
+    limits = replace(options.limits, folded_bytes=min(options.limits.folded_bytes, _MOST_FOLDED))
+    return Context(Options(limits=limits), platform=None)

@@ -1,0 +1,49 @@
+"""Building the tables of classical models once."""
+
+from typing import Any
+
+import jax
+from jax.tree_util import Partial
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import LoadError
+from onnx2jax.ir.module import Constant, Module
+from onnx2jax.ir.nodes import Node
+from onnx2jax.lowering import INTERNAL, Weight, lowering
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.ops.ml.prepared import PREPARERS, Prepared
+
+
+def build_tables(module: Module) -> Module:
+    """Replace each operator that is registered with `prepared` by its prepared function."""
+    tables: dict[str, Constant] = {}
+    return module.rewritten(lambda graph: (_prepared(x, tables) for x in graph.nodes), tables)
+
+
+def _prepared(node: Node, constants: dict[str, Constant]) -> Node:
+    prepare = PREPARERS.get(node.lowering.function)
+    if prepare is None:
+        return node
+    try:
+        function = prepare(**node.attributes)
+    except (ValueError, LookupError, TypeError) as error:
+        raise LoadError(f"{node} has attributes that cannot be used: {error}.") from error
+    operator, inputs = "onnx2jax.PreparedOnHost", node.inputs
+    attributes: dict[str, Any] = {"function": function}
+    if isinstance(function, Partial):
+        tables, structure = jax.tree.flatten(function)
+        names = [f"{next(filter(None, node.outputs))}#table{i}" for i in range(len(tables))]
+        constants.update(zip(names, map(Weight.stored, tables, names), strict=True))
+        operator, inputs = "onnx2jax.Prepared", (*inputs, *names)
+        attributes = {"structure": structure}
+    return make_node(operator, inputs, node.outputs, attributes, replacing=[node])
+
+
+@lowering("Prepared", domain=INTERNAL)
+def apply_with_tables(x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
+    return jax.tree.unflatten(structure, tables)(x)
+
+
+@lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))
+def apply_on_host(x: NDArray, *, function: Prepared) -> Any:
+    return function(x)

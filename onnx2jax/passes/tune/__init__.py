@@ -1,0 +1,1 @@
+"""Suiting a fused module to XLA, to the compile cache and to the chosen precision."""

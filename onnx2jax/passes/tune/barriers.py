@@ -1,0 +1,46 @@
+"""Keeping XLA from fusing where that costs more than it saves."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering
+from onnx2jax.lowering.registry import make_node
+
+# XLA's compile time grows faster than the square of an elementwise chain's length.
+_LONGEST_CHAIN = 50
+
+
+def insert_barriers(module: Module) -> Module:
+    return module.rewritten(_with_barriers)
+
+
+def _with_barriers(graph: Graph) -> Iterator[Node]:
+    convolved = {node.inputs[0] for node in graph.nodes if node.op_type == "Conv"}
+    lengths: dict[str, int] = {}
+    for node in graph.nodes:
+        entry, output = node.lowering, node.outputs[0]
+        length = max((lengths.get(name, 0) for name in node.value_reads), default=0)
+        # A convolution's input is stored anyway. Yet on CPU, XLA computes it afresh for a residual
+        # connection, from the results of every earlier block.
+        stored = output in convolved and graph.readers[output] - (output in graph.outputs) > 1
+        if _ends_elementwise(node) and (stored or length >= _LONGEST_CHAIN):
+            held, attributes = (f"{output}#held",), {"cpu_only": stored}
+            yield replace(node, outputs=held, name=node.label)
+            yield make_node("onnx2jax.Barrier", held, node.outputs, attributes, replacing=[node])
+            continue
+        if entry.elementwise or entry.folds:  # reshapes and slices fuse too
+            lengths.update(dict.fromkeys(node.outputs, length + entry.elementwise))
+        yield node
+
+
+def _ends_elementwise(node: Node) -> bool:
+    if node.is_op("onnx2jax.Conv", "onnx2jax.Dense"):
+        return bool(node.input(3) or node.attribute("activation"))
+    return node.lowering.elementwise and len(node.outputs) == 1
+
+
+@lowering("Barrier", domain=INTERNAL, elementwise=True, folds=True)
+def barrier(ctx: Context, x: Tensor, *, cpu_only: bool) -> Tensor:
+    return x if is_known(x) else ctx.barrier(x, cpu_only=cpu_only)

@@ -1,0 +1,35 @@
+"""Keeping GroupQueryAttention's `total_sequence_length` out of the compile cache's key."""
+
+from collections.abc import Iterator
+
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention
+
+_PAST_KEY, _TOTAL = 3, 6
+
+lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)(
+    cache_capacity
+)
+lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))(
+    group_query_attention
+)
+
+
+def separate_cache_capacities(module: Module) -> Module:
+    """The total only sizes the outputs, so a node of its own reduces it to that size."""
+    return module.rewritten(_separated)
+
+
+def _separated(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        if node.is_op("com.microsoft.GroupQueryAttention") and node.input(_TOTAL):
+            inputs = list(node.inputs)
+            inputs[_TOTAL] = f"{node.outputs[0]} <capacity>"
+            operands = (node.inputs[_TOTAL], node.inputs[_PAST_KEY])
+            yield make_node("onnx2jax.CacheCapacity", operands, [inputs[_TOTAL]], replacing=[node])
+            operator = "onnx2jax.GroupQueryAttention"
+            node = make_node(operator, inputs, node.outputs, node.attributes, replacing=[node])
+        yield node

@@ -1,0 +1,75 @@
+"""Marking the nodes whose NaNs a Where or an Imputer may discard, so that gradients ignore them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Graph, Node
+
+_DISCARDING = {"Where", "Imputer"}
+_MASK = 4  # among the inputs of the fused attention
+# Their slopes are finite whatever their inputs hold.
+_HARMLESS = {"Add", "Barrier", "Cast", "CastLike", "Identity", "Mean", "Neg", "Sub", "Sum"}
+# No gradient comes back from these.
+_TESTS = {
+    *("IsNaN", "IsInf", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+    *("ArgMax", "ArgMin"),
+}
+# These mix elements, and their slopes depend on their inputs.
+_MIXING = {
+    *("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "FusedMatMul"),
+    *("Softmax", "LogSoftmax", "CumProd", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL2"),
+    *("ReduceSumSquare", "ReduceLogSumExp", "Normalizer", "LpNormalization", "BatchNormalization"),
+    *("LayerNormalization", "RMSNormalization", "InstanceNormalization", "GroupNormalization"),
+    *("Dense", "Rotary"),
+}
+
+
+def mark_discardable(module: Module) -> Module:
+    marked = set(_discardable(module.graph))
+
+    def mark(graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            wanted = node.outputs in marked
+            yield node if wanted == node.discardable else replace(node, discardable=wanted)
+
+    return module.rewritten(mark)
+
+
+def _discardable(graph: Graph) -> Iterator[tuple[str, ...]]:
+    """The outputs of each such node.
+
+    A node that mixes elements is dearer to guard. It counts only if nothing but a Where or an
+    Imputer takes up its result, so a masked attention does not claim all the layers before it.
+    """
+    reaching: set[str] = set()  # the values that lead to a Where or an Imputer
+    kept: set[str] = set()  # those that lead to an output of the model past all of them
+    outputs = set(graph.outputs)
+    for node in reversed(list(graph.walk())):
+        entry, op_type = node.lowering, _op_type(node)
+        if op_type in _TESTS:
+            continue
+        # A loop's results may come back as its inputs, so all that it touches counts alike.
+        read = [*node.value_reads, *(x for body in node.subgraphs for x in body.outputs)]
+        if node.is_op("onnx2jax.Attention") and node.input(_MASK):  # it has taken in a Where
+            op_type = "Where"
+            yield node.outputs
+        if op_type in _DISCARDING:
+            reaching.update(read)
+            continue
+        reaches = not reaching.isdisjoint(node.outputs)
+        is_kept = not kept.isdisjoint(node.outputs) or not (
+            reaches or outputs.isdisjoint(node.outputs)
+        )
+        if is_kept:
+            kept.update(read)
+        if not reaches or (is_kept and op_type in _MIXING):
+            continue
+        reaching.update(read)
+        by_element = entry.elementwise and len(node.outputs) == 1 and op_type not in _HARMLESS
+        if entry.builtin and (by_element or op_type in _MIXING):
+            yield node.outputs
+
+
+def _op_type(node: Node) -> str:
+    return node.file_nodes[0].op_type if node.op_type == "Prepared" else node.op_type

@@ -1,0 +1,146 @@
+"""Running a module. The runner owns the caches, and is all that changes after a load."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from onnx2jax import passes
+from onnx2jax.ir.feeds import Signature
+from onnx2jax.ir.inference import with_inputs
+from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import RNG_KEY
+from onnx2jax.runtime import checkifying
+from onnx2jax.runtime.advice import Advice
+from onnx2jax.runtime.buckets import Buckets
+from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.executor import Executor, Launch
+from onnx2jax.runtime.explanations import FAILURES, explained
+from onnx2jax.runtime.outputs import finished
+from onnx2jax.runtime.params import Params
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.rng import key_data
+from onnx2jax.runtime.shapes import resolved_shapes
+from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
+from onnx2jax.runtime.target import Target, choose_target
+from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
+from onnx2jax.support import forks
+
+
+class Runner:
+    def __init__(
+        self,
+        module: Module,
+        optimize: Callable[[Module], Module] = passes.optimize,
+        programs: CompileCache[Program] | None = None,
+    ) -> None:
+        #: With the file's own nodes. Shapes, errors and warnings speak of these.
+        self.module = module
+        self.programs = programs or CompileCache(module.options.cache_size)
+        self.weights = WeightCache()
+        self.params = Params(module.params)
+        sizes, specs = module.options.buckets, module.signature.specs.values()
+        self._buckets = Buckets(sizes, specs, partial(resolved_shapes, module)) if sizes else None
+        self._advice = Advice(module)
+        self._shortcuts = Shortcuts(self.programs)
+        self._executors = {frozenset[str](): Executor(optimize(module), self.programs)}
+        self._lock = threading.Lock()
+
+    @property
+    def optimized(self) -> Module:
+        return self._executor({}).module
+
+    def call(
+        self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any
+    ) -> OrderedDict[str, Any]:
+        """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
+        forks.check()
+        is_plain = not (weights.traced or weights.placed) and rng_key is None
+        form = plain_form(given) if is_plain else None
+        try:
+            if outputs := self._shortcuts.run(form, given, weights):
+                return outputs
+        except FAILURES as error:
+            raise explained(error, self.module, given) from error.__cause__
+        feeds, last = self.module.signature.checked(given), deque[Launch](maxlen=1)
+        outputs = self.run(feeds, weights, rng_key, last)
+        converted = any(given.get(name, ()) is not feeds[name] for name in feeds)
+        if form and last and not (converted or self._buckets or self.module.is_random):
+            self._shortcuts.note(form, last[0])
+        return outputs
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        weights: WeightSource,
+        rng_key: Any = None,
+        launched: MutableSequence[Launch] | None = None,
+    ) -> OrderedDict[str, Any]:
+        """Outputs by name. Each program that runs is added to `launched`, with its arguments."""
+        if self._buckets:
+            feeds, grown = self._buckets.padded(feeds)
+        compiled = self.programs.misses
+        recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
+        if recorded and not self.module.is_random:
+            checkifying.show_nodes(self._executor(feeds), feeds, weights)
+        with self._calling(feeds, weights, rng_key) as (inputs, target):
+            values = self._executor(feeds).run(inputs, weights, target, launched)
+            results = [finished(value, weights, target) for value in values]
+            if target.traced:
+                self._advice.after_tracing(feeds, target, weights_traced=weights.traced)
+        if recorded:
+            checkifying.show_outputs(results)
+        if self.programs.misses != compiled and not target.traced:
+            self._advice.after_compiling(feeds)
+        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+        outputs = OrderedDict(zip(self.module.graph.outputs, results, strict=True))
+        if self._buckets:
+            self._buckets.cut(outputs, feeds, grown)
+        return outputs
+
+    def warm_up(self, feeds: Mapping[str, Any], weights: WeightSource) -> None:
+        feeds = self._buckets.padded(feeds)[0] if self._buckets else feeds
+        with self._calling(feeds, weights, None) as (inputs, target):
+            self._executor(feeds).warm_up(inputs, weights, target)
+
+    def derived(self, rewrite: Callable[[Module], Module]) -> "Runner":
+        """A runner of a rewrite of the optimised module, for the same weights and compile cache.
+
+        Its inputs are not the user's, so it neither pads nor donates them.
+        """
+        options = replace(self.module.options, buckets={}, donate=())
+        module = replace(rewrite(self.optimized), signature=Signature((), (), ()), options=options)
+        return Runner(module, lambda optimized: optimized, self.programs)
+
+    def _executor(self, feeds: Mapping[str, Any]) -> Executor:
+        """A default that is overridden is no constant, so each set of them has its own module."""
+        defaults = self.module.defaults
+        overridden = defaults.intersection(feeds) if defaults else defaults
+        if overridden not in self._executors:
+            with self._lock:
+                module = passes.optimize(with_inputs(self.module, overridden))
+                self._executors.setdefault(overridden, Executor(module, self.programs))
+        return self._executors[overridden]
+
+    @contextmanager
+    def _calling(
+        self, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
+    ) -> Iterator[tuple[Mapping[str, Any], Target]]:
+        """Choose the target and set JAX up for it. A random model's key joins the inputs."""
+        forks.check()
+        forks.note_run()
+        target = choose_target((*feeds.values(), rng_key, *weights.placed), traced=weights.traced)
+        key = {RNG_KEY: key_data(rng_key, traced=target.traced)} if self.module.is_random else {}
+        try:
+            if target.traced:
+                yield {**feeds, **key}, target
+            else:
+                with jax.core.eval_context(), jax.enable_x64(True):
+                    yield {**feeds, **key}, target
+        except FAILURES as error:
+            raise explained(error, self.module, feeds) from error.__cause__

@@ -1,0 +1,117 @@
+"""Attention that is spelled out in plain operators, and patterns that only look like it."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.kit import check, f32, load, make, operators, optimized, rand
+
+HEADS = {"q": rand(2, 3, 4, 6), "k": rand(2, 3, 6, 5), "v": rand(2, 3, 5, 6)}
+MASK = f32([[0, 0, -np.inf, 0, -1], [-np.inf] * 5, [0] * 5, [-np.inf] * 4 + [0]])
+
+
+def spelled(middle, opset=17, outputs="y", **feeds):
+    body = f"s = MatMul(q, k)\n {middle}\n y = MatMul(p, v)"
+    constants = {"c": f32(2.5), "zero": f32(0), "bias": rand(2, 1, 1, 5), "mask": MASK}
+    constants["flags"] = MASK < 0
+    return make(opset, body, HEADS | feeds, constants, outputs=outputs)
+
+
+def is_fused(case):
+    return "onnx2jax.Attention" in operators(load(case))
+
+
+FUSED = {
+    "bare": lambda: spelled("p = Softmax(s)"),
+    "divided": lambda: spelled("t = Div(s, c)\n b = Add(t, bias)\n p = Softmax<axis = 3>(b)", 11),
+    "bias-first": lambda: spelled("t = Mul(s, c)\n b = Add(bias, t)\n p = Softmax(b)"),
+    "scale-for-each-key": lambda: spelled("t = Mul(s, bias)\n p = Softmax(t)"),
+    "masked-row-is-nan": lambda: spelled("b = Add(s, mask)\n p = Softmax(b)"),
+    "masked-row-is-cleared": lambda: spelled(
+        "b = Add(s, mask)\n r = Softmax(b)\n n = IsNaN(r)\n p = Where(n, zero, r)"
+    ),
+    "shared-keys": lambda: spelled("p = Softmax(s)", k=rand(6, 5), v=rand(2, 1, 5, 7)),
+    "many-keys": lambda: spelled("p = Softmax(s)", k=rand(2, 3, 6, 200), v=rand(2, 3, 200, 6)),
+    "cleared-with-an-infinite-value": lambda: spelled(
+        "b = Add(s, mask)\n r = Softmax(b)\n n = IsNaN(r)\n p = Where(n, zero, r)",
+        v=f32(np.where(np.eye(5, 6, 4), np.inf, HEADS["v"])),
+    ),
+    "no-queries": lambda: spelled("p = Softmax(s)", q=rand(2, 3, 0, 6)),
+    "filled-where-masked": lambda: spelled(
+        "t = Div(s, c)\n b = Where(flags, zero, t)\n p = Softmax(b)"
+    ),
+    "filled-elsewhere-and-biased": lambda: spelled(
+        "t = Where(flags, s, c)\n b = Add(t, bias)\n p = Softmax(b)"
+    ),
+    "no-keys": lambda: spelled("p = Softmax(s)", k=rand(2, 3, 6, 0), v=rand(2, 3, 0, 6)),
+}
+DECLINED = {
+    "over-queries": lambda: spelled("p = Softmax<axis = 2>(s)"),
+    "flattened": lambda: spelled("p = Softmax<axis = 2>(s)", 11),
+    "one-query": lambda: spelled("p = Softmax(s)", q=rand(6), v=rand(5, 6)),
+    "one-query-cleared": lambda: spelled(
+        "r = Softmax(s)\n n = IsNaN(r)\n p = Where(n, zero, r)",
+        q=rand(6),
+        k=rand(6, 5),
+        v=rand(5, 6),
+    ),
+    "one-value": lambda: spelled("p = Softmax(s)", v=rand(5)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_form_matches_onnxruntime(name):
+    case = FUSED[name]()
+    assert is_fused(case)
+    check(case, jit=True)
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_other_axes_and_ranks_are_declined(name):
+    case = DECLINED[name]()
+    assert [declined.rewrite for declined in optimized(load(case)).declined] == ["attention"]
+    check(case, jit=True)
+
+
+@pytest.mark.parametrize(
+    ("middle", "outputs"),
+    [
+        ("p = Softmax(s)", "y, p"),
+        ("t = Div(c, s)\n p = Softmax(t)", "y"),
+        ("r = Softmax(s)\n n = IsNaN(r)\n p = Where(n, c, r)", "y"),
+    ],
+)
+def test_other_forms_are_left_alone(middle, outputs):
+    case = spelled(middle, outputs=outputs)
+    assert not is_fused(case)
+    check(case)
+
+
+def test_old_broadcasting_is_left_alone():
+    feeds = {"q": rand(2, 3, 3), "k": rand(2, 3, 3, seed=1), "v": rand(2, 3, 3, seed=2)}
+    body = "s = MatMul(q, k)\n b = Add<broadcast = 1, axis = 1>(s, rows)\n p = Softmax<axis = 2>(b)"
+    case = make(6, f"{body}\n y = MatMul(p, v)", feeds, {"rows": f32([0, 5, -5])})
+    want = jax.nn.softmax(feeds["q"] @ feeds["k"]) @ feeds["v"]  # a row's offset changes nothing
+    np.testing.assert_allclose(load(case)(feeds)["y"], want, atol=1e-6)
+
+
+def test_a_cleared_row_keeps_the_gradients_finite():
+    model = load(FUSED["masked-row-is-cleared"]())
+    gradients = jax.grad(lambda feeds: model(feeds)["y"].sum())(HEADS)
+    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+    assert not gradients["q"][:, :, 1].any()
+
+
+def test_an_accelerator_gets_jaxs_attention_with_the_same_results(monkeypatch):
+    case = FUSED["divided"]()
+    calls, original = [], jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *a, **k: calls.append(1) or original(*a, **k)
+    )
+    assert "dot_general" in load(case).export(platforms=["cuda"]).mlir_module()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    calls.clear()
+    np.testing.assert_allclose(
+        jax.jit(load(case))(case.feeds)["y"], load(case)(case.feeds)["y"], atol=1e-6
+    )
+    assert calls
