@@ -6,8 +6,7 @@ from pathlib import Path
 import onnx
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
-from onnx2jax.ir.lowering import MISSING
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import MISSING, Node
 from onnx2jax.lowering import INTERNAL, registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"

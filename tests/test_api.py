@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import onnx2jax
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 from onnx2jax.profiling.report import Group, Memory, Profile
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.session.metadata import ModelMetadata, NodeArg

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.profiling.flops import count_flops, total_flops
 
 # Two sequences of 5 queries attend to 5 new and 7 past keys, in 4 heads of 8 features.

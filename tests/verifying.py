@@ -1,6 +1,6 @@
 """What must hold of every module. conftest.py checks it after each pass, in every test."""
 
-from onnx2jax.ir.module import Module
+from onnx2jax.ir import Module
 from onnx2jax.runtime.shapes import infer_shapes
 
 

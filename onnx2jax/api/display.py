@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from onnx2jax.api.structure import Structure
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 from onnx2jax.support import markup
 from onnx2jax.support.text import counted, in_bytes, shortened
 

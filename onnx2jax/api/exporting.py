@@ -9,8 +9,8 @@ import jax
 
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.ir import ValueSpec
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.passes.tune import late_errors
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")

@@ -12,8 +12,7 @@ from onnx import helper
 from onnx2jax import dtypes
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
-from onnx2jax.ir.options import Options
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import Options, ValueSpec
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.warning import warn

@@ -6,9 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from onnx2jax.errors import LoadError
-from onnx2jax.ir.limits import Limits
-from onnx2jax.ir.options import Options
-from onnx2jax.ir.weights import Weight
+from onnx2jax.ir import Limits, Options, Weight
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.passes.prepare.bounds import apply_bounds
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model

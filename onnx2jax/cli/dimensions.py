@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnx2jax.errors import InputError
+from onnx2jax.ir import ValueSpec
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.ir.signature import ValueSpec
 
 
 class Dimensions(NamedTuple):

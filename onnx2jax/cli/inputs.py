@@ -13,7 +13,7 @@ from onnx2jax.cli.dimensions import Dimensions, choose_dimensions
 from onnx2jax.cli.given import given_inputs
 from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 from onnx2jax.reading.loading import ModelFile
 
 _SEQUENCE_LENGTH = 2

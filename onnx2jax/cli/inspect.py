@@ -34,8 +34,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from onnx2jax.cli import description
     from onnx2jax.cli.inputs import abstract_inputs
     from onnx2jax.cli.loading import start_loading
-    from onnx2jax.ir.limits import Limits
-    from onnx2jax.ir.options import Options
+    from onnx2jax.ir import Limits, Options
     from onnx2jax.reading.loading import read_model
     from onnx2jax.tools.inspection.inventory import take_inventory
     from onnx2jax.tools.inspection.optimization import describe_optimization

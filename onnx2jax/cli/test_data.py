@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 from onnx2jax.reading.loading import ModelFile
 
 _NUMBERED = re.compile(r"input_(\d+)\.pb")

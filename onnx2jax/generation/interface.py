@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _NEEDED = ("input_ids", "attention_mask")

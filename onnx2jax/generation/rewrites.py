@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering.registry import make_node
 
 _REARRANGING = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}

@@ -15,8 +15,7 @@ from onnx2jax.generation import (
     rewrites,
 )
 from onnx2jax.generation.interface import Interface, refuse
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering.registry import make_node
 
 TOKENS, LENGTHS = "<tokens>", "<lengths>"

@@ -1,1 +1,28 @@
 """The module that passes rewrite and the runtime runs: nodes, constants, types and signature."""
+
+from onnx2jax.ir.feeds import Signature
+from onnx2jax.ir.limits import Limits
+from onnx2jax.ir.lowering import MISSING, Lowering
+from onnx2jax.ir.module import Constant, Declined, Module
+from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
+from onnx2jax.ir.options import Options
+from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir.types import Type
+from onnx2jax.ir.weights import Weight
+
+__all__ = [
+    "Constant",
+    "Declined",
+    "Graph",
+    "Limits",
+    "Lowering",
+    "MISSING",
+    "Module",
+    "Node",
+    "Options",
+    "RNG_KEY",
+    "Signature",
+    "Type",
+    "ValueSpec",
+    "Weight",
+]

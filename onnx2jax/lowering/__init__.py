@@ -1,6 +1,6 @@
 """What an operator is written against: the registry, the context and the kinds of value."""
 
-from onnx2jax.ir.weights import Weight
+from onnx2jax.ir import Weight
 from onnx2jax.lowering.context import Context, NeedsHost
 from onnx2jax.lowering.layout import ChannelsLast
 from onnx2jax.lowering.registry import INTERNAL, lowering

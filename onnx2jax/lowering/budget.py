@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.ir.limits import Limits
+from onnx2jax.ir import Limits
 
 _NEGLIGIBLE = 1 << 20  # elements
 

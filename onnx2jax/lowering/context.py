@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import DType
-from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
-from onnx2jax.ir.options import Options
+from onnx2jax.ir import RNG_KEY, Graph, Node, Options
 from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.layout import ChannelsLast, Layout, to_channels_last

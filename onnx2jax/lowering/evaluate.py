@@ -10,9 +10,8 @@ import numpy as np
 
 from onnx2jax.dtypes import unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
+from onnx2jax.ir import Lowering, Node
 from onnx2jax.ir.limits import reason
-from onnx2jax.ir.lowering import Lowering
-from onnx2jax.ir.nodes import Node
 from onnx2jax.lowering import budget, discarding, static
 from onnx2jax.lowering.context import Context, NeedsHost
 from onnx2jax.lowering.layout import ChannelsLast, to_channels_last

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.lowering import MISSING, Lowering
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import MISSING, Graph, Lowering, Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

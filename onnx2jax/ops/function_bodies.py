@@ -14,8 +14,7 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from onnx2jax import dtypes
-from onnx2jax.ir.lowering import MISSING
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import MISSING, Node
 from onnx2jax.lowering import Context, NeedsHost, Tensor, lowering
 from onnx2jax.lowering.registry import bind, find
 from onnx2jax.reading.loading import freeze

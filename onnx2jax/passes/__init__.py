@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from onnx2jax.ir.module import Module
+from onnx2jax.ir import Module
 from onnx2jax.passes.fuse import batch_norm, epilogues, layers, quantized, siblings, single_position
 from onnx2jax.passes.simplify import (
     activations,

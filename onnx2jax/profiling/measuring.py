@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Node
 from onnx2jax.profiling.events import Run, fastest_runs
 from onnx2jax.profiling.flops import count_flops
 from onnx2jax.profiling.hlo import Origin, kernel_origins

@@ -8,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.reading.parsing import Function, Reference
 from onnx2jax.reading.schemas import check_against_schema
 

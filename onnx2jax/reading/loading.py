@@ -8,9 +8,8 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import LoadError
+from onnx2jax.ir import Graph, ValueSpec
 from onnx2jax.ir.limits import DEFAULT_LIMITS, LimitExceeded, Limits
-from onnx2jax.ir.nodes import Graph
-from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.reading import formats, parsing, protos, sources, tensors
 from onnx2jax.reading.flattening import flatten
 from onnx2jax.reading.nesting import check_nesting

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from onnx2jax.ir.limits import Limits
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph, Limits
 from onnx2jax.reading.parsing import Function
 
 

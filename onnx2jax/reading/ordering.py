@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Node
 
 
 def in_order(nodes: Sequence[Node], inputs: Iterable[str]) -> tuple[Node, ...]:

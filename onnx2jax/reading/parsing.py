@@ -12,7 +12,7 @@ import onnx
 from onnx import AttributeProto
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.ordering import in_order
 from onnx2jax.reading.protos import text

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 
 # People who write ONNX text by hand give whole numbers for floats.
 _TYPES: dict[str, Any] = {

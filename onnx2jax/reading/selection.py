@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from onnx2jax.errors import InputError
+from onnx2jax.ir import ValueSpec
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.ir.signature import ValueSpec
 from onnx2jax.reading.loading import ModelFile
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import onnx
 
 from onnx2jax import dtypes
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import ValueSpec
 from onnx2jax.reading import protos
 
 # Exporters write these for "any size". Two of them need not be equal.

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import InputError
+from onnx2jax.ir import Module, Weight
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.ir.module import Module
 from onnx2jax.ir.signature import bind_dimensions
-from onnx2jax.ir.weights import Weight
 from onnx2jax.runtime.narrowing import narrowing_risk
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.runtime.target import Target

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from onnx2jax.ir.nodes import RNG_KEY, Graph
+from onnx2jax.ir import RNG_KEY, Graph
 from onnx2jax.lowering import Weight
 
 #: A source that no pinned input can settle: a weight, a random key or a loop's state.

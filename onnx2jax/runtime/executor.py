@@ -10,8 +10,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, InputError
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph, Module
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.ir import Module
 from onnx2jax.ir.limits import EXHAUSTION, reason
-from onnx2jax.ir.module import Module
 from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.passes.prepare.bounds import BOUNDABLE, takes_bound

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import onnx
 
-from onnx2jax.ir.lowering import Lowering
+from onnx2jax.ir import Lowering
 from onnx2jax.lowering import Weight
 
 _PLAIN = frozenset([str, bytes, int, bool, type(None)])

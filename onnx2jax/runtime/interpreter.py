@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context
 from onnx2jax.lowering.evaluate import evaluate
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.static import is_small
 from onnx2jax.runtime import intervals

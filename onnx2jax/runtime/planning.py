@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 

@@ -11,10 +11,8 @@ from typing import Any
 import jax
 
 from onnx2jax import passes
-from onnx2jax.ir.feeds import Signature
+from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import RNG_KEY
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
 from onnx2jax.runtime.buckets import Buckets

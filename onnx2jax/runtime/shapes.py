@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import DType
+from onnx2jax.ir import RNG_KEY, Graph, Module
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import RNG_KEY, Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.static import is_host_only, is_known, is_small

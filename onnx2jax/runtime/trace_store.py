@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.options import Options
+from onnx2jax.ir import Options
 from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.fingerprint import fingerprint

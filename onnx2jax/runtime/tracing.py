@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, set_current_trace, take_current_trace
+from jax.extend.core import set_current_trace, take_current_trace
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
@@ -87,7 +87,9 @@ def _record(
         closed, shapes = jax.make_jaxpr(lambda x: function(fetch, x), return_shape=True)(inputs)
         # No tracer may outlive its trace, so each gives way to its place among the weights.
         places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
-        bare = ClosedJaxpr(closed.jaxpr, [places.get(id(x), x) for x in closed.consts])
+        bare = closed.replace(
+            consts=[places.get(id(x), x) for x in closed.consts], jaxpr=closed.jaxpr
+        )
         records.append((tuple(fetched), shapes, bare))
 
     with jax.core.eval_context():

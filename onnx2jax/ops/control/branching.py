@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
 from onnx2jax.ops.control.unreached import failure, unless_reached
 

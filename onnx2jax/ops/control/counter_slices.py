@@ -14,7 +14,7 @@ from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import INTERNAL, Context, NeedsHost, is_known, lowering
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.registry import make_node

@@ -10,7 +10,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.kernels import loops
 from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
 from onnx2jax.lowering.static import is_symbolic

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
 from onnx2jax.ops.control.iteration import Step, Values, iterate
 from onnx2jax.ops.control.unreached import empty_outputs, zeros

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
 from onnx2jax.ops.tensor.slicing import cut
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.errors import DynamicShapeError, OperatorError
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Graph
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering

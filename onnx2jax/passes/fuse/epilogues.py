@@ -10,18 +10,8 @@ from onnx2jax.lowering.registry import make_node
 from onnx2jax.passes.fuse.layers import as_layer
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
 
-_ACTIVATIONS = (
-    op.Relu,
-    op.LeakyRelu,
-    op.Elu,
-    op.Sigmoid,
-    op.Tanh,
-    op.Gelu,
-    op.Swish,
-    op.HardSigmoid,
-    op.HardSwish,
-    op.Clip,
-)
+_ACTIVATIONS = (op.Relu, op.LeakyRelu, op.Elu, op.Clip, op.Gelu, op.Swish, op.HardSwish)
+_GATES = (op.Sigmoid, op.HardSigmoid, op.Tanh)
 
 
 def _layer(*inputs: Expression) -> Expression:
@@ -67,7 +57,7 @@ def residual(added: Expression) -> Rule:
 @rewrite
 def activation() -> Rule:
     layer = _layer()
-    pattern: Expression = reduce(or_, (function(layer) for function in _ACTIVATIONS))
+    pattern: Expression = reduce(or_, (function(layer) for function in _ACTIVATIONS + _GATES))
 
     def activated(match: Match) -> Expression:
         node = match[pattern].node

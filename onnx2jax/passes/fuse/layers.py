@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Node
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.math.products import product

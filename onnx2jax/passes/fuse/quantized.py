@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from onnx2jax.ir.weights import Weight
+from onnx2jax.ir import Weight
 from onnx2jax.passes.fuse.layers import as_layer, products
 from onnx2jax.passes.patterns import NOTHING, Expression, Match, Rule, op, ours, rewrite
 

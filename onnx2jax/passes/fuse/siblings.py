@@ -5,9 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from onnx2jax.ir.module import Constant, Module
-from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.weights import Weight
+from onnx2jax.ir import Constant, Graph, Module, Node, Weight
 from onnx2jax.lowering.registry import make_node
 
 

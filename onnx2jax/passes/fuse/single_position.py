@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.shape_rules import integers
 from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering
 from onnx2jax.lowering.registry import make_node

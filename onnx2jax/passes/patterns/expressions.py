@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from onnx2jax.ir.module import Constant
+from onnx2jax.ir import Constant
 from onnx2jax.lowering import INTERNAL
 
 if TYPE_CHECKING:

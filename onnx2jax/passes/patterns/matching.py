@@ -12,9 +12,7 @@ import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.types import Type
+from onnx2jax.ir import Graph, Module, Node, Type
 from onnx2jax.passes.patterns.expressions import (
     ANY,
     NOTHING,

@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnx2jax.ir.module import Constant, Declined, Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Constant, Declined, Graph, Module, Node
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.passes.patterns.expressions import ANY, Call, Either, Expression, Operand, Where
 from onnx2jax.passes.patterns.matching import Match, Refusal, matches

@@ -2,10 +2,9 @@
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax.errors import InputError
+from onnx2jax.ir import Module, Options
 from onnx2jax.ir.feeds import Signature, suggestion
 from onnx2jax.ir.inference import infer_types
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.options import Options
 from onnx2jax.lowering.registry import bind
 from onnx2jax.passes.prepare.params import classify_constants
 from onnx2jax.passes.prepare.rng_keys import thread_rng_keys

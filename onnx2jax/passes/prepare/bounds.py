@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir.nodes import Node
-from onnx2jax.ir.signature import ValueSpec
+from onnx2jax.ir import Node, ValueSpec
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.passes.prepare import bounded as _lowerings  # noqa: F401
 from onnx2jax.reading.loading import ModelFile

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir.module import Constant, Module
-from onnx2jax.ir.nodes import Graph
+from onnx2jax.ir import Constant, Graph, Module
 from onnx2jax.lowering import Weight
 from onnx2jax.lowering.static import is_host_only, is_small
 

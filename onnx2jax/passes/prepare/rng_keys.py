@@ -8,8 +8,7 @@ from itertools import count
 import jax
 import numpy as np
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
+from onnx2jax.ir import RNG_KEY, Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.math.random import typed_key

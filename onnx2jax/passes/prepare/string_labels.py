@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2jax.ir.module import Constant, Module
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Constant, Module, Node
 from onnx2jax.lowering.registry import make_node
 
 _INTEGER_LABELS = {

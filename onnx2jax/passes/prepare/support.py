@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from onnx2jax.errors import UnsupportedOpError
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 
 _NCHWC = "com.microsoft.nchwc"
 

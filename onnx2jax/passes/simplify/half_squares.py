@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, Tensor, lowering
 from onnx2jax.lowering.registry import make_node
 

@@ -9,9 +9,7 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.options import Options
+from onnx2jax.ir import Graph, Module, Node, Options
 from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, NeedsHost, Weight
 from onnx2jax.lowering.evaluate import evaluate

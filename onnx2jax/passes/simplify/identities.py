@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Module, Node
 
 
 def skip_identities(module: Module) -> Module:

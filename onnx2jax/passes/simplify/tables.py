@@ -7,8 +7,7 @@ from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import LoadError
-from onnx2jax.ir.module import Constant, Module
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Constant, Module, Node
 from onnx2jax.lowering import INTERNAL, Weight, lowering
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.ml.prepared import PREPARERS, Prepared

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering
 from onnx2jax.lowering.registry import make_node
 

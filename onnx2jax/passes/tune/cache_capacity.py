@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention

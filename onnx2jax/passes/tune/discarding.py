@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 
 _DISCARDING = {"Where", "Imputer"}
 _MASK = 4  # among the inputs of the fused attention

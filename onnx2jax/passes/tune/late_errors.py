@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Node
 
 ALLOWED = ContextVar("late errors", default=True)
 

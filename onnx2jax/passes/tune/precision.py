@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Graph, Node
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
 from onnx2jax.lowering.registry import make_node
 

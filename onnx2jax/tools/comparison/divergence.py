@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from onnx2jax.errors import Onnx2JaxError
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Node
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.tools.comparison.agreement import Tolerance, compare
 from onnx2jax.tools.comparison.pair import Pair

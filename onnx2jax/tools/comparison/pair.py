@@ -12,7 +12,7 @@ import onnx.inliner
 
 from onnx2jax.api import saving
 from onnx2jax.api.structure import Structure
-from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
+from onnx2jax.ir import RNG_KEY, Graph, Node
 from onnx2jax.reading.loading import Contents, parse_model
 from onnx2jax.tools.comparison import peers
 

@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from onnx2jax.ir.module import Module
-from onnx2jax.ir.nodes import Node
+from onnx2jax.ir import Module, Node
 from onnx2jax.lowering import INTERNAL
 from onnx2jax.passes.fuse.layers import INPUTS
 

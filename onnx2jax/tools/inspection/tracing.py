@@ -10,8 +10,7 @@ import numpy as np
 from onnx2jax.api.model import Model
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
-from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.options import Options
+from onnx2jax.ir import Graph, Node, Options
 from onnx2jax.lowering.registry import bind
 from onnx2jax.lowering.static import is_host_only
 from onnx2jax.profiling.flops import total_flops
