@@ -11,16 +11,16 @@ from onnx2jax.ir.types import Type
 from onnx2jax.ir.weights import Weight
 
 __all__ = [
+    "MISSING",
+    "RNG_KEY",
     "Constant",
     "Declined",
     "Graph",
     "Limits",
     "Lowering",
-    "MISSING",
     "Module",
     "Node",
     "Options",
-    "RNG_KEY",
     "Signature",
     "Type",
     "ValueSpec",

@@ -7,8 +7,8 @@ from onnx import helper, numpy_helper
 
 import onnx2jax
 from tests.kit import check, f32, i64, load, make, rand
-from tests.loading.files import assert_runs
 from tests.models import mlp
+from tests.reading.files import assert_runs
 
 
 @pytest.mark.parametrize("form", [bytes, bytearray, memoryview, io.BytesIO])

@@ -11,7 +11,7 @@ import pytest
 import onnx2jax
 from onnx2jax.reading.loading import read_model
 from tests.kit import make, rand
-from tests.loading.files import POINTER, assert_runs, mock_hub, refusal, save_with_external_data
+from tests.reading.files import POINTER, assert_runs, mock_hub, refusal, save_with_external_data
 
 
 def test_loads_external_data_by_path_and_by_file_object(tmp_path, monkeypatch):

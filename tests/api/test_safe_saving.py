@@ -111,7 +111,7 @@ def test_another_save_at_any_line(save, path, first, quick):
 
 KILLING = """
 import itertools, os, pathlib, signal, numpy, onnx2jax
-from tests.composing.test_safe_saving import disturbed, held, names
+from tests.api.test_safe_saving import disturbed, held, names
 path = pathlib.Path(sys.argv[1])
 model = onnx2jax.load(path)
 

@@ -7,8 +7,8 @@ import pytest
 import onnx2jax
 from onnx2jax.reading.loading import read_model
 from tests.kit import f32, load, make, rand
-from tests.loading.files import assert_runs, refusal
 from tests.models import mlp
+from tests.reading.files import assert_runs, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 each_form = pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt"])

@@ -20,7 +20,7 @@ def exported():
     """Unlike tmp_path, which pytest keeps, this folder is deleted."""
     with contextlib.ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        command = [export_python(cleanup), "-m", "tests.loading.export_large", path]
+        command = [export_python(cleanup), "-m", "tests.reading.export_large", path]
         run(*command, cwd=Path(__file__).parents[2])
         yield path
 

@@ -13,7 +13,7 @@ from onnx2jax.profiling.report import Group, Memory, Profile
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.session.metadata import ModelMetadata, NodeArg
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 
 ERRORS = {
     "Onnx2JaxError": "Exception",

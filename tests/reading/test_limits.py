@@ -10,10 +10,10 @@ import pytest
 
 import onnx2jax
 from tests.kit import load
-from tests.loading import oversized
-from tests.loading.files import refusal
-from tests.loading.oversized import outcome
 from tests.models import mlp
+from tests.reading import oversized
+from tests.reading.files import refusal
+from tests.reading.oversized import outcome
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")

@@ -6,7 +6,7 @@ import pytest
 
 from tests import models
 from tests.cases import graphs
-from tests.loading.mutations import try_mutant
+from tests.reading.mutations import try_mutant
 
 SEEDS = range(16 * int(os.environ.get("ONNX2JAX_FUZZ", "1")))
 

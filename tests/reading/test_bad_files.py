@@ -11,8 +11,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.kit import f32, i64, make, rand
-from tests.loading.files import POINTER, assert_runs, mock_hub, refusal
 from tests.models import mlp
+from tests.reading.files import POINTER, assert_runs, mock_hub, refusal
 
 GOOD = mlp().model.SerializeToString()
 HEADER = b'{"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}'

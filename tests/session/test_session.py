@@ -308,4 +308,4 @@ def test_onnxruntime_is_not_needed(tmp_path):
         session = InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
         print(session.run([session.get_outputs()[0].name], {"x": [[1, 2, 3, 4]]})[0].shape)"""
     command = [sys.executable, "-c", script, tmp_path / "model.onnx"]
-    assert subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True) == "(1, 3)\n"
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True) == "(1, 3)\n"
