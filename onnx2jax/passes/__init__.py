@@ -3,45 +3,36 @@
 from collections.abc import Callable
 
 from onnx2jax.ir import Module
-from onnx2jax.passes.fuse import batch_norm, epilogues, layers, quantized, siblings, single_position
-from onnx2jax.passes.simplify import (
-    activations,
-    attention,
-    fake_quantization,
-    half_squares,
-    hoisting,
-    identities,
-    norms,
-    rotary,
-    tables,
-)
-from onnx2jax.passes.tune import barriers, cache_capacity, discarding, precision
+from onnx2jax.passes import simplify
+from onnx2jax.passes.fold import hoisting, identities, tables
+from onnx2jax.passes.fuse import batch_norm, bias, epilogues, layers, quantized, siblings
+from onnx2jax.passes.fuse.fake_quantization import fake_quantization
+from onnx2jax.passes.fuse.single_position import skip_unread_positions
+from onnx2jax.passes.patterns import rewrites_in
+from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
 
 PIPELINE: list[Callable[[Module], Module]] = [
     tables.build_tables,
     identities.skip_identities,
-    # Ahead of hoisting, which would turn quantised weights into floats.
-    fake_quantization.fake_quantization.sharing(),
+    # Ahead of any folding, which would turn quantised weights into floats.
+    fake_quantization.sharing(),
     quantized.dynamic_dense.sharing(),
     quantized.quantized_layer.sharing(),
     # Simplify.
     hoisting.fold_constants,
-    *activations.REWRITES,
-    *norms.REWRITES,
-    rotary.rotary_embedding,
-    attention.attention,
+    *simplify.REWRITES,
+    # These two also apply to the nodes that are about to become recipes of weights.
     half_squares.widen_squares,
-    discarding.mark_discardable,  # for the nodes that become recipes of weights
+    discarding.mark_discardable,
     hoisting.hoist_constants,
     # Fuse.
     layers.layer,
     batch_norm.batch_norm,
-    single_position.skip_unread_positions,
-    epilogues.bias,
+    skip_unread_positions,
+    bias.bias,
     siblings.merge_sibling_products,
     precision.multiply_in_bfloat16,
-    epilogues.residual,
-    epilogues.activation,
+    *rewrites_in(epilogues),
     # Tune.
     cache_capacity.separate_cache_capacities,
     discarding.mark_discardable,

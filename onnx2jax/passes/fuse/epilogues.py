@@ -1,49 +1,20 @@
-"""Merging what follows a layer into it: a bias, then a residual, then an activation."""
+"""Merging what follows a layer into it: each rewrite here applies in turn."""
 
 import math
 from functools import reduce
 from operator import or_
 
-import numpy as np
-
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.passes.fuse.layers import as_layer
-from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
+from onnx2jax.passes.fuse.layers import as_layer, open_layer
+from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, rewrite
 
 _ACTIVATIONS = (op.Relu, op.LeakyRelu, op.Elu, op.Clip, op.Gelu, op.Swish, op.HardSwish)
 _GATES = (op.Sigmoid, op.HardSigmoid, op.Tanh)
 
 
-def _layer(*inputs: Expression) -> Expression:
-    """One without an activation, and with these inputs after the weight."""
-    operands = (ANY, ANY, *inputs)
-    return ours.Dense(*operands, activation=None) | ours.Conv(*operands, activation=None)
-
-
-@rewrite
-def bias(added: Expression) -> Rule:
-    layer = _layer(NOTHING, NOTHING)
-
-    def biased(match: Match) -> Expression:
-        node, shape = match[layer].node, match[added].type.shape or ()
-        w = match.module.type_of(node.inputs[1]).shape or (None,)
-        if node.op_type == "Conv":
-            wanted, rank = (w[0], *(1,) * (len(w) - 2)), len(w)
-        else:
-            wanted, rank = (
-                (w[0 if node.attribute("transposed") else -1],),
-                match[layer].type.rank or 1,
-            )
-        fits = len(shape) <= rank and shape == (1,) * (len(shape) - len(wanted)) + wanted
-        match.require(fits, "what is added is not one value for each output")
-        return as_layer(node, bias=op.Reshape(added, np.array([-1])) if shape[1:] else added)
-
-    return layer + added.where(lambda value: value.is_constant), biased
-
-
 @rewrite
 def residual(added: Expression) -> Rule:
-    layer = _layer(ANY, NOTHING)
+    layer = open_layer(ANY, NOTHING)
 
     def summed(match: Match) -> Expression:
         node, rank = match[layer].node, match[added].type.rank
@@ -56,7 +27,7 @@ def residual(added: Expression) -> Rule:
 
 @rewrite
 def activation() -> Rule:
-    layer = _layer()
+    layer = open_layer()
     pattern: Expression = reduce(or_, (function(layer) for function in _ACTIVATIONS + _GATES))
 
     def activated(match: Match) -> Expression:

@@ -33,6 +33,12 @@ def products(x: Expression, w: Expression) -> Expression:
     return op.MatMul(x, matrix) | gemm | op.Conv(x, w)
 
 
+def open_layer(*inputs: Expression) -> Expression:
+    """A pattern for a layer without an activation, and with these inputs after the weight."""
+    operands = (ANY, ANY, *inputs)
+    return ours.Dense(*operands, activation=None) | ours.Conv(*operands, activation=None)
+
+
 def as_layer(node: Node, **changes: Any) -> Expression:
     """The node as a Dense or a Conv, with other values for some inputs and attributes."""
     attributes = dict(node.attributes)

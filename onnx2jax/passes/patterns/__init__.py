@@ -2,7 +2,7 @@
 
 from onnx2jax.passes.patterns.expressions import ANY, NOTHING, Expression, Operators, near, op, ours
 from onnx2jax.passes.patterns.matching import Match, Matched
-from onnx2jax.passes.patterns.rewriting import Rule, rewrite
+from onnx2jax.passes.patterns.rewriting import Rule, rewrite, rewrites_in
 
 __all__ = [
     "ANY",
@@ -16,4 +16,5 @@ __all__ = [
     "op",
     "ours",
     "rewrite",
+    "rewrites_in",
 ]

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import ModuleType
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,11 @@ Rule: TypeAlias = tuple[Expression, Expression | Callable[[Match], Expression]]
 def rewrite(define: Callable[..., Rule]) -> "Rewrite":
     """Turn a function into a pass. It is called once, with a variable for each parameter."""
     return Rewrite(define)
+
+
+def rewrites_in(file: ModuleType) -> list["Rewrite"]:
+    """In the order of their definitions."""
+    return [value for value in vars(file).values() if isinstance(value, Rewrite)]
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,3 @@ def hard_swish(x: Expression) -> Rule:
         lambda value: math.isclose(value.node.attribute("alpha"), 1 / 6, rel_tol=1e-5)
     )
     return x * gate | x * op.Clip(x + 3, 0, 6) / 6, op.HardSwish(x)
-
-
-REWRITES = (gelu, tanh_gelu, silu, hard_swish)

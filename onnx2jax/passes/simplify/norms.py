@@ -20,9 +20,6 @@ def rms_norm(x: Expression, epsilon: Expression, scale: Expression) -> Rule:
     return _normalized(x, epsilon, scale), _norm(op.RMSNormalization, x, epsilon, scale)
 
 
-REWRITES = (layer_norm, rms_norm)
-
-
 def _normalized(x: Expression, epsilon: Expression, scale: Expression) -> Expression:
     small = epsilon.where(lambda value: value.number is not None and value.type.rank in (0, 1))
     root = op.Sqrt(_mean(x**2 | x * x) + small)

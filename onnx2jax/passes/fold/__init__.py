@@ -1,0 +1,1 @@
+"""Doing at load what no call needs to do again."""
