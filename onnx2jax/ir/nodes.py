@@ -82,7 +82,7 @@ class Node:
         """The node's name; for an unnamed node, that of its first output."""
         return self.name or next(filter(None, self.outputs), self.op_type)
 
-    @property
+    @cached_property
     def operator(self) -> str:
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
@@ -129,6 +129,15 @@ class Graph:
         """How many nodes need each value's contents. Being an output counts as one."""
         return Counter([*(name for node in self.nodes for name in node.value_reads), *self.outputs])
 
+    @cached_property
+    def operators(self) -> frozenset[str]:
+        """Those of its nodes at any depth."""
+        return frozenset(node.operator for node in self.walk())
+
+    @cached_property
+    def _is_nested(self) -> bool:
+        return any(node.subgraphs for node in self.nodes)
+
     def walk(self) -> Iterator[Node]:
         """Every node at any depth, each after the nodes of its subgraphs."""
         for node in self.nodes:
@@ -139,7 +148,9 @@ class Graph:
     def rewritten(self, rewrite: Callable[["Graph"], Iterable[Node]]) -> "Graph":
         """A copy in which `rewrite` has chosen the nodes of each graph, innermost first."""
         inner = partial(Graph.rewritten, rewrite=rewrite)
-        graph = self.with_nodes(node.with_subgraphs(inner) for node in self.nodes)
+        graph = self
+        if self._is_nested:
+            graph = self.with_nodes(node.with_subgraphs(inner) for node in self.nodes)
         return graph.with_nodes(rewrite(graph))
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":

@@ -1,4 +1,7 @@
-"""Functions with a corner, given PyTorch's slope there. JAX's own take one side, or the mean."""
+"""Functions with a corner, given PyTorch's slope there. JAX's own take one side, or the mean.
+
+Each is jitted, since a custom derivative is slow to trace afresh for every node.
+"""
 
 from typing import Any
 
@@ -7,32 +10,32 @@ import jax.numpy as jnp
 
 
 @jax.custom_jvp
-def magnitude(x: jax.Array) -> jax.Array:
+def _magnitude(x: jax.Array) -> jax.Array:
     """The absolute value, with a slope of 0 at zero."""
     return jnp.abs(x)
 
 
-magnitude.defjvps(lambda dx, _, x: jnp.where(x > 0, dx, jnp.where(x < 0, -dx, 0)))
+_magnitude.defjvps(lambda dx, _, x: jnp.where(x > 0, dx, jnp.where(x < 0, -dx, 0)))
 
 
 @jax.custom_jvp
-def at_least(x: jax.Array, low: Any) -> jax.Array:
+def _at_least(x: jax.Array, low: Any) -> jax.Array:
     """The maximum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
     return jnp.maximum(x, low)
 
 
-@at_least.defjvp
+@_at_least.defjvp
 def _at_least_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     return at_least(*primals), jnp.where(primals[0] < primals[1], *tangents[::-1])
 
 
 @jax.custom_jvp
-def at_most(x: jax.Array, high: Any) -> jax.Array:
+def _at_most(x: jax.Array, high: Any) -> jax.Array:
     """The minimum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
     return jnp.minimum(x, high)
 
 
-@at_most.defjvp
+@_at_most.defjvp
 def _at_most_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     return at_most(*primals), jnp.where(primals[0] > primals[1], *tangents[::-1])
 
@@ -43,9 +46,12 @@ def clamp(x: jax.Array, low: float, high: float) -> jax.Array:
 
 
 @jax.custom_jvp
-def saturate(x: jax.Array) -> jax.Array:
+def _saturate(x: jax.Array) -> jax.Array:
     """`x` within 0 and 1, with a slope of 0 at them, as in PyTorch's hard activations."""
     return jnp.clip(x, 0, 1)
 
 
-saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
+_saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
+
+
+magnitude, at_least, at_most, saturate = map(jax.jit, (_magnitude, _at_least, _at_most, _saturate))

@@ -1,17 +1,19 @@
 """The shape and dtype of every value in a graph, found without running it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from onnx2jax.dtypes import DType
-from onnx2jax.ir import RNG_KEY, Graph, Module
+from onnx2jax.ir import RNG_KEY, Graph, Module, Node
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.static import is_host_only, is_known, is_small
+from onnx2jax.runtime import keys
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.tracing import StandIns, abstract
@@ -70,17 +72,29 @@ def infer_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, Finding]
 
     def trace(traced: Mapping[str, Any]) -> None:
         values = {**{name: constants[name] for name in graph.captures}, **known, **traced}
+        seen: dict[Hashable, list[Any]] = {}  # only shapes matter, so equal layers share results
         for node in graph.nodes:
             if all(name in values for name in node.reads):
-                try:
-                    values.update(evaluate(node, values, ctx))
-                except NeedsHost:
-                    continue
+                with suppress(NeedsHost):
+                    if (key := _likeness(node, values, deciding)) not in seen:
+                        seen[key] = list(evaluate(node, values, ctx).values())
+                    values.update(zip(filter(None, node.outputs), seen[key], strict=True))
         note(values)
 
     with jax.core.eval_context(), jax.enable_x64(True), options.tracing(ctx.platform):
         jax.eval_shape(trace, abstract({n: x for n, x in inputs.items() if n not in known}))
     return findings
+
+
+def _likeness(node: Node, values: Mapping[str, Any], deciding: Container[str]) -> Hashable:
+    """Equal for two nodes whose results have the same types, and the same values if known."""
+    inputs = [values.get(name) for name in node.inputs]
+    is_plain = all(isinstance(x, int | float | str) for x in jax.tree.leaves(node.attributes))
+    if not is_plain or any(isinstance(x, list | dict) or not is_small(x) for x in inputs):
+        return node
+    forms = tuple(keys.content(x) if is_known(x) else keys.form(x) for x in inputs)
+    wanted = tuple((bool(name), name in deciding) for name in node.outputs)
+    return node.operator, node.lowering, node.opset, repr(node.attributes), forms, wanted
 
 
 def _declared(module: Module, name: str, value: Any) -> Any:

@@ -1,7 +1,10 @@
 """Formulas over operators. The same kind is a rewrite's pattern and its replacement."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress, product
+from operator import not_
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnx2jax.ir import Constant
@@ -65,6 +68,20 @@ class Call(Expression):
     def output(self, index: int) -> "Call":
         return replace(self, index=index)
 
+    @cached_property
+    def arrangements(self) -> list[Sequence[Operand]]:
+        """For a sum or a product, each way to share its terms between a node's two inputs."""
+        if self.operator not in ("Add", "Mul"):
+            return [self.operands]
+        terms = list(_terms(self, self.operator))
+        ways = (way for way in product((0, 1), repeat=len(terms)) if 0 < sum(way) < len(terms))
+        sides = (
+            [tuple(compress(terms, way)), tuple(compress(terms, map(not_, way)))] for way in ways
+        )
+        return [[Call(self.operator, x) if len(x) > 1 else x[0] for x in pair] for pair in sides][
+            ::-1
+        ]
+
 
 @dataclass(frozen=True, eq=False)
 class Near(Expression):
@@ -83,6 +100,14 @@ class Either(Expression):
 
     first: Expression
     second: Expression
+
+
+def _terms(operand: Operand, operator: str) -> Iterator[Operand]:
+    if isinstance(operand, Call) and operand.operator == operator:
+        for inner in operand.operands:
+            yield from _terms(inner, operator)
+    else:
+        yield operand
 
 
 def near(number: float) -> Expression:

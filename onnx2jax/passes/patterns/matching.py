@@ -6,7 +6,7 @@ Sums and products match in any order and with any brackets. Numbers match consta
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -24,7 +24,6 @@ from onnx2jax.passes.patterns.expressions import (
     Where,
 )
 
-_COMMUTATIVE = ("Add", "Mul")
 _TOLERANCE = 1e-5  # or the dtype's own precision, if that is coarser
 
 
@@ -32,8 +31,7 @@ class Refusal(Exception):
     """A rewrite's check has failed. The message says why."""
 
 
-@dataclass(frozen=True)
-class Matched:
+class Matched(NamedTuple):
     """A value in the graph."""
 
     name: str
@@ -64,7 +62,7 @@ class Matched:
         return float(value.item()) if value is not None and is_number else None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Match:
     """`match[part]` is the value that a part of the pattern stands for."""
 
@@ -112,7 +110,7 @@ def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
         case _:
             found = [match] * (bool(name) and match.names.get(pattern, name) == name)
     for one in found:
-        yield replace(one, names={**one.names, pattern: name})
+        yield Match(one.graph, one.module, {**one.names, pattern: name}, one.nodes, one.numbers)
 
 
 def _calls(call: Call, name: str, match: Match) -> Iterator[Match]:
@@ -123,7 +121,7 @@ def _calls(call: Call, name: str, match: Match) -> Iterator[Match]:
         return  # before opset 7, arithmetic had another kind of broadcasting
     if any(node.attribute(key) != value for key, value in call.attributes.items()):
         return
-    for operands in _arrangements(call):
+    for operands in call.arrangements:
         for one in _all(operands, node, 0, match):
             yield replace(one, nodes=(*one.nodes, node))
 
@@ -134,26 +132,6 @@ def _all(operands: Sequence[Operand], node: Node, index: int, match: Match) -> I
     else:
         for one in matches(operands[index], node.input(index), match):
             yield from _all(operands, node, index + 1, one)
-
-
-def _arrangements(call: Call) -> Iterator[Sequence[Operand]]:
-    """For a sum or a product, each way to share its terms between a node's two inputs."""
-    if call.operator not in _COMMUTATIVE:
-        yield call.operands
-        return
-    terms = list(_terms(call, call.operator))
-    for count in range(len(terms) - 1, 0, -1):
-        for chosen in combinations(range(len(terms)), count):
-            sides = ([x for i, x in enumerate(terms) if (i in chosen) == left] for left in (1, 0))
-            yield [Call(call.operator, tuple(side)) if side[1:] else side[0] for side in sides]
-
-
-def _terms(operand: Operand, operator: str) -> Iterator[Operand]:
-    if isinstance(operand, Call) and operand.operator == operator:
-        for inner in operand.operands:
-            yield from _terms(inner, operator)
-    else:
-        yield operand
 
 
 def _is_near(value: Matched, number: float) -> bool:

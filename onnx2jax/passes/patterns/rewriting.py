@@ -38,14 +38,17 @@ class Rewrite:
         return replace(self, shares=True)
 
     def __call__(self, module: Module) -> Module:
+        if not _may_match(self._rule[0], module.graph.operators):
+            return module
         constants: dict[str, Constant] = {}
         declined: list[Declined] = []
+        last = set(_last_operators(self._rule[0]))
 
         def rewritten(graph: Graph) -> Iterator[Node]:
             changes: dict[Node, list[Node]] = {}
             inner: set[Node] = set()
             for node in reversed(graph.nodes):  # the end of the longest match comes first
-                if node.op_type in self._roots and node not in inner:
+                if node.operator in last and node not in inner:
                     try:
                         if found := self._applied(node, Match(graph, module)):
                             changes[node] = found.nodes
@@ -61,10 +64,6 @@ class Rewrite:
     @cached_property
     def _rule(self) -> Rule:
         return self.define(*(Expression() for _ in inspect.signature(self.define).parameters))
-
-    @cached_property
-    def _roots(self) -> frozenset[str]:
-        return frozenset(_last_op_types(self._rule[0]))
 
     def _applied(self, node: Node, empty: Match) -> "_Builder | None":
         """The first match that passes the checks. If none does, the first one's refusal."""
@@ -139,11 +138,22 @@ def _check_ranks(match: Match) -> None:
         match.require((match.value(name).type.rank or 0) <= rank, f"{name!r} may add axes")
 
 
-def _last_op_types(pattern: Expression) -> Iterator[str]:
+def _may_match(pattern: Operand, operators: frozenset[str]) -> bool:
+    match pattern:
+        case Call(operator, operands):
+            return operator in operators and all(_may_match(x, operators) for x in operands)
+        case Where(inner):
+            return _may_match(inner, operators)
+        case Either(first, second):
+            return _may_match(first, operators) or _may_match(second, operators)
+    return True
+
+
+def _last_operators(pattern: Expression) -> Iterator[str]:
     match pattern:
         case Call(operator):
-            yield operator.rpartition(".")[2]
+            yield operator
         case Where(inner):
-            yield from _last_op_types(inner)
+            yield from _last_operators(inner)
         case Either(first, second):
-            yield from (*_last_op_types(first), *_last_op_types(second))
+            yield from (*_last_operators(first), *_last_operators(second))
