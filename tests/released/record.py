@@ -1,0 +1,123 @@
+"""Writes this folder's fixtures with a released onnx2jax. It uses only the public API.
+
+    PYTHONPATH=<a checkout of 5d84e5d> python tests/released/record.py
+
+Use the oldest jax and NumPy that are supported. The fixtures stand for files that users have, so
+never record them again to make a test pass.
+"""
+
+import inspect
+import json
+import lzma
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import onnx2jax
+
+FOLDER = Path(__file__).parent
+TEXT = """
+<ir_version: 8, opset_import: ["" : 17], producer_name: "fixtures", metadata_props: ["key": "v"]>
+tiny (float[batch, 2, 4] x, float gain) => (float[batch, 32] y, int64[3, found] where)
+<float gain = {2.0}>
+{
+    c = Conv<pads=[1, 1]>(x, kernel)
+    shift = Constant<value = float[2] {0.5, -0.25}>()
+    n = BatchNormalization(c, scale, shift, mean, variance)
+    r = Relu(n)
+    f = Flatten(r)
+    w = DequantizeLinear(levels, step)
+    q = MatMul(f, w)
+    h = MatMul(q, dense)
+    y = Mul(h, gain)
+    where = NonZero(r)
+}"""
+OPTIONS = {
+    "outputs": ["r", "y"],
+    "conv": "im2col",
+    "precision": "bfloat16",
+    "compact_weights": True,
+    "bounds": {"where": 20},
+    "buckets": {"batch": [4]},
+    "donate": ["x"],
+    "cache_size": 3,
+    "limits": {"subgraph_depth": 5},
+}
+ERRORS = [name for name in onnx2jax.__all__ if name.endswith(("Error", "Warning"))]
+
+
+def pattern(*shape):
+    """Values with few digits, which compress well."""
+    return (np.arange(np.prod(shape)) * 5 % 13 / 8 - 0.75).astype("float32").reshape(shape)
+
+
+def tiny():
+    model = onnx.parser.parse_model(TEXT)
+    weights = {"kernel": pattern(2, 2, 3), "scale": pattern(2), "dense": pattern(8, 32)}
+    weights |= {"mean": pattern(2), "variance": pattern(2) + 2, "step": np.float32(0.125)}
+    weights["levels"] = (pattern(8, 8) * 8).astype("int8")
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def tuned(model):
+    return jax.tree.map(lambda x: x * 2 + 1, model)
+
+
+def objects():
+    """All that the release can pickle, by name. Sessions and backend reps hold a device."""
+    model, feeds = onnx2jax.load(tiny()), {"x": pattern(2, 2, 4)}
+    yield "model", model
+    yield "tuned", tuned(model)
+    yield "partly tuned", model.with_params({"scale": np.float32([3, 4])})
+    yield "method", tuned(model).with_params
+    for option, value in OPTIONS.items():
+        outputs = {"outputs": ["y"]} if option == "buckets" else {}
+        yield option, onnx2jax.load(tiny(), **{option: value}, **outputs)
+    yield "tree structure", jax.tree.structure(model)
+    yield "spec", model.inputs[0]
+    model(feeds)
+    yield "cache info", model.cache_info()
+    yield "profile", (profile := model.profile(feeds))
+    yield "group", profile.groups[0]
+    yield "memory", profile.memory
+    session = onnx2jax.InferenceSession(tiny())
+    yield "node arg", session.get_inputs()[0]
+    yield "metadata", session.get_modelmeta()
+    for name in ERRORS:
+        yield f"raised {name}", getattr(onnx2jax, name)("a message")
+    for owner in (onnx2jax, onnx2jax.backend):
+        for name in sorted(set(owner.__all__) - {"backend"}):
+            yield f"{owner.__name__}.{name}", getattr(owner, name)
+
+
+def observed(x):
+    """What a user can see of an object, as plain values and NumPy arrays."""
+    if isinstance(x, jax.tree_util.PyTreeDef):
+        return observed(x.unflatten(jax.tree.leaves(tuned(onnx2jax.load(tiny())))))
+    if inspect.ismethod(x):
+        return observed(x({}))
+    if isinstance(x, onnx2jax.Model):
+        outputs = x(given := jax.numpy.asarray(pattern(2, 2, 4)))
+        return {
+            "outputs": [(name, np.asarray(y)) for name, y in outputs.items()],
+            "params": [(name, np.asarray(y)) for name, y in x.params.items()],
+            "specs": repr((x.inputs, x.outputs)),
+            "cache size": x.cache_info().maxsize,
+            "donates": given.is_deleted(),
+        }
+    if callable(x):
+        owners = (onnx2jax, onnx2jax.backend)
+        return [owner.__name__ for owner in owners if getattr(owner, x.__name__, None) is x]
+    return [type(x).__name__, json.dumps(x.to_dict()) if hasattr(x, "to_dict") else repr(x)]
+
+
+if __name__ == "__main__":
+    pickles = {name: (pickle.dumps(x), observed(x)) for name, x in objects()}
+    (FOLDER / "pickles.xz").write_bytes(lzma.compress(pickle.dumps(pickles)))
+    tuned(onnx2jax.load(tiny())).save(FOLDER / "inline.onnx")
+    tuned(onnx2jax.load(tiny())).save(FOLDER / "external.onnx", external_data=True)
