@@ -10,7 +10,8 @@ import onnx2jax
 def imported(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names)
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
 
 
 def test_no_module_imports_a_private_name():

@@ -1,6 +1,7 @@
 """A model whose pytree leaves are its packed weights."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from onnx2jax import dtypes
 from onnx2jax.api import display
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
+from onnx2jax.ir import Module
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
@@ -70,23 +72,36 @@ jax.tree_util.register_pytree_node(
 
 
 def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any]) -> FrozenModel:
-    """With the packed weights that a traced call takes, and unpacked those that it leaves unread.
-
-    Other input sizes may then take a branch that these do not.
-    """
+    """With the packed weights that a traced call takes, and those that other sizes may need."""
     forks.check()
     runner, used = structure.runner, StandIns()
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
     with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
         key = jax.random.key(0)
         jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
-        read = {leaf for weight in used.seen for leaf in weight.leaves}
-        branches = (graph for node in runner.optimized.graph.walk() for graph in node.subgraphs)
-        captured = (runner.optimized.constants.get(x) for graph in branches for x in graph.captures)
-        unread = (x for x in captured if isinstance(x, Weight) and not read.issuperset(x.leaves))
-        weights = tuple(dict.fromkeys([*used.seen, *unread]))
+        weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized, used.seen)]))
         layout = _Layout(structure, tuple(weight.name for weight in weights), weights)
         return FrozenModel(layout, source.arrays(weights, None))
+
+
+def _spare(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
+    """The unpacked weights of subgraphs, since other input sizes may take another branch.
+
+    One that is already packed is left out if all nodes read it alike, and so can share the packing.
+    """
+    uses: defaultdict[Weight, set[object]] = defaultdict(set)
+    graphs = [graph for node in module.graph.walk() for graph in node.subgraphs]
+    reads = [(name, "output") for graph in graphs for name in graph.outputs]
+    for node in module.graph.walk() if graphs else ():
+        role = node.operator if node.subgraphs else f"{node.operator} {node.attributes}"
+        reads += [(name, f"{role} {index}") for index, name in enumerate(node.inputs)]
+    for name, role in reads:
+        if isinstance(weight := module.constants.get(name), Weight):
+            for leaf in weight.leaves:
+                uses[leaf].add((weight, role))
+    covered = {leaf for weight in used for leaf in weight.leaves if len(uses[leaf]) == 1}
+    captured = (module.constants.get(name) for graph in graphs for name in graph.captures)
+    return (x for x in captured if isinstance(x, Weight) and not covered.issuperset(x.leaves))
 
 
 class _Packed(WeightSource):

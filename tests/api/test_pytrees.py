@@ -209,3 +209,10 @@ def test_a_frozen_model_has_a_weight_for_a_branch_that_packs_it_another_way():
     assert_takes_each_size(
         lambda n: make(17, body, {"x": rand(n, 8, 5, 5)}, consts, **options), [1, 3]
     )
+
+
+def test_branches_that_read_a_weight_alike_share_one_frozen_copy():
+    body = """y = If<then_branch=t () => (a) { a = MatMul(x, w) },
+                     else_branch=e () => (b) { n = Neg(x)\n b = MatMul(n, w) }>(c)"""
+    case = make(17, body, {"c": bools(True), "x": rand(1, 512)}, {"w": rand(512, 512)})
+    assert [x.size for x in jax.tree.leaves(load(case).freeze(case.feeds))] == [512 * 512]

@@ -164,5 +164,6 @@ def test_more_shapes_add_no_copy_of_the_weights():
     held = []
     for batch, size in ((1, 12), (17, 14), (70, 20), (1, 56)):
         model.warmup(jax.ShapeDtypeStruct((batch, 128, size, size), np.float32))
-        held.append(sum(array.nbytes for array in parts(model)[1]._arrays.values()))
+        gc.collect()
+        held.append(sum(array.nbytes for array in jax.live_arrays()))
     assert len(set(held)) == 1
