@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import DType
-from onnx2jax.lowering import INTERNAL, Tensor, lowering
+from onnx2jax.lowering import INTERNAL, Array, Tensor, lowering
 
 
 @lowering("AsDeclared", domain=INTERNAL)
@@ -14,7 +14,7 @@ def as_declared(x: jax.Array, *, dtype: DType) -> jax.Array:
 
 
 @lowering("Flag", domain=INTERNAL, folds=True)
-def flag(*, rank: int, value: bool) -> Tensor:
+def flag(*, rank: int, value: bool) -> Array:
     return np.full((1,) * rank, value)
 
 

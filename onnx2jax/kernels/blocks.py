@@ -29,7 +29,7 @@ class Block(NamedTuple):
         return lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
 
 
-def known_product(sizes: Iterable[Any]) -> int:
+def known_product(sizes: Iterable[int]) -> int:
     """A symbolic size counts as 1, the least that it may be."""
     return math.prod(size for size in sizes if isinstance(size, int))
 

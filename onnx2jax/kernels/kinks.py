@@ -3,10 +3,11 @@
 Each is jitted, since a custom derivative is slow to trace afresh for every node.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+_Pair = tuple[jax.Array, jax.Array]
 
 
 @jax.custom_jvp
@@ -19,24 +20,24 @@ _magnitude.defjvps(lambda dx, _, x: jnp.where(x > 0, dx, jnp.where(x < 0, -dx, 0
 
 
 @jax.custom_jvp
-def _at_least(x: jax.Array, low: Any) -> jax.Array:
+def _at_least(x: jax.Array, low: ArrayLike) -> jax.Array:
     """The maximum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
     return jnp.maximum(x, low)
 
 
 @_at_least.defjvp
-def _at_least_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+def _at_least_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
     return at_least(*primals), jnp.where(primals[0] < primals[1], *tangents[::-1])
 
 
 @jax.custom_jvp
-def _at_most(x: jax.Array, high: Any) -> jax.Array:
+def _at_most(x: jax.Array, high: ArrayLike) -> jax.Array:
     """The minimum. At a tie all of the gradient goes to `x`, as in `torch.clamp`."""
     return jnp.minimum(x, high)
 
 
 @_at_most.defjvp
-def _at_most_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+def _at_most_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
     return at_most(*primals), jnp.where(primals[0] > primals[1], *tangents[::-1])
 
 

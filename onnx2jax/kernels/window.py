@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from onnx2jax.kernels.blocks import Block, block_size, by_blocks, known_product
 
@@ -57,7 +58,7 @@ class Window:
             only(self.pads, (0, 0)),
         )
 
-    def padded(self, x: jax.Array, fill: Any = 0) -> jax.Array:
+    def padded(self, x: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         if all(pad == (0, 0) for pad in self.pads):
             return x
         config = [(0, 0, 0), *((before, after, 0) for before, after in self.pads), (0, 0, 0)]

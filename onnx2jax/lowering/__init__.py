@@ -1,20 +1,34 @@
 """What an operator is written against: the registry, the context and the kinds of value."""
 
+from onnx2jax.lowering.values import is_symbolic
 from onnx2jax.ir import Weight
-from onnx2jax.lowering.context import Context, NeedsHost
-from onnx2jax.lowering.layout import ChannelsLast
+from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.registry import INTERNAL, lowering
-from onnx2jax.lowering.static import Tensor, dims, is_known, namespace, normalize_axis
+from onnx2jax.lowering.values import (
+    Array,
+    ChannelsLast,
+    NeedsHost,
+    Same,
+    Tensor,
+    Value,
+    dims,
+    is_known,
+    namespace,
+    normalize_axis,
+)
 
 __all__ = [
     "INTERNAL",
+    "Array",
     "ChannelsLast",
     "Context",
     "NeedsHost",
+    "Same",
     "Tensor",
+    "Value",
     "Weight",
     "dims",
-    "is_known",
+    "is_known", "is_symbolic",
     "lowering",
     "namespace",
     "normalize_axis",

@@ -4,32 +4,17 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast, overload
 
 import jax
-import numpy as np
 from jax import lax
 
-from onnx2jax.dtypes import DType
+from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.ir import RNG_KEY, Graph, Node, Options
 from onnx2jax.ir.weights import Weight, derive
+from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
-from onnx2jax.lowering.layout import ChannelsLast, Layout, to_channels_last
-from onnx2jax.lowering.static import Tensor, is_host_only, is_known, to_jax
-
-
-class NeedsHost(Exception):
-    """A node cannot be traced as it stands. The runtime cuts the graph there and tries again.
-
-    `value` names the value that must be known; without one, the whole node must run on the host.
-    `reason` completes a sentence that starts with the node.
-    """
-
-    def __init__(self, reason: str, value: str | None = None) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.value = value
-        self.nodes: list[Node] = []  # from the node that raised, out through its enclosing nodes
+from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
 
 
 def _outside_a_program(*args: object) -> NoReturn:
@@ -55,34 +40,37 @@ class Context:
     values: Mapping[str, Any] = field(default_factory=dict)
     folded: FoldBudget = field(default_factory=FoldBudget)
 
-    def array(self, value: Any) -> Any:
+    @overload
+    def array(self, value: Tensor) -> jax.Array: ...
+    @overload
+    def array(self, value: None) -> None: ...
+    @overload
+    def array(self, value: list[Any]) -> list[Any]: ...
+    @overload
+    def array(self, value: Value) -> Value: ...
+    def array(self, value: Value) -> Value:
         """Any kind of tensor as a JAX array in ONNX layout; a sequence as a list of them."""
-        if isinstance(value, jax.Array) or value is None:
-            return value
-        if isinstance(value, Weight):
-            return self.fetch(value)
-        if isinstance(value, ChannelsLast):
-            return value.restored()
-        if is_host_only(value):
-            raise NeedsHost("works on strings, maps or 6-bit floats, which XLA cannot hold")
-        if isinstance(value, list):
-            return [self.array(item) for item in value]
-        return to_jax(np.asarray(value))
+        return kinds.to_traced(value, self.fetch)
 
-    def plain(self, value: Any) -> Any:
+    @overload
+    def plain(self, value: Tensor) -> Array: ...
+    @overload
+    def plain(self, value: Tensor | None) -> Array | None: ...
+    @overload
+    def plain(self, value: Value) -> Value: ...
+    def plain(self, value: Value) -> Value:
         """Like `array`, but a known value stays known."""
         return value if is_known(value) else self.array(value)
 
-    def known(self, value: Any, name: str | None = None) -> Any:
+    @overload
+    def known(self, value: Tensor, name: str | None = None) -> NDArray: ...
+    @overload
+    def known(self, value: list[Any]) -> list[Any]: ...
+    @overload
+    def known(self, value: Value, name: str | None = None) -> Value: ...
+    def known(self, value: Value, name: str | None = None) -> Value:
         """The value in NumPy. If it is only known at run time, ask the runtime for it."""
-        if is_known(value):
-            return value
-        if isinstance(value, list):
-            return [self.known(item, name) for item in value]
-        if self.eager and not isinstance(array := self.array(value), jax.core.Tracer):
-            return np.asarray(array)
-        subject = repr(name) if name else "its inputs"
-        raise NeedsHost(f"has a result whose shape depends on the values of {subject}", name)
+        return kinds.to_known(value, self.fetch if self.eager else None, name)
 
     def reserve(self, shape: Sequence[int], dtype: DType) -> None:
         """Refuse a result that is over a limit. Ask before computing a large one in NumPy."""
@@ -97,29 +85,27 @@ class Context:
 
         `recipe` is a pure JAX function defined at module level, and `options` are hashable.
         """
-        array: jax.Array = self.array(self.derived(recipe, *tensors, **options))
-        return array
+        return self.array(self.derived(recipe, *tensors, **options))
 
     def derived(self, recipe: Callable[..., jax.Array], *tensors: Tensor, **options: Any) -> Tensor:
         """Like `packed`, but a function of weights stays a weight, for further packing."""
-        if all(isinstance(tensor, Weight) for tensor in tensors):
-            return derive(recipe, tensors, **options)
+        weights = [tensor for tensor in tensors if isinstance(tensor, Weight)]
+        if len(weights) == len(tensors):
+            return derive(recipe, weights, **options)
         return recipe(*map(self.array, tensors), **options)
 
     def channels_last(self, x: Tensor) -> jax.Array:
         """The (N, C, ...) tensor as an (N, ..., C) array."""
-        stored: jax.Array = to_channels_last(
-            x if isinstance(x, ChannelsLast) else self.array(x), x.ndim
-        )
-        return stored
+        given = x if isinstance(x, ChannelsLast) else self.array(x)
+        return cast(jax.Array, kinds.to_channels_last(given, x.ndim))
 
-    def stored(self, *tensors: Tensor) -> tuple[Layout, list[Tensor]]:
+    def stored(self, *tensors: Tensor) -> tuple[Layout, list[Array]]:
         """Tensors of one rank, in one layout: channels-last if any of them is."""
         rank = tensors[0].ndim
         if any(isinstance(x, ChannelsLast) for x in tensors):
             return Layout(rank, True), [self.channels_last(x) for x in tensors]
-        known = all(map(is_known, tensors))
-        return Layout(rank, False), [x if known else self.array(x) for x in tensors]
+        convert = self.plain if all(map(is_known, tensors)) else self.array
+        return Layout(rank, False), [convert(x) for x in tensors]
 
     def by_platform(
         self, *, cpu: Callable[[], jax.Array], other: Callable[[], jax.Array]
@@ -140,7 +126,9 @@ class Context:
         """Whether the node names this optional output."""
         return any(self.node.outputs[output : output + 1])
 
-    def run(self, graph: Graph, inputs: Sequence[Any] = (), *, step: Any = None) -> list[Any]:
+    def run(
+        self, graph: Graph, inputs: Sequence[Value] = (), *, step: Array | int | None = None
+    ) -> list[Any]:
         """Run one of the node's subgraphs. `step` gives each iteration its own random numbers."""
         if len(inputs) != len(graph.inputs):
             raise ValueError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
@@ -151,6 +139,6 @@ class Context:
         return [self.plain(output) for output in self.run_graph(graph, values, self)]
 
 
-def _fold_in(key_data: jax.Array, step: Any) -> jax.Array:
+def _fold_in(key_data: jax.Array, step: Array | int) -> jax.Array:
     keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
     return jax.random.key_data(jax.vmap(jax.random.fold_in, (0, None))(keys, step))

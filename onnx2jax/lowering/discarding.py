@@ -17,7 +17,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from onnx2jax import dtypes
-from onnx2jax.lowering.layout import ChannelsLast
+from onnx2jax.lowering.values import ChannelsLast
 
 #: From a node's inputs to its outputs.
 Call = Callable[[list[Any]], Sequence[Any]]

@@ -12,9 +12,10 @@ from onnx2jax.dtypes import unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.ir import Lowering, Node
 from onnx2jax.ir.limits import reason
-from onnx2jax.lowering import budget, discarding, static
-from onnx2jax.lowering.context import Context, NeedsHost
-from onnx2jax.lowering.layout import ChannelsLast, to_channels_last
+from onnx2jax.lowering import budget, discarding
+from onnx2jax.lowering import values as kinds
+from onnx2jax.lowering.context import Context
+from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
 
 
 def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, A
     return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
 
 
-def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Any]:
+def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Value]:
     roles = [entry.input_name(index) for index in range(len(inputs))]
     inputs = [
         ctx.known(value, name) if role in entry.static else value
@@ -50,7 +51,7 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
     if not node.subgraphs:
         if ctx.eager and not any(map(_is_traced, inputs)):
             inputs = [ctx.known(x) if index in read else x for index, x in enumerate(inputs)]
-        if all(static.is_known(inputs[index]) for index in read):
+        if all(kinds.is_known(inputs[index]) for index in read):
             values = [inputs[index] for index in read]
             if (folded := _fold(node, entry, roles, inputs, values, ctx)) is not None:
                 return folded
@@ -59,18 +60,18 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
 
 def _fold(
     node: Node, entry: Lowering, roles: list[str], inputs: list[Any], read: list[Any], ctx: Context
-) -> Sequence[Any] | None:
+) -> Sequence[Value] | None:
     """Known outputs from known inputs, or None if the node is better left to XLA."""
     demanded = ctx.eager or any(name in ctx.deciding for name in node.outputs)
-    needed = demanded or any(map(static.is_host_only, inputs))  # XLA is then no alternative
-    if not (needed or (entry.folds and all(map(static.is_small, read)))):
+    needed = demanded or any(map(kinds.is_host_only, inputs))  # XLA is then no alternative
+    if not (needed or (entry.folds and all(map(kinds.is_small, read)))):
         return None
     if (needed or entry.elementwise) and (large := budget.foreseen(read, entry.elementwise)):
         if not needed:
             return None
         ctx.reserve(*large)
     outputs = _in_numpy(node, entry, inputs, ctx) if entry.folds else None
-    if outputs is None and demanded and not any(map(static.is_symbolic, inputs)):
+    if outputs is None and demanded and not any(map(kinds.is_symbolic, inputs)):
         outputs = _in_jax(node, entry, roles, inputs, ctx)
     if outputs is not None and needed and not ctx.eager:
         budget.check_results(outputs, ctx.options.limits)  # raising the other limit would not help
@@ -78,19 +79,21 @@ def _fold(
     return outputs
 
 
-def _in_numpy(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Sequence[Any] | None:
+def _in_numpy(
+    node: Node, entry: Lowering, inputs: list[Any], ctx: Context
+) -> Sequence[Value] | None:
     try:
         with np.errstate(all="ignore"):
             return [_settle(output) for output in _call(node, entry, inputs, ctx)]
     except (TypeError, jax.errors.InconclusiveDimensionOperation):
-        if not any(map(static.is_symbolic, inputs)):  # symbolic sizes support only part of NumPy
+        if not any(map(kinds.is_symbolic, inputs)):  # symbolic sizes support only part of NumPy
             raise
     return None
 
 
 def _in_jax(
     node: Node, entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context
-) -> Sequence[Any]:
+) -> Sequence[Value]:
     with jax.core.eval_context(), jax.enable_x64(True):
         outputs = _trace(node, entry, roles, inputs, ctx)
         return [replace(ctx, eager=True).known(output) for output in outputs]
@@ -98,7 +101,7 @@ def _in_jax(
 
 def _trace(
     node: Node, entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context
-) -> Sequence[Any]:
+) -> Sequence[Value]:
     carry = entry.elementwise and _can_stay_channels_last(inputs)
     if carry:
         rank = max(x.ndim for x in inputs if x is not None)
@@ -125,7 +128,7 @@ def _can_stay_channels_last(inputs: list[Any]) -> bool:
     return bool(ranks) and max(ranks) == max(x.ndim for x in inputs if x is not None)
 
 
-def _unless_channels_last(value: Any, ctx: Context) -> Any:
+def _unless_channels_last(value: kinds.Tensor, ctx: Context) -> kinds.Array | ChannelsLast:
     return value if isinstance(value, ChannelsLast) else ctx.plain(value)
 
 
@@ -142,18 +145,18 @@ def _settle(value: Any) -> Any:
     """NumPy gives scalars for rank 0, and objects for anything that touched a symbolic size."""
     if isinstance(value, str):
         return np.array(value, object)
-    if isinstance(value, int) or jax.export.is_symbolic_dim(value) or static.is_symbolic(value):
-        return static.shape_tensor(value)
+    if isinstance(value, int) or jax.export.is_symbolic_dim(value) or kinds.is_symbolic(value):
+        return kinds.shape_tensor(value)
     return value
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: Value) -> bool:
     if isinstance(value, list):
         return any(map(_is_traced, value))
     return isinstance(value, jax.core.Tracer)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Value) -> str:
     if value is None:
         return "none"
     if isinstance(value, list | dict):

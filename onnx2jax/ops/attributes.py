@@ -1,10 +1,18 @@
-"""Reading attributes that name one of several behaviours."""
+"""Attributes: their types, those that name a behaviour, and those that operators share."""
 
-from collections.abc import Collection, Mapping
+from typing import TypeAlias
+from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
+
+from onnx2jax.lowering.registry import Function
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+Floats: TypeAlias = Sequence[float]
+Ints: TypeAlias = Sequence[int]
+Strings: TypeAlias = Sequence[str]
 
 
 def require(attribute: str, given: Key, allowed: Collection[Key]) -> None:
@@ -15,3 +23,16 @@ def require(attribute: str, given: Key, allowed: Collection[Key]) -> None:
 def choose(attribute: str, given: Key, behaviours: Mapping[Key, Value]) -> Value:
     require(attribute, given, behaviours)
     return behaviours[given]
+
+
+def with_attributes_of(source: Callable[..., object]) -> Callable[[Function], Function]:
+    """Say that a function hands its `**attributes` to `source`, so they are checked at load."""
+
+    def declare(function: Function) -> Function:
+        *own, _ = inspect.signature(function).parameters.values()
+        shared = inspect.signature(source).parameters.values()
+        keywords = [p for p in shared if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        vars(function)["__signature__"] = inspect.Signature([*own, *keywords])
+        return function
+
+    return declare

@@ -15,7 +15,7 @@ from onnx.defs import OpSchema
 
 from onnx2jax import dtypes
 from onnx2jax.ir import MISSING, Node
-from onnx2jax.lowering import Context, NeedsHost, Tensor, lowering
+from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, lowering
 from onnx2jax.lowering.registry import bind, find
 from onnx2jax.reading.loading import freeze
 
@@ -39,8 +39,8 @@ def _body_opsets(schema: Any) -> list[int]:
 
 
 def _run_body(
-    schema: OpSchema, ctx: Context, /, *inputs: Tensor, **attributes: Any
-) -> tuple[Tensor, ...]:
+    schema: OpSchema, ctx: Context, /, *inputs: Tensor | None, **attributes: Any
+) -> tuple[Value, ...]:
     call = _call(schema, ctx.node, attributes)
     graph, constants = freeze(_model(schema, call, inputs))
     graph = bind(graph, builtin=True)
@@ -74,7 +74,7 @@ def _call(schema: Any, node: Node, attributes: Mapping[str, Any]) -> onnx.NodePr
     return call
 
 
-def _model(schema: Any, call: onnx.NodeProto, inputs: Sequence[Tensor]) -> onnx.ModelProto:
+def _model(schema: Any, call: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> onnx.ModelProto:
     types = [onnx.TypeProto() if x is None else _type(x) for x in inputs]
     opset = min(_body_opsets(schema))
     if opset in schema.function_opset_versions:

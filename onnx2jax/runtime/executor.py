@@ -13,7 +13,7 @@ from onnx2jax.errors import DynamicShapeError, InputError
 from onnx2jax.ir import Graph, Module
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.static import is_host_only, is_known, is_small, is_symbolic
+from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.passes.tune import late_errors
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.cache import CompileCache

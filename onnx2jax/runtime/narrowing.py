@@ -17,7 +17,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.static import is_small
+from onnx2jax.lowering.values import is_small
 from onnx2jax.runtime import intervals
 from onnx2jax.runtime.intervals import ANY, UNIT, ZERO, Interval, hull
 from onnx2jax.runtime.shapes import Finding

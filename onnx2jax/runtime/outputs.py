@@ -6,7 +6,7 @@ import jax
 
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.static import is_host_only, to_jax
+from onnx2jax.lowering.values import is_host_only, to_jax
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
 

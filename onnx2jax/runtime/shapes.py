@@ -12,7 +12,7 @@ from onnx2jax.ir import RNG_KEY, Graph, Module, Node
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.static import is_host_only, is_known, is_small
+from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Planner

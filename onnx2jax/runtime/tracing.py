@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 from onnx2jax import dtypes
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
-from onnx2jax.lowering.static import is_host_only, is_known, is_small
+from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla

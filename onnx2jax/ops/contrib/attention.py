@@ -10,56 +10,9 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
 from onnx2jax.ops.math.products import product
-
-
-@lowering("Attention", domain="com.microsoft", raw=("weights",))
-def attention(
-    ctx: Context,
-    x: jax.Array,
-    weights: Tensor,
-    bias: jax.Array | None = None,
-    mask_index: jax.Array | None = None,
-    past: jax.Array | None = None,
-    attention_bias: jax.Array | None = None,
-    past_sequence_length: jax.Array | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Sequence[int] = (),
-    rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-) -> tuple[jax.Array | None, ...]:
-    if do_rotary:
-        raise ValueError(
-            "do_rotary is not supported, as its angles are unspecified. Export the model with "
-            "RotaryEmbedding and MultiHeadAttention, or with GroupQueryAttention"
-        )
-    if past_present_share_buffer and (past is None or past_sequence_length is None):
-        raise ValueError("past_present_share_buffer needs past and past_sequence_length")
-    projected = product(ctx, x, weights)
-    projected = (projected if bias is None else projected + bias).astype(x.dtype)
-    q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
-    output, keys, values, _ = multi_head_attention(
-        q,
-        k,
-        v,
-        key_padding_mask=mask_index,
-        attention_bias=attention_bias,
-        past_key=None if past is None else past[0],
-        past_value=None if past is None else past[1],
-        past_sequence_length=past_sequence_length if past_present_share_buffer else None,
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
-    return (output, jnp.stack([keys, values])) if keys.shape == values.shape else (output,)
 
 
 @lowering("MultiHeadAttention", domain="com.microsoft")
@@ -121,6 +74,49 @@ def multi_head_attention(
     )
     scores = jnp.maximum(result.biased, jnp.finfo(q.dtype).min)
     return kernel.merge_heads(result.output), k, v, scores
+
+
+@lowering("Attention", domain="com.microsoft", raw=("weights",))
+@with_attributes_of(multi_head_attention)
+def attention(
+    ctx: Context,
+    x: jax.Array,
+    weights: Tensor,
+    bias: jax.Array | None = None,
+    mask_index: jax.Array | None = None,
+    past: jax.Array | None = None,
+    attention_bias: jax.Array | None = None,
+    past_sequence_length: jax.Array | None = None,
+    *,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    **attributes: Any,
+) -> tuple[jax.Array | None, ...]:
+    if do_rotary:
+        raise ValueError(
+            "do_rotary is not supported, as its angles are unspecified. Export the model with "
+            "RotaryEmbedding and MultiHeadAttention, or with GroupQueryAttention"
+        )
+    if past_present_share_buffer and (past is None or past_sequence_length is None):
+        raise ValueError("past_present_share_buffer needs past and past_sequence_length")
+    projected = product(ctx, x, weights)
+    projected = (projected if bias is None else projected + bias).astype(x.dtype)
+    q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
+    output, keys, values, _ = multi_head_attention(
+        q,
+        k,
+        v,
+        key_padding_mask=mask_index,
+        attention_bias=attention_bias,
+        past_key=None if past is None else past[0],
+        past_value=None if past is None else past[1],
+        past_sequence_length=past_sequence_length if past_present_share_buffer else None,
+        **attributes,
+    )
+    return (output, jnp.stack([keys, values])) if keys.shape == values.shape else (output,)
 
 
 def _heads(

@@ -35,8 +35,8 @@ def mat_mul_n_bits(
     a: jax.Array,
     b: Tensor,
     scales: Tensor,
-    zeros: Tensor = None,
-    g_idx: Tensor = None,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
     bias: jax.Array | None = None,
     *,
     K: int,
@@ -98,8 +98,7 @@ def _decoded(
         values = dequantized(grouped, scales[:, None], zeros[:, None]).reshape(codes.shape)[:rows]
     else:
         values = dequantized(codes[:rows], scales[blocks[:rows]], zeros[blocks[:rows]])
-    weight: jax.Array = values.astype(scales.dtype)
-    return weight
+    return values.astype(scales.dtype)
 
 
 @lowering("MatMulBnb4", domain="com.microsoft", raw=("b", "absmax"), untrained=("absmax",))
@@ -171,7 +170,7 @@ def gather_block_quantized(
             return gathered(x, rows // length)
         return resized(gathered(x, rows).repeat(length, blocked), codes.shape[blocked], blocked)
 
-    default = np.uint8(1 << (bits - 1)) if packed else None
+    default = np.array(1 << (bits - 1), np.uint8) if packed else None
     values = dequantized(codes, spread(scales), default if zeros is None else spread(zeros))
     inside = ((rows >= 0) & (rows < size)).reshape(-1, *[1] * (data.ndim - axis - 1))
     shape = (*codes.shape[:axis], *indices.shape, *codes.shape[axis + 1 :])

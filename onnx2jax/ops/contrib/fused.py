@@ -1,13 +1,14 @@
 """Convolutions and matrix products that onnxruntime's optimiser has merged with a neighbour."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import choose, with_attributes_of
 from onnx2jax.ops.math.linalg import gemm
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn import activations
@@ -42,34 +43,19 @@ def _activated(x: jax.Array, name: str, parameters: Sequence[float | None]) -> j
 
 
 @lowering("FusedConv", domain="com.microsoft", raw=("x", "w", "z"))
+@with_attributes_of(convolution)
 def fused_conv(
     ctx: Context,
     x: Tensor,
     w: Tensor,
     b: jax.Array | None = None,
-    z: Tensor = None,
+    z: Tensor | None = None,
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
-    y = convolution(
-        ctx,
-        x,
-        w,
-        b,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    ).stored
+    y = convolution(ctx, x, w, b, **attributes).stored
     if z is not None:
         y = y + ctx.channels_last(z)
     return ChannelsLast(_activated(y, activation, activation_params))

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
-from onnx2jax.lowering import Tensor, dims, lowering
+from onnx2jax.lowering import Array, Tensor, dims, lowering
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
@@ -28,7 +29,7 @@ def group_query_attention(
     past_key: jax.Array | None = None,
     past_value: jax.Array | None = None,
     seqlens_k: jax.Array | None = None,
-    total_sequence_length: Tensor = None,
+    total_sequence_length: Tensor | None = None,
     cos_cache: jax.Array | None = None,
     sin_cache: jax.Array | None = None,
     position_ids: jax.Array | None = None,
@@ -65,7 +66,9 @@ def group_query_attention(
         )
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("it needs seqlens_k and total_sequence_length")
-    if total_sequence_length.ndim != 2:  # otherwise it has been through CacheCapacity already
+    if (
+        isinstance(total_sequence_length, np.ndarray) and total_sequence_length.ndim != 2
+    ):  # otherwise it has been through CacheCapacity already
         total_sequence_length = cache_capacity(total_sequence_length, past_key)
     capacity = total_sequence_length.shape[0]
 
@@ -118,7 +121,7 @@ def group_query_attention(
     return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(result.output), k, v, *step))
 
 
-def cache_capacity(total: Tensor, past: Tensor = None) -> Tensor:
+def cache_capacity(total: NDArray, past: Tensor | None = None) -> Array:
     """An empty tensor with as many rows as the present keys have.
 
     Programs are cached by shape, so totals that fit in the same past buffer share one program.

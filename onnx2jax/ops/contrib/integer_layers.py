@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.recurrent import Transform
-from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.lowering import Array, Context, Tensor, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.attention import multi_head_attention
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.nn.recurrent import lstm_by_products
@@ -33,13 +34,13 @@ def mat_mul_integer_to_float(
     b: Tensor,
     a_scale: jax.Array,
     b_scale: jax.Array,
-    a_zero: Tensor = None,
-    b_zero: Tensor = None,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
     # The scales come from a fused Mul, in either order, so each broadcasts as it did there.
     scale = per_column(real(a_scale)) * per_column(real(b_scale))
-    y: jax.Array = real(integer_matmul(ctx, a, b, a_zero, b_zero)) * scale
+    y = real(integer_matmul(ctx, a, b, a_zero, b_zero)) * scale
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
 
@@ -49,7 +50,7 @@ def dynamic_quantize_mat_mul(
     a: jax.Array,
     b: Tensor,
     b_scale: jax.Array,
-    b_zero: Tensor = None,
+    b_zero: Tensor | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
     y = _dynamic_product(a, integer.right_operand(ctx, b, b_zero), per_column(b_scale))
@@ -79,7 +80,7 @@ def q_gemm(
     alpha: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor:
+) -> Array:
     right = integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
     sums = integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
     y, scale = real(sums if c is None else sums + c), alpha * a_scale * b_scale
@@ -88,6 +89,7 @@ def q_gemm(
 
 
 @_contrib("QAttention", raw=("w", "x_zero", "w_zero"), untrained=("x_scale", "w_scale"))
+@with_attributes_of(multi_head_attention)
 def q_attention(
     ctx: Context,
     x: jax.Array,
@@ -96,16 +98,13 @@ def q_attention(
     x_scale: jax.Array,
     w_scale: jax.Array,
     mask_index: jax.Array | None = None,
-    x_zero: Tensor = None,
-    w_zero: Tensor = None,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
     past: jax.Array | None = None,
     *,
-    num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> tuple[jax.Array, jax.Array]:
     if do_rotary or past_present_share_buffer:
         raise ValueError(
@@ -122,10 +121,7 @@ def q_attention(
         key_padding_mask=mask_index,
         past_key=past_key,
         past_value=past_value,
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
+        **attributes,
     )
     return output, jnp.stack([keys, values])
 
@@ -141,13 +137,13 @@ def dynamic_quantize_lstm(
     initial_h: jax.Array | None = None,
     initial_c: jax.Array | None = None,
     p: jax.Array | None = None,
-    w_scale: Tensor = None,
-    w_zero: Tensor = None,
-    r_scale: Tensor = None,
-    r_zero: Tensor = None,
+    w_scale: jax.Array | None = None,
+    w_zero: jax.Array | None = None,
+    r_scale: jax.Array | None = None,
+    r_zero: jax.Array | None = None,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
-    if any(value is None for value in (w_scale, w_zero, r_scale, r_zero)):
+    if w_scale is None or w_zero is None or r_scale is None or r_zero is None:
         raise ValueError("it needs the scales and the zero points of both W and R")
 
     def times(weight: Tensor, scale: jax.Array, zero: jax.Array, direction: int) -> Transform:
@@ -156,4 +152,4 @@ def dynamic_quantize_lstm(
 
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p
-    return lstm_by_products(x, *products, *states, shape=r.shape[:2], **attributes)
+    return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes)

@@ -106,7 +106,7 @@ def quantized_embed_layer_normalization(
         raise ValueError("it needs a scale and a zero point for each table")
     # XLA fuses this into the lookups, so only the rows that are read are decoded.
     words, places, segments, gamma, beta = (
-        None if table is None else dequantized(table, scale, zero)
+        None if table is None or scale is None else dequantized(table, scale, zero)
         for table, scale, zero in zip(tables, scales, zeros, strict=True)
     )
     return embed_layer_normalization(

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn import activations, pooling
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized
@@ -16,18 +16,18 @@ from onnx2jax.ops.quantized.quantizing import dequantized, quantized
 _contrib = partial(lowering, domain="com.microsoft")
 
 
-def _register_binary(op_type: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _register_binary(op_type: str, function: Callable[[Array, Array], Array]) -> None:
     @_contrib(op_type, elementwise=True)
     def binary(
         a: jax.Array,
         a_scale: jax.Array,
-        a_zero: Tensor = None,
-        b: Tensor = None,
-        b_scale: Tensor = None,
-        b_zero: Tensor = None,
-        y_scale: Tensor = None,
-        y_zero: Tensor = None,
-    ) -> Tensor:
+        a_zero: jax.Array | None = None,
+        b: jax.Array | None = None,
+        b_scale: jax.Array | None = None,
+        b_zero: jax.Array | None = None,
+        y_scale: jax.Array | None = None,
+        y_zero: jax.Array | None = None,
+    ) -> Array:
         y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
         return _codes(y, y_scale, y_zero, a)
 
@@ -45,9 +45,9 @@ def _unary(op_type: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tens
             ctx: Context,
             x: Tensor,
             x_scale: jax.Array,
-            x_zero: Tensor = None,
-            y_scale: Tensor = None,
-            y_zero: Tensor = None,
+            x_zero: jax.Array | None = None,
+            y_scale: jax.Array | None = None,
+            y_zero: jax.Array | None = None,
             *,
             channels_last: int = 0,
             **attributes: Any,
@@ -85,7 +85,7 @@ def _mean(ctx: Context, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 
 
 
 @_unary("QLinearSoftmax")
-def _softmax(ctx: Context, x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+def _softmax(ctx: Context, x: Tensor, *, opset: int, axis: int | None = None) -> Array:
     # Before opset 13, all the axes from `axis` on form one row.
     first = normalize_axis((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
     return jax.nn.softmax(ctx.array(x), tuple(range(first, x.ndim)) if opset < 13 else first)
@@ -102,7 +102,7 @@ def qlinear_where(
     b_zero: jax.Array,
     y_scale: jax.Array,
     y_zero: jax.Array,
-) -> Tensor:
+) -> Array:
     y = jnp.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
     return _codes(y, y_scale, y_zero, a)
 
@@ -118,15 +118,17 @@ def qlinear_concat(
     return layout.wrap(_codes(y, y_scale, y_zero, y_zero))
 
 
-def _real(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def _real(x: Array | None, scale: Array | None, zero: Array | None) -> Array:
+    if x is None:
+        raise ValueError("it needs two operands")
     return dequantized(x, *_scalars(scale, zero))
 
 
-def _codes(y: Tensor, scale: Tensor, zero: Tensor, like: Tensor) -> Tensor:
+def _codes(y: Array, scale: Array | None, zero: Array | None, like: Tensor) -> Array:
     return quantized(y, *_scalars(scale, zero), like.dtype)
 
 
-def _scalars(scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+def _scalars(scale: Array | None, zero: Array | None) -> tuple[Array, Array | None]:
     if scale is None or scale.size != 1 or (zero is not None and zero.size != 1):
         raise ValueError("each tensor needs one scale, and at most one zero point")
     return scale.reshape(()), None if zero is None else zero.reshape(())

@@ -7,7 +7,7 @@ from jax import lax
 
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
+from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
 from onnx2jax.ops.control.unreached import failure, unless_reached
 
 
@@ -19,7 +19,7 @@ def branch(
     then_branch: Graph,
     else_branch: Graph,
     fails_late: bool = False,  # set by a pass
-) -> tuple[Any, ...]:
+) -> tuple[Value, ...]:
     name = ctx.node.inputs[0]
     if ctx.eager or is_known(condition):
         return tuple(ctx.run(then_branch if ctx.known(condition, name).item() else else_branch))

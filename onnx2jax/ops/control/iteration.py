@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels import loops
-from onnx2jax.lowering import Context, NeedsHost, Tensor
+from onnx2jax.lowering import Array, Context, NeedsHost, Tensor
 
 Values: TypeAlias = list[Any]
 #: From the iteration number and the state, to the next state and this iteration's outputs.
-Step: TypeAlias = Callable[[Any, Values], tuple[Values, Values]]
+Step: TypeAlias = Callable[[Array, Values], tuple[Values, Values]]
 
 
 def iterate(ctx: Context, step: Step, state: Values, count: int) -> tuple[Values, Values]:
@@ -37,7 +37,7 @@ def changing_state() -> NeedsHost:
 
 
 def iterate_on_host(
-    ctx: Context, step: Step, state: Values, limit: Tensor, *, stops: bool
+    ctx: Context, step: Step, state: Values, limit: Tensor | None, *, stops: bool
 ) -> tuple[Values, Values]:
     """A Python loop. If it `stops`, the state's first entry says whether to go on."""
     try:
@@ -53,7 +53,7 @@ def iterate_on_host(
     return state, [_stack(ctx, list(column)) for column in zip(*rows, strict=True)]
 
 
-def _stack(ctx: Context, column: Values) -> Tensor:
+def _stack(ctx: Context, column: Values) -> Array:
     if any(isinstance(item, jax.core.Tracer) for item in column):
         return jnp.stack(ctx.array(column))
     return np.stack(ctx.known(column))  # in JAX, each new count would compile

@@ -1,7 +1,6 @@
 """Loop. It compiles its body once, unless the shapes change between iterations."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.kernels import loops
-from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering
-from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.lowering import Array, Context, NeedsHost, Tensor, Value, is_known, lowering
+from onnx2jax.lowering import is_symbolic
 from onnx2jax.ops.control.counter_slices import with_counter_slices
 from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
 from onnx2jax.ops.control.unreached import empty_outputs, unless_reached
@@ -28,12 +27,12 @@ _MOST_TABULATED = 1 << 20
 @lowering("Loop", raw=("limit", "condition", "initial"))
 def loop(
     ctx: Context,
-    limit: Tensor = None,
-    condition: Tensor = None,
+    limit: Tensor | None = None,
+    condition: Tensor | None = None,
     *initial: Tensor,
     body: Graph,
     fails_late: bool = False,  # set by a pass
-) -> tuple[Any, ...]:
+) -> tuple[Value, ...]:
     counted = (condition is None and limit is not None) or _never_stops(ctx, body)
     state = [np.ones((), bool) if condition is None else ctx.plain(condition).reshape(())]
     state += map(ctx.plain, initial)
@@ -47,7 +46,7 @@ def loop(
         if limit.item() <= most:
             body = with_counter_slices(ctx, body, limit.item())
 
-    def step(index: Any, state: Values) -> tuple[Values, Values]:
+    def step(index: Array, state: Values) -> tuple[Values, Values]:
         going, *results = ctx.run(body, _body_inputs(body, index, state), step=index)
         going = state[0] if counted else going.reshape(())
         return [going, *results[: len(initial)]], results[len(initial) :]
@@ -74,15 +73,15 @@ def loop(
     return *state[1:], *outputs
 
 
-def _body_inputs(body: Graph, index: Any, state: Values) -> Values:
+def _body_inputs(body: Graph, index: Array, state: Values) -> Values:
     scalars = zip((index, state[0]), body.inputs, strict=False)
     return [*(x.reshape(1) if name in body.vectors else x for x, name in scalars), *state[1:]]
 
 
-def _starts(ctx: Context, limit: Tensor, condition: Tensor) -> bool | None:
+def _starts(ctx: Context, limit: Tensor | None, condition: Tensor) -> bool | None:
     """Whether the body runs at all, or None if that shows only at run time."""
 
-    def is_positive(x: Tensor) -> bool | None:
+    def is_positive(x: Tensor | None) -> bool | None:
         try:
             return x is None or (None if is_symbolic(x) else bool(ctx.known(x).item() > 0))
         except NeedsHost:
@@ -92,7 +91,7 @@ def _starts(ctx: Context, limit: Tensor, condition: Tensor) -> bool | None:
     return False if False in answers else None if None in answers else True
 
 
-def _whether_it_starts(ctx: Context, limit: Tensor) -> NeedsHost:
+def _whether_it_starts(ctx: Context, limit: Tensor | None) -> NeedsHost:
     name = ctx.node.inputs[1 if is_known(limit) and len(ctx.node.inputs) > 1 else 0]
     return NeedsHost(f"has a body that fails if it runs, which depends on {name!r}", name)
 
@@ -107,15 +106,14 @@ def _never_stops(ctx: Context, body: Graph) -> bool:
     return name == body.inputs[1] or (isinstance(value, np.ndarray) and bool(value.all()))
 
 
-def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor) -> Values:
-    def advance(index: Any, state: Values) -> Values:
-        following: Values = ctx.array(step(index, state)[0])
-        return following
+def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) -> Values:
+    def advance(index: Array, state: Values) -> Values:
+        return ctx.array(step(index, state)[0])
 
     if isinstance(limit, np.ndarray) and not is_symbolic(limit):
         if limit.item() <= _MOST_SKIPPED:
 
-            def unless_stopped(index: Any, state: Values) -> tuple[Values, Values]:
+            def unless_stopped(index: Array, state: Values) -> tuple[Values, Values]:
                 return lax.cond(state[0], advance, lambda _, same: same, index, state), []
 
             return iterate(ctx, unless_stopped, state, limit.item())[0]

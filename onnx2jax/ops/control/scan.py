@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering import Array, Context, Tensor, Value, is_known, lowering, namespace
 from onnx2jax.ops.control.iteration import Step, Values, iterate
 from onnx2jax.ops.control.unreached import empty_outputs, zeros
 
@@ -23,7 +23,7 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> tuple[Any, ...]:
+) -> tuple[Value, ...]:
     state = list(map(ctx.plain, tensors[:-num_scan_inputs]))
     scanned = list(map(ctx.plain, tensors[-num_scan_inputs:]))
     sequences = []
@@ -49,7 +49,7 @@ def scan_8(
     body: Graph,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
-) -> tuple[Any, ...]:
+) -> tuple[Value, ...]:
     """Opset 8 has a batch axis first, and a length for each of its rows."""
     if ctx.eager:
         raise ValueError("its body has shapes that depend on values. Export with opset 9 or later")
@@ -64,7 +64,7 @@ def scan_8(
         ]
         step = _scan_step(ctx, body, sequences)
 
-        def within_length(index: Any, state: Values) -> tuple[Values, Values]:
+        def within_length(index: Array, state: Values) -> tuple[Values, Values]:
             following, outputs = map(ctx.array, step(index, state))
             kept = [jnp.where(index < length, *pair) for pair in zip(following, state, strict=True)]
             return kept, [jnp.where(index < length, y, jnp.zeros_like(y)) for y in outputs]
@@ -77,12 +77,13 @@ def scan_8(
 
 
 def _scan_step(ctx: Context, body: Graph, sequences: Values) -> Step:
-    def item(x: Tensor, index: Any) -> Tensor:
-        if is_known([x, index]):
+    def item(x: Array, index: Array) -> Array:
+        if is_known(x) and is_known(index):
             return x[index.item(), ...]
-        return lax.dynamic_index_in_dim(ctx.array(x), index, keepdims=False)
+        row: jax.Array = lax.dynamic_index_in_dim(ctx.array(x), index, keepdims=False)
+        return row
 
-    def step(index: Any, state: Values) -> tuple[Values, Values]:
+    def step(index: Array, state: Values) -> tuple[Values, Values]:
         results = ctx.run(body, [*state, *(item(x, index) for x in sequences)], step=index)
         return results[: len(state)], results[len(state) :]
 
@@ -101,7 +102,7 @@ def _with_defaults(
     return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
 
 
-def _length(sequences: Values) -> Any:
+def _length(sequences: Sequence[Array]) -> int:
     if len(lengths := {x.shape[0] for x in sequences}) != 1:
         raise ValueError(f"its scanned inputs must have one length, but have {sorted(lengths)}")
     return lengths.pop()

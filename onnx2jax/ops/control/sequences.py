@@ -1,23 +1,31 @@
 """Sequences, which are Python lists, and optionals, which are None when empty."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    Value,
+    dims,
+    lowering,
+    namespace,
+    normalize_axis,
+)
 from onnx2jax.ops.tensor.slicing import cut
 
 
 @lowering("SequenceEmpty", since=11, folds=True)
-def empty(*, dtype: int = 1) -> list[Tensor]:
+def empty(*, dtype: int = 1) -> list[Array]:
     return []
 
 
 @lowering("SequenceConstruct", since=11, folds=True)
-def construct(*tensors: Tensor) -> list[Tensor]:
+def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
 
@@ -32,13 +40,13 @@ def at(sequence: list[Tensor], position: NDArray) -> Tensor:
 
 
 @lowering("SequenceInsert", since=11, folds=True, host=True, static=("position",))
-def insert(sequence: list[Tensor], tensor: Tensor, position: NDArray | None = None) -> list[Tensor]:
+def insert(sequence: list[Array], tensor: Array, position: NDArray | None = None) -> list[Array]:
     index = _index(position, len(sequence), last=len(sequence))
     return [*sequence[:index], tensor, *sequence[index:]]
 
 
 @lowering("SequenceErase", since=11, folds=True, host=True, static=("position",))
-def erase(sequence: list[Tensor], position: NDArray | None = None) -> list[Tensor]:
+def erase(sequence: list[Array], position: NDArray | None = None) -> list[Array]:
     index = _index(position, len(sequence), last=len(sequence) - 1)
     return [*sequence[:index], *sequence[index + 1 :]]
 
@@ -52,8 +60,8 @@ def _index(position: NDArray | None, count: int, last: int) -> int:
 
 @lowering("SplitToSequence", since=11, folds=True, host=True, static=("split",))
 def split_to_sequence(
-    data: Tensor, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
-) -> list[Tensor]:
+    data: Array, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Array]:
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
     if split is None or split.ndim == 0:
@@ -69,15 +77,15 @@ def split_to_sequence(
 
 
 @lowering("ConcatFromSequence", since=11, folds=True)
-def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     xp = namespace(sequence)
     return xp.stack(sequence, axis) if new_axis else xp.concatenate(sequence, axis)
 
 
 @lowering("SequenceMap", since=17, raw=("sequence", "others"))
 def sequence_map(
-    ctx: Context, sequence: list[Tensor], *others: Any, body: Graph
-) -> tuple[list[Tensor], ...]:
+    ctx: Context, sequence: list[Tensor], *others: Value, body: Graph
+) -> tuple[list[Array], ...]:
     columns = (x if isinstance(x, list) else [x] * len(sequence) for x in others)
     items = zip(sequence, *columns, strict=True)
     rows = [ctx.run(body, inputs, step=index) for index, inputs in enumerate(items)]
@@ -85,17 +93,17 @@ def sequence_map(
 
 
 @lowering("Optional", since=15, folds=True, raw=("element",))
-def optional(element: Any = None, *, type: object = None) -> Any:
+def optional(element: Value = None, *, type: object = None) -> Value:
     return element
 
 
 @lowering("OptionalHasElement", since=15, folds=True, shape_only=("optional",))
-def has_element(optional: Any = None) -> NDArray:
+def has_element(optional: Value = None) -> NDArray:
     return np.array(optional is not None)
 
 
 @lowering("OptionalGetElement", since=15, folds=True, raw=("optional",))
-def get_element(optional: Any) -> Any:
+def get_element(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional is empty")
     return optional

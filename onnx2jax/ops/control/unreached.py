@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.dtypes import DType
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Context, NeedsHost, Tensor
+from onnx2jax.lowering import Array, Context, NeedsHost, Value
 
 
-def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) -> list[Tensor]:
+def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Value], first: int) -> list[Array]:
     """What a loop of no iterations collects from its body's outputs, from the `first` on.
 
     Their types come from a trial of the body. Most bodies that fail it read from an empty tensor,
@@ -29,7 +30,7 @@ def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) 
         with suppress(OperatorError, DynamicShapeError, NeedsHost):
             trial = replace(ctx, values={name: change(x) for name, x in outer.items()})
             samples = _samples(trial, body, [*map(change, inputs)], first)
-            return [_no_rows(x.shape, x.dtype) for x in samples]
+            return [zeros([0, *x.shape], x.dtype) for x in samples]
     declared = body.declared[first:]
     if untyped := [spec.name for spec in declared if spec.dtype is None]:
         raise ValueError(
@@ -37,11 +38,11 @@ def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) 
             "Declare that type in the body"
         )
     sizes = ([size if isinstance(size, int) else 0 for size in x.shape or ()] for x in declared)
-    return [_no_rows(shape, x.dtype) for shape, x in zip(sizes, declared, strict=True)]
+    return [zeros([0, *shape], x.dtype) for shape, x in zip(sizes, declared, strict=True)]
 
 
-def _samples(ctx: Context, body: Graph, inputs: Sequence[Any], first: int) -> list[Tensor]:
-    samples: list[Tensor] = []
+def _samples(ctx: Context, body: Graph, inputs: Sequence[Value], first: int) -> list[Array]:
+    samples: list[Array] = []
 
     def run() -> None:
         samples.extend(ctx.run(body, inputs)[first:])
@@ -59,13 +60,10 @@ def _inhabited(x: Any) -> Any:
     return zeros([1 if size == 0 else size for size in x.shape], x.dtype)
 
 
-def _no_rows(shape: Sequence[Any], dtype: Any) -> Tensor:
-    return zeros([0, *shape], dtype)
-
-
-def zeros(shape: Sequence[Any], dtype: Any) -> Tensor:
+def zeros(shape: Sequence[int], dtype: DType | None) -> Array:
     """Known ones, unless a size is symbolic."""
-    return (jnp if any(map(jax.export.is_symbolic_dim, shape)) else np).zeros(shape, dtype)
+    symbolic = any(map(jax.export.is_symbolic_dim, shape))
+    return jnp.zeros(shape, dtype) if symbolic else np.zeros(shape, dtype)
 
 
 def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) -> list[Any]:

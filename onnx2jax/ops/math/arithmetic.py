@@ -10,32 +10,35 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import kinks
-from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
-from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering import is_symbolic
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
 
 
 @binary("Add")
-def add(a: Tensor, b: Tensor) -> Tensor:
+def add(a: Array, b: Array) -> Array:
     return a + b
 
 
 @binary("Sub")
-def sub(a: Tensor, b: Tensor) -> Tensor:
+def sub(a: Array, b: Array) -> Array:
     return a - b
 
 
 @binary("Mul")
-def mul(a: Tensor, b: Tensor) -> Tensor:
+def mul(a: Array, b: Array) -> Array:
     return a * b
 
 
 @binary("Div")
-def div(a: Tensor, b: Tensor) -> Tensor:
+def div(a: Array, b: Array) -> Array:
     if is_symbolic(a) or is_symbolic(b):
         # Toward zero. These comparisons raise if a sign is open, and XLA then divides.
-        return np.frompyfunc(lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b), 2, 1)(a, b)
+        divide = np.frompyfunc(lambda a, b: a // b if (a >= 0) == (b > 0) else -(-a // b), 2, 1)
+        quotient: NDArray = divide(a, b)
+        return quotient
     if not is_known([a, b]):
         if dtypes.is_integer(a.dtype):
             return lax.div(*jnp.broadcast_arrays(a, b.astype(a.dtype)))
@@ -49,7 +52,7 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowering("Mod", since=10, elementwise=True, folds=True)
-def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     xp = namespace(a, b)
     if xp is np and dtypes.is_integer(b.dtype):
         _check_divisor(b)
@@ -61,7 +64,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return remainder
 
 
-def _check_divisor(divisor: dtypes.NDArray) -> None:
+def _check_divisor(divisor: Array) -> None:
     if (divisor == 0).any():
         raise ZeroDivisionError("it divides an integer by zero")
 
@@ -87,54 +90,56 @@ def power(ctx: Context, x: jax.Array, y: Tensor) -> jax.Array:
 
 
 @lowering("Neg", elementwise=True, folds=True)
-def neg(x: Tensor) -> Tensor:
+def neg(x: Array) -> Array:
     return -x
 
 
 @lowering("Abs", elementwise=True, folds=True)
-def absolute(x: Tensor) -> Tensor:
-    return abs(x) if is_known(x) or not dtypes.is_float(x.dtype) else kinks.magnitude(x)
+def absolute(x: Array) -> Array:
+    return (
+        namespace(x).abs(x) if is_known(x) or not dtypes.is_float(x.dtype) else kinks.magnitude(x)
+    )
 
 
 @lowering("Sign", since=9, elementwise=True, folds=True)
-def sign(x: Tensor) -> Tensor:
+def sign(x: Array) -> Array:
     return namespace(x).sign(x)
 
 
 @lowering("Floor", elementwise=True, folds=True)
-def floor(x: Tensor) -> Tensor:
+def floor(x: Array) -> Array:
     return namespace(x).floor(x)
 
 
 @lowering("Ceil", elementwise=True, folds=True)
-def ceil(x: Tensor) -> Tensor:
+def ceil(x: Array) -> Array:
     return namespace(x).ceil(x)
 
 
 @lowering("Round", since=11, elementwise=True, folds=True)
-def round_to_even(x: Tensor) -> Tensor:
+def round_to_even(x: Array) -> Array:
     return namespace(x).rint(x)
 
 
 @lowering("Max", elementwise=True, folds=True)
-def maximum(first: Tensor, *rest: Tensor) -> Tensor:
+def maximum(first: Array, *rest: Array) -> Array:
     return _extreme((first, *rest), namespace(first, *rest).maximum, jax.core.max_dim)
 
 
 @lowering("Min", elementwise=True, folds=True)
-def minimum(first: Tensor, *rest: Tensor) -> Tensor:
+def minimum(first: Array, *rest: Array) -> Array:
     return _extreme((first, *rest), namespace(first, *rest).minimum, jax.core.min_dim)
 
 
 def _extreme(
-    tensors: tuple[Tensor, ...], of_numbers: Callable[..., Any], of_sizes: Callable[..., Any]
-) -> Tensor:
+    tensors: tuple[Array, ...], of_numbers: Callable[..., Any], of_sizes: Callable[..., Any]
+) -> Array:
     symbolic = any(map(is_symbolic, tensors))
     return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)
 
 
 @lowering("Sum", elementwise=True, folds=True)
-def total(first: Tensor, *rest: Tensor) -> Tensor:
+def total(first: Array, *rest: Array) -> Array:
     return sum(rest, first.astype(dtypes.accumulator(first.dtype))).astype(first.dtype)
 
 
@@ -145,7 +150,7 @@ def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
 
 
 @lowering("Clip", since=11, elementwise=True, folds=True)
-def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # In this order, crossed bounds give `high`, as the spec says.
     smooth = dtypes.is_float(x.dtype) and not is_known([x, low, high])
     at_least, at_most = (kinks.at_least, kinks.at_most) if smooth else (maximum, minimum)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from onnx2jax.lowering import Tensor, lowering, normalize_axis
+import jax
+
+from onnx2jax.lowering import Array, lowering, normalize_axis
 from onnx2jax.lowering.registry import Function
 
 
@@ -19,11 +21,14 @@ def binary(op_type: str) -> Callable[[Function], Function]:
 def legacy_binary(op_type: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         @lowering(op_type)
-        def aligned(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+        def aligned(
+            a: jax.Array, b: jax.Array, *, broadcast: int = 0, axis: int | None = None
+        ) -> Array:
             if broadcast and axis is not None:
                 # `axis` lines up b's first axis with that one of a, not its last with a's last.
                 b = b.reshape(b.shape + (1,) * (a.ndim - normalize_axis(axis, a.ndim) - b.ndim))
-            return function(a, b)
+            result: Array = function(a, b)
+            return result
 
         return function
 

@@ -7,13 +7,13 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import Tensor, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
 from onnx2jax.ops.tensor.slicing import cut
 
 
 def _register(op_type: str, since: int, function: str, identity: int) -> None:
     @lowering(op_type, since=since, folds=True, static=("axis",))
-    def running(x: Tensor, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    def running(x: Array, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Array:
         xp, along = namespace(x), normalize_axis(axis.item(), x.ndim)
         y = (xp.flip(x, along) if reverse else x).astype(dtypes.accumulator(x.dtype))
         if exclusive:

@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.lowering import Tensor, lowering, namespace
-from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.lowering import Array, lowering, namespace
+from onnx2jax.lowering import is_symbolic
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.math.broadcasting import binary
 
 
 @binary("Equal")
-def equal(a: Tensor, b: Tensor) -> Tensor:
+def equal(a: Array, b: Array) -> Array:
     if is_symbolic(a) or is_symbolic(b):
         # For symbolic sizes `==` is False where it cannot tell. These raise, and XLA decides.
         return (a >= b) & (a <= b)
@@ -18,46 +18,46 @@ def equal(a: Tensor, b: Tensor) -> Tensor:
 
 
 @binary("Less")
-def less(a: Tensor, b: Tensor) -> Tensor:
+def less(a: Array, b: Array) -> Array:
     return a < b
 
 
 @binary("Greater")
-def greater(a: Tensor, b: Tensor) -> Tensor:
+def greater(a: Array, b: Array) -> Array:
     return a > b
 
 
 @lowering("LessOrEqual", since=12, elementwise=True, folds=True)
-def less_or_equal(a: Tensor, b: Tensor) -> Tensor:
+def less_or_equal(a: Array, b: Array) -> Array:
     return a <= b
 
 
 @lowering("GreaterOrEqual", since=12, elementwise=True, folds=True)
-def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
+def greater_or_equal(a: Array, b: Array) -> Array:
     return a >= b
 
 
 @binary("And")
 @lowering("BitwiseAnd", since=18, elementwise=True, folds=True)
-def both(a: Tensor, b: Tensor) -> Tensor:
+def both(a: Array, b: Array) -> Array:
     return a & b
 
 
 @binary("Or")
 @lowering("BitwiseOr", since=18, elementwise=True, folds=True)
-def either(a: Tensor, b: Tensor) -> Tensor:
+def either(a: Array, b: Array) -> Array:
     return a | b
 
 
 @binary("Xor")
 @lowering("BitwiseXor", since=18, elementwise=True, folds=True)
-def one_of(a: Tensor, b: Tensor) -> Tensor:
+def one_of(a: Array, b: Array) -> Array:
     return a ^ b
 
 
 @lowering("Not", elementwise=True, folds=True)
 @lowering("BitwiseNot", since=18, elementwise=True, folds=True)
-def invert(x: Tensor) -> Tensor:
+def invert(x: Array) -> Array:
     return ~x
 
 
@@ -67,7 +67,7 @@ def bit_shift(x: jax.Array, y: jax.Array, *, direction: str) -> jax.Array:
 
 
 @lowering("Where", since=9, elementwise=True, folds=True)
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def where(condition: Array, x: Array, y: Array) -> Array:
     return namespace(condition, x, y).where(condition, x, y)
 
 

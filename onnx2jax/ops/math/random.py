@@ -17,8 +17,8 @@ def typed_key(key_data: jax.Array) -> jax.Array:
     return key
 
 
-def _dtype(element_type: int | None, like: Tensor = None) -> DType:
-    return dtypes.canonical(like.dtype if element_type is None else dtypes.from_onnx(element_type))
+def _dtype(element_type: int | None, default: DType) -> DType:
+    return dtypes.canonical(default if element_type is None else dtypes.from_onnx(element_type))
 
 
 def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:
@@ -32,13 +32,13 @@ def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable
         def by_shape(
             key: jax.Array, *, shape: Sequence[int], dtype: int = 1, seed: float = 0, **given: Any
         ) -> jax.Array:
-            return sample(key, shape, _dtype(dtype), **given)
+            return sample(key, shape, dtypes.canonical(dtypes.from_onnx(dtype)), **given)
 
         @lowering(f"{op_type}Like", random=True, shape_only=("x",))
         def by_example(
             key: jax.Array, x: Tensor, *, dtype: int | None = None, seed: float = 0, **given: Any
         ) -> jax.Array:
-            return sample(key, x.shape, _dtype(dtype, x), **given)
+            return sample(key, x.shape, _dtype(dtype, x.dtype), **given)
 
         return draw
 
@@ -63,7 +63,7 @@ def uniform(
 def bernoulli(
     key: jax.Array, p: jax.Array, *, dtype: int | None = None, seed: float = 0
 ) -> jax.Array:
-    return jax.random.bernoulli(typed_key(key), widened(p)).astype(_dtype(dtype, p))
+    return jax.random.bernoulli(typed_key(key), widened(p)).astype(_dtype(dtype, p.dtype))
 
 
 @lowering("Multinomial", since=7, random=True)
@@ -71,9 +71,8 @@ def multinomial(
     key: jax.Array, logits: jax.Array, *, dtype: int = 6, sample_size: int = 1, seed: float = 0
 ) -> jax.Array:
     shape = (sample_size, logits.shape[0])
-    return jax.random.categorical(typed_key(key), widened(logits), shape=shape).T.astype(
-        _dtype(dtype)
-    )
+    classes = jax.random.categorical(typed_key(key), widened(logits), shape=shape)
+    return classes.T.astype(dtypes.canonical(dtypes.from_onnx(dtype)))
 
 
 @lowering("Dropout", since=12, random=True, raw=("data",))
@@ -100,5 +99,9 @@ def dropout_1(
     ctx: Context, data: Tensor, *, ratio: float = 0.5, is_test: int = 0
 ) -> tuple[Tensor, ...]:
     """Before opset 12 a model could not ask for training, and runtimes only ever infer."""
-    y, *mask = dropout(ctx, None, data)
-    return y, *(m.astype(_dtype(None, data)) if ctx.node.opset < 10 else m for m in mask)
+    dtype = data.dtype if ctx.node.opset < 10 else bool
+    return (
+        (data, jnp.ones(data.shape, bool).astype(dtypes.canonical(dtype)))
+        if ctx.wants(1)
+        else (data,)
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,12 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import root
 from onnx2jax.kernels.pooling import lowest
-from onnx2jax.lowering import Context, Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, Context, Tensor, dims, lowering, namespace, normalize_axis
 from onnx2jax.lowering.discarding import by_element
 from onnx2jax.ops.math.arithmetic import absolute
 
-#: Reduces a tensor over the axes, and keeps them with size 1.
-Reducer = Callable[[Tensor, tuple[int, ...]], Tensor]
+#: Reduces over the axes, and keeps them with size 1. It gets a known array only if it folds.
+Reducer = Callable[[Any, tuple[int, ...]], Array]
 
 
 def reduce_axes(
@@ -27,7 +28,7 @@ def reduce_axes(
     layout, [stored] = ctx.stored(data)
     if layout.channels_last:
         # On CPU, XLA would pull whole convolutions into this kernel, and run them slowly there.
-        stored = ctx.barrier(stored, cpu_only=True)
+        stored = ctx.barrier(ctx.array(stored), cpu_only=True)
     wide = stored.astype(dtypes.accumulator(stored.dtype))
     result = layout.wrap(reducer(wide, tuple(map(layout.axis, axes))).astype(stored.dtype))
     return result if keepdims else ctx.plain(result).squeeze(axes)
@@ -63,23 +64,23 @@ def _reduction(
 
 
 @_reduction("ReduceSum", axes_input_since=13, folds=True)
-def total(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def total(x: Array, axes: tuple[int, ...]) -> Array:
     return namespace(x).sum(x, axes, dtype=x.dtype, keepdims=True)
 
 
 @_reduction("ReduceProd", folds=True)
-def product(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def product(x: Array, axes: tuple[int, ...]) -> Array:
     return namespace(x).prod(x, axes, dtype=x.dtype, keepdims=True)
 
 
 @_reduction("ReduceMax", folds=True)
-def maximum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def maximum(x: Array, axes: tuple[int, ...]) -> Array:
     initial = False if x.dtype == np.bool_ else lowest(x.dtype)
     return namespace(x).max(x, axes, keepdims=True, initial=initial)
 
 
 @_reduction("ReduceMin", folds=True)
-def minimum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def minimum(x: Array, axes: tuple[int, ...]) -> Array:
     if x.dtype == np.bool_:
         return ~maximum(~x, axes)
     initial = np.inf if dtypes.is_float(x.dtype) else jnp.iinfo(x.dtype).max
@@ -87,7 +88,7 @@ def minimum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 @_reduction("ReduceMean")
-def mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def mean(x: Array, axes: tuple[int, ...]) -> Array:
     if dtypes.is_float(x.dtype):
         return jnp.mean(x, axes, keepdims=True)
     sums = jnp.sum(x, axes, keepdims=True)
@@ -96,32 +97,33 @@ def mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 @_reduction("ReduceL1", folds=True)
-def l1_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def l1_norm(x: Array, axes: tuple[int, ...]) -> Array:
     return total(absolute(x), axes)
 
 
 @_reduction("ReduceSumSquare", folds=True)
-def sum_of_squares(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def sum_of_squares(x: Array, axes: tuple[int, ...]) -> Array:
     return total(x * x, axes)
 
 
 @_reduction("ReduceL2")
-def l2_norm(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return root(sum_of_squares(_as_float(x), axes))
+def l2_norm(x: Array, axes: tuple[int, ...]) -> Array:
+    return root(jnp.asarray(sum_of_squares(_as_float(x), axes)))
 
 
 @_reduction("ReduceLogSum")
-def log_sum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def log_sum(x: Array, axes: tuple[int, ...]) -> Array:
     # A sum of zero that a Where discards must not spoil the gradient.
-    return by_element(lambda sums: [jnp.log(*sums)], [total(_as_float(x), axes)])[0]
+    logarithm: Array = by_element(lambda sums: [jnp.log(*sums)], [total(_as_float(x), axes)])[0]
+    return logarithm
 
 
 @_reduction("ReduceLogSumExp")
-def log_sum_exp(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+def log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     return jax.nn.logsumexp(_as_float(x), axes, keepdims=True)
 
 
-def _as_float(x: Tensor) -> jax.Array:
+def _as_float(x: Array) -> jax.Array:
     return jnp.asarray(x, x.dtype if dtypes.is_float(x.dtype) else dtypes.canonical(np.float64))
 
 

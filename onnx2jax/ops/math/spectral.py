@@ -1,5 +1,13 @@
 """Window functions and the mel filter bank: tables that are worked out while tracing."""
 
+from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
+import jax
+import jax.numpy as jnp
+import numpy as np
+from onnx2jax.dtypes import NDArray, DType
+from jax.typing import ArrayLike
+from typing import Any, TypeVar
+from onnx2jax.ops.attributes import with_attributes_of
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,46 +17,38 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Context, lowering
 
 
-@lowering("HannWindow", since=17, folds=True, host=True, static=("size",))
-def hann(ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1) -> NDArray:
-    return _cosine_sum(ctx, (0.5, -0.5), size, output_datatype, periodic)
-
-
-@lowering("HammingWindow", since=29, folds=True, host=True, static=("size",))
-def hamming(
-    ctx: Context,
-    size: NDArray,
-    *,
-    alpha: float = 0.54,
-    beta: float = 0.46,
-    output_datatype: int = 1,
-    periodic: int = 1,
-) -> NDArray:
-    return _cosine_sum(ctx, (alpha, -beta), size, output_datatype, periodic)
-
-
-@lowering("HammingWindow", since=17, folds=True, host=True, static=("size",))
-def hamming_17(
-    ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1
-) -> NDArray:
-    return _cosine_sum(ctx, (25 / 46, -21 / 46), size, output_datatype, periodic)
-
-
-@lowering("BlackmanWindow", since=17, folds=True, host=True, static=("size",))
-def blackman(
-    ctx: Context, size: NDArray, *, output_datatype: int = 1, periodic: int = 1
-) -> NDArray:
-    return _cosine_sum(ctx, (0.42, -0.5, 0.08), size, output_datatype, periodic)
-
-
 def _cosine_sum(
-    ctx: Context, weights: Sequence[float], size: NDArray, datatype: int, periodic: int
+    ctx: Context, weights: Sequence[float], size: NDArray, *, output_datatype: int = 1, periodic: int = 1
 ) -> NDArray:
     count = size.item()
     ctx.reserve([count, len(weights)], np.dtype(float))
     angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
     window: NDArray = np.cos(np.outer(angles, range(len(weights)))) @ np.array(weights)
-    return window.astype(dtypes.from_onnx(datatype))
+    return window.astype(dtypes.from_onnx(output_datatype))
+
+
+@lowering("HannWindow", since=17, folds=True, host=True, static=("size",))
+@with_attributes_of(_cosine_sum)
+def hann(ctx: Context, size: NDArray, **attributes: int) -> NDArray:
+    return _cosine_sum(ctx, (0.5, -0.5), size, **attributes)
+
+
+@lowering("HammingWindow", since=29, folds=True, host=True, static=("size",))
+@with_attributes_of(_cosine_sum)
+def hamming(ctx: Context, size: NDArray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int) -> NDArray:
+    return _cosine_sum(ctx, (alpha, -beta), size, **attributes)
+
+
+@lowering("HammingWindow", since=17, folds=True, host=True, static=("size",))
+@with_attributes_of(_cosine_sum)
+def hamming_17(ctx: Context, size: NDArray, **attributes: int) -> NDArray:
+    return _cosine_sum(ctx, (25 / 46, -21 / 46), size, **attributes)
+
+
+@lowering("BlackmanWindow", since=17, folds=True, host=True, static=("size",))
+@with_attributes_of(_cosine_sum)
+def blackman(ctx: Context, size: NDArray, **attributes: int) -> NDArray:
+    return _cosine_sum(ctx, (0.42, -0.5, 0.08), size, **attributes)
 
 
 @lowering(

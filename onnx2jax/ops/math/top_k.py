@@ -6,13 +6,13 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Tensor, is_known, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, Tensor, is_known, lowering, namespace, normalize_axis
 
 
 @lowering("TopK", since=10, folds=True, host=True, static=("k",))
 def top_k(
-    x: Tensor, k: NDArray, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, Tensor]:
+    x: Array, k: NDArray, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
     axis, count = normalize_axis(axis, x.ndim), k.item()
     if isinstance(spare := x.shape[axis] - count, int) and (spare < 0 or count < 0):
         raise ValueError(f"k is {count}, but the axis has {x.shape[axis]} elements")
@@ -31,10 +31,10 @@ def top_k(
 
 
 @lowering("TopK", folds=True)
-def top_k_1(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
     return top_k(x, np.array(k), axis=axis)
 
 
-def _inverted(keys: Tensor) -> Tensor:
+def _inverted(keys: Array) -> Array:
     """Keys in the opposite order. Negating would fail for unsigned and for the lowest integers."""
     return -keys if dtypes.is_float(keys.dtype) else ~keys

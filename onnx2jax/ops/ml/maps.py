@@ -8,16 +8,17 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import STRING
-from onnx2jax.lowering import Context, NeedsHost, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering import Array, Context, NeedsHost, is_known, lowering, namespace
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.ml.scores import Ints, Strings, as_rows
+from onnx2jax.ops.attributes import Ints, Strings
+from onnx2jax.ops.ml.scores import as_rows
 
 
 @lowering("ZipMap", domain=ML, folds=True)
 def zip_map(
-    ctx: Context, x: Tensor, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
+    ctx: Context, x: Array, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()
 ) -> list[dict[Any, Any]]:
     labels, rows = classlabels_int64s or classlabels_strings, as_rows(x)
     if rows.shape[1] != len(labels):
@@ -33,7 +34,7 @@ def dict_vectorizer(*, int64_vocabulary: Ints = (), string_vocabulary: Strings =
     vocabulary = int64_vocabulary or string_vocabulary
     columns: dict[Any, int] = {key: column for column, key in enumerate(vocabulary)}
 
-    def vectorize(x: dict[Any, Tensor]) -> Tensor:
+    def vectorize(x: dict[Any, Array]) -> Array:
         _check_keys(x, int if int64_vocabulary else str)
         values = _values(x)
         row = _placed(values, [columns.get(key, -1) for key in x], len(vocabulary))
@@ -44,8 +45,8 @@ def dict_vectorizer(*, int64_vocabulary: Ints = (), string_vocabulary: Strings =
 
 @lowering("CastMap", domain=ML, folds=True)
 def cast_map(
-    x: dict[int, Tensor], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
-) -> Tensor:
+    x: dict[int, Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+) -> Array:
     kinds: dict[str, Any] = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
     dtype = np.dtype(choose("cast_to", cast_to, kinds))
     _check_keys(x, int)
@@ -63,19 +64,19 @@ def cast_map(
     return values[None]
 
 
-def _check_keys(x: dict[Any, Tensor], kind: type) -> None:
+def _check_keys(x: dict[Any, Array], kind: type) -> None:
     for key in x:
         if not isinstance(key, (int, np.integer) if kind is int else kind):
             raise TypeError(f"its keys must be of type {kind.__name__}, but one is {key!r}")
 
 
-def _values(x: dict[Any, Tensor]) -> Tensor:
+def _values(x: dict[Any, Array]) -> Array:
     if not x:
         return np.zeros(0, np.float32)
     return namespace(*x.values()).stack([value.reshape(()) for value in x.values()])
 
 
-def _placed(values: Tensor, columns: list[int], size: int, blank: str = "") -> Tensor:
+def _placed(values: Array, columns: list[int], size: int, blank: str = "") -> Array:
     """A vector with each value in its column, and zero or `blank` elsewhere. -1 drops a value."""
     sources = np.full(size + 1, len(columns))
     sources[columns] = np.arange(len(columns))

@@ -5,7 +5,6 @@ the first of them once, at load. If the result is a `jax.tree_util.Partial`, it 
 its arrays reach the program as arguments. Any other function runs in NumPy, on the host.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +12,7 @@ import jax
 from jax.tree_util import Partial
 
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 
 Prepared: TypeAlias = Callable[[Any], Any]
 Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
@@ -26,15 +26,13 @@ def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
 
     def register(prepare: Preparer) -> Preparer:
         # Shapes are surveyed in the graph as the file has it, which still holds such nodes.
+        @with_attributes_of(prepare)
         def unprepared(ctx: Context, x: Tensor, **attributes: Any) -> Any:
             function = prepare(**attributes)
             if isinstance(function, Partial):
                 return jax.tree.map(ctx.array, function)(ctx.array(x))
             return function(ctx.known(x))
 
-        *inputs, _ = inspect.signature(unprepared).parameters.values()
-        signature = inspect.Signature([*inputs, *inspect.signature(prepare).parameters.values()])
-        unprepared.__signature__ = signature  # type: ignore[attr-defined]
         PREPARERS[lowering(op_type, raw=("x",), **fields)(unprepared)] = prepare
         return prepare
 

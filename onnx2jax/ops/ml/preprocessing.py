@@ -1,5 +1,6 @@
 """Scaling, filling and arranging numeric features."""
 
+from collections.abc import Callable
 import math
 
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.kernels.kinks import magnitude
-from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.ml.scores import Floats, Ints, as_rows, floats
+from onnx2jax.ops.attributes import Floats, Ints
+from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
 
 
@@ -61,7 +63,7 @@ def binarizer(x: jax.Array, *, threshold: float = 0.0) -> jax.Array:
 @lowering("Normalizer", domain=ML)
 def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
     x = x.astype(np.float32)
-    measures = {
+    measures: dict[str, Callable[[], jax.Array]] = {
         "MAX": lambda: x.max(axis=-1, keepdims=True, initial=-np.inf),
         "L1": lambda: magnitude(x).sum(axis=-1, keepdims=True),
         "L2": lambda: (x * x).sum(axis=-1, keepdims=True),
@@ -72,13 +74,13 @@ def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
 
 
 @lowering("ArrayFeatureExtractor", domain=ML, folds=True, raw=("indices",))
-def array_feature_extractor(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+def array_feature_extractor(ctx: Context, x: Array, indices: Tensor) -> Array:
     flat = (indices if is_known(indices) else ctx.array(indices)).reshape(-1)
     return gather(ctx, x[None] if x.ndim == 1 else x, flat, axis=-1)
 
 
 @lowering("FeatureVectorizer", domain=ML, folds=True)
-def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
+def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     if len(inputs) != len(inputdimensions):
         raise ValueError(f"it has {len(inputdimensions)} inputdimensions for {len(inputs)} inputs")
     xp, blocks = namespace(*inputs), []

@@ -1,5 +1,6 @@
 """What classifiers and regressors share: rows in, transformed scores and labels out."""
 
+from onnx2jax.ops.attributes import Floats, Ints, Strings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -9,13 +10,10 @@ import numpy as np
 from jax.scipy.special import ndtri
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Tensor
+from onnx2jax.lowering import Same
 from onnx2jax.ops.attributes import choose
 
 Choice = TypeVar("Choice")
-Floats: TypeAlias = Sequence[float]
-Ints: TypeAlias = Sequence[int]
-Strings: TypeAlias = Sequence[str]
 Transform: TypeAlias = Callable[[jax.Array], jax.Array]
 
 
@@ -30,7 +28,7 @@ def floats(values: Floats) -> NDArray:
     return np.array(values, np.float32)
 
 
-def as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Same) -> Same:
     """A vector is one row."""
     if x.ndim not in (1, 2):
         raise ValueError(f"its input must have rank 1 or 2, not {x.ndim}")
@@ -38,7 +36,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def float_rows(x: jax.Array, features: int) -> jax.Array:
-    rows: jax.Array = as_rows(x)
+    rows = as_rows(x)
     if rows.shape[1] != features:
         raise ValueError(f"it needs {features} features, but has {rows.shape[1]}")
     return rows.astype(np.float32)

@@ -13,17 +13,8 @@ from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.linear import affine
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.ml.scores import (
-    Floats,
-    Ints,
-    Strings,
-    both_classes,
-    class_labels,
-    float_rows,
-    floats,
-    product,
-    transform,
-)
+from onnx2jax.ops.attributes import Floats, Ints, Strings
+from onnx2jax.ops.ml.scores import both_classes, class_labels, float_rows, floats, product, transform
 
 
 @prepared("SVMRegressor", domain=ML)

@@ -67,18 +67,17 @@ def attention(
             conditions.append(ahead >= -left_window_size)
         return reduce(jnp.logical_and, conditions) if conditions else None
 
-    softmax_dtype = None
-    if softmax_precision:
-        softmax_dtype = dtypes.canonical(dtypes.from_onnx(softmax_precision))
+    precision = dtypes.canonical(dtypes.from_onnx(softmax_precision)) if softmax_precision else None
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     result = kernel.attention(
         q,
         k,
         v,
-        scale=q.shape[-1] ** -0.5 if scale is None else scale,
+        scale=scale,
         bias=bias,
         allowed=allowed,
         softcap=softcap,
-        softmax_dtype=softmax_dtype,
+        softmax_dtype=precision,
     )
     step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
     return kernel.merge_heads(result.output) if packed else result.output, k, v, step

@@ -1,6 +1,7 @@
 """Convolutions. They take any layout and give channels-last, which later nodes carry along."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -10,29 +11,25 @@ from onnx2jax.kernels.conv_kernels import Convolution
 from onnx2jax.kernels.table import CONVOLUTIONS
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.ops.attributes import require
+from onnx2jax.ops.attributes import require, with_attributes_of
 from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
 
 
 @lowering("Conv", raw=("x", "w"))
+@with_attributes_of(sliding_window)
 def convolution(
     ctx: Context,
     x: Tensor,
     w: Tensor,
     b: jax.Array | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
     _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
-    window = sliding_window(
-        x.shape[2:], w.shape[2:], auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
-    )
+    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     check_fits(window, x.shape[2:])
     y = _convolve(ctx, ctx.channels_last(x), w, window, group)
     return ChannelsLast(y if b is None else y + b)
@@ -81,9 +78,8 @@ def transposed_convolution(
 
     def by_dilation() -> jax.Array:
         """Put zeros between the inputs, and convolve. Only vendor kernels skip those zeros."""
-        kernel = ctx.packed(
-            conv.channels_last, ctx.derived(conv_transpose.flipped, w, groups=group)
-        )
+        flipped = ctx.derived(conv_transpose.flipped, w, groups=group)
+        kernel = ctx.packed(conv.channels_last, flipped)
         full = conv_transpose.full_window(window.shape, window.dilations)
         return cropped(conv.direct(image, kernel, full, group, input_dilation=window.strides))
 
@@ -113,11 +109,8 @@ def _output_extents(
     extents = []
     for axis, size in enumerate(sizes):
         stride, (before, after) = window.strides[axis], window.pads[axis]
-        full = (
-            stride * (size - 1)
-            + window.spans[axis]
-            + (output_padding[axis] if output_padding else 0)
-        )
+        extra = output_padding[axis] if output_padding else 0
+        full = stride * (size - 1) + window.spans[axis] + extra
         if output_shape or auto_pad.startswith("SAME"):
             # Some exporters put the batch and the channels in output_shape too.
             wanted = output_shape[axis - len(sizes)] if output_shape else size * stride

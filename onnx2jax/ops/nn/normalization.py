@@ -35,7 +35,9 @@ def batch_normalization(
         y, *statistics = batch_normalization(
             ctx, rows, *flat, epsilon=epsilon, momentum=momentum, is_test=is_test
         )
-        return y.reshape(x.shape), *(v.reshape(mean.shape) for v in statistics)
+        return ctx.array(y).reshape(x.shape), *(
+            ctx.array(v).reshape(mean.shape) for v in statistics
+        )
     layout, [stored] = ctx.stored(x)
     stored = ctx.array(stored)
     channel = layout.axis(1)
@@ -70,11 +72,8 @@ def layer_normalization(
     inverse = lax.rsqrt(variance + epsilon)
     y = (widened(x) - mean) * inverse * scale
     stash = dtypes.canonical(dtypes.from_onnx(stash_type))
-    return (
-        (y if bias is None else y + bias).astype(x.dtype),
-        mean.astype(stash),
-        inverse.astype(stash),
-    )
+    y = y if bias is None else y + bias
+    return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
 @lowering("RMSNormalization", since=23)

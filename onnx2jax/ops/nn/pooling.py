@@ -15,24 +15,38 @@ from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 
 
+@with_attributes_of(sliding_window)
+def _windows(
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any
+) -> tuple[Window, Window]:
+    """The window as declared, and with the extra padding that ceil_mode implies."""
+    sizes = x.shape[2:]
+    declared = window = sliding_window(sizes, kernel_shape, **attributes)
+    if ceil_mode and attributes.get("auto_pad", "") in ("", "NOTSET"):
+        extended = []
+        for size, (before, after), span, stride in zip(
+            sizes, window.pads, window.spans, window.strides, strict=True
+        ):
+            # The last window must start within the input or its leading padding.
+            steps = -((span - size - before - after) // stride)
+            steps = jax.core.min_dim(steps, (size + before - 1) // stride)
+            extended.append((before, jax.core.max_dim(steps * stride + span - size - before, 0)))
+        window = replace(window, pads=tuple(extended))
+    check_fits(window, sizes)
+    return declared, window
+
+
 @lowering("MaxPool", raw=("x",))
+@with_attributes_of(_windows)
 def max_pool(
-    ctx: Context,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
+    ctx: Context, x: Tensor, *, storage_order: int = 0, **attributes: Any
 ) -> tuple[ChannelsLast, ...]:
-    _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    _, window = _windows(x, **attributes)
     image = ctx.channels_last(x)
 
     bare = Context(ctx.options, ctx.platform)  # JAX keeps the function, which must hold no tracer
@@ -55,19 +69,11 @@ def max_pool(
 
 
 @lowering("AveragePool", raw=("x",))
+@with_attributes_of(_windows)
 def average_pool(
-    ctx: Context,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    ctx: Context, x: Tensor, *, count_include_pad: int = 0, **attributes: Any
 ) -> ChannelsLast:
-    declared, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    declared, window = _windows(x, **attributes)
     image = ctx.channels_last(x)
     sums = _pool(ctx, widened(image), window, lax.add, 0)
     counts = jnp.ones((), sums.dtype)
@@ -82,50 +88,12 @@ def average_pool(
 
 
 @lowering("LpPool", raw=("x",))
-def lp_pool(
-    ctx: Context,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    p: float = 2,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> ChannelsLast:
-    _, window = _windows(x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+@with_attributes_of(_windows)
+def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> ChannelsLast:
+    _, window = _windows(x, **attributes)
     image = ctx.channels_last(x)
     sums = _pool(ctx, magnitude(widened(image)) ** p, window, lax.add, 0)
     return ChannelsLast(root(sums, p).astype(image.dtype))
-
-
-def _windows(
-    x: Tensor,
-    shape: Sequence[int],
-    auto_pad: str,
-    ceil_mode: int,
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    strides: Sequence[int],
-) -> tuple[Window, Window]:
-    """The window as declared, and with the extra padding that ceil_mode implies."""
-    sizes = x.shape[2:]
-    declared = window = sliding_window(
-        sizes, shape, auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
-    )
-    if ceil_mode and auto_pad in ("", "NOTSET"):
-        extended = []
-        for size, (before, after), span, stride in zip(
-            sizes, window.pads, window.spans, window.strides, strict=True
-        ):
-            # The last window must start within the input or its leading padding.
-            steps = -((span - size - before - after) // stride)
-            steps = jax.core.min_dim(steps, (size + before - 1) // stride)
-            extended.append((before, jax.core.max_dim(steps * stride + span - size - before, 0)))
-        window = replace(window, pads=tuple(extended))
-    check_fits(window, sizes)
-    return declared, window
 
 
 def _pool(ctx: Context, *operands: Any) -> jax.Array:
@@ -146,7 +114,7 @@ def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
 
 @lowering("GlobalLpPool", raw=("x",))
 def global_lp_pool(ctx: Context, x: Tensor, *, p: float = 2) -> Tensor:
-    def norm(x: Tensor, axes: tuple[int, ...]) -> jax.Array:
-        return root(reductions.total(magnitude(x) ** p, axes), p)
+    def norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return root(jnp.asarray(reductions.total(magnitude(x) ** p, axes)), p)
 
     return reductions.reduce_axes(ctx, norm, x, range(2, x.ndim))

@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM. Each is one scan, so compile time does not grow with the sequence."""
 
+from functools import partial
 from collections.abc import Callable
 from typing import Any
 
@@ -87,18 +88,9 @@ def lstm(
     p: jax.Array | None = None,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
-    return lstm_by_products(
-        x,
-        lambda d: _product(ctx, w, d),
-        lambda d: _product(ctx, r, d),
-        b,
-        sequence_lens,
-        initial_h,
-        initial_c,
-        p,
-        shape=(r.shape[0], r.shape[2]),
-        **attributes,
-    )
+    products = partial(_product, ctx, w), partial(_product, ctx, r)
+    states = b, sequence_lens, initial_h, initial_c, p
+    return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes)
 
 
 def lstm_by_products(

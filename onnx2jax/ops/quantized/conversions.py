@@ -1,13 +1,21 @@
 """Moving between real values and quantised ones. These keep the layout that they are given."""
 
+from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
+import jax
+import jax.numpy as jnp
+import numpy as np
+from onnx2jax.dtypes import NDArray, DType
+from jax.typing import ArrayLike
+from typing import Any, TypeVar
+from onnx2jax.ops.attributes import with_attributes_of
 from typing import Any
 
 import jax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.layout import Layout, to_channels_last
+from onnx2jax.lowering import Array, Context, Tensor, lowering
+from onnx2jax.lowering.values import Layout, to_channels_last
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.quantizing import FLOAT, UINT8, real
@@ -16,60 +24,19 @@ from onnx2jax.ops.tensor.cast import convert
 _FIELDS: dict[str, Any] = {"raw": ("x",), "untrained": ("scale", "zero"), "folds": True}
 
 
-@lowering("QuantizeLinear", since=10, **_FIELDS)
-@lowering("QuantizeLinear", domain="com.microsoft", **_FIELDS)
-def quantize_linear(
-    ctx: Context,
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
-) -> Tensor:
-    layout, values = quantized_levels(ctx, ctx.node.opset, x, scale, zero, **ctx.node.attributes)
-    return layout.wrap(quantizing.as_codes(values, _code_type(zero, output_dtype)))
-
-
-@lowering("DequantizeLinear", since=10, **_FIELDS)
-@lowering("DequantizeLinear", domain="com.microsoft", **_FIELDS)
-def dequantize_linear(
-    ctx: Context,
-    x: Tensor,
-    scale: Tensor,
-    zero: Tensor = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Tensor:
-    dtype = dtypes.from_onnx(output_dtype) if output_dtype else _arithmetic_type(scale)
-    layout, *operands = _aligned(ctx, x, scale, zero, axis, block_size)
-    return layout.wrap(convert(quantizing.dequantized(*operands), dtype))
-
-
-@lowering("DynamicQuantizeLinear", since=11, raw=("x",))
-def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array, jax.Array]:
-    layout, (stored,) = ctx.stored(x)
-    codes, scale, zero = quantizing.dynamically_quantized(ctx.array(stored))
-    return layout.wrap(codes), scale, zero
-
-
 def quantized_levels(
     ctx: Context,
     opset: int,
     x: Tensor,
-    scale: Tensor,
-    zero: Tensor,
+    scale: Array,
+    zero: Array | None,
+    *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> tuple[Layout, Tensor]:
+) -> tuple[Layout, Array]:
     dtype = _code_type(zero, output_dtype)
     # Before opset 23 the spec names no precision, and onnxruntime divides in float32.
     default = _arithmetic_type(scale) if opset >= 23 else FLOAT
@@ -81,18 +48,52 @@ def quantized_levels(
     return layout, real(quantizing.levels(ratio, zero, dtype, saturate))
 
 
+@lowering("QuantizeLinear", since=10, **_FIELDS)
+@lowering("QuantizeLinear", domain="com.microsoft", **_FIELDS)
+@with_attributes_of(quantized_levels)
+def quantize_linear(ctx: Context, x: Tensor, scale: Array, zero: Array | None = None, **attributes: int) -> Tensor:
+    layout, values = quantized_levels(ctx, ctx.node.opset, x, scale, zero, **attributes)
+    dtype = _code_type(zero, attributes.get("output_dtype", 0))
+    return layout.wrap(quantizing.as_codes(values, dtype))
+
+
+@lowering("DequantizeLinear", since=10, **_FIELDS)
+@lowering("DequantizeLinear", domain="com.microsoft", **_FIELDS)
+def dequantize_linear(
+    ctx: Context,
+    x: Tensor,
+    scale: Array,
+    zero: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    dtype = dtypes.from_onnx(output_dtype) if output_dtype else _arithmetic_type(scale)
+    layout, x, scale, zero = _aligned(ctx, x, scale, zero, axis, block_size)
+    return layout.wrap(convert(quantizing.dequantized(x, scale, zero), dtype))
+
+
+@lowering("DynamicQuantizeLinear", since=11, raw=("x",))
+def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array, jax.Array]:
+    layout, (stored,) = ctx.stored(x)
+    codes, scale, zero = quantizing.dynamically_quantized(ctx.array(stored))
+    return layout.wrap(codes), scale, zero
+
+
 def _aligned(
-    ctx: Context, x: Tensor, scale: Tensor, zero: Tensor, axis: int, block_size: int
-) -> tuple[Layout, Tensor, Tensor, Tensor]:
+    ctx: Context, x: Tensor, scale: Array, zero: Array | None, axis: int, block_size: int
+) -> tuple[Layout, Array, Array, Array | None]:
     """The storage of `x`, with a scale and a zero point that broadcast to it."""
-    scale, zero = (quantizing.along(v, x.shape, axis, block_size) for v in (scale, zero))
+    scale = quantizing.along(scale, x.shape, axis, block_size)
+    zero = None if zero is None else quantizing.along(zero, x.shape, axis, block_size)
     layout, (x, scale) = ctx.stored(x, scale)
     if zero is not None and layout.channels_last:
         zero = to_channels_last(zero, layout.rank)
     return layout, x, scale, zero
 
 
-def _code_type(zero: Tensor, output_dtype: int) -> DType:
+def _code_type(zero: Array | None, output_dtype: int) -> DType:
     implied: DType = UINT8 if zero is None else zero.dtype
     dtype = dtypes.from_onnx(output_dtype) if output_dtype else implied
     if zero is not None and dtype != implied:
@@ -100,7 +101,6 @@ def _code_type(zero: Tensor, output_dtype: int) -> DType:
     return dtype
 
 
-def _arithmetic_type(scale: Tensor) -> DType:
+def _arithmetic_type(scale: Array) -> DType:
     """The scale's type, unless that is int32 or e8m0."""
-    dtype: DType = scale.dtype
-    return dtype if dtypes.is_float(dtype) and dtype.itemsize > 1 else FLOAT
+    return scale.dtype if dtypes.is_float(scale.dtype) and scale.dtype.itemsize > 1 else FLOAT

@@ -6,7 +6,7 @@ zero points are applied to the result.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,32 +15,35 @@ from jax import lax
 
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels.window import Window
-from onnx2jax.lowering import Context, Tensor, is_known
+from onnx2jax.lowering import Array, Context, Tensor, is_known
 
 
 class Operand(NamedTuple):
     """The right side of a product."""
 
     codes: jax.Array  # int8
-    zero: Tensor  # int32
+    zero: Array  # int32
     column_sums: jax.Array
 
 
-def per_row(values: Tensor) -> Tensor:
+_Values = TypeVar("_Values", jax.Array, Array, Array | None)
+
+
+def per_row(values: _Values) -> _Values:
     """Scales or zero points of a left operand, made to broadcast to it."""
     if values is None or values.ndim > 1:
         return values
     return values.reshape(() if values.size == 1 else (-1, 1))
 
 
-def per_column(values: Tensor) -> Tensor:
+def per_column(values: _Values) -> _Values:
     return values.reshape(()) if values is not None and values.shape == (1,) else values
 
 
 def right_operand(
     ctx: Context,
     b: Tensor,
-    zero: Tensor,
+    zero: Tensor | None,
     arrange: Callable[..., jax.Array] = jnp.asarray,
     **options: int,
 ) -> Operand:
@@ -52,7 +55,7 @@ def right_operand(
     )
 
 
-def product(a: jax.Array, a_zero: Tensor, b: Operand) -> jax.Array:
+def product(a: jax.Array, a_zero: Array | None, b: Operand) -> jax.Array:
     """`(a - a_zero) @ (b.codes - b.zero)`."""
     left, a_zero = _signed(a), _signed_zero(a_zero, a.dtype)
     # XLA on CPU fuses an operand's producer into a product of one row, and then crashes on the two
@@ -67,7 +70,11 @@ def product(a: jax.Array, a_zero: Tensor, b: Operand) -> jax.Array:
 
 
 def integer_matmul(
-    ctx: Context, a: jax.Array, b: Tensor, a_zero: Tensor, b_zero: Tensor
+    ctx: Context,
+    a: jax.Array,
+    b: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
 ) -> jax.Array:
     """`(a - a_zero) @ (b - b_zero)`. `b` and the zero points may be raw."""
     return product(a, per_row(ctx.plain(a_zero)), right_operand(ctx, b, b_zero))
@@ -77,8 +84,8 @@ def integer_conv(
     ctx: Context,
     x: jax.Array,
     w: Tensor,
-    x_zero: Tensor,
-    w_zero: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
     window: Window,
     groups: int,
 ) -> jax.Array:
@@ -133,15 +140,16 @@ def _signed(x: jax.Array) -> jax.Array:
     return x if x.dtype == np.int8 else (x ^ np.uint8(128)).view(np.int8)
 
 
-def _signed_zero(zero: Tensor, dtype: DType) -> Tensor:
+def _signed_zero(zero: Array | None, dtype: DType) -> Array:
     """The zero point, in int32, of a tensor of `dtype` once that is `_signed`."""
-    zero = np.int32(0) if zero is None else zero.astype(np.int32)
-    return zero - np.int32(128 if dtype == np.uint8 else 0)
+    wide: Any = np.int32(0) if zero is None else zero.astype(np.int32)
+    signed: Array = wide - np.int32(128 if dtype == np.uint8 else 0)
+    return signed
 
 
 def _matrix(b: jax.Array) -> jax.Array:
     return b[:, None] if b.ndim == 1 else b
 
 
-def _is_zero(zero: Tensor) -> bool:
+def _is_zero(zero: Array) -> bool:
     return is_known(zero) and not zero.any()

@@ -6,18 +6,14 @@ from typing import Any
 import jax
 
 from onnx2jax import dtypes
-from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
 
-
-@lowering("MatMulInteger", since=10, raw=("b", "a_zero", "b_zero"))
-def mat_mul_integer(
-    ctx: Context, a: jax.Array, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None
-) -> jax.Array:
-    return integer_matmul(ctx, a, b, a_zero, b_zero)
+lowering("MatMulInteger", since=10, raw=("b", "a_zero", "b_zero"))(integer_matmul)
 
 
 @lowering(
@@ -36,7 +32,7 @@ def qlinear_mat_mul(
     b_zero: Tensor,
     y_scale: jax.Array,
     y_zero: jax.Array,
-) -> Tensor:
+) -> Array:
     a_scale, b_scale = per_row(real(a_scale)), per_column(real(b_scale))
     y_scale, y_zero = per_row(real(y_scale)), per_row(y_zero)
     if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype):
@@ -48,25 +44,21 @@ def qlinear_mat_mul(
 
 
 @lowering("ConvInteger", since=10, raw=("x", "w", "w_zero"))
+@with_attributes_of(sliding_window)
 def conv_integer(
     ctx: Context,
     x: Tensor,
     w: Tensor,
     x_zero: jax.Array | None = None,
-    w_zero: Tensor = None,
+    w_zero: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
     if x.shape[1] != w.shape[1] * group or tuple(kernel_shape) not in ((), w.shape[2:]):
         raise ValueError(f"the kernel does not fit {group} groups and kernel_shape {kernel_shape}")
-    window = sliding_window(
-        x.shape[2:], w.shape[2:], auto_pad=auto_pad, strides=strides, dilations=dilations, pads=pads
-    )
+    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     check_fits(window, x.shape[2:])
     return ChannelsLast(integer_conv(ctx, ctx.channels_last(x), w, x_zero, w_zero, window, group))
 
@@ -98,4 +90,4 @@ def qlinear_conv(
     sums = conv_integer(ctx, image, w, x_zero, w_zero, **window).stored
     ratio = real(sums if b is None else sums + b) * div(x_scale * w_scale, y_scale)
     y = requantized(ratio, y_zero, y_zero.dtype)
-    return y if channels_last else ChannelsLast(y)
+    return y if channels_last else ChannelsLast(ctx.array(y))

@@ -12,7 +12,7 @@ from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.kernels import gguf
 from onnx2jax.kernels.bits import digits, numbers, regrouped
 from onnx2jax.kernels.padding import resized
-from onnx2jax.lowering import Tensor, dims, lowering, normalize_axis
+from onnx2jax.lowering import Array, dims, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.tensor.cast import convert
 
@@ -74,7 +74,7 @@ def _holder(width: int, word: DType) -> DType:
 @lowering("DequantizePacked", since=29)
 def dequantize_packed(
     x: jax.Array, *, format: str, shape: Sequence[int], output_dtype: int = onnx.TensorProto.FLOAT
-) -> Tensor:
+) -> Array:
     family, _, name = format.partition(":")
     if family != "gguf" or name not in gguf.FORMATS:
         raise ValueError(

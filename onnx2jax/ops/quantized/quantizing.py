@@ -1,14 +1,12 @@
 """The arithmetic that quantised operators share. Scales and zero points broadcast as they are."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.lowering import Tensor, is_known, namespace, normalize_axis
+from onnx2jax.lowering import Array, Same, is_known, namespace, normalize_axis
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.cast import convert
 
@@ -16,14 +14,12 @@ FLOAT: DType = np.dtype(np.float32)
 UINT8: DType = np.dtype(np.uint8)
 
 
-def real(x: Tensor) -> Tensor:
+def real(x: Same) -> Same:
     return x.astype(FLOAT)
 
 
-def along(values: Tensor, shape: tuple[int, ...], axis: int, block_size: int = 0) -> Tensor:
+def along(values: Array, shape: tuple[int, ...], axis: int, block_size: int = 0) -> Array:
     """Scales or zero points per tensor, per axis or per block, made to broadcast to `shape`."""
-    if values is None:
-        return None
     if values.size == 1:
         return values.reshape(())
     axis = normalize_axis(axis, len(shape)) if len(shape) != 1 else 0
@@ -39,7 +35,7 @@ def along(values: Tensor, shape: tuple[int, ...], axis: int, block_size: int = 0
     return values.reshape([size if index == axis else 1 for index in range(len(shape))])
 
 
-def levels(ratio: Tensor, zero: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
+def levels(ratio: Array, zero: Array | None, dtype: DType, saturate: int = 1) -> Array:
     """The values of `dtype` nearest to `ratio + zero`, as floats.
 
     Gradients pass straight through the rounding, and stop where the result saturates.
@@ -48,27 +44,27 @@ def levels(ratio: Tensor, zero: Tensor, dtype: DType, saturate: int = 1) -> Tens
     if dtypes.is_float(dtype):
         shifted, limit = ratio + offset, float(jnp.finfo(dtype).max)
         nearest = real(convert(shifted, dtype, saturate))
-        return _with_gradient_of(xp.where(abs(shifted) <= limit, shifted, 0), nearest)
+        return _with_gradient_of(xp.where(xp.abs(shifted) <= limit, shifted, 0), nearest)
     info = jnp.iinfo(dtype)
     low, high = np.float32(info.min), np.float32(info.max)
     nearest = _with_gradient_of(ratio, xp.rint(ratio)) + offset
     return xp.where(nearest > high, high, xp.where(nearest >= low, nearest, low))
 
 
-def as_codes(values: Tensor, dtype: DType) -> Tensor:
+def as_codes(values: Array, dtype: DType) -> Array:
     """The result of `levels` in its own type."""
     return (values if dtypes.is_float(dtype) else values.astype(np.int32)).astype(dtype)
 
 
-def requantized(ratio: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+def requantized(ratio: Array, zero: Array | None, dtype: DType) -> Array:
     return as_codes(levels(ratio, zero, dtype), dtype)
 
 
-def quantized(x: Tensor, scale: Tensor, zero: Tensor, dtype: DType) -> Tensor:
+def quantized(x: Array, scale: Array, zero: Array | None, dtype: DType) -> Array:
     return requantized(div(real(x), real(scale)), zero, dtype)
 
 
-def dequantized(x: Tensor, scale: Tensor, zero: Tensor = None) -> Tensor:
+def dequantized(x: Same, scale: Same, zero: Array | None = None) -> Same:
     """The real values, in float32."""
     return (real(x) if zero is None else real(x) - real(zero)) * real(scale)
 
@@ -77,11 +73,11 @@ def dynamically_quantized(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array
     """uint8 codes that span the values of `x` and zero, with their scale and zero point."""
     low, high = x.min(initial=0), x.max(initial=0)
     scale = jnp.where(high == low, 1, div(high - low, jnp.float32(255)))
-    zero = quantized(-low, scale, None, UINT8)
-    return quantized(x, scale, zero, UINT8), scale, zero
+    zero = jnp.asarray(quantized(-low, scale, None, UINT8))
+    return jnp.asarray(quantized(x, scale, zero, UINT8)), scale, zero
 
 
-def _with_gradient_of(smooth: Tensor, value: Tensor) -> Tensor:
+def _with_gradient_of(smooth: Array, value: Array) -> Array:
     return value if is_known(value) else straight_through(smooth, value)
 
 
@@ -92,5 +88,7 @@ def straight_through(smooth: jax.Array, value: jax.Array) -> jax.Array:
 
 
 @straight_through.defjvp
-def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+def _(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     return straight_through(*primals), tangents[0]

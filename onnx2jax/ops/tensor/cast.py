@@ -9,30 +9,30 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.lowering import NeedsHost, Tensor, is_known, lowering, namespace
-from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering import is_symbolic
 from onnx2jax.ops.attributes import choose
 
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
 
 @lowering("Cast", since=6, elementwise=True, folds=True)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtypes.from_onnx(to), saturate, round_mode)
 
 
 @lowering("Cast", elementwise=True, folds=True)
-def cast_1(x: Tensor, *, to: str) -> Tensor:
+def cast_1(x: Array, *, to: str) -> Array:
     return cast(x, to=onnx.TensorProto.DataType.Value(to))
 
 
 @lowering("CastLike", since=15, folds=True, shape_only=("like",))
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, np.dtype(np.int64) if is_symbolic(like) else like.dtype, saturate, round_mode)
 
 
 @lowering("BitCast", since=26, elementwise=True, folds=True)
-def bit_cast(x: Tensor, *, to: int) -> Tensor:
+def bit_cast(x: Array, *, to: int) -> Array:
     dtype = dtypes.from_onnx(to)
     if not is_known(x) and not dtypes.x64_enabled() and dtypes.bits(dtype) >= 64:
         raise ValueError("it needs 64-bit values. Call it inside `with jax.enable_x64(True):`")
@@ -48,7 +48,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return x.reshape(-1).view(dtype).reshape(x.shape)  # a complex scalar has no view
 
 
-def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Array:
     """`x` as `dtype`, by the rules of Cast. A known value stays known."""
     if is_symbolic(x):
         if dtype in (np.int32, np.int64):
@@ -65,13 +65,13 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     if x.dtype == dtype:
         return x
     if x.dtype == dtypes.STRING:
-        return convert(_parsed(x, dtype), dtype, saturate, round_mode)
+        return convert(_parsed(np.asarray(x), dtype), dtype, saturate, round_mode)
     if _is_minifloat(x.dtype):
         x = x.astype(np.float32)
     elif dtypes.bits(x.dtype) < 8:
         x = x.astype(np.int8)
     if dtype == dtypes.STRING:
-        return _printed(x)
+        return _printed(np.asarray(x))
     if dtype == _E8M0:
         return _to_power_of_two(_as_float(x), saturate, round_mode)
     if dtypes.is_integer(dtype) and dtypes.is_float(x.dtype):
@@ -84,7 +84,7 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     y = x.astype(dtype)
     if not is_known(x) and dtypes.is_float(dtype) and dtype.itemsize < 4:
         # XLA would drop a narrowing cast along with a later widening one, and so the rounding.
-        return lax.optimization_barrier(y)
+        y = lax.optimization_barrier(y)
     return y
 
 
@@ -92,25 +92,25 @@ def _is_minifloat(dtype: DType) -> bool:
     return dtypes.is_float(dtype) and dtype.itemsize == 1
 
 
-def _as_float(x: Tensor) -> Tensor:
+def _as_float(x: Array) -> Array:
     return x if x.dtype == np.float64 else x.astype(np.float32)
 
 
-def _truncated(x: Tensor, dtype: DType) -> Tensor:
+def _truncated(x: Array, dtype: DType) -> Array:
     """The spec leaves values out of range undefined. These are onnxruntime's results on x86."""
     xp, info = namespace(x), jnp.iinfo(dtype)
     if info.bits < 8:  # as in ONNX's own test data
         return xp.where((x > info.min - 1) & (x < info.max + 1), x, 0).astype(np.int8).astype(dtype)
     width = max(info.bits, 32)
     limit = 2.0 ** (width - 1)
-    y = xp.where(abs(x) < limit, x, -limit).astype(f"int{width}").astype(dtype)
+    y = xp.where(xp.abs(x) < limit, x, -limit).astype(f"int{width}").astype(dtype)
     if info.min == 0 and info.bits == width:
         high = (x >= limit) & (x < 2 * limit)
         y = xp.where(high, xp.where(high, x, 0).astype(dtype), y)
     return y
 
 
-def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
+def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     """Compares bit patterns, because the smallest power is a denormal, which XLA takes for 0."""
     xp, unsigned = namespace(x), f"uint{dtypes.bits(x.dtype)}"
     powers = np.ldexp(np.ones((), x.dtype), np.arange(-127, 128))
@@ -120,7 +120,7 @@ def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
         "nearest": (powers[:-1] * 1.5, "right"),
     }
     thresholds, side = choose("round_mode", round_mode, roundings)
-    magnitude = abs(x).view(unsigned)
+    magnitude = xp.abs(x).view(unsigned)
     codes = xp.searchsorted(thresholds.view(unsigned), magnitude, side=side)
     invalid = xp.isnan(x)
     if not saturate:

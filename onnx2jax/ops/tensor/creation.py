@@ -1,5 +1,13 @@
 """Operators that make a larger tensor from a smaller description."""
 
+from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
+import jax
+import jax.numpy as jnp
+import numpy as np
+from onnx2jax.dtypes import NDArray, DType
+from jax.typing import ArrayLike
+from typing import Any, TypeVar
+from onnx2jax.ops.attributes import with_attributes_of
 import math
 
 import jax
@@ -8,37 +16,35 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Context, Tensor, dims, is_known, lowering, normalize_axis
-from onnx2jax.lowering.static import FOLD_LIMIT, is_symbolic
+from onnx2jax.lowering import Array, Context, Tensor, dims, is_known, lowering, normalize_axis
+from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering.values import FOLD_LIMIT
 
 
 @lowering("Expand", since=8, folds=True, static=("shape",))
-def expand(ctx: Context, data: Tensor, shape: NDArray) -> Tensor:
+def expand(ctx: Context, data: Array, shape: NDArray) -> Array:
     return _broadcast(ctx, data, jnp.broadcast_shapes(data.shape, tuple(dims(shape))))
 
 
 @lowering("ConstantOfShape", since=9, folds=True, static=("shape",))
-def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Tensor:
+def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return _broadcast(ctx, fill, tuple(dims(shape)))
 
 
-def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Array:
     if is_known(data) and not any(map(jax.export.is_symbolic_dim, shape)):
         return np.broadcast_to(data, shape)  # a view, whatever its size
     return jnp.broadcast_to(ctx.array(data), shape)
 
 
 @lowering("Tile", since=6, folds=True, static=("repeats",))
-def tile(ctx: Context, data: Tensor, repeats: NDArray) -> Tensor:
+def tile(ctx: Context, data: Array, repeats: NDArray) -> Array:
     counts = dims(repeats)
     if len(counts) != data.ndim:
         raise ValueError(f"it needs {data.ndim} repeats, one for each axis, but has {len(counts)}")
-    if (
-        is_known(data)
-        and not is_symbolic(repeats)
-        and _worth_folding(ctx, data.size * math.prod(counts), data.dtype)
-    ):
+    known = is_known(data) and not is_symbolic(repeats)
+    if known and _worth_folding(ctx, data.size * math.prod(counts), data.dtype):
         return np.tile(data, counts)
     return jnp.tile(ctx.array(data), counts)
 
@@ -52,7 +58,7 @@ def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
 @lowering("Range", since=11, folds=True, host=True, static=("start", "limit", "delta"))
 def arange(
     ctx: Context, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int = 1
-) -> Tensor:
+) -> Array:
     first, last, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise ValueError("its delta is zero")
@@ -62,7 +68,7 @@ def arange(
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
     wide = dtypes.accumulator(start.dtype)
     if _worth_folding(ctx, count, start.dtype):
-        return (np.arange(count).astype(wide) * step + first).astype(start.dtype)
+        return np.asarray(np.arange(count).astype(wide) * step + first).astype(start.dtype)
     steps = jnp.arange(count, dtype=dtypes.canonical(wide))
     values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
     return values.astype(dtypes.canonical(start.dtype))

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnx2jax.lowering import Context, Tensor, is_known, namespace
-from onnx2jax.lowering.static import is_symbolic
+from onnx2jax.lowering import Array, Context, Tensor, is_known, namespace
+from onnx2jax.lowering import is_symbolic
 
 
 def check_bounds(indices: Tensor, size: int) -> None:
@@ -14,7 +14,7 @@ def check_bounds(indices: Tensor, size: int) -> None:
         raise IndexError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
 
 
-def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tuple[Array, ...]:
     """Each entry's own position, but with its value in place of the coordinate on `axis`."""
     if indices.ndim != data.ndim:
         raise ValueError(f"the indices have rank {indices.ndim}, but the data has {data.ndim}")
@@ -29,7 +29,7 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
 
 def tuple_index(
     ctx: Context, data: Tensor, indices: Tensor, batch_dims: int = 0
-) -> tuple[Tensor, ...]:
+) -> tuple[Array, ...]:
     """The last axis holds coordinates, which address the axes after the shared batch axes."""
     *leading, depth = indices.shape
     if batch_dims + depth > data.ndim or batch_dims > len(leading):
@@ -45,9 +45,9 @@ def tuple_index(
     return (*_positions(indices, leading)[:batch_dims], *(indices[..., i] for i in range(depth)))
 
 
-def _like(ctx: Context, data: Tensor, indices: Tensor) -> Tensor:
-    return indices if is_known([data, indices]) else ctx.array(indices)
+def _like(ctx: Context, data: Tensor, indices: Tensor) -> Array:
+    return indices if is_known(indices) and is_known(data) else ctx.array(indices)
 
 
-def _positions(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
+def _positions(like: Array, shape: Sequence[int]) -> tuple[Array, ...]:
     return tuple(namespace(like).indices(shape, like.dtype, sparse=True))

@@ -6,14 +6,14 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Context, Tensor, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
 
 
 @lowering("Trilu", since=14, folds=True)
-def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
-    xp, k = namespace(x), 0 if k is None else k.reshape(())
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
     rows, columns = xp.indices(x.shape[-2:], np.int32, sparse=True)
-    kept = columns - rows >= k if upper else columns - rows <= k
+    kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
     return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
 
 
@@ -26,8 +26,8 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
 
 @lowering("OneHot", since=9, folds=True, host=True, static=("depth",), untrained=("values",))
 def one_hot(
-    ctx: Context, indices: Tensor, depth: NDArray, values: Tensor, *, axis: int = -1
-) -> Tensor:
+    ctx: Context, indices: Array, depth: NDArray, values: Array, *, axis: int = -1
+) -> Array:
     xp, axis = namespace(indices), normalize_axis(axis, indices.ndim + 1)
     count = depth.item() if depth.dtype == object else int(depth.item())
     if xp is np:
@@ -39,9 +39,7 @@ def one_hot(
 
 
 @lowering("ReverseSequence", since=10, folds=True)
-def reverse_sequence(
-    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
-) -> Tensor:
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     if {batch_axis, time_axis} != {0, 1}:
         raise ValueError(f"the axes must be 0 and 1, but are {batch_axis} and {time_axis}")
     xp = namespace(x)

@@ -1,7 +1,6 @@
 """Padding and cropping. A channels-last input gives a channels-last output."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +8,16 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Context, Tensor, dims, is_known, lowering, namespace, normalize_axis
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    dims,
+    is_known,
+    lowering,
+    namespace,
+    normalize_axis,
+)
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.tensor.slicing import cut
 
@@ -19,14 +27,13 @@ def pad(
     ctx: Context,
     data: Tensor,
     pads: NDArray,
-    value: Tensor = None,
+    value: Tensor | None = None,
     axes: NDArray | None = None,
     *,
     mode: str = "constant",
 ) -> Tensor:
-    return _padded(
-        ctx, data, range(data.ndim) if axes is None else dims(axes), dims(pads), mode, value
-    )
+    chosen = range(data.ndim) if axes is None else dims(axes)
+    return _padded(ctx, data, chosen, dims(pads), mode, value)
 
 
 @lowering("Pad", since=2, folds=True, raw=("data",))
@@ -61,7 +68,12 @@ def center_crop_pad(
 
 
 def _padded(
-    ctx: Context, data: Tensor, axes: Sequence[int], pads: Sequence[Any], mode: str, value: Tensor
+    ctx: Context,
+    data: Tensor,
+    axes: Sequence[int],
+    pads: Sequence[int],
+    mode: str,
+    value: Tensor | None,
 ) -> Tensor:
     require("mode", mode, ("constant", "reflect", "edge", "wrap"))
     if len(pads) != 2 * len(axes):
@@ -84,13 +96,13 @@ def _padded(
         return layout.wrap(namespace(x).pad(_cropped(x, widths), added, mode))
     if value is None or 0 in value.shape:
         value = np.array("" if dtypes.is_string(x) else 0, x.dtype)
-    if is_known([x, value]):
+    if is_known(x) and is_known(value):
         return _cropped(np.pad(x, added, constant_values=value.reshape(())), widths)
     x, fill = ctx.array(x), ctx.array(value).reshape(())
     return layout.wrap(lax.pad(x, fill.astype(x.dtype), [(a, b, 0) for a, b in widths]))
 
 
-def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+def _cropped(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
     """Apply the negative widths."""
     for axis, (before, after) in enumerate(widths):
         stop = x.shape[axis] + jax.core.min_dim(after, 0)

@@ -1,11 +1,13 @@
 """Writing by index. At run time, an update whose index is out of range is dropped."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.lowering import Context, Tensor, is_known, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace, normalize_axis
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.tensor.indexing import element_index, tuple_index
 
@@ -21,13 +23,13 @@ _UFUNCS: dict[str, np.ufunc] = {
 @lowering("ScatterElements", since=11, folds=True, raw=("indices",))
 def scatter_elements(
     ctx: Context,
-    data: Tensor,
+    data: Array,
     indices: Tensor,
-    updates: Tensor,
+    updates: Array,
     *,
     axis: int = 0,
     reduction: str = "none",
-) -> Tensor:
+) -> Array:
     index = element_index(ctx, data, indices, normalize_axis(axis, data.ndim))
     _check_updates(updates, indices.shape)
     return _scatter(data, index, updates, reduction)
@@ -35,8 +37,8 @@ def scatter_elements(
 
 @lowering("ScatterND", since=11, folds=True, raw=("indices",))
 def scatter_nd(
-    ctx: Context, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
-) -> Tensor:
+    ctx: Context, data: Array, indices: Tensor, updates: Array, *, reduction: str = "none"
+) -> Array:
     *leading, depth = indices.shape
     index = tuple_index(ctx, data, indices)
     _check_updates(updates, (*leading, *data.shape[depth:]))
@@ -71,12 +73,12 @@ def tensor_scatter(
     return jax.vmap(write)(cache, update, rows)
 
 
-def _check_updates(updates: Tensor, shape: tuple[int, ...]) -> None:
+def _check_updates(updates: Array, shape: tuple[int, ...]) -> None:
     if updates.shape != shape:
         raise ValueError(f"the updates must have shape {shape}, but have {updates.shape}")
 
 
-def _scatter(data: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
+def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     require("reduction", reduction, ("none", *_UFUNCS, "mean"))
     if reduction == "mean":
         return _mean(data, index, updates)
@@ -92,11 +94,11 @@ def _scatter(data: Tensor, index: tuple[Tensor, ...], updates: Tensor, reduction
     if data.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     wide = dtypes.accumulator(data.dtype)
-    combine = getattr(data.astype(wide).at[index], reduction)
+    combine: Callable[..., jax.Array] = getattr(data.astype(wide).at[index], reduction)
     return combine(updates.astype(wide), mode="drop").astype(data.dtype)
 
 
-def _mean(data: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
+def _mean(data: Array, index: tuple[Array, ...], updates: Array) -> Array:
     dtype, xp = data.dtype, namespace(data)
     least = np.float32 if dtypes.is_float(dtype) else np.int32
     wide = dtype if dtype.itemsize >= 4 else least
@@ -107,6 +109,8 @@ def _mean(data: Tensor, index: tuple[Tensor, ...], updates: Tensor) -> Tensor:
     # Dividing each term first, and the sum of the remainders last, never overflows.
     quotients, remainders = (
         _scatter(own, index, given, "add")
-        for own, given in zip(divmod(data, counts), divmod(updates, counts[index]), strict=True)
+        for own, given in zip(
+            xp.divmod(data, counts), xp.divmod(updates, counts[index]), strict=True
+        )
     )
     return (quotients + remainders // counts).astype(dtype)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Tensor, lowering, namespace, normalize_axis
+from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
 
 
 @lowering("NonZero", since=9, folds=True, host=True, static=("x",))
@@ -14,7 +14,7 @@ def nonzero(x: NDArray) -> NDArray:
 
 
 @lowering("Compress", since=9, folds=True, host=True, static=("condition",))
-def compress(data: Tensor, condition: NDArray, *, axis: int | None = None) -> Tensor:
+def compress(data: Array, condition: NDArray, *, axis: int | None = None) -> Array:
     if axis is None:
         data, axis = data.reshape(-1), 0
     axis = normalize_axis(axis, data.ndim)

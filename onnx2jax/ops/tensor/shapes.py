@@ -5,19 +5,21 @@ from collections.abc import Sequence
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import (
+    Array,
     ChannelsLast,
     Context,
     Tensor,
+    Value,
     dims,
     lowering,
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.static import shape_tensor
+from onnx2jax.lowering.values import shape_tensor
 
 
 @lowering("Identity", folds=True, raw=("data",))
-def identity(data: Tensor = None) -> Tensor:
+def identity(data: Value = None) -> Value:
     return data
 
 
@@ -48,7 +50,7 @@ def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
 
 
 @lowering("Flatten", folds=True)
-def flatten(data: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(data: Array, *, axis: int = 1) -> Array:
     if axis != data.ndim:
         axis = normalize_axis(axis, data.ndim)
     return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
@@ -69,15 +71,15 @@ def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor
 
 
 @lowering("Unsqueeze", since=13, folds=True, static=("axes",))
-def unsqueeze(data: Tensor, axes: NDArray) -> Tensor:
+def unsqueeze(data: Array, axes: NDArray) -> Array:
     return unsqueeze_1(data, axes=dims(axes))
 
 
 @lowering("Unsqueeze", folds=True)
-def unsqueeze_1(data: Tensor, *, axes: Sequence[int]) -> Tensor:
+def unsqueeze_1(data: Array, *, axes: Sequence[int]) -> Array:
     return namespace(data).expand_dims(data, tuple(axes))
 
 
 @lowering("Transpose", folds=True)
-def transpose(data: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(data: Array, *, perm: Sequence[int] | None = None) -> Array:
     return namespace(data).transpose(data, perm)

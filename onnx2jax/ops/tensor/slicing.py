@@ -8,7 +8,16 @@ import jax
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Context, Tensor, dims, is_known, lowering, namespace, normalize_axis
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    dims,
+    is_known,
+    lowering,
+    namespace,
+    normalize_axis,
+)
 
 _INT32_MAX = 2**31 - 1
 
@@ -31,9 +40,9 @@ def split(
     axis: int = 0,
     num_outputs: int | None = None,
 ) -> tuple[Tensor, ...]:
-    if num_outputs not in (None, len(ctx.node.outputs)):
+    if num_outputs not in (None, count := len(ctx.node.outputs)):
         raise ValueError(
-            f"num_outputs is {num_outputs}, but it has {len(ctx.node.outputs)} outputs"
+            f"num_outputs is {num_outputs}, but it has {count} outputs"
         )
     return split_1(ctx, data, split, axis=axis)
 
@@ -111,7 +120,7 @@ def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
     return layout.wrap(stored)
 
 
-def _clamped(index: Any, size: Any, low: int, high: Any) -> Any:
+def _clamped(index: int, size: int, low: int, high: int) -> Any:
     # A huge number means "to the end", but a symbolic size cannot be compared with it.
     if jax.export.is_symbolic_dim(size) and isinstance(index, int) and abs(index) >= _INT32_MAX:
         return high if index > 0 else low
@@ -119,7 +128,7 @@ def _clamped(index: Any, size: Any, low: int, high: Any) -> Any:
     return jax.core.min_dim(jax.core.max_dim(index, low), high)
 
 
-def cut(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
     if is_known(x):
         return x[(slice(None),) * axis + (slice(start, stop, step),)]
     return lax.slice_in_dim(x, start, stop, min(step, _INT32_MAX), axis)

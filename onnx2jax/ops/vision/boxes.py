@@ -1,14 +1,14 @@
 """The geometry of non-maximum suppression, for NumPy and JAX arrays alike."""
 
-from onnx2jax.lowering import Tensor, namespace
+from onnx2jax.lowering import Array, namespace
 
 
-def check_detections(boxes: Tensor, scores: Tensor) -> None:
+def check_detections(boxes: Array, scores: Array) -> None:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError("boxes must be (batch, boxes, 4), and scores (batch, classes, boxes)")
 
 
-def corners(boxes: Tensor, centered: bool) -> Tensor:
+def corners(boxes: Array, centered: bool) -> Array:
     """Boxes of shape (..., 4) as (4, ...): the two low coordinates, then the two high."""
     xp = namespace(boxes)
     columns = boxes.transpose(-1, *range(boxes.ndim - 1)).copy()  # so that each is contiguous
@@ -18,7 +18,7 @@ def corners(boxes: Tensor, centered: bool) -> Tensor:
     return xp.concatenate([xp.minimum(first, second), xp.maximum(first, second)])
 
 
-def suppressed(box: Tensor, others: Tensor, iou_threshold: Tensor) -> Tensor:
+def suppressed(box: Array, others: Array, iou_threshold: Array | float) -> Array:
     """Where two arrays of corners, broadcast together, overlap by more than the threshold."""
     xp = namespace(box, others)
     height, width = (
@@ -30,5 +30,5 @@ def suppressed(box: Tensor, others: Tensor, iou_threshold: Tensor) -> Tensor:
     return (height > 0) & (width > 0) & (shared / union > iou_threshold)
 
 
-def _area(box: Tensor) -> Tensor:
+def _area(box: Array) -> Array:
     return (box[2] - box[0]) * (box[3] - box[1])

@@ -42,16 +42,13 @@ def roi_align(
 ) -> ChannelsLast:
     require("mode", mode, ("avg", "max"))
     default = "half_pixel" if ctx.node.opset >= 16 else "output_half_pixel"
-    shift = choose(
-        "coordinate_transformation_mode",
-        coordinate_transformation_mode or default,
-        {"half_pixel": 0.5, "output_half_pixel": 0.0},
-    )
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode or default, shifts)
     images, shape = ctx.channels_last(x), (output_height, output_width)
     corners = lax.stop_gradient(widened(rois)) * spatial_scale - shift
     start, end = corners[:, 1::-1], corners[:, :1:-1]
     extent = end - start if shift else jnp.maximum(end - start, 1)
-    size = div(extent, jnp.array(shape, extent.dtype))
+    size = jnp.asarray(div(extent, jnp.array(shape, extent.dtype)))
     samples = jnp.full_like(size, sampling_ratio) if sampling_ratio > 0 else jnp.ceil(size)
     bins = _Bins(batch_indices, start, size, jnp.maximum(samples, 0).astype(np.int32))
     counts = bins.samples.prod(axis=1, dtype=np.int32)[:, None, None, None]
@@ -107,9 +104,8 @@ def max_roi_pool(
         image = images[roi[0].astype(np.int32)]
         # Along the rows first, so that a tie goes to the first pixel in row-major order.
         strips = first_maximum(jnp.where(columns[:, :, None], image[:, None], -np.inf), (2,))
-        cells = first_maximum(jnp.where(rows[:, :, None, None], strips[:, :, 0], -np.inf), (1,))[
-            :, 0
-        ]
+        cells = first_maximum(jnp.where(rows[:, :, None, None], strips[:, :, 0], -np.inf), (1,))
+        cells = cells[:, 0]
         return jnp.where((rows.any(axis=1)[:, None] & columns.any(axis=1))[..., None], cells, 0)
 
     return ChannelsLast(_unless_unknown_image(lax.map(pooled, widened(rois)), rois[:, 0], x))

@@ -73,14 +73,8 @@ def resize(
 @lowering("Resize", since=10, raw=("x",), static=("scales",))
 @lowering("Upsample", since=9, raw=("x",), static=("scales",))
 def resize_10(ctx: Context, x: Tensor, scales: NDArray, *, mode: str = "nearest") -> Tensor:
-    return resize(
-        ctx,
-        x,
-        scales=scales,
-        mode="linear" if mode == "bilinear" else mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    mode = "linear" if mode == "bilinear" else mode
+    return resize(ctx, x, scales=scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 @lowering("Upsample", since=7, raw=("x",))
@@ -116,12 +110,8 @@ def _plan(
         resized = [_scaled(length, factor) for length, factor in zip(lengths, factors, strict=True)]
     else:
         factors = [_ratio(new, old) for new, old in zip(resized, lengths, strict=True)]
-        pick = choose(
-            "keep_aspect_ratio_policy",
-            policy,
-            {"stretch": None, "not_larger": min, "not_smaller": max},
-        )
-        if pick:
+        policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+        if pick := choose("keep_aspect_ratio_policy", policy, policies):
             factors = [pick(factors)] * len(lengths)
             resized = [math.floor(factors[0] * length + 0.5) for length in lengths]
     bounds = bounds or [0] * len(lengths) + [1] * len(lengths)

@@ -145,7 +145,7 @@ class _Suppression:
 
     def _corners(self, table: NDArray) -> NDArray:
         """The fill becomes NaN, which overlaps nothing."""
-        edges: NDArray = corners(self.boxes.take(table, axis=0), self.centered)
+        edges = np.asarray(corners(self.boxes.take(table, axis=0), self.centered))
         edges[0][table < 0] = np.nan
         return edges
 
@@ -155,7 +155,7 @@ class _Suppression:
         # Most boxes do not even touch, which is far cheaper to find out.
         near = (a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])
         if np.count_nonzero(near) > near.size // 8:
-            return _pairs(suppressed(a, b, self.overlap))
+            return _pairs(np.asarray(suppressed(a, b, self.overlap)))
         first, second = _pairs(near)
         a, b = better.reshape(4, -1).take(first, axis=1), others.reshape(4, -1).take(second, axis=1)
         hits = suppressed(a, b, self.overlap)

@@ -13,7 +13,7 @@ from onnx2jax.ir import Graph, Module, Node, Options
 from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, NeedsHost, Weight
 from onnx2jax.lowering.evaluate import evaluate
-from onnx2jax.lowering.static import is_small
+from onnx2jax.lowering.values import is_small
 
 _LONGEST_CHAIN = 64  # of recipes, which run by recursion
 _MOST_FOLDED = 1 << 20  # bytes for one node, since only small results are kept

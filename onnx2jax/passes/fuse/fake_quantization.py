@@ -5,7 +5,7 @@ Integers carry no gradient, so the pair would give zeros. The fused node never l
 
 from collections.abc import Mapping
 
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
 from onnx2jax.ops.quantized.conversions import dequantize_linear, quantized_levels
 from onnx2jax.passes.patterns import Expression, Match, Operators, Rule, op, ours, rewrite
 
@@ -31,14 +31,15 @@ def fake_quantization(x: Expression, scale: Expression) -> Rule:
 def fake_quantize(
     ctx: Context,
     x: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    back_scale: Tensor = None,
-    back_zero: Tensor = None,
+    scale: Array,
+    zero: Array | None = None,
+    back_scale: Array | None = None,
+    back_zero: Array | None = None,
     *,
     opset: int,
     quantize: Mapping[str, int],
     dequantize: Mapping[str, int],
 ) -> Tensor:
     layout, values = quantized_levels(ctx, opset, x, scale, zero, **quantize)
+    assert back_scale is not None  # it has a default only because it follows `zero`
     return dequantize_linear(ctx, layout.wrap(values), back_scale, back_zero, **dequantize)

@@ -6,6 +6,7 @@ They start as a bare product with a constant. The other passes of this folder fi
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from onnx2jax.ir import Node
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, lowering
@@ -55,8 +56,8 @@ def dense(
     w: Tensor,
     bias: jax.Array | None = None,
     residual: jax.Array | None = None,
-    scale: Tensor = None,
-    zero: Tensor = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
     *,
     transposed: bool = False,
     dynamic: bool = False,
@@ -64,7 +65,7 @@ def dense(
     activation: Node | None = None,
 ) -> jax.Array:
     """With `scale`, `w` holds codes. If `dynamic`, `x` is quantised too, in each call."""
-    if dynamic:
+    if dynamic and scale is not None:
         y = dynamic_quantize_mat_mul(ctx, x, w, ctx.array(scale), zero)
     else:
         y = product(ctx, x, _real_weight(ctx, w, scale, zero, scaled), transposed=transposed)
@@ -77,9 +78,9 @@ def conv(
     x: Tensor,
     w: Tensor,
     bias: jax.Array | None = None,
-    residual: Tensor = None,
-    scale: Tensor = None,
-    zero: Tensor = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
     *,
     scaled: tuple[int, int] = (0, 0),
     activation: Node | None = None,
@@ -96,7 +97,7 @@ def _finished(y: jax.Array, residual: jax.Array | None, activation: Node | None)
 
 
 def _real_weight(
-    ctx: Context, w: Tensor, scale: Tensor, zero: Tensor, scaled: tuple[int, int]
+    ctx: Context, w: Tensor, scale: Tensor | None, zero: Tensor | None, scaled: tuple[int, int]
 ) -> Tensor:
     """`scaled` is the axis that the scales lie along, and the size of their blocks."""
     if scale is None:
@@ -109,5 +110,4 @@ def _real_weight(
 
 def _dequantized(codes: jax.Array, *factors: jax.Array, scaled: tuple[int, int]) -> jax.Array:
     aligned = (quantizing.along(values, codes.shape, *scaled) for values in factors)
-    real: jax.Array = quantizing.dequantized(codes, *aligned)
-    return real.astype(factors[0].dtype)
+    return jnp.asarray(quantizing.dequantized(codes, *aligned), factors[0].dtype)

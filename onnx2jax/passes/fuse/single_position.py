@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -97,6 +98,6 @@ def one_position(ctx: Context, index: Tensor, *operands: Tensor, axis: int) -> t
     if not (isinstance(size, int) and is_known(index) and -size <= index < size):
         return index, *operands  # where they are at fault, the nodes themselves will say so
     start = int(index) % size
-    position = (..., slice(start, start + 1), *[slice(None)] * (-axis - 1))
+    position: tuple[Any, ...] = (..., slice(start, start + 1), *[slice(None)] * (-axis - 1))
     cut = (x if n == 1 else ctx.plain(x)[position] for x, n in zip(operands, lengths, strict=True))
     return np.zeros_like(index), *cut

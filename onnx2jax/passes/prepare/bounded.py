@@ -13,7 +13,14 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.padding import resized
-from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering, normalize_axis
+from onnx2jax.lowering import (
+    INTERNAL,
+    Context,
+    Tensor,
+    is_known,
+    lowering,
+    normalize_axis,
+)
 from onnx2jax.ops.math.top_k import top_k
 from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
 
@@ -72,7 +79,7 @@ def bounded_top_k(
 ) -> Results:
     axis, count = normalize_axis(axis, x.ndim), k.reshape(())
     best = top_k(x, np.array(min(bound, x.shape[axis])), axis=axis, largest=largest)
-    return count, *(_fitted(y, count, bound, axis) for y in best)
+    return count, *(_fitted(jnp.asarray(y), count, bound, axis) for y in best)
 
 
 @lowering("BoundedRange", domain=INTERNAL)
@@ -98,7 +105,7 @@ def non_max_suppression(
     ctx: Context,
     boxes: jax.Array,
     scores: jax.Array,
-    per_class: Tensor = None,
+    per_class: Tensor | None = None,
     iou_threshold: jax.Array | None = None,
     score_threshold: jax.Array | None = None,
     *,
@@ -115,7 +122,7 @@ def non_max_suppression(
     boxes, scores = lax.stop_gradient((boxes, scores))
     eligible = ~jnp.isnan(scores) if score_threshold is None else scores > score_threshold.ravel()
 
-    edges = corners(boxes, bool(center_point_box))
+    edges = jnp.asarray(corners(boxes, bool(center_point_box)))
     images, classes, size = scores.shape
 
     def select(group: Results) -> jax.Array:
@@ -161,7 +168,9 @@ def _survivors(
         def pick(state: Results) -> Results:
             found, chosen, left = state
             first = jnp.argmax(left)
-            left &= ~suppressed(shortlist[:, first], shortlist, overlap) & (order != first)
+            left &= jnp.invert(suppressed(shortlist[:, first], shortlist, overlap)) & (
+                order != first
+            )
             return found + 1, chosen.at[found].set(best[first]), left
 
         start: Results = jnp.zeros_like(count), jnp.zeros_like(best), listed

@@ -6,7 +6,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Constant, Graph, Module
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.static import is_host_only, is_small
+from onnx2jax.lowering.values import is_host_only, is_small
 
 # A one-element input of these is a weight. Elsewhere it is an exponent, an epsilon or a bound.
 _LAYERS = {

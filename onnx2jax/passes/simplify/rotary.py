@@ -49,6 +49,6 @@ def rotary(
 ) -> jax.Array:
     """`start` and `end` are both the middle. Exporters compute each from the shape."""
     wide = widened(x)
-    second = slice_1(ctx, wide, starts=dims(start), ends=[_LAST], axes=[-1])
-    first = slice_1(ctx, wide, starts=[0], ends=dims(end), axes=[-1])
+    second = ctx.array(slice_1(ctx, wide, starts=dims(start), ends=[_LAST], axes=[-1]))
+    first = ctx.array(slice_1(ctx, wide, starts=[0], ends=dims(end), axes=[-1]))
     return (wide * cos + jnp.concatenate([-second, first], -1) * sin).astype(x.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering
+from onnx2jax.lowering import INTERNAL, Array, Context, is_known, lowering
 from onnx2jax.lowering.registry import make_node
 
 # XLA's compile time grows faster than the square of an elementwise chain's length.
@@ -41,5 +41,5 @@ def _ends_elementwise(node: Node) -> bool:
 
 
 @lowering("Barrier", domain=INTERNAL, elementwise=True, folds=True)
-def barrier(ctx: Context, x: Tensor, *, cpu_only: bool) -> Tensor:
+def barrier(ctx: Context, x: Array, *, cpu_only: bool) -> Array:
     return x if is_known(x) else ctx.barrier(x, cpu_only=cpu_only)

@@ -12,7 +12,7 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir import Graph, Node, Options
 from onnx2jax.lowering.registry import bind
-from onnx2jax.lowering.static import is_host_only
+from onnx2jax.lowering.values import is_host_only
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.runtime.tracing import StandIns, abstract
