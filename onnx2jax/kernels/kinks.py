@@ -3,11 +3,13 @@
 Each is jitted, since a custom derivative is slow to trace afresh for every node.
 """
 
+from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 _Pair = tuple[jax.Array, jax.Array]
+_jit: Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]] = jax.jit
 
 
 @jax.custom_jvp
@@ -55,4 +57,4 @@ def _saturate(x: jax.Array) -> jax.Array:
 _saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
 
 
-magnitude, at_least, at_most, saturate = map(jax.jit, (_magnitude, _at_least, _at_most, _saturate))
+magnitude, at_least, at_most, saturate = map(_jit, (_magnitude, _at_least, _at_most, _saturate))

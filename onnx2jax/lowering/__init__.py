@@ -1,6 +1,5 @@
 """What an operator is written against: the registry, the context and the kinds of value."""
 
-from onnx2jax.lowering.values import is_symbolic
 from onnx2jax.ir import Weight
 from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.registry import INTERNAL, lowering
@@ -13,6 +12,7 @@ from onnx2jax.lowering.values import (
     Value,
     dims,
     is_known,
+    is_symbolic,
     namespace,
     normalize_axis,
 )
@@ -28,7 +28,8 @@ __all__ = [
     "Value",
     "Weight",
     "dims",
-    "is_known", "is_symbolic",
+    "is_known",
+    "is_symbolic",
     "lowering",
     "namespace",
     "normalize_axis",

@@ -1,10 +1,8 @@
 """Attributes: their types, those that name a behaviour, and those that operators share."""
 
-from typing import TypeAlias
-from collections.abc import Sequence
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 from onnx2jax.lowering.registry import Function
 

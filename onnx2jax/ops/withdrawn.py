@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.tensor.slicing import slice_axes
 
-lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=("starts", "ends", "axes"))(
-    slice_axes
-)
+_BOUNDS = ("starts", "ends", "axes", "steps")
+lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=_BOUNDS)(slice_axes)
 
 
 @lowering("ImageScaler")

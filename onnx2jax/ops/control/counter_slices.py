@@ -15,10 +15,9 @@ from jax import lax
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph, Node
-from onnx2jax.lowering import INTERNAL, Context, NeedsHost, is_known, lowering
+from onnx2jax.lowering import INTERNAL, Context, NeedsHost, is_known, is_symbolic, lowering
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.lowering import is_symbolic
 
 
 def with_counter_slices(ctx: Context, body: Graph, count: int) -> Graph:

@@ -11,8 +11,16 @@ from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.kernels import loops
-from onnx2jax.lowering import Array, Context, NeedsHost, Tensor, Value, is_known, lowering
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    NeedsHost,
+    Tensor,
+    Value,
+    is_known,
+    is_symbolic,
+    lowering,
+)
 from onnx2jax.ops.control.counter_slices import with_counter_slices
 from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
 from onnx2jax.ops.control.unreached import empty_outputs, unless_reached

@@ -12,8 +12,7 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import kinks
-from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, lowering, namespace
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
 
 

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.lowering import Array, lowering, namespace
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import Array, is_symbolic, lowering, namespace
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.math.broadcasting import binary
 

@@ -1,13 +1,5 @@
 """Window functions and the mel filter bank: tables that are worked out while tracing."""
 
-from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
-import jax
-import jax.numpy as jnp
-import numpy as np
-from onnx2jax.dtypes import NDArray, DType
-from jax.typing import ArrayLike
-from typing import Any, TypeVar
-from onnx2jax.ops.attributes import with_attributes_of
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +7,16 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Context, lowering
+from onnx2jax.ops.attributes import with_attributes_of
 
 
 def _cosine_sum(
-    ctx: Context, weights: Sequence[float], size: NDArray, *, output_datatype: int = 1, periodic: int = 1
+    ctx: Context,
+    weights: Sequence[float],
+    size: NDArray,
+    *,
+    output_datatype: int = 1,
+    periodic: int = 1,
 ) -> NDArray:
     count = size.item()
     ctx.reserve([count, len(weights)], np.dtype(float))
@@ -35,7 +33,9 @@ def hann(ctx: Context, size: NDArray, **attributes: int) -> NDArray:
 
 @lowering("HammingWindow", since=29, folds=True, host=True, static=("size",))
 @with_attributes_of(_cosine_sum)
-def hamming(ctx: Context, size: NDArray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int) -> NDArray:
+def hamming(
+    ctx: Context, size: NDArray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int
+) -> NDArray:
     return _cosine_sum(ctx, (alpha, -beta), size, **attributes)
 
 

@@ -10,9 +10,9 @@ from jax.tree_util import Partial
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import STRING, NDArray
+from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Floats, Ints, Strings
 
 
 @prepared("LabelEncoder", domain=ML, since=2)

@@ -6,10 +6,17 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Floats, Ints, Strings
-from onnx2jax.ops.ml.scores import both_classes, class_labels, float_rows, floats, product, transform
+from onnx2jax.ops.ml.scores import (
+    both_classes,
+    class_labels,
+    float_rows,
+    floats,
+    product,
+    transform,
+)
 
 
 @prepared("LinearRegressor", domain=ML)

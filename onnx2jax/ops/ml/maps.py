@@ -9,10 +9,9 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import STRING
 from onnx2jax.lowering import Array, Context, NeedsHost, is_known, lowering, namespace
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import Ints, Strings, choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Ints, Strings
 from onnx2jax.ops.ml.scores import as_rows
 
 

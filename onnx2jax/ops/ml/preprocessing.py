@@ -1,7 +1,7 @@
 """Scaling, filling and arranging numeric features."""
 
-from collections.abc import Callable
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,9 @@ from jax.tree_util import Partial
 
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import Floats, Ints, choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Floats, Ints
 from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
 

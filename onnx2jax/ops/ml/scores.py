@@ -1,7 +1,6 @@
 """What classifiers and regressors share: rows in, transformed scores and labels out."""
 
-from onnx2jax.ops.attributes import Floats, Ints, Strings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -11,7 +10,7 @@ from jax.scipy.special import ndtri
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Same
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import Floats, Ints, Strings, choose
 
 Choice = TypeVar("Choice")
 Transform: TypeAlias = Callable[[jax.Array], jax.Array]

@@ -9,12 +9,18 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import Floats, Ints, Strings, choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.linear import affine
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Floats, Ints, Strings
-from onnx2jax.ops.ml.scores import both_classes, class_labels, float_rows, floats, product, transform
+from onnx2jax.ops.ml.scores import (
+    both_classes,
+    class_labels,
+    float_rows,
+    floats,
+    product,
+    transform,
+)
 
 
 @prepared("SVMRegressor", domain=ML)

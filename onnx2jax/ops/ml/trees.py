@@ -8,10 +8,10 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.forest import MODES, Branches, Votes, forest
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml.scores import both_classes, class_labels, floats, named_or_numbered, transform
 
 

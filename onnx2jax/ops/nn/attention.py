@@ -70,14 +70,7 @@ def attention(
     precision = dtypes.canonical(dtypes.from_onnx(softmax_precision)) if softmax_precision else None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     result = kernel.attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        bias=bias,
-        allowed=allowed,
-        softcap=softcap,
-        softmax_dtype=precision,
+        q, k, v, scale=scale, bias=bias, allowed=allowed, softcap=softcap, softmax_dtype=precision
     )
     step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
     return kernel.merge_heads(result.output) if packed else result.output, k, v, step

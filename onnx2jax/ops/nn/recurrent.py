@@ -1,7 +1,7 @@
 """RNN, GRU and LSTM. Each is one scan, so compile time does not grow with the sequence."""
 
-from functools import partial
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax

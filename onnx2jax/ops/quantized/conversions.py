@@ -1,13 +1,5 @@
 """Moving between real values and quantised ones. These keep the layout that they are given."""
 
-from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
-import jax
-import jax.numpy as jnp
-import numpy as np
-from onnx2jax.dtypes import NDArray, DType
-from jax.typing import ArrayLike
-from typing import Any, TypeVar
-from onnx2jax.ops.attributes import with_attributes_of
 from typing import Any
 
 import jax
@@ -16,6 +8,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.lowering import Array, Context, Tensor, lowering
 from onnx2jax.lowering.values import Layout, to_channels_last
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.quantizing import FLOAT, UINT8, real
@@ -51,7 +44,9 @@ def quantized_levels(
 @lowering("QuantizeLinear", since=10, **_FIELDS)
 @lowering("QuantizeLinear", domain="com.microsoft", **_FIELDS)
 @with_attributes_of(quantized_levels)
-def quantize_linear(ctx: Context, x: Tensor, scale: Array, zero: Array | None = None, **attributes: int) -> Tensor:
+def quantize_linear(
+    ctx: Context, x: Tensor, scale: Array, zero: Array | None = None, **attributes: int
+) -> Tensor:
     layout, values = quantized_levels(ctx, ctx.node.opset, x, scale, zero, **attributes)
     dtype = _code_type(zero, attributes.get("output_dtype", 0))
     return layout.wrap(quantizing.as_codes(values, dtype))

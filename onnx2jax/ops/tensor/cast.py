@@ -9,8 +9,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, lowering, namespace
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, is_symbolic, lowering, namespace
 from onnx2jax.ops.attributes import choose
 
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)

@@ -1,13 +1,5 @@
 """Operators that make a larger tensor from a smaller description."""
 
-from onnx2jax.lowering import Array, Same, Tensor, Value, is_known, namespace
-import jax
-import jax.numpy as jnp
-import numpy as np
-from onnx2jax.dtypes import NDArray, DType
-from jax.typing import ArrayLike
-from typing import Any, TypeVar
-from onnx2jax.ops.attributes import with_attributes_of
 import math
 
 import jax
@@ -16,8 +8,16 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Array, Context, Tensor, dims, is_known, lowering, normalize_axis
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    dims,
+    is_known,
+    is_symbolic,
+    lowering,
+    normalize_axis,
+)
 from onnx2jax.lowering.values import FOLD_LIMIT
 
 

@@ -4,8 +4,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, normalize_axis
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    is_known,
+    is_symbolic,
+    lowering,
+    normalize_axis,
+)
 from onnx2jax.ops.tensor.indexing import check_bounds, element_index, tuple_index
 
 

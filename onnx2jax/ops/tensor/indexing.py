@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnx2jax.lowering import Array, Context, Tensor, is_known, namespace
-from onnx2jax.lowering import is_symbolic
+from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, namespace
 
 
 def check_bounds(indices: Tensor, size: int) -> None:

@@ -41,9 +41,7 @@ def split(
     num_outputs: int | None = None,
 ) -> tuple[Tensor, ...]:
     if num_outputs not in (None, count := len(ctx.node.outputs)):
-        raise ValueError(
-            f"num_outputs is {num_outputs}, but it has {count} outputs"
-        )
+        raise ValueError(f"num_outputs is {num_outputs}, but it has {count} outputs")
     return split_1(ctx, data, split, axis=axis)
 
 

@@ -43,7 +43,9 @@ def roi_align(
     require("mode", mode, ("avg", "max"))
     default = "half_pixel" if ctx.node.opset >= 16 else "output_half_pixel"
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
-    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode or default, shifts)
+    shift = choose(
+        "coordinate_transformation_mode", coordinate_transformation_mode or default, shifts
+    )
     images, shape = ctx.channels_last(x), (output_height, output_width)
     corners = lax.stop_gradient(widened(rois)) * spatial_scale - shift
     start, end = corners[:, 1::-1], corners[:, :1:-1]

@@ -74,7 +74,14 @@ def resize(
 @lowering("Upsample", since=9, raw=("x",), static=("scales",))
 def resize_10(ctx: Context, x: Tensor, scales: NDArray, *, mode: str = "nearest") -> Tensor:
     mode = "linear" if mode == "bilinear" else mode
-    return resize(ctx, x, scales=scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return resize(
+        ctx,
+        x,
+        scales=scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
 
 
 @lowering("Upsample", since=7, raw=("x",))
