@@ -4,6 +4,7 @@ Each is jitted, since a custom derivative is slow to trace afresh for every node
 """
 
 from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
