@@ -25,6 +25,7 @@ def direct(
     """XLA's own convolution, which is the vendor's kernel on a GPU or TPU."""
     spatial = range(x.ndim - 2)
     image = (0, x.ndim - 1, *(axis + 1 for axis in spatial))
+    numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *spatial), image)
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -32,9 +33,7 @@ def direct(
         window.pads,
         lhs_dilation=input_dilation,
         rhs_dilation=window.dilations,
-        dimension_numbers=lax.ConvDimensionNumbers(
-            image, (x.ndim - 1, x.ndim - 2, *spatial), image
-        ),
+        dimension_numbers=numbers,
         feature_group_count=groups,
     )
 

@@ -65,7 +65,7 @@ class Convolution:
 
 def _kernel(
     name: str,
-    method: Callable[..., jax.Array],
+    method: conv.Method,
     recipe: Callable[..., jax.Array],
     supports: Callable[[Convolution], object],
     *,

@@ -23,7 +23,7 @@ _NOWHERE = np.iinfo(np.int32).max
 _MOST_SHIFTS = 32
 
 
-def lowest(dtype: dtypes.DType) -> Any:
+def lowest(dtype: dtypes.DType) -> float:
     return -np.inf if dtypes.is_float(dtype) else jnp.iinfo(dtype).min
 
 

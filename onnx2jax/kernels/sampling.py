@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.dtypes import NDArray
+
 #: Along one axis, the pixels that each point reads, as whole floats, and their weights.
 Taps: TypeAlias = list[tuple[jax.Array, jax.Array]]
+Points = TypeVar("Points", jax.Array, NDArray)
 
 
 def nearest_taps(x: jax.Array) -> Taps:
@@ -30,14 +33,15 @@ def cubic_taps(x: jax.Array) -> Taps:
     return [(below + offset, weight) for offset, weight in enumerate(weights, -1)]
 
 
-def cubic_near(distance: Any, a: float) -> Any:
+def cubic_near(distance: Points, a: float) -> Points:
     """Keys' filter, for distances up to 1."""
     return ((a + 2) * distance - (a + 3)) * distance * distance + 1
 
 
-def cubic_far(distance: Any, a: float) -> Any:
+def cubic_far(distance: Points, a: float) -> Points:
     """Keys' filter, for distances from 1 to 2."""
-    return a * (((distance - 5) * distance + 8) * distance - 4)
+    weight: Points = a * (((distance - 5) * distance + 8) * distance - 4)
+    return weight
 
 
 def terms(images: jax.Array, batch: jax.Array, axes: Sequence[Taps]) -> Iterator[jax.Array]:
@@ -55,11 +59,11 @@ def sample(images: jax.Array, batch: jax.Array, axes: Sequence[Taps]) -> jax.Arr
     return reduce(jnp.add, terms(images, batch, axes))
 
 
-Sampler: TypeAlias = Callable[[jax.Array, jax.Array, Any], jax.Array]
+Sampler: TypeAlias = Callable[[int | jax.Array, jax.Array, Any], jax.Array]
 
 
 def accumulate_fixed(
-    sampler: Sampler, maximum: bool, count: Any, images: jax.Array, geometry: Any
+    sampler: Sampler, maximum: bool, count: int | jax.Array, images: jax.Array, geometry: Any
 ) -> jax.Array:
     """The sum or the maximum of `sampler(i, images, geometry)` for i below `count`."""
 

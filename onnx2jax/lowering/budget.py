@@ -10,6 +10,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Limits
+from onnx2jax.lowering.values import Value
 
 _NEGLIGIBLE = 1 << 20  # elements
 
@@ -24,7 +25,7 @@ class FoldBudget:
         if (total := self.spent + nbytes) > limits.folded_bytes:
             limits.check("folded_bytes", total, f"tracing would have to compute {total:,} bytes")
 
-    def spend(self, results: Iterable[Any], limits: Limits) -> None:
+    def spend(self, results: Iterable[Value], limits: Limits) -> None:
         for array in _tensors(results):
             self.check(array.nbytes, limits)  # first, since a broadcast of strings may be endless
             nbytes = array.nbytes + (sum(map(len, array.flat)) if dtypes.is_string(array) else 0)
@@ -32,12 +33,12 @@ class FoldBudget:
             self.spent += nbytes
 
 
-def check_results(results: Iterable[Any], limits: Limits) -> None:
+def check_results(results: Iterable[Value], limits: Limits) -> None:
     for tensor in _tensors(results):
         limits.check_tensor(tensor.shape, tensor.dtype, "its result")
 
 
-def foreseen(inputs: Sequence[Any], elementwise: bool) -> tuple[tuple[int, ...], DType] | None:
+def foreseen(inputs: Sequence[Value], elementwise: bool) -> tuple[tuple[int, ...], DType] | None:
     """About the largest result that known inputs give by being broadcast or joined, if it is big.
 
     A lowering that can give more than that calls `Context.reserve` itself.
@@ -50,7 +51,7 @@ def foreseen(inputs: Sequence[Any], elementwise: bool) -> tuple[tuple[int, ...],
     return (sum(array.size for array in arrays),), arrays[0].dtype
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Any]:
+def _tensors(values: Iterable[Value]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, list):
             yield from _tensors(value)

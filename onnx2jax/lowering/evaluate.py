@@ -18,7 +18,7 @@ from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
 
 
-def evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str, Any]:
     """The node's outputs by name. Any failure is reported with the node."""
     inputs = [unshared(values[name]) if name else None for name in node.inputs]
     try:

@@ -1,7 +1,6 @@
 """If."""
 
 from functools import partial
-from typing import Any
 
 from jax import lax
 
@@ -38,5 +37,5 @@ def branch(
         ) from error
 
 
-def _outputs(ctx: Context, graph: Graph) -> Any:
-    return ctx.array(ctx.run(graph))
+def _outputs(ctx: Context, graph: Graph) -> list[Value]:
+    return [ctx.array(output) for output in ctx.run(graph)]

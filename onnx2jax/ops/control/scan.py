@@ -54,7 +54,7 @@ def scan_8(
     if ctx.eager:
         raise ValueError("its body has shapes that depend on values. Export with opset 9 or later")
 
-    def row(length: Any, state: Values, given: Values) -> tuple[Values, Values]:
+    def row(length: jax.Array | int | None, state: Values, given: Values) -> tuple[Values, Values]:
         if (count := _length(given)) == 0:
             return state, ctx.array(_never_scanned(ctx, body, state, given))
         length = count if length is None else length

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.dtypes import DType
+from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Array, Context, NeedsHost, Value
@@ -70,7 +70,7 @@ def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) 
     """`values`, in a program that fails with `error` when it runs, if `reached` is true."""
     message = str(error)  # the error itself holds tracers
 
-    def refuse(reached: Any) -> Any:
+    def refuse(reached: NDArray) -> NDArray:
         if np.any(reached):  # under vmap, both sides of the cond below run
             raise OperatorError(message)
         return np.asarray(reached)

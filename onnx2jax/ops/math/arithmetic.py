@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +130,7 @@ def minimum(first: Array, *rest: Array) -> Array:
 
 
 def _extreme(
-    tensors: tuple[Array, ...], of_numbers: Callable[..., Any], of_sizes: Callable[..., Any]
+    tensors: tuple[Array, ...], of_numbers: Callable[..., Array], of_sizes: Callable[..., int]
 ) -> Array:
     symbolic = any(map(is_symbolic, tensors))
     return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)

@@ -1,7 +1,6 @@
 """Random operators. Each receives the raw data of a threefry key of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +24,18 @@ def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable
     """Register `draw(key, shape, dtype, **parameters)`, and its variant that copies a shape."""
 
     def register(draw: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        def sample(key: jax.Array, shape: Sequence[int], dtype: DType, **given: Any) -> jax.Array:
+        def sample(key: jax.Array, shape: Sequence[int], dtype: DType, **given: float) -> jax.Array:
             return draw(typed_key(key), shape, dtypes.accumulator(dtype), **given).astype(dtype)
 
         @lowering(op_type, random=True)
         def by_shape(
-            key: jax.Array, *, shape: Sequence[int], dtype: int = 1, seed: float = 0, **given: Any
+            key: jax.Array, *, shape: Sequence[int], dtype: int = 1, seed: float = 0, **given: float
         ) -> jax.Array:
             return sample(key, shape, dtypes.canonical(dtypes.from_onnx(dtype)), **given)
 
         @lowering(f"{op_type}Like", random=True, shape_only=("x",))
         def by_example(
-            key: jax.Array, x: Tensor, *, dtype: int | None = None, seed: float = 0, **given: Any
+            key: jax.Array, x: Tensor, *, dtype: int | None = None, seed: float = 0, **given: float
         ) -> jax.Array:
             return sample(key, x.shape, _dtype(dtype, x.dtype), **given)
 

@@ -33,7 +33,7 @@ def label_encoder(
 ) -> Prepared:
     keys = _given("keys", keys_strings, keys_int64s, keys_floats, keys_tensor)
     values = _given("values", values_strings, values_int64s, values_floats, values_tensor)
-    default: Any = default_float if dtypes.is_float(values.dtype) else default_int64
+    default: float | str = default_float if dtypes.is_float(values.dtype) else default_int64
     if default_tensor is not None:
         default = _decoded(default_tensor).item()
     elif values.dtype == STRING:
@@ -108,7 +108,7 @@ def _decoded(tensor: NDArray) -> NDArray:
     return np.array([x.decode() if isinstance(x, bytes) else x for x in items], object)
 
 
-def _mapping(keys: NDArray, values: NDArray, default: Any) -> Prepared:
+def _mapping(keys: NDArray, values: NDArray, default: float | str) -> Prepared:
     """NaN is a key like any other, and the last of equal keys counts."""
     if len(keys) != len(values):
         raise ValueError(f"it has {len(keys)} keys, but {len(values)} values")
@@ -126,7 +126,7 @@ def _mapping(keys: NDArray, values: NDArray, default: Any) -> Prepared:
     return Partial(_search, keys, values[::-1][last], np.array(default).astype(values.dtype))
 
 
-def _hashable(key: Any) -> Any:
+def _hashable(key: object) -> object:
     return key if key == key else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -183,7 +183,7 @@ def _walk(
         node = link >> bits
         feature = link & (1 << bits) - 1 if features is None else _take(features, node)
         value, threshold = _take(flat, starts + feature), _take(thresholds, node)
-        outcome: Any = jnp.where(jnp.isnan(value), np.int32(_MISSING), np.int32(_UNORDERED))
+        outcome = jnp.where(jnp.isnan(value), np.int32(_MISSING), np.int32(_UNORDERED))
         outcome = jnp.where(value < threshold, _LESS, outcome)
         outcome = jnp.where(value == threshold, _EQUAL, outcome)
         outcome = jnp.where(value > threshold, _GREATER, outcome)

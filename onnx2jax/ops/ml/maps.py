@@ -46,7 +46,7 @@ def dict_vectorizer(*, int64_vocabulary: Ints = (), string_vocabulary: Strings =
 def cast_map(
     x: dict[int, Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Array:
-    kinds: dict[str, Any] = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
+    kinds: dict[str, type] = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
     dtype = np.dtype(choose("cast_to", cast_to, kinds))
     _check_keys(x, int)
     keys = sorted(x)

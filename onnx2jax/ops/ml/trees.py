@@ -1,5 +1,6 @@
 """Tree ensembles: reading their two encodings, and turning scores into results."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -178,7 +179,7 @@ def _numbered(
     return branches, Votes(*votes, len(trees) - inner, targets)
 
 
-def _ints(values: Any) -> NDArray:
+def _ints(values: Ints | Sequence[Ints]) -> NDArray:
     return np.array(values, np.int64)
 
 
@@ -192,7 +193,7 @@ def _base(values: NDArray, columns: int) -> NDArray:
     return np.pad(values, (0, columns - len(values)))
 
 
-def _tests(modes: list[Any]) -> NDArray:
+def _tests(modes: list[str | int]) -> NDArray:
     tests = {mode: named_or_numbered("nodes_modes", mode, MODES) for mode in set(modes)}
     return _ints([tests[mode] for mode in modes])
 

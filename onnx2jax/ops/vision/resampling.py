@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Axis:
         x = np.arange(self.resized, dtype=np.float64)
         exact = self.size * self.scale  # the output's length before it was rounded
         (start, end), last, single = self.crop, self.size - 1, self.resized == 1
-        modes: dict[str, Callable[[], Any]] = {
+        modes: dict[str, Callable[[], NDArray]] = {
             "half_pixel": lambda: (x + 0.5) / self.scale - 0.5,
             "half_pixel_symmetric": lambda: (
                 self.size / 2 * (1 - self.resized / exact) + (x + 0.5) / self.scale - 0.5
