@@ -78,9 +78,8 @@ class Call(Expression):
         sides = (
             [tuple(compress(terms, way)), tuple(compress(terms, map(not_, way)))] for way in ways
         )
-        return [[Call(self.operator, x) if len(x) > 1 else x[0] for x in pair] for pair in sides][
-            ::-1
-        ]
+        pairs = ([Call(self.operator, x) if len(x) > 1 else x[0] for x in pair] for pair in sides)
+        return [*reversed([*pairs])]
 
 
 @dataclass(frozen=True, eq=False)
