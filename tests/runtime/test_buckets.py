@@ -31,7 +31,10 @@ def test_buckets_work_inside_jit_and_in_warmup():
 
 
 def test_axis_that_only_happens_to_have_the_buckets_size_is_not_cut():
-    assert load(encoder(), buckets={"sequence": [4]})(*tokens(3))["hidden"].shape == (2, 3, 4)
+    models = load(encoder(), buckets={"sequence": [4]}), load(encoder())
+    padded, plain = (model(*tokens(3))["hidden"] for model in models)
+    assert padded.shape == (2, 3, 4)
+    assert padded.tolist() == plain.tolist()
 
 
 def test_output_that_cannot_be_cut_back_is_refused():

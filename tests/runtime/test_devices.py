@@ -53,9 +53,10 @@ def test_computation_follows_the_input_the_model_or_the_default_device():
 def test_cached_call_moves_no_weights():
     model = load(convnet())
     x = jax.device_put(rand(1, 3, 6, 6), jax.devices("cpu")[1])
-    model(x)
+    first = model(x)["y"]
     with jax.transfer_guard("disallow"):
-        assert model(x)["y"].shape == (1, 2)
+        second = model(x)["y"]
+    assert (second.tolist(), second.devices()) == (first.tolist(), x.devices())
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

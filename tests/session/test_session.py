@@ -15,7 +15,7 @@ import pytest
 
 from onnx2jax import InferenceSession, InputError, LoadError, Onnx2JaxError, Onnx2JaxWarning
 from onnx2jax.session import providers
-from tests.kit import Case, assert_matches, bools, f16, f32, f64, i64, rand, strings, u8
+from tests.kit import Case, assert_matches, bools, expected, f16, f32, f64, i64, rand, strings, u8
 from tests.models import encoder, mlp
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -161,7 +161,8 @@ def test_metadata_is_onnxruntimes(filled):
 @pytest.mark.parametrize("form", [str, Path, Path.read_bytes])
 def test_sources(form, tmp_path):
     onnx.save(mlp().model, tmp_path / "model.onnx")
-    assert InferenceSession(form(tmp_path / "model.onnx")).get_inputs()[0].shape == ["batch", 4]
+    got = InferenceSession(form(tmp_path / "model.onnx")).run(None, mlp().feeds)
+    assert_matches(mlp(), got, expected(mlp()))
 
 
 def test_missing_file_is_a_load_error(tmp_path):
