@@ -99,8 +99,9 @@ class _Call:
             wait_for_numpy_inputs(*self.running)
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
-        lessons, signature = self.executor.lessons, self._signature(graph, inputs, known)
-        planner = first = lessons.get(signature) or self.executor.planner(graph)
+        lessons = self.executor.lessons
+        learnt = lessons.get(self._signature(graph, inputs, known)) if lessons else None
+        planner = first = learnt or self.executor.planner(graph)
         while True:
             try:
                 outputs = self._run_plan(planner, dict(inputs), known)
@@ -112,7 +113,7 @@ class _Call:
             if planner is not first:
                 if len(lessons) >= _MOST_LESSONS:
                     lessons.clear()
-                lessons[signature] = planner
+                lessons[self._signature(graph, inputs, known)] = planner
             return outputs
 
     def _signature(
@@ -121,6 +122,8 @@ class _Call:
         """All that the first attempt to trace the graph depends on."""
         values = dict(inputs)
         fixed = {*known, *self._pin(self.executor.planner(graph), values)}
+        if not self.target.traced:  # a sequence then stays on the host, whatever it holds
+            values = {name: [] if isinstance(x, list) else x for name, x in values.items()}
         parts = (
             (name, keys.content(x) if name in fixed else keys.form(x), self._can_pin(x))
             for name, x in values.items()
