@@ -53,7 +53,10 @@ def _in_blocks(attend: Callable[[Attention, Block], jax.Array]) -> Callable[[Att
 def _plain(job: Attention, queries: Block) -> jax.Array:
     scores = batched(job.query, job.transposed_key)
     if job.scale is not None:
-        scores = scores / job.scale if job.divide else scores * job.scale
+        scale = job.scale
+        if job.kept is not None and scale.size != 1:  # a masked zero must not reach a gradient
+            scale = jnp.where(job.kept, scale, 1)
+        scores = scores / scale if job.divide else scores * scale
     if job.kept is not None and job.fill is not None:
         scores = jnp.where(job.kept, scores, job.fill)
     scores = scores if job.bias is None else scores + job.bias

@@ -30,6 +30,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     batch_norm.batch_norm,
     skip_unread_positions,
     bias.bias,
+    hoisting.hoist_constants,
     siblings.merge_sibling_products,
     precision.multiply_in_bfloat16,
     *rewrites_in(epilogues),

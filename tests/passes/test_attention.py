@@ -115,3 +115,15 @@ def test_an_accelerator_gets_jaxs_attention_with_the_same_results(monkeypatch):
         jax.jit(load(case))(case.feeds)["y"], load(case)(case.feeds)["y"], atol=1e-6
     )
     assert calls
+
+
+def test_a_masked_division_by_zero_adds_nothing_to_a_gradient():
+    def gradients(unused):
+        sizes = f32(np.where(MASK[0] < 0, unused, 2))
+        body = "d = Div(s, sizes)\n b = Where(kept, d, zero)\n p = Softmax(b)"
+        case = spelled(body, sizes=sizes, kept=MASK[0] == 0)
+        assert is_fused(case)
+        return jax.grad(lambda heads: load(case)(case.feeds | heads)["y"].sum())(HEADS)
+
+    jax.tree.map(np.testing.assert_array_equal, gradients(0), gradients(1))
+    assert np.isfinite(gradients(0)["q"]).all()

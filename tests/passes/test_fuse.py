@@ -45,6 +45,10 @@ LAYERS = {
         "q = MatMul(x, w); a = Add(q, b); k = MatMul(x, v); y = Sub(a, k)",
         ["Dense bias", "Split", "Sub"],
     ),
+    "sibling-with-a-row-bias": (
+        "q = MatMul(x, w); k = MatMul(x, v); a = Add(k, row); y = Sub(q, a)",
+        ["Dense bias", "Split", "Sub"],
+    ),
     "conv": (
         "c = Conv(image, kernel); n = BatchNormalization(c, b, b, steps, positive); "
         "r = Add(n, image); y = LeakyRelu<alpha=0.3>(r)",

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.kit import I64_MAX, check, f32, i64, load, make, operators, optimized, rand
+from tests.kit import I64_MAX, check, f16, f32, i64, load, make, operators, optimized, rand
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "six": 6, "root2": 1.4142135, "eps": 1e-3}
 NUMBERS |= {"inverse": 0.70710677, "gain": 0.7978846, "cubic": 0.044715, "alpha": 1.702}
@@ -112,3 +112,21 @@ def test_an_overridden_default_is_no_number():
     assert [node.op_type for node in optimized(model).graph.nodes] == ["Gelu"]
     doubled = model(**case.feeds, half=f32(1))["y"]
     np.testing.assert_allclose(doubled, 2 * model(case.feeds)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"r = Relu(x); t = Mul(r, r); p = Mul(t, t); {ROOT}; y = Div(t, s)",
+        "t = Mul(x, x); " + LAYER_NORM.format(-1, "y").replace("(x", "(t"),
+        "k = Transpose(x); p = MatMul(x, k); n = ReduceSumSquare<axes=[-1]>(x); d = Div(p, n); "
+        "w = Softmax(d); y = MatMul(w, x)",
+    ],
+)
+def test_float16_squares_reach_a_recognised_node_in_float32(body):
+    feeds, constants = {"x": f16(rand(2, 4) * 600)}, {"eps": f16(1e-3), "two": f16(2)}
+    case = make(17, body.replace(";", "\n"), feeds, constants, rtol=2e-3, atol=2e-3)
+    assert {"RMSNormalization", "LayerNormalization", "onnx2jax.Attention"} & {
+        *operators(load(case))
+    }
+    check(case)

@@ -17,7 +17,9 @@ def merge_sibling_products(module: Module) -> Module:
         if not node.is_op("onnx2jax.Dense") or node.inputs[3:] or any(node.attributes.values()):
             return node
         weight, bias = (module.constants.get(node.input(index)) for index in (1, 2))
-        if isinstance(weight, Weight) and (bias is None or bias.shape == weight.shape[1:]):
+        if not isinstance(weight, Weight):
+            return node
+        if not node.input(2) or (bias is not None and bias.shape == weight.shape[1:]):
             return node.inputs[0], weight.shape[0], weight.dtype
         return node
 

@@ -16,13 +16,16 @@ _DENSE = "onnx2jax.Dense"
 
 
 def skip_unread_positions(module: Module) -> Module:
+    if not module.graph.operators.issuperset(("Gather", _DENSE)):
+        return module
     narrowed: list[str] = []
 
     def rewritten(graph: Graph) -> Iterator[Node]:
         changes: dict[Node, list[Node]] = {}
+        readers = Counter([*(name for node in graph.nodes for name in node.reads), *graph.outputs])
         for node in graph.nodes:
             if (axis := _kept_axis(node, module)) is not None:
-                layers = _layers_before(node, graph, module)
+                layers = _layers_before(node, graph, readers, module)
                 if any(layer.is_op(_DENSE) for layer in layers):
                     changes |= {layer: [] for layer in layers}
                     changes[node] = _on_one_position(layers, node, axis, module)
@@ -43,9 +46,8 @@ def _kept_axis(node: Node, module: Module) -> int | None:
     return from_end if -rank <= from_end < -1 else None
 
 
-def _layers_before(gather: Node, graph: Graph, module: Module) -> list[Node]:
+def _layers_before(gather: Node, graph: Graph, readers: Counter[str], module: Module) -> list[Node]:
     """The nodes that serve only this Gather and mix values only along the last axis, in order."""
-    readers = Counter([*(name for node in graph.nodes for name in node.reads), *graph.outputs])
     found, reads = [gather], Counter[str]()
     for reader in found:  # it grows, and a node joins only after all its readers
         for name in reader.reads:

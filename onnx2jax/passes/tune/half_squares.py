@@ -21,6 +21,7 @@ _VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
 # Beside the elementwise operators, these hand float32 on.
 _CARRIERS = {*_SUMS, *_VIEWS, "Slice", "Split", "Concat", "Gather", "Pad", "Tile", "CumSum"}
 _CARRIERS |= {"ReduceMax", "ReduceMin", "AveragePool", "GlobalAveragePool", "Trilu"}
+_CARRIERS |= {"LayerNormalization", "RMSNormalization", "Attention", "Rotary"}
 _WIDER = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
@@ -33,15 +34,15 @@ def widen_squares(module: Module) -> Module:
 
 def _region(graph: Graph, constants: Mapping[str, Any], halves: Collection[str]) -> set[Node]:
     """The nodes to compute in float32."""
-    nodes = [
-        n for n in graph.nodes if not n.domain and n.lowering.builtin and n.outputs[0] in halves
-    ]
-    producers = {node.outputs[0]: node for node in nodes}
+    standard = (n for n in graph.nodes if n.domain in ("", INTERNAL) and n.lowering.builtin)
+    nodes = [node for node in standard if node.outputs[0] in halves]
+    producers, origins = {node.outputs[0]: node for node in nodes}, dict[str, str]()
 
     def origin(name: str) -> str:
-        while name in producers and producers[name].op_type in _VIEWS:
-            name = producers[name].inputs[0]
-        return name
+        return origins.get(name, name)
+
+    for view in (node for node in nodes if node.op_type in _VIEWS):
+        origins[view.outputs[0]] = origin(view.inputs[0])
 
     def is_square(node: Node) -> bool:
         if node.op_type == "Pow":
