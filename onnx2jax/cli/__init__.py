@@ -1,5 +1,6 @@
-"""The command line: one module for each command, which imports JAX only once it runs."""
+"""The command line: one module for each command, imported only when that command runs."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -21,6 +22,7 @@ def _execute(arguments: Sequence[str]) -> int:
     args = build_parser().parse_args(arguments or ["--help"])
     # Libraries print too, as onnxruntime does when a provider fails.
     with console.Progress() as progress, redirect_stdout(sys.stderr if args.json else sys.stdout):
-        report: console.Report = args.command(args, progress)
+        command = importlib.import_module(f"onnx2jax.cli.{args.command}")
+        report: console.Report = command.run(args, progress)
     console.show(report, as_json=args.json)
     return report.exit_code

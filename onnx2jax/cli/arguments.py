@@ -4,94 +4,52 @@ import argparse
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
-from onnx2jax.cli import exits
-from onnx2jax.cli.console import Progress, Report
-
-Commands: TypeAlias = "argparse._SubParsersAction[Any]"  # noqa: SLF001
+#: The `add_argument` of a parser, or of one of its groups.
+Add: TypeAlias = Callable[..., object]
 
 
-def add_command(
-    commands: Commands,
-    name: str,
-    summary: str,
-    examples: str,
-    command: Callable[[argparse.Namespace, Progress], Report],
-    *,
-    compiles: bool = True,
-) -> argparse.ArgumentParser:
-    """A command that takes a model."""
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name,
-        help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog=f"examples:\n{examples}\n{exits.HELP}",
-    )
-    parser.set_defaults(command=command)
+def add_model(parser: argparse.ArgumentParser, *, compiles: bool) -> None:
     parser.add_argument("model", metavar="MODEL", help="an .onnx file, or hf://org/repo/file.onnx")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     add = parser.add_argument_group("loading").add_argument
-    add(
-        "--limit",
-        action="append",
-        default=[],
-        type=assignment("subgraph_depth=64", count),
-        metavar="NAME=VALUE",
-        help="change one of the limits past which a model is refused",
-    )
+    about = "change one of the limits past which a model is refused"
+    repeated(add, "--limit", "NAME=VALUE", about, assignment("subgraph_depth=64", count))
     if compiles:
-        add(
-            "--conv",
-            choices=("auto", "lax", "im2col"),
-            default="auto",
-            help="how to compute convolutions (default: auto)",
-        )
-        add(
-            "--precision",
-            choices=("highest", "fast", "bfloat16"),
-            default="highest",
-            help="of matrix products and convolutions (default: highest)",
-        )
+        _choice(add, "--conv", ("auto", "lax", "im2col"), "how to compute convolutions")
+        precisions = ("highest", "fast", "bfloat16")
+        _choice(add, "--precision", precisions, "of matrix products and convolutions")
         add("--cache-dir", metavar="FOLDER", help="keep compiled programs here, for later runs")
-    return parser
 
 
-def add_input_arguments(parser: argparse.ArgumentParser, *, generates: bool = True) -> None:
+def add_inputs(parser: argparse.ArgumentParser, *, generates: bool = True) -> None:
     add = parser.add_argument_group("inputs", "Those not given are made up.").add_argument
-    add(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        metavar="[NAME=]FILE",
-        help="a .npy or .pb file for one input; a .npz, .json or test_data_set folder of several",
-    )
-    add(
-        "--value",
-        action="append",
-        default=[],
-        type=assignment("sr=16000", str),
-        metavar="NAME=JSON",
-        help="one input's value, as in sr=16000 or 'ids=[[1, 2]]'",
-    )
-    add(
-        "--dim",
-        action="append",
-        default=[],
-        type=assignment("batch=8", count),
-        metavar="NAME=SIZE",
-        help="the size of a dynamic dimension; INPUT:AXIS names any axis",
-    )
+    about = "a .npy or .pb file for one input; a .npz, .json or test_data_set folder of several"
+    repeated(add, "-i --input", "[NAME=]FILE", about)
+    about = "one input's value, as in sr=16000 or 'ids=[[1, 2]]'"
+    repeated(add, "--value", "NAME=JSON", about, assignment("sr=16000", str))
+    about = "the size of a dynamic dimension; INPUT:AXIS names any axis"
+    repeated(add, "--dim", "NAME=SIZE", about, assignment("batch=8", count))
     if generates:
         add("--seed", type=count, default=0, metavar="N", help="for made-up values (default: 0)")
 
 
-def add_tolerance_arguments(parser: argparse.ArgumentParser) -> None:
+def add_tolerances(parser: argparse.ArgumentParser) -> None:
     rule = "Floats agree if |ours - theirs| <= ATOL + RTOL * |theirs|. All else must be equal."
     add = parser.add_argument_group("tolerance", rule).add_argument
     add("--rtol", type=_tolerance, help="(default: 0.001, or more for half precision)")
     add("--atol", type=_tolerance, help="(default: RTOL times the scale of each tensor)")
+
+
+def repeated(add: Add, flags: str, form: str, about: str, parse: Any = str) -> None:
+    """A flag that may be given many times, and whose values make a list."""
+    add(*flags.split(), action="append", default=[], type=parse, metavar=form, help=about)
+
+
+def _choice(add: Add, flag: str, choices: tuple[str, ...], about: str) -> None:
+    add(flag, choices=choices, default=choices[0], help=f"{about} (default: {choices[0]})")
 
 
 def files_read(args: argparse.Namespace) -> list[str]:
@@ -129,9 +87,7 @@ def positive(text: str) -> int:
 
 
 def _tolerance(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"expected a number from 0 up, as in 1e-4, but got {text!r}")

@@ -3,49 +3,19 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onnx2jax.cli import arguments, exits
+from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
+from onnx2jax.cli.loading import load_options, load_with_inputs
+from onnx2jax.reading.hub import local_path
 from onnx2jax.support.text import printable, table
-
-if TYPE_CHECKING:
-    from onnx2jax.tools.comparison.benchmark import Result
-
-_EXAMPLES = """\
-  onnx2jax bench model.onnx --dim batch=8
-  onnx2jax bench model.onnx --latency-only --rounds 30
-
-It times onnxruntime and OpenVINO too, where they are installed, and compares their outputs.
-"""
-
-
-def add_parser(commands: arguments.Commands) -> None:
-    summary = "time a model beside other runtimes"
-    parser = arguments.add_command(commands, "bench", summary, _EXAMPLES, run)
-    arguments.add_input_arguments(parser)
-    arguments.add_tolerance_arguments(parser)
-    parser.add_argument(
-        "--rounds",
-        type=arguments.positive,
-        default=10,
-        metavar="N",
-        help="of timing (default: 10)",
-    )
-    parser.add_argument("--latency-only", action="store_true", help="skip first results and memory")
+from onnx2jax.tools.comparison.agreement import Tolerance, compare
+from onnx2jax.tools.comparison.benchmark import OURS, Result, benchmark, peak_flops
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    from onnx2jax.api.model import parts
-    from onnx2jax.cli.inputs import actual_inputs
-    from onnx2jax.cli.loading import load_model, load_options
-    from onnx2jax.reading.hub import local_path
-    from onnx2jax.tools.comparison.agreement import Tolerance, compare
-    from onnx2jax.tools.comparison.benchmark import benchmark, peak_flops
-
-    model = load_model(args, progress)
-    structure, _ = parts(model)
-    feeds = actual_inputs(structure.file, args)
+    model, structure, feeds = load_with_inputs(args, progress)
     compared = not structure.module.is_random
     tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
 
@@ -55,15 +25,8 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
                 raise AssertionError(f"in {spec.name!r}, {difference}")
 
     progress("compiling and timing")
-    result = benchmark(
-        model,
-        str(local_path(args.model)),
-        feeds,
-        check,
-        rounds=args.rounds,
-        startup=not args.latency_only,
-        **load_options(args),
-    )
+    path, startup, options = str(local_path(args.model)), not args.latency_only, load_options(args)
+    result = benchmark(model, path, feeds, check, rounds=args.rounds, startup=startup, **options)
     progress("measuring this machine's peak")
     peak = peak_flops()
     data = {**asdict(result), "outputs_compared": compared, "peak_flops_per_second": peak}
@@ -71,9 +34,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     return Report(data, text, exits.NEGATIVE if result.mismatches else 0)
 
 
-def _table(result: "Result") -> str:
-    from onnx2jax.tools.comparison.benchmark import OURS
-
+def _table(result: Result) -> str:
     rows = [
         (
             f"{seconds * 1e3:.3f}",
@@ -88,7 +49,7 @@ def _table(result: "Result") -> str:
     return table(("ms", "time / ours", "GFLOP/s", "first result, s", "peak MB", "runtime"), rows, 5)
 
 
-def _remarks(result: "Result", peak: float, compared: bool) -> Iterator[str]:
+def _remarks(result: Result, peak: float, compared: bool) -> Iterator[str]:
     yield f"this machine's matrix products peak at {peak / 1e9:.0f} GFLOP/s"
     if result.cached_first_result_seconds:
         yield f"first result from the persistent cache: {result.cached_first_result_seconds:.2f} s"

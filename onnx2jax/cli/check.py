@@ -3,22 +3,15 @@
 import argparse
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
-from onnx2jax.cli import arguments, exits
+from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
+from onnx2jax.cli.loading import load_with_inputs
+from onnx2jax.reading.hub import local_path
 from onnx2jax.support.text import printable, table
+from onnx2jax.tools.comparison.agreement import Agreement, Tolerance
+from onnx2jax.tools.comparison.checking import Verdict, check
 
-if TYPE_CHECKING:
-    from onnx2jax.tools.comparison.agreement import Agreement
-    from onnx2jax.tools.comparison.checking import Verdict
-
-_EXAMPLES = """\
-  onnx2jax check model.onnx --dim batch=8
-  onnx2jax check model.onnx --input inputs.npz --rtol 1e-5 --atol 1e-6
-
-On a mismatch, it names the first node that diverges. Real inputs show more than made-up ones.
-"""
 _CAUSES = {
     "node": "It differs when it runs alone on onnxruntime's inputs, so the cause is in this node.",
     "accumulation": (
@@ -32,29 +25,11 @@ _CAUSES = {
 }
 
 
-def add_parser(commands: arguments.Commands) -> None:
-    summary = "compare a model's outputs with onnxruntime's"
-    parser = arguments.add_command(commands, "check", summary, _EXAMPLES, run)
-    arguments.add_input_arguments(parser)
-    arguments.add_tolerance_arguments(parser)
-
-
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("onnxruntime", "check")
-
-    from onnx2jax.api.model import parts
-    from onnx2jax.cli.inputs import actual_inputs
-    from onnx2jax.cli.loading import load_model
-    from onnx2jax.reading.hub import local_path
-    from onnx2jax.tools.comparison.agreement import Tolerance
-    from onnx2jax.tools.comparison.checking import check
-
-    model = load_model(args, progress)
-    structure, _ = parts(model)
-    feeds = actual_inputs(structure.file, args)
-    path = local_path(args.model)
+    model, structure, feeds = load_with_inputs(args, progress)
     tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
-    verdict = check(model, path, feeds, tolerance, progress)
+    verdict = check(model, local_path(args.model), feeds, tolerance, progress)
     rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
     header = ("max error", "elements", "output", "result")
     text = "\n".join([table(header, rows, numeric=2), "", *map(printable, _conclusion(verdict))])
@@ -62,13 +37,13 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     return Report(data, text, 0 if verdict.match else exits.NEGATIVE)
 
 
-def _row(name: str, found: "Agreement") -> tuple[str, ...]:
+def _row(name: str, found: Agreement) -> tuple[str, ...]:
     result = f"DIFFERS: {found.difference}" if found.difference else "agrees"
     nans = f" ({found.shared_nans} are NaN in both)" if found.shared_nans else ""
     return f"{found.max_error:.2g}", str(found.elements), name, result + nans
 
 
-def _conclusion(verdict: "Verdict") -> Iterator[str]:
+def _conclusion(verdict: Verdict) -> Iterator[str]:
     if drawn := verdict.random_values:
         names = ", ".join(map(repr, drawn))
         yield f"Random, so taken from onnxruntime and not checked: {names}."

@@ -8,54 +8,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-from onnx2jax.cli import arguments, exits
+import jax
+
+from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
+from onnx2jax.cli.loading import load_model, require_hub_for
 from onnx2jax.errors import InputError
+from onnx2jax.generation import generate
+from onnx2jax.reading.hub import HubFile, is_address, local_path
 from onnx2jax.support.text import printable
 
-_EXAMPLES = """\
-  onnx2jax generate model.onnx "The capital of France is" --tokenizer tokenizer.json
-  onnx2jax generate model.onnx "Once upon" --temperature 0.8 --top-p 0.9 --stop "<|endoftext|>"
-"""
 _TOKENIZER = "tokenizer.json"
-
-
-def add_parser(commands: arguments.Commands) -> None:
-    summary = "continue a text with a language model"
-    parser = arguments.add_command(commands, "generate", summary, _EXAMPLES, run)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text to continue")
-    parser.add_argument(
-        "--tokenizer",
-        metavar="FILE",
-        help=f"a {_TOKENIZER} file or its hf:// address (default: the one that comes with MODEL)",
-    )
-    parser.add_argument(
-        "-n",
-        "--max-new-tokens",
-        type=arguments.count,
-        default=32,
-        metavar="N",
-        help="(default: 32)",
-    )
-    parser.add_argument("--temperature", type=float, metavar="T", help="sample at this temperature")
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    parser.add_argument(
-        "--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P"
-    )
-    parser.add_argument("--seed", type=int, help="for sampling (default: a new one each time)")
-    parser.add_argument(
-        "--stop", action="append", default=[], metavar="TOKEN", help="a token that ends the text"
-    )
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("tokenizers", "generate")
-
-    import jax
-
-    from onnx2jax.cli.loading import load_model
-    from onnx2jax.generation import generate
-
     model = load_model(args, progress)
     tokenizer = _tokenizer(args.tokenizer or _beside(args.model))
     prompt = _encoded(tokenizer, args.prompt)
@@ -108,12 +75,8 @@ class _Text:
 
 
 def _beside(model: str) -> str:
-    from onnx2jax.cli.loading import require_hub_for
-    from onnx2jax.reading import hub
-
-    if hub.is_address(model):
-        require_hub_for(model)
-        return hub.HubFile.parse(model).address_at_root(_TOKENIZER)
+    if is_address(model):
+        return HubFile.parse(model).address_at_root(_TOKENIZER)
     # Hub repositories keep their models in onnx/, and the tokenizer above it.
     for folder in Path(model).absolute().parents[:2]:
         if (folder / _TOKENIZER).is_file():
@@ -123,9 +86,6 @@ def _beside(model: str) -> str:
 
 def _tokenizer(source: str) -> Any:
     from tokenizers import Tokenizer
-
-    from onnx2jax.cli.loading import require_hub_for
-    from onnx2jax.reading.hub import local_path
 
     require_hub_for(source)
     path = local_path(source)

@@ -3,43 +3,19 @@
 import argparse
 from dataclasses import asdict
 
-from onnx2jax.cli import arguments, exits
+from onnx2jax.api.structure import Structure
+from onnx2jax.cli import description, exits
 from onnx2jax.cli.console import Progress, Report
-
-_EXAMPLES = """\
-  onnx2jax inspect model.onnx
-  onnx2jax inspect model.onnx --dim batch=8 --dim sequence=128 --shapes
-  onnx2jax inspect model.onnx --optimized
-
-It traces the model, but neither compiles nor runs it.
-"""
-
-
-def add_parser(commands: arguments.Commands) -> None:
-    summary = "describe a model, and say whether it can run and be jitted"
-    parser = arguments.add_command(commands, "inspect", summary, _EXAMPLES, run, compiles=False)
-    arguments.add_input_arguments(parser, generates=False)
-    parser.add_argument(
-        "--shapes", action="store_true", help="list the shape of each node's result"
-    )
-    parser.add_argument(
-        "--optimized",
-        action="store_true",
-        help="list the nodes after fusion, and what did not fuse",
-    )
+from onnx2jax.cli.inputs import abstract_inputs
+from onnx2jax.cli.loading import start_loading
+from onnx2jax.ir import Limits, Options
+from onnx2jax.reading.loading import read_model
+from onnx2jax.tools.inspection.inventory import take_inventory
+from onnx2jax.tools.inspection.optimization import describe_optimization
+from onnx2jax.tools.inspection.tracing import trace
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    from onnx2jax.api.structure import Structure
-    from onnx2jax.cli import description
-    from onnx2jax.cli.inputs import abstract_inputs
-    from onnx2jax.cli.loading import start_loading
-    from onnx2jax.ir import Limits, Options
-    from onnx2jax.reading.loading import read_model
-    from onnx2jax.tools.inspection.inventory import take_inventory
-    from onnx2jax.tools.inspection.optimization import describe_optimization
-    from onnx2jax.tools.inspection.tracing import trace
-
     start_loading(args, progress)
     options = Options(limits=Limits.chosen(dict(args.limit)))
     file = read_model(args.model, options.limits)

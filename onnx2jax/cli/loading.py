@@ -6,10 +6,12 @@ from typing import Any
 import jax
 
 from onnx2jax.api.loading import load
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, parts
 from onnx2jax.api.persistent_cache import enable_persistent_cache
+from onnx2jax.api.structure import Structure
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress
+from onnx2jax.cli.inputs import actual_inputs
 from onnx2jax.reading import hub
 
 
@@ -22,6 +24,14 @@ def load_model(args: argparse.Namespace, progress: Progress) -> Model:
         enable_persistent_cache(args.cache_dir)
     start_loading(args, progress)
     return load(args.model, **load_options(args))
+
+
+def load_with_inputs(
+    args: argparse.Namespace, progress: Progress
+) -> tuple[Model, Structure, dict[str, Any]]:
+    model = load_model(args, progress)
+    structure, _ = parts(model)
+    return model, structure, actual_inputs(structure.file, args)
 
 
 def require_hub_for(name: str) -> None:

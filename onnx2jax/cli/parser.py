@@ -1,19 +1,11 @@
-"""The parser of the whole command line."""
+"""The parser of the whole command line. It imports no command, so --help needs no JAX."""
 
 import argparse
 from typing import Any, NoReturn
 
 import onnx2jax
-from onnx2jax.cli import bench, check, exits, export, generate, inspect, profile, run
-
-_COMMANDS = (inspect, run, check, profile, bench, generate, export)
-_EXAMPLES = """\
-examples:
-  onnx2jax inspect model.onnx
-  onnx2jax run model.onnx --input images=photo.npy --save outputs.npz
-  onnx2jax check model.onnx --dim batch=8
-  onnx2jax run --help
-"""
+from onnx2jax.cli import arguments, examples, exits
+from onnx2jax.cli.arguments import assignment, count, positive, repeated
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,13 +30,85 @@ class _Version(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="onnx2jax",
-        description="Run ONNX models as JAX functions.",
-        epilog=f"{_EXAMPLES}\n{exits.HELP}",
-    )
+    summary = "Run ONNX models as JAX functions."
+    parser = _Parser(prog="onnx2jax", description=summary, epilog=_epilog(examples.OVERVIEW))
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        command.add_parser(commands)
+    for name, (summary, add_flags) in _COMMANDS.items():
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        epilog = _epilog(getattr(examples, name.upper()))
+        command = commands.add_parser(name, help=summary, description=sentence, epilog=epilog)
+        command.set_defaults(command=name)
+        arguments.add_model(command, compiles=name != "inspect")
+        add_flags(command)
     return parser
+
+
+def _epilog(shown: str) -> str:
+    return f"examples:\n{shown}\n{exits.HELP}"
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    arguments.add_inputs(parser, generates=False)
+    add = parser.add_argument
+    add("--shapes", action="store_true", help="list the shape of each node's result")
+    about = "list the nodes after fusion, and what did not fuse"
+    add("--optimized", action="store_true", help=about)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    arguments.add_inputs(parser)
+    about = "write the outputs to a .npz file, or a single one to .npy"
+    parser.add_argument("-o", "--save", metavar="FILE", help=about)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    arguments.add_inputs(parser)
+    arguments.add_tolerances(parser)
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    arguments.add_inputs(parser)
+    parser.add_argument("--trace", metavar="FILE", help="also write a timeline for Perfetto")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    _check(parser)
+    add = parser.add_argument
+    add("--rounds", type=positive, default=10, metavar="N", help="of timing (default: 10)")
+    add("--latency-only", action="store_true", help="skip first results and memory")
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", help="the text to continue")
+    about = "a tokenizer.json file or its hf:// address (default: the one that comes with MODEL)"
+    add("--tokenizer", metavar="FILE", help=about)
+    add("-n", "--max-new-tokens", type=count, default=32, metavar="N", help="(default: 32)")
+    add("--temperature", type=float, metavar="T", help="sample at this temperature")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    about = "sample from the likeliest tokens that add up to P"
+    add("--top-p", type=float, metavar="P", help=about)
+    add("--seed", type=int, help="for sampling (default: a new one each time)")
+    repeated(add, "--stop", "TOKEN", "a token that ends the text")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="FILE", required=True, help="the file to write")
+    about = "fix a dimension to a size, or to a multiple such as 32*k; the rest stay symbolic"
+    repeated(add, "--dim", "NAME=SIZE", about, assignment("batch=8", str.strip))
+    about = "a platform to lower for; may be repeated (default: this machine's)"
+    add("--platform", action="append", choices=("cpu", "cuda", "rocm", "tpu"), help=about)
+
+
+# Each command is the function `run` in the module of its name.
+_COMMANDS = {
+    "inspect": ("describe a model, and say whether it can run and be jitted", _inspect),
+    "run": ("run a model and print its outputs", _run),
+    "check": ("compare a model's outputs with onnxruntime's", _check),
+    "profile": ("show where a model spends its time and memory", _profile),
+    "bench": ("time a model beside other runtimes", _bench),
+    "generate": ("continue a text with a language model", _generate),
+    "export": ("write a model as StableHLO that runs with JAX alone", _export),
+}

@@ -3,28 +3,14 @@
 import argparse
 import time
 
-from onnx2jax.cli import arguments
+import jax
+
+from onnx2jax.cli import arguments, arrays
 from onnx2jax.cli.console import Progress, Report
+from onnx2jax.cli.loading import load_with_inputs
 from onnx2jax.errors import InputError
 from onnx2jax.support import files
 from onnx2jax.support.text import printable
-
-_EXAMPLES = """\
-  onnx2jax run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8
-  onnx2jax run model.onnx --input images=photo.npy --save outputs.npz
-"""
-
-
-def add_parser(commands: arguments.Commands) -> None:
-    summary = "run a model and print its outputs"
-    parser = arguments.add_command(commands, "run", summary, _EXAMPLES, run)
-    arguments.add_input_arguments(parser)
-    parser.add_argument(
-        "-o",
-        "--save",
-        metavar="FILE",
-        help="write the outputs to a .npz file, or a single one to .npy",
-    )
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
@@ -34,17 +20,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
                 f"cannot save to {args.save!r}. Name a .npz file, or .npy for one output."
             )
         files.check_output(args.save, *arguments.files_read(args))
-
-    import jax
-
-    from onnx2jax.api.model import parts
-    from onnx2jax.cli import arrays
-    from onnx2jax.cli.inputs import actual_inputs
-    from onnx2jax.cli.loading import load_model
-
-    model = load_model(args, progress)
-    structure, _ = parts(model)
-    feeds = actual_inputs(structure.file, args)
+    model, structure, feeds = load_with_inputs(args, progress)
     # With one key, both calls draw the same numbers, and so meet the same shapes.
     key = jax.random.key(args.seed % 2**32) if structure.module.is_random else None
     progress("compiling")
