@@ -34,7 +34,7 @@ class Group:
     seconds: float
     shape: tuple[int, ...] | None  # of the last node's first output
     flops: int
-    method: str  # how a convolution is computed
+    method: str  # the kernel of a convolution, a product or attention
 
     @property
     def gflops_per_second(self) -> float:
