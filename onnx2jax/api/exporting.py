@@ -98,10 +98,8 @@ def _structs(
         raise InputError(
             f"a dimension must be a size or an expression such as '32*k': {error}"
         ) from error
-    pairs = zip(parsed, specs, strict=True)
-    return [
-        jax.ShapeDtypeStruct(shape, dtypes.canonical(spec.dtype or "")) for shape, spec in pairs
-    ]
+    types = (dtypes.canonical(spec.dtype or "") for spec in specs)
+    return list(map(jax.ShapeDtypeStruct, parsed, types))
 
 
 def _with_remedy(error: Exception, shapes: list[list[str]]) -> Exception:

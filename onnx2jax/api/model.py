@@ -199,10 +199,7 @@ def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:
 
 
 def _flatten_with_keys(model: Model) -> tuple[Iterable[tuple[Any, jax.Array]], Structure]:
-    leaves, structure = _flatten(model)
-    return list(
-        zip(map(jax.tree_util.DictKey, structure.module.params), leaves, strict=True)
-    ), structure
+    return [(jax.tree_util.DictKey(name), x) for name, x in model.params.items()], model._structure  # noqa: SLF001
 
 
 def _unflatten(structure: Structure, leaves: Iterable[Any]) -> Model:

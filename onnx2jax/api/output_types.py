@@ -65,19 +65,13 @@ def _sources(
     bare = onnx.ModelProto()
     bare.CopyFrom(proto)
     bare.graph.ClearField("value_info")  # it is often stale, so it is the last resort
-    yield _inferred(bare)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        inferred = onnx.shape_inference.infer_shapes(bare).graph.output
+        yield {x.name: x.type for x in inferred if x.HasField("type")}
     for run in (False, True):  # only a run tells the rank of what follows a NonZero, say
         for sizes in _TRIAL_SIZES:
             yield _tried(file, tuple(pending), sizes, run)
     yield {x.name: x.type for x in graph.value_info}
-
-
-def _inferred(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    try:
-        graph = onnx.shape_inference.infer_shapes(proto).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return {}
-    return {x.name: x.type for x in graph.output if x.HasField("type")}
 
 
 def _tried(
@@ -111,12 +105,9 @@ def _made_up(spec: ValueSpec, sizes: tuple[int, int, int]) -> Any:
 
 
 def _type_of(value: Any) -> onnx.TypeProto:
-    if isinstance(value, list):
-        is_tensors = value and not isinstance(value[0], dict)
-        if not is_tensors:
-            return onnx.TypeProto()
+    if isinstance(value, list) and value and not isinstance(value[0], dict):
         element = helper.make_tensor_type_proto(dtypes.to_onnx(value[0].dtype), None)
         return helper.make_sequence_type_proto(element)
-    if isinstance(value, dict):
+    if isinstance(value, list | dict):
         return onnx.TypeProto()
     return helper.make_tensor_type_proto(dtypes.to_onnx(value.dtype), [None] * len(value.shape))

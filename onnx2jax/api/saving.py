@@ -34,7 +34,7 @@ def save(
 ) -> None:
     """Write `file` with `params` replaced and, if they were chosen, with other `outputs`."""
     target = Path(path).expanduser().absolute()
-    proto = onnx.ModelProto.FromString(file.contents.skeleton)
+    proto = file.contents.proto()
     arrays, form = file.contents.arrays, text_forms.of_suffix(target.suffix)
     replaced = _replacements(file, params)
     size = len(file.contents.skeleton) + sum(array.nbytes for array in arrays)

@@ -11,7 +11,7 @@ from onnx2jax.cli.exits import with_flags
 from onnx2jax.ir import ValueSpec
 from onnx2jax.profiling.flops import Shapes, count_flops
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.support.text import in_bytes, printable, shortened, table
+from onnx2jax.support.text import first_few, in_bytes, printable, shortened, table
 from onnx2jax.tools.inspection.inventory import Inventory
 from onnx2jax.tools.inspection.optimization import Optimization
 from onnx2jax.tools.inspection.tracing import Jit, Trace
@@ -23,8 +23,7 @@ _MARGIN = 12
 def signature(file: ModelFile) -> dict[str, list[dict[str, Any]]]:
     def described(spec: ValueSpec) -> dict[str, Any]:
         dtype = None if spec.dtype is None else dtype_name(spec.dtype)
-        fields = {"name": spec.name, "kind": spec.kind, "dtype": dtype, "shape": spec.shape}
-        return {**fields, "optional": spec.optional}
+        return {**vars(spec), "dtype": dtype}
 
     return {
         "inputs": list(map(described, _required(file))),
@@ -127,8 +126,8 @@ def _findings(
     else:
         yield "FLOPs", "unknown"
     for x in inventory.unsupported:
-        more = f" and {len(x.nodes) - 1} more" if len(x.nodes) > 1 else ""
-        yield "unsupported", f"{x.operator} (opset {x.opset}) {x.reason}: node {x.nodes[0]!r}{more}"
+        nodes = first_few(x.nodes, 1)
+        yield "unsupported", f"{x.operator} (opset {x.opset}) {x.reason}: node {nodes}"
     if inventory.unsupported:
         yield "runs", "no. Implement what is unsupported with onnx2jax.register_op."
     else:

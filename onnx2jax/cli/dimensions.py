@@ -15,13 +15,10 @@ class Dimensions(NamedTuple):
     assumed: list[str]
 
     def shape(self, spec: ValueSpec) -> tuple[int, ...]:
-        return tuple(
-            size if isinstance(size, int) else self._size(f"{spec.name}:{axis}", size)
-            for axis, size in enumerate(spec.shape or ())
-        )
-
-    def _size(self, place: str, symbol: str | None) -> int:
-        return self.sizes[place if place in self.sizes else str(symbol)]
+        shape: list[Any] = list(spec.shape or ())
+        for axis in _dynamic_axes([spec]):
+            shape[axis.position] = self.sizes[axis.place if axis.place in self.sizes else axis.name]
+        return tuple(shape)
 
     def assumptions(self) -> str:
         return ", ".join(f"{name}={self.sizes[name]}" for name in self.assumed)
@@ -79,8 +76,5 @@ def _default_size(axis: _Axis) -> int:
         return 0  # a decoder's first step, where its mask is as long as its tokens
     if axis.position == 0 or "batch" in axis.name.lower():
         return 1
-    return (
-        224
-        if len(shape) == 4 and 3 in (shape[1], shape[3]) and "past" not in axis.spec.name
-        else 32
-    )
+    is_image = len(shape) == 4 and 3 in (shape[1], shape[3]) and "past" not in axis.spec.name
+    return 224 if is_image else 32

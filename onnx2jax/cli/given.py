@@ -152,7 +152,7 @@ def _require_numbers(name: str, items: list[Any], place: tuple[int, ...] = ()) -
 
 def _with_map_keys(file: ModelFile, name: str, value: dict[str, Any]) -> dict[Any, Any]:
     """JSON's keys are always strings, but a map's may be integers."""
-    inputs = onnx.ModelProto.FromString(file.contents.skeleton).graph.input
+    inputs = file.contents.proto().graph.input
     declared = next(x.type for x in inputs if x.name == name)
     if not declared.HasField("map_type") or declared.map_type.key_type == onnx.TensorProto.STRING:
         return value

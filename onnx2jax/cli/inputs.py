@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from onnx2jax import dtypes
@@ -27,7 +26,7 @@ def actual_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
             return np.asarray(rng.random(shape, np.float32), dtype)
         return np.ones(shape, dtype)  # valid as an id, a mask, a length or a count
 
-    feeds, dimensions = _completed(file, args, draw)
+    feeds, dimensions = completed_inputs(file, args, draw)
     for spec in file.inputs:
         if spec.name in file.graph.inputs and spec.name not in feeds:
             raise InputError(
@@ -39,14 +38,10 @@ def actual_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
     return feeds
 
 
-def abstract_inputs(file: ModelFile, args: argparse.Namespace) -> tuple[dict[str, Any], Dimensions]:
-    """Shapes take the place of made-up numbers. An input that cannot be made up is left out."""
-    return _completed(file, args, jax.ShapeDtypeStruct)
-
-
-def _completed(
+def completed_inputs(
     file: ModelFile, args: argparse.Namespace, make: Callable[[tuple[int, ...], DType], Any]
 ) -> tuple[dict[str, Any], Dimensions]:
+    """`make` gives each made-up array of numbers. An input that cannot be made up is left out."""
     feeds = given_inputs(file, args)
     specs = [x for x in file.inputs if x.name in file.graph.inputs or x.name in feeds]
     dimensions = choose_dimensions(specs, feeds, dict(args.dim))

@@ -3,10 +3,12 @@
 import argparse
 from dataclasses import asdict
 
+import jax
+
 from onnx2jax.api.structure import Structure
 from onnx2jax.cli import description, exits
 from onnx2jax.cli.console import Progress, Report
-from onnx2jax.cli.inputs import abstract_inputs
+from onnx2jax.cli.inputs import completed_inputs
 from onnx2jax.cli.loading import start_loading
 from onnx2jax.ir import Limits, Options
 from onnx2jax.reading.loading import read_model
@@ -19,7 +21,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     start_loading(args, progress)
     options = Options(limits=Limits.chosen(dict(args.limit)))
     file = read_model(args.model, options.limits)
-    feeds, dimensions = abstract_inputs(file, args)
+    feeds, dimensions = completed_inputs(file, args, jax.ShapeDtypeStruct)
     progress("tracing")
     inventory, traced = take_inventory(file), trace(file, feeds, options)
     runnable: bool | None = not inventory.unsupported

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,25 +48,23 @@ def read_value(path: str, name: str, file: ModelFile, given: Collection[str]) ->
 def _own_name(data: bytes, specs: dict[str, ValueSpec]) -> str | None:
     """The name inside the file, if the model knows it. Published test data often has others."""
     for name, spec in specs.items():
-        try:
+        with suppress(DecodeError):
             if name.encode() in data and _form(spec)[0].FromString(data).name == name:
                 return name
-        except DecodeError:
-            continue
     return None
 
 
 def _name_by_place(path: str, file: ModelFile, given: Collection[str]) -> str:
-    inputs: Any = file.graph.inputs
-    if Path(path).stem in inputs and not _NUMBERED.fullmatch(Path(path).name):
-        return Path(path).stem
+    inputs: Sequence[str] = file.graph.inputs
     if match := _NUMBERED.fullmatch(Path(path).name):
         candidates = inputs[int(match[1]) :]
+    elif Path(path).stem in inputs:
+        return Path(path).stem
     else:
         candidates = [name for name in inputs if name not in given]
     if not candidates:
         raise InputError(f"the model has no input left for {path!r}. It takes {list(inputs)}.")
-    return str(candidates[0])
+    return candidates[0]
 
 
 def _form(spec: ValueSpec | None) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir import ValueSpec
+from onnx2jax.support.text import first_few
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _NEEDED = ("input_ids", "attention_mask")
@@ -42,9 +43,9 @@ class Interface:
         if not pasts:
             problems.append(f"it lacks inputs named '{_PAST}*'")
         if absent := [name for name in ("logits", *presents.values()) if name not in results]:
-            problems.append(f"it lacks the output {_listed(absent)}")
+            problems.append(f"it lacks the output {first_few(absent, 3)}")
         if unknown := [name for name in given if name not in (*_NEEDED, *_OPTIONAL, *pasts)]:
-            problems.append(f"there is no value to give its input {_listed(unknown)}")
+            problems.append(f"there is no value to give its input {first_few(unknown, 3)}")
         for name in given.keys() & _NEEDED:
             if isinstance(length := (given[name].shape or (None,))[-1], int):
                 problems.append(f"its input {name!r} has the fixed length {length}")
@@ -77,8 +78,3 @@ def _axis(past: ValueSpec) -> int:
     if 2 not in open_axes:
         refuse(f"its input {past.name!r}, {past}, has no dynamic axis for the positions")
     return 2
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more

@@ -1,6 +1,6 @@
 """Changes to a decoder's graph that suit it to a padded cache. Each returns a new graph."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +26,8 @@ def taking_branch(graph: Graph, flag: str, value: bool) -> Graph:
     return replace(graph, nodes=tuple(nodes()))
 
 
-def narrowing_logits(
-    graph: Graph, constants: Mapping[str, Any], select: Callable[[str], Node]
-) -> tuple[Graph, str]:
-    """With `select` picking tokens ahead of the output layer if possible, and the logits' name.
+def narrowing_logits(graph: Graph, constants: Mapping[str, Any], lengths: str) -> tuple[Graph, str]:
+    """With the last tokens picked ahead of the output layer if possible, and the logits' name.
 
     For every token of a long prompt, logits take more memory than all else together.
     """
@@ -39,7 +37,7 @@ def narrowing_logits(
     while (node := producers.get(name)) and _is_per_token(node, constants):
         head.insert(0, node)
         name = node.inputs[0]
-    added = [select(name)]
+    added = [make_node("onnx2jax.LastToken", (name, lengths), (f"{name} <last>",))]
     for node in head:
         inputs = (added[-1].outputs[0], *node.inputs[1:])
         added.append(replace(node, inputs=inputs, outputs=(f"{node.outputs[0]} <selected>",)))

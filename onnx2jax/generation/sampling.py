@@ -26,9 +26,8 @@ class Sampler:
 
     def __post_init__(self) -> None:
         temperature, top_k, top_p = self.temperature, self.top_k, self.top_p
-        if temperature is not None and not (
-            isinstance(temperature, Real) and float(temperature) >= 0
-        ):
+        is_valid = isinstance(temperature, Real) and float(temperature) >= 0
+        if temperature is not None and not is_valid:
             raise InputError(f"temperature must be 0 or more, but it is {temperature!r}.")
         if top_k is not None and not (isinstance(top_k, Integral) and int(top_k) > 0):
             raise InputError(f"top_k must be a positive integer, but it is {top_k!r}.")

@@ -10,10 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from onnx2jax.generation import (
-    lowerings,  # noqa: F401  (registers them)
-    rewrites,
-)
+import onnx2jax.generation.lowerings  # noqa: F401  (registers them)
+from onnx2jax.generation import rewrites
 from onnx2jax.generation.interface import Interface, refuse
 from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering.registry import make_node
@@ -24,7 +22,7 @@ TOKENS, LENGTHS = "<tokens>", "<lengths>"
 def prompt_graph(interface: Interface, module: Module) -> Module:
     """For prompts that are padded on the right, where no token can see the padding."""
     graph = rewrites.taking_branch(module.graph, "use_cache_branch", False)
-    graph, logits = rewrites.narrowing_logits(graph, module.constants, _last_token)
+    graph, logits = rewrites.narrowing_logits(graph, module.constants, LENGTHS)
     before = [_node("PromptInputs", (TOKENS, LENGTHS), "<mask>", "<positions>")]
     before += _inputs(interface, cached=False)
     outputs = (logits, *(slot.present for slot in interface.slots))
@@ -72,10 +70,6 @@ def _inputs(interface: Interface, *, cached: bool) -> Iterator[Node]:
             yield _node("AsDeclared", (sources[name],), name, dtype=spec.dtype)
         elif name == "use_cache_branch":
             yield _node("Flag", (), name, rank=len(spec.shape or ()), value=cached)
-
-
-def _last_token(sequence: str) -> Node:
-    return _node("LastToken", (sequence, LENGTHS), f"{sequence} <last>")
 
 
 def _wrapped(

@@ -56,9 +56,6 @@ class _Shaped(NamedTuple):
     node: Node
     shapes: Shapes
 
-    def has(self, index: int) -> bool:
-        return any(self.node.inputs[index : index + 1])
-
     def shape(self, index: int) -> Shape:
         return self.shapes[self.node.inputs[index]]
 
@@ -67,7 +64,7 @@ class _Shaped(NamedTuple):
 
     def rows(self, index: int) -> int:
         """How many earlier positions a cache holds."""
-        return self.shape(index)[-2] if self.has(index) else 0
+        return self.shape(index)[-2] if self.node.input(index) else 0
 
     @property
     def results(self) -> int:
@@ -124,7 +121,7 @@ def _projected_attention(x: _Shaped, past: int) -> int:
 def _multi_head_attention(x: _Shaped) -> int:
     packed = len(x.shape(0)) == 5
     key = x.shape(0 if packed else 1)
-    new = 0 if x.has(6) and x.has(8) else key[2 if len(key) == 4 else 1]
+    new = 0 if x.node.input(6) and x.node.input(8) else key[2 if len(key) == 4 else 1]
     return (x.size(0) // (3 if packed else 1) + x.results) * (new + x.rows(6))
 
 

@@ -67,8 +67,14 @@ def profile(
         intermediates += sum(
             math.prod(x.shape) * x.dtype.itemsize for x in results if x and not x.known
         )
-    memory = _memory(
-        stored_bytes, launches, [one.memory_analysis() for one in compiled], intermediates
+    packed = {id(array): array.nbytes for launch in launches for array in launch.weights}
+    analyses: list[Any] = [executable.memory_analysis() for executable in compiled]
+    memory = Memory(
+        weights=stored_bytes,
+        packed_weights=sum(packed.values()),
+        temporaries=max((analysis.temp_size_in_bytes for analysis in analyses), default=0),
+        outputs=sum(analysis.output_size_in_bytes for analysis in analyses),
+        intermediates=intermediates,
     )
     return Profile(min(timings), tuple(sorted(groups, key=lambda g: -g.seconds)), memory, trace)
 
@@ -95,16 +101,15 @@ def _groups(
         sources = {x.label: x.op_type for node in members for x in node.file_nodes}
         flops = sum(count_flops(node, shapes) for node in members if node.label not in credited)
         credited |= labels
-        groups.append(
-            Group(
-                nodes=tuple(sources),
-                op_types=tuple(sources.values()),
-                seconds=seconds[labels],
-                shape=shapes.get(members[-1].outputs[0]) if members else None,
-                flops=flops * launches,
-                method="+".join(sorted(methods[labels])),
-            )
+        group = Group(
+            nodes=tuple(sources),
+            op_types=tuple(sources.values()),
+            seconds=seconds[labels],
+            shape=shapes.get(members[-1].outputs[0]) if members else None,
+            flops=flops * launches,
+            method="+".join(sorted(methods[labels])),
         )
+        groups.append(group)
     return groups
 
 
@@ -123,16 +128,3 @@ def _trace(run: Run, origins: Mapping[str, Origin], offset: float) -> list[dict[
         for event in run.events
         if event.instruction in origins
     ]
-
-
-def _memory(
-    stored_bytes: int, launches: list[Launch], analyses: list[Any], intermediates: int
-) -> Memory:
-    packed = {id(array): array.nbytes for launch in launches for array in launch.weights}
-    return Memory(
-        weights=stored_bytes,
-        packed_weights=sum(packed.values()),
-        temporaries=max((analysis.temp_size_in_bytes for analysis in analyses), default=0),
-        outputs=sum(analysis.output_size_in_bytes for analysis in analyses),
-        intermediates=intermediates,
-    )

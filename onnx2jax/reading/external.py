@@ -36,42 +36,37 @@ class Origin:
                 f"cut short. It has {len(data):,} bytes, but tensor {tensor!r} ends at "
                 f"{offset + size:,}. Download or copy it again"
             )
-            raise LoadError(f"{self._keeps(location)}, which is {problem}.")
+            raise self._error(location, f"which is {problem}")
         return memoryview(data)[offset : offset + size]
 
     def _map(self, location: str) -> mmap.mmap | bytes:
         if self.find_beside is None:
-            raise LoadError(
-                f"{self._keeps(location)}, whose folder is unknown. Load the model by its path."
-            )
+            raise self._error(location, "whose folder is unknown. Load the model by its path")
         # Windows' rules find the absolute paths and the separators of either system.
         named = PureWindowsPath(location)
         climbs = any(x.normpath(location).split(x.sep)[0] == ".." for x in (ntpath, posixpath))
         try:
             path = None if named.anchor or climbs else self.find_beside(location)
             if path is None:
-                raise LoadError(
-                    f"{self._keeps(location)}, which leads outside the model's folder. Keep the "
-                    "data itself, not a link to it, in that folder, under a relative name."
+                raise self._error(
+                    location,
+                    "which leads outside the model's folder. Keep the data itself, not a link "
+                    "to it, in that folder, under a relative name",
                 )
             if not path.is_file():  # opening a pipe would wait for ever
                 state = "not a regular file" if path.exists() else "missing"
-                raise LoadError(
-                    f"{self._keeps(location)}, which is {state}. Copy or download it to "
-                    f"{str(path)!r}."
-                )
+                remedy = f"Copy or download it to {str(path)!r}"
+                raise self._error(location, f"which is {state}. {remedy}")
             if path.stat().st_size == 0:
                 return b""
             with path.open("rb") as file:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
-            raise LoadError(
-                f"{self._keeps(location)}, which cannot be read: {error}. Keep a readable copy "
-                "beside the model."
-            ) from error
+            problem = f"which cannot be read: {error}. Keep a readable copy beside the model"
+            raise self._error(location, problem) from error
 
-    def _keeps(self, location: str) -> str:
-        return f"{self.label} keeps weights in the file {location!r}"
+    def _error(self, location: str, problem: str) -> LoadError:
+        return LoadError(f"{self.label} keeps weights in the file {location!r}, {problem}.")
 
 
 def release(arrays: Iterable[Any]) -> None:

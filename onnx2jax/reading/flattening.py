@@ -45,7 +45,7 @@ class _Flattener:
     _taken: set[str] = field(default_factory=set)
 
     def graph(self, graph: Graph, outer: _Scope) -> Graph:
-        names = self._fresh([*graph.inputs, *_produced(graph)])
+        names = self._fresh([*graph.inputs, *graph.producers])
         scope = replace(outer, names=outer.names.new_child(names))
         nodes = tuple(self._nodes(graph, scope))
         outputs = scope.renamed(graph.outputs, "a graph's output")
@@ -61,9 +61,8 @@ class _Flattener:
                 continue
             check_against_schema(node)
             if node.operator == "Constant":
-                self.constants.update(
-                    dict.fromkeys(filter(None, node.outputs), _constant_value(node))
-                )
+                value = _constant_value(node)
+                self.constants.update((name, value) for name in node.outputs if name)
             else:
                 yield node
 
@@ -96,7 +95,7 @@ class _Flattener:
                 f"function has {len(body.inputs)} and {len(body.outputs)}"
             )
         wanted = [pair for pair in zip(body.outputs, call.outputs, strict=False) if pair[1]]
-        names = dict.fromkeys(_produced(body), "")
+        names = dict.fromkeys(body.producers, "")
         names.update(pair for pair in wanted if pair[0] in names)
         names.update(self._fresh([name for name, given in names.items() if not given]))
         names.update(zip_longest(body.inputs, call.inputs, fillvalue=""))
@@ -115,10 +114,6 @@ class _Flattener:
             self._taken.add(unique)
             fresh[name] = unique
         return fresh
-
-
-def _produced(graph: Graph) -> list[str]:
-    return [name for node in graph.nodes for name in node.outputs if name]
 
 
 def _constant_value(node: Node) -> NDArray:

@@ -13,6 +13,7 @@ from onnx2jax.support.text import printable
 #: The most bytes that protobuf reads or writes as one message.
 MOST_BYTES = 2**31 - 1
 
+_TOO_DEEP = re.compile("(?i)recursion depth|MaxDepth|too deep")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -37,17 +38,13 @@ def too_deep(label: str) -> LoadError:
     )
 
 
-def _is_too_deep(error: Exception) -> bool:
-    return bool(re.search("(?i)recursion depth|MaxDepth|too deep", str(error)))
-
-
 def _parse_binary(data: bytes, label: str, size: int) -> onnx.ModelProto:
     try:
         proto = onnx.ModelProto.FromString(data)
         if proto.HasField("graph"):
             return proto
     except DecodeError as error:
-        if _is_too_deep(error):
+        if _TOO_DEEP.search(str(error)):
             raise too_deep(label) from error
     refuse_lookalike(data, label)
     if data.startswith(b"\x08"):  # the IR version comes first
@@ -78,7 +75,7 @@ def _parse_text(data: bytes, encoding: str, label: str) -> onnx.ModelProto:
     try:
         return form.parse(text)
     except Exception as error:  # the parsers' failures share no base class
-        if _is_too_deep(error):
+        if _TOO_DEEP.search(str(error)):
             raise too_deep(label) from error
         raise LoadError(
             f"{label} is not valid {form.name}: {_reason(error)}. Correct it, or export the model "

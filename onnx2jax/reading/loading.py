@@ -28,6 +28,9 @@ class Contents:
     skeleton: bytes
     arrays: tuple[NDArray, ...]
 
+    def proto(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(self.skeleton)
+
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
@@ -75,7 +78,7 @@ def _read_once(source: sources.Source, limits: Limits) -> ModelFile:
 
 
 def parse_model(contents: Contents, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
-    proto = onnx.ModelProto.FromString(contents.skeleton)
+    proto = contents.proto()
     graph, constants = freeze(proto, contents.arrays, limits)
     if not all(graph.inputs):
         raise ValueError("it has an input without a name")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from onnx2jax.ir import Node
+from onnx2jax.support.text import first_few
 
 
 def in_order(nodes: Sequence[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
@@ -36,6 +37,5 @@ def _producers(nodes: Sequence[Node], inputs: Iterable[str]) -> dict[str, Node |
 
 
 def _cycle(name: str, nodes: list[Node]) -> str:
-    labels = ", ".join(repr(node.label) for node in nodes[:5])
-    more = f" and {len(nodes) - 5} more" if len(nodes) > 5 else ""
-    return f"it has a cycle, in which {name!r} depends on itself through the nodes {labels}{more}"
+    labels = first_few([node.label for node in nodes], 5)
+    return f"it has a cycle, in which {name!r} depends on itself through the nodes {labels}"

@@ -54,12 +54,8 @@ def parse(proto: onnx.ModelProto, arrays: Sequence[NDArray]) -> tuple[Graph, dic
     local = frozenset(function.name for function in proto.functions)
     for function in proto.functions:
         parser = _Parser(opsets | protos.opsets(function), arrays, local)
-        call = Node(
-            _op_type(function.name, function.overload),
-            (),
-            (),
-            domain=protos.domain(function.domain),
-        )
+        name = _op_type(function.name, function.overload)
+        call = Node(name, (), (), domain=protos.domain(function.domain))
         body = parser.body(_names(function.input), [], function.node, _names(function.output))
         functions[call.operator] = Function(body, parser.attributes(function.attribute_proto))
     return _Parser(opsets, arrays, local).graph(proto.graph), functions
@@ -126,11 +122,9 @@ class _Parser:
         value = getattr(attribute, field)
         if field in ("ints", "floats"):
             return tuple(value)
-        return (
-            tuple(map(self._value, value))
-            if isinstance(value, MutableSequence)
-            else self._value(value)
-        )
+        if isinstance(value, MutableSequence):
+            return tuple(map(self._value, value))
+        return self._value(value)
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, bytes):

@@ -1,7 +1,7 @@
 """Checking a node's form against ONNX's definition of its operator."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,20 +18,13 @@ _TYPES: dict[str, Any] = {
 }
 
 
-class _Form(NamedTuple):
-    fewest_outputs: int
-    attributes: dict[str, str]
-
-
 def check_against_schema(node: Node) -> None:
     """Passes and lowerings rely on this. What an operator does not have, they report themselves."""
-    form = _form(node.domain, node.op_type, node.opset)
-    if form is None:
-        return
-    if len(node.outputs) < form.fewest_outputs:
-        raise ValueError(f"{node} has {len(node.outputs)} outputs, not {form.fewest_outputs}")
+    fewest_outputs, kinds = _form(node.domain, node.op_type, node.opset)
+    if len(node.outputs) < fewest_outputs:
+        raise ValueError(f"{node} has {len(node.outputs)} outputs, not {fewest_outputs}")
     for name, value in node.attributes.items():
-        if (kind := form.attributes.get(name)) and not _is_of_kind(value, kind):
+        if (kind := kinds.get(name)) and not _is_of_kind(value, kind):
             found = type(value).__name__
             raise ValueError(
                 f"the attribute {name!r} of {node} must be of type {kind}, but is a {found}"
@@ -45,10 +38,10 @@ def _is_of_kind(value: Any, kind: str) -> bool:
 
 
 @lru_cache(1024)
-def _form(domain: str, op_type: str, opset: int) -> _Form | None:
+def _form(domain: str, op_type: str, opset: int) -> tuple[int, dict[str, str]]:
     opset = min(max(opset, 0), 1 << 30)  # the look-up takes 32 bits
     if not onnx.defs.has(op_type, opset, domain):
-        return None
+        return 0, {}
     schema: Any = onnx.defs.get_schema(op_type, opset, domain)
     kinds = {name: attribute.type.name for name, attribute in schema.attributes.items()}
-    return _Form(schema.min_output, kinds)
+    return schema.min_output, kinds

@@ -14,8 +14,7 @@ from onnx2jax.reading.loading import ModelFile
 
 def select_outputs(file: ModelFile, names: Sequence[str]) -> ModelFile:
     """The model with these outputs, and without the nodes and inputs that they do not need."""
-    produced = (name for node in file.graph.nodes for name in node.outputs if name)
-    available = {*file.graph.inputs, *file.graph.captures, *produced}
+    available = {*file.graph.inputs, *file.graph.captures, *file.graph.producers}
     for name in names:
         if name not in available:
             raise InputError(
@@ -34,20 +33,17 @@ def select_outputs(file: ModelFile, names: Sequence[str]) -> ModelFile:
 def select_in_proto(proto: onnx.ModelProto, names: list[str]) -> None:
     """The same choice, made in place in a proto that is about to be saved. It adds no types."""
     graph = proto.graph
-    produced = (name for node in graph.node for name in node.output)
+    producers = {name: node for node in graph.node for name in node.output if name}
     declared = {value.name: value for value in (*graph.input, *graph.output)}
-    available = {*produced, *declared, *(tensor.name for tensor in graph.initializer)}
+    available = {*producers, *declared, *(tensor.name for tensor in graph.initializer)}
     if inner := [name for name in names if name not in available]:
         raise InputError(
             f"the output {inner[0]!r} cannot be saved, because it lies inside a function. Inline "
             "the functions with onnx.inliner, and choose it there."
         )
-    outputs = [onnx.ValueInfoProto(name=name) for name in names]
-    for output in outputs:
-        output.MergeFrom(declared.get(output.name, onnx.ValueInfoProto()))
+    outputs = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in names]
     graph.ClearField("output")
     graph.output.extend(outputs)
-    producers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set(), list(names)
     while pending:
         if (name := pending.pop()) and name not in needed:

@@ -85,7 +85,7 @@ def describe(file: ModelFile) -> Description:
 
 
 def _with_small_tensors(contents: Contents) -> onnx.ModelProto:
-    proto = onnx.ModelProto.FromString(contents.skeleton)
+    proto = contents.proto()
     for tensor in protos.tensors(proto):
         array = tensors.attached(tensor, contents.arrays)
         if array.size <= _SHAPE_SIZED:

@@ -22,7 +22,7 @@ def check() -> None:
 
 
 def note_run() -> None:
-    """`jax.clear_caches` wipes the sign that `_compat` reads, so our own runs are remembered."""
+    """`jax.clear_caches` wipes the sign that `compat` reads, so our own runs are remembered."""
     global _has_run
     _has_run = True
 

@@ -49,9 +49,8 @@ def benchmark(
     gpu, their_feeds = jax.default_backend() != "cpu", peers.plain_feeds(feeds)
     by_name = model(feeds)
     outputs = [by_name[spec.name] for spec in model.outputs]  # a graph may list one twice
-    result = Result(
-        total_flops(parts(model)[0].file.graph.pruned(), model.resolved_shapes(feeds)).flops
-    )
+    graph = parts(model)[0].file.graph.pruned()
+    result = Result(total_flops(graph, model.resolved_shapes(feeds)).flops)
     contenders: dict[str, Callable[[], object]] = {OURS: lambda: _finish(model(feeds))}
     for name in peers.installed():
         try:
@@ -68,9 +67,8 @@ def benchmark(
     result.seconds = best_times(contenders, rounds)
     if startup:
         for name in contenders:
-            first = measure_startup(
-                name, path, feeds, **(options if name == OURS else {"gpu": gpu})
-            )
+            settings = options if name == OURS else {"gpu": gpu}
+            first = measure_startup(name, path, feeds, **settings)
             result.first_result_seconds[name], result.peak_bytes[name] = first
         result.cached_first_result_seconds = seconds_from_cache(path, feeds, **options)
     return result

@@ -37,7 +37,7 @@ class Pair:
     def theirs(self, names: Iterable[str]) -> dict[str, Any]:
         """onnxruntime's values of any tensors in the main graph."""
         wanted = list(dict.fromkeys(names))
-        proto, file = self._proto(), self.structure.file
+        proto, file = self.structure.file.contents.proto(), self.structure.file
         added = (name for name in wanted if name not in self.graph.outputs)
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
         with tempfile.TemporaryDirectory() as folder:
@@ -64,12 +64,12 @@ class Pair:
 
     def inlined(self) -> "Pair":
         """Without local functions, so that both runtimes have the same names for their values."""
-        proto = self._proto()
+        proto = self.structure.file.contents.proto()
         return self._edited(onnx.inliner.inline_local_functions(proto)) if proto.functions else self
 
     def within_branch(self, node: Node, condition: bool) -> "Pair":
         """The model up to an If, with the nodes of the branch that it takes in its place."""
-        proto = self._proto()
+        proto = self.structure.file.contents.proto()
         graph, key = proto.graph, "then_branch" if condition else "else_branch"
         [index] = [i for i, x in enumerate(graph.node) if tuple(x.output) == node.outputs]
         [branch] = [x.g for x in graph.node[index].attribute if x.name == key]
@@ -80,14 +80,10 @@ class Pair:
         graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in branch.output)
         return self._edited(proto)
 
-    def _proto(self) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(self.structure.file.contents.skeleton)
-
     def _contents(self, proto: onnx.ModelProto) -> Contents:
         return replace(self.structure.file.contents, skeleton=proto.SerializeToString())
 
     def _edited(self, proto: onnx.ModelProto) -> "Pair":
         options = self.structure.module.options
-        return Pair(
-            Structure(parse_model(self._contents(proto), options.limits), options), self.feeds
-        )
+        file = parse_model(self._contents(proto), options.limits)
+        return Pair(Structure(file, options), self.feeds)

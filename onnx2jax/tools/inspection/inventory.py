@@ -4,8 +4,6 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-import onnx
-
 import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax import dtypes
 from onnx2jax.lowering.registry import bind
@@ -42,7 +40,7 @@ class Inventory:
 
 
 def take_inventory(file: ModelFile) -> Inventory:
-    proto = onnx.ModelProto.FromString(file.contents.skeleton)
+    proto = file.contents.proto()
     return Inventory(
         producer=f"{proto.producer_name} {proto.producer_version}".strip(),
         ir_version=proto.ir_version,

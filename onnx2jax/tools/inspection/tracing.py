@@ -52,9 +52,8 @@ def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
         return Trace(given, failure=str(error))
     flops, complete = total_flops(graph.pruned(), shapes)
     jit = _try_jit(structure, feeds)
-    return Trace(
-        shapes, flops, complete and whole, Jit(None) if jit.possible and not whole else jit
-    )
+    jit = Jit(None) if jit.possible and not whole else jit
+    return Trace(shapes, flops, complete and whole, jit)
 
 
 def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
@@ -82,8 +81,9 @@ def _try_jit(structure: Structure, feeds: Mapping[str, Any]) -> Jit:
         nonlocal verdict
         outputs = structure.runner.run(inputs, StandIns(), jax.random.wrap_key_data(key))
         if name := _first_untraceable(outputs):
-            writer = next((node for node in nodes if name in node.outputs), None)
-            verdict = _blocked(writer, f"output {name!r} {_UNTRACEABLE}")
+            verdict = _blocked(
+                structure.file.graph.producers.get(name), f"output {name!r} {_UNTRACEABLE}"
+            )
 
     try:
         jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
