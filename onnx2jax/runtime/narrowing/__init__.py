@@ -69,9 +69,8 @@ class _Analysis(Facts):
         if node.op_type in kinds.SHAPE_READERS or not any(map(self.is_computed, node.outputs)):
             return
         takes_root = node.op_type == "Pow" and not self.is_integer(node.inputs[1])
-        if (takes_root or node.op_type in kinds.THROUGH_FLOATS) and self.is_integer(
-            node.outputs[0]
-        ):
+        needs_floats = takes_root or node.op_type in kinds.THROUGH_FLOATS
+        if needs_floats and self.is_integer(node.outputs[0]):
             raise AtRisk(f"{node} computes in float64, but in float32")
         rounds = node.op_type in ("Cast", "CastLike") and self.dtype(node.outputs[0]) == np.float32
         for name in node.outputs if rounds else (*node.outputs, *node.inputs):
@@ -224,9 +223,7 @@ class _Analysis(Facts):
             self.require(node, [fact], Doubt.NONE)
             # Rounding may make a value larger.
             growth = 1 + float(jnp.finfo(target).eps) if dtypes.is_float(target) else 1
-            return Fact(
-                hull(fact.bounds, intervals.multiply(fact.bounds, Interval(growth, growth)))
-            )
+            return Fact(intervals.multiply(fact.bounds, Interval(1, growth)))
         if dtypes.is_float(source):
             is_signed = target == np.int64
             return Fact(intervals.whole(fact.bounds), Doubt.CLAMPED if is_signed else Doubt.LOST)
@@ -276,9 +273,7 @@ class _Analysis(Facts):
         steps = [_growth(old, new) for old, new in zip(state, results, strict=False)]
         if any(step != ZERO for step in steps):
             for index, step in enumerate(steps):
-                reach = intervals.add(
-                    state[index].bounds, intervals.multiply(step, Interval(0, trips))
-                )
+                reach = intervals.add(state[index].bounds, intervals.total(step, trips))
                 state[index] = merge([state[index], results[index]])._replace(bounds=reach)
                 is_held = state[index].doubt or reach.within(held(types[index]))
                 if is_wide(types[index]) and not is_held:

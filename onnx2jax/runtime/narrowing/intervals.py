@@ -19,6 +19,7 @@ class Interval(NamedTuple):
         return other.low <= self.low and self.high <= other.high
 
 
+Rule = Callable[..., Interval]
 ANY = Interval(-math.inf, math.inf)
 UNIT = Interval(0, 1)
 ZERO = Interval(0, 0)
@@ -44,7 +45,7 @@ def multiply(a: Interval, b: Interval) -> Interval:
     return spanning(*(x * y if x and y else 0 for x in a for y in b))
 
 
-def total(x: Interval, count: int) -> Interval:
+def total(x: Interval, count: float) -> Interval:
     """Of any sum of up to `count` terms."""
     return multiply(x, Interval(0, count))
 
@@ -97,15 +98,13 @@ def _remainder(a: Interval, b: Interval) -> Interval:
     return Interval(0 if min(a.low, b.low) >= 0 else -b.magnitude, b.magnitude)
 
 
-def _rising(function: Callable[..., Iterable[float]], least: float = -math.inf) -> "Rule":
+def _rising(function: Callable[..., Iterable[float]], least: float = -math.inf) -> Rule:
     def rule(x: Interval) -> Interval:
         with np.errstate(all="ignore"):
             return spanning(*function(np.maximum(x, least)))
 
     return rule
 
-
-Rule = Callable[..., Interval]
 
 #: For the operators that need no attribute and no shape.
 RULES: dict[str, Rule] = {
