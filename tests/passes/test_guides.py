@@ -1,11 +1,15 @@
-"""The examples of the pages on writing a pass and a kernel, and the tests that they show."""
+"""The examples of the pages on writing a pass, a kernel and an operator, and their tests."""
 
 import re
 from pathlib import Path
 
+import pytest
+
 from onnx2jax import passes
 from onnx2jax.kernels import table
 from onnx2jax.lowering import registry
+from onnx2jax.passes.patterns import op, rewrite
+from tests.kit import i64, load, node, operators, rand
 from tests.verifying import verified
 
 
@@ -23,6 +27,25 @@ def test_the_passes_work(monkeypatch):
     monkeypatch.setattr(passes, "PIPELINE", [*added, *passes.PIPELINE])
     names["test_mish_is_recognised"]()
     names["test_soft_cap_is_recognised"]()
+    names["test_soft_cap_keeps_the_gradient"](monkeypatch)
+
+
+@pytest.mark.parametrize("axis", [-1, 1, 0])
+@pytest.mark.parametrize("opset", [17, 18])
+def test_axes_are_read_in_either_spelling(monkeypatch, opset, axis):
+    monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
+    mean = examples("writing-a-pass")["mean_of_rows"]
+    monkeypatch.setattr(passes, "PIPELINE", [rewrite(lambda x: (mean(x), op.Neg(x)))])
+    axes = {"axes": [axis]} if opset < 18 else {"consts": {"axes": i64([axis])}}
+    model = load(node("ReduceMean", {"x": rand(2, 3)}, opset=opset, **axes))
+    assert operators(model) == ["Neg" if axis else "ReduceMean"]
+
+
+def test_the_operator_works(monkeypatch):
+    monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
+    names = examples("adding-an-op")
+    names["test_zero_copies_the_axis"]()
+    names["test_an_operator_of_another_domain"]()
 
 
 def test_the_kernel_works(monkeypatch):
