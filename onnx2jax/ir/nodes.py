@@ -17,8 +17,19 @@ from onnx2jax.ir.signature import ValueSpec
 RNG_KEY = "<rng key>"
 
 
+class _Derived:
+    """What follows from a node's fields. Every pass reads these, so they are plain attributes."""
+
+    operator: str
+    subgraphs: tuple["Graph", ...]
+    #: Every value that the node depends on, those that its subgraphs capture included.
+    reads: tuple[str, ...]
+    #: Those of `reads` that it needs for their values, and not just for their shapes.
+    value_reads: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
-class Node:
+class Node(_Derived):
     op_type: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -32,22 +43,15 @@ class Node:
     #: Whether a Where or an Imputer may discard its results, whose NaNs must then not spread.
     discardable: bool = False
 
-    @cached_property
-    def subgraphs(self) -> tuple["Graph", ...]:
-        return tuple(value for value in self.attributes.values() if isinstance(value, Graph))
-
-    @cached_property
-    def reads(self) -> tuple[str, ...]:
-        """Every value that the node depends on, those that its subgraphs capture included."""
-        captured = (name for graph in self.subgraphs for name in graph.captures)
-        return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
-
-    @cached_property
-    def value_reads(self) -> tuple[str, ...]:
-        """Those of `reads` that it needs for their values, and not just for their shapes."""
-        if not (shape_only := self.lowering.shape_only):
-            return self.reads
-        return self.inputs_in({p.name for p in self.lowering.inputs}.difference(shape_only))
+    def __post_init__(self) -> None:
+        derive = partial(object.__setattr__, self)
+        derive("operator", f"{self.domain}.{self.op_type}" if self.domain else self.op_type)
+        derive("subgraphs", tuple([x for x in self.attributes.values() if isinstance(x, Graph)]))
+        captured = [name for graph in self.subgraphs for name in graph.captures]
+        derive("reads", reads := tuple(dict.fromkeys(filter(None, (*self.inputs, *captured)))))
+        if shape_only := self.lowering.shape_only:
+            reads = self.inputs_in({p.name for p in self.lowering.inputs}.difference(shape_only))
+        derive("value_reads", reads)
 
     def inputs_in(self, role: Collection[str]) -> tuple[str, ...]:
         """The inputs that go to these parameters of the lowering, such as its `static` ones."""
@@ -82,10 +86,6 @@ class Node:
         """The node's name; for an unnamed node, that of its first output."""
         return self.name or next(filter(None, self.outputs), self.op_type)
 
-    @cached_property
-    def operator(self) -> str:
-        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
-
     def with_subgraphs(self, change: Callable[["Graph"], "Graph"]) -> "Node":
         if not self.subgraphs:
             return self
@@ -116,8 +116,8 @@ class Graph:
     @cached_property
     def captures(self) -> tuple[str, ...]:
         """The values that come from outside: from an enclosing graph, or from the constants."""
-        defined = {"", *self.inputs, *(name for node in self.nodes for name in node.outputs)}
-        used = (*(name for node in self.nodes for name in node.reads), *self.outputs)
+        defined = {"", *self.inputs, *self.producers}
+        used = [name for node in self.nodes for name in node.reads] + [*self.outputs]
         return tuple(name for name in dict.fromkeys(used) if name not in defined)
 
     @cached_property
@@ -127,7 +127,7 @@ class Graph:
     @cached_property
     def readers(self) -> Counter[str]:
         """How many nodes need each value's contents. Being an output counts as one."""
-        return Counter([*(name for node in self.nodes for name in node.value_reads), *self.outputs])
+        return Counter([x for node in self.nodes for x in node.value_reads] + [*self.outputs])
 
     @cached_property
     def operators(self) -> frozenset[str]:

@@ -30,7 +30,7 @@ class _Scope:
 
     def renamed(self, names: Iterable[str], reader: object) -> tuple[str, ...]:
         try:
-            return tuple(self.names[name] for name in names)
+            return tuple(map(self.names.__getitem__, names))
         except KeyError as error:
             raise ValueError(
                 f"{reader} needs the value {error.args[0]!r}, which no node, input or initializer "
@@ -82,6 +82,8 @@ class _Flattener:
                 attributes[key] = scope.call.attributes[value.name]
         name = f"{scope.call.label}/{node.label}" if scope.call else node.name
         outputs = scope.renamed(node.outputs, node)
+        if not (scope.call or node.subgraphs) and (inputs, outputs) == (node.inputs, node.outputs):
+            return node
         return Node(node.op_type, inputs, outputs, attributes, name, node.domain, node.opset)
 
     def _inlined(self, call: Node, function: Function) -> Iterator[Node]:

@@ -9,20 +9,20 @@ from onnx2jax.support.text import first_few
 def in_order(nodes: Sequence[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
     """Nodes that are in order already stay so. There is no recursion, as chains can be long."""
     producers = _producers(nodes, inputs)
-    placed: dict[Node | None, None] = {None: None}
+    placed: dict[Node, None] = {}
     for last in nodes:
         # The nodes being visited, each waiting for the next, with what it has yet to look at.
         path = {last: iter(last.reads)}
         while path:
-            node = next(reversed(path))
-            waiting = (name for name in path[node] if producers.get(name) not in placed)
-            if producer := producers.get(name := next(waiting, "")):
-                if producer in path:
-                    raise ValueError(_cycle(name, list(path)[list(path).index(producer) :]))
-                path[producer] = iter(producer.reads)
+            for name in next(reversed(path.values())):
+                if (producer := producers.get(name)) and producer not in placed:
+                    if producer in path:
+                        raise ValueError(_cycle(name, list(path)[list(path).index(producer) :]))
+                    path[producer] = iter(producer.reads)
+                    break
             else:
                 placed[path.popitem()[0]] = None
-    return tuple(filter(None, placed))
+    return tuple(placed)
 
 
 def _producers(nodes: Sequence[Node], inputs: Iterable[str]) -> dict[str, Node | None]:

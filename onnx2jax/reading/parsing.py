@@ -3,7 +3,7 @@
 Initializers become Constant nodes, so that each name in a scope is an input or a node's output.
 """
 
-from collections.abc import Iterable, Mapping, MutableSequence, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -100,11 +100,11 @@ class _Parser:
             raise ValueError(f"it uses {text(proto.op_type)!r}, but names no opset of ai.onnx")
         # ONNX leaves attributes that start with two underscores to tools. Operators ignore them.
         is_call = proto.op_type in self.function_names
-        attributes = (x for x in proto.attribute if is_call or not text(x.name).startswith("__"))
+        attributes = [x for x in proto.attribute[:] if is_call or not text(x.name).startswith("__")]
         return Node(
             _op_type(proto.op_type, proto.overload),
-            _names(proto.input),
-            _names(proto.output),
+            _names(proto.input[:]),
+            _names(proto.output[:]),
             self.attributes(attributes),
             text(proto.name),
             domain,
@@ -121,10 +121,8 @@ class _Parser:
             raise ValueError(f"the attribute {text(attribute.name)!r} has no value of its type")
         value = getattr(attribute, field)
         if field in ("ints", "floats"):
-            return tuple(value)
-        if isinstance(value, MutableSequence):
-            return tuple(map(self._value, value))
-        return self._value(value)
+            return tuple(value[:])
+        return tuple(map(self._value, value)) if field[1:].endswith("s") else self._value(value)
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, bytes):

@@ -8,27 +8,26 @@ import onnx
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
-def graphs(proto: onnx.ModelProto) -> Iterator[Body]:
-    """The main graph, the local functions, and all their subgraphs."""
+def graphs(proto: onnx.ModelProto) -> Iterator[tuple[Body, list[onnx.AttributeProto]]]:
+    """The main graph, the local functions and all subgraphs, each with the attributes in it."""
     pending: list[Body] = [*proto.functions, proto.graph]
     while pending:
         graph = pending.pop()
-        yield graph
-        for attribute in attributes(graph):
-            pending.extend([attribute.g] if attribute.HasField("g") else attribute.graphs)
+        attributes = graph.attribute_proto[:] if isinstance(graph, onnx.FunctionProto) else []
+        # A slice is a list, which is several times quicker to go through than protobuf's field.
+        attributes += [attribute for node in graph.node for attribute in node.attribute[:]]
+        yield graph, attributes
+        for attribute in attributes:
+            pending += [attribute.g] if attribute.HasField("g") else attribute.graphs[:]
 
 
 def tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in graphs(proto):
-        if isinstance(graph, onnx.GraphProto):
-            yield from graph.initializer
-        for attribute in attributes(graph):
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+    return (tensor for pair in graphs(proto) for tensor in own_tensors(*pair))
 
 
-def attributes(graph: Body) -> list[onnx.AttributeProto]:
-    defaults = graph.attribute_proto if isinstance(graph, onnx.FunctionProto) else ()
-    return [*defaults, *(attribute for node in graph.node for attribute in node.attribute)]
+def own_tensors(graph: Body, attributes: list[onnx.AttributeProto]) -> list[onnx.TensorProto]:
+    held = [t for x in attributes for t in ([x.t] if x.HasField("t") else x.tensors[:])]
+    return [*graph.initializer, *held] if isinstance(graph, onnx.GraphProto) else held
 
 
 def text(name: str | bytes) -> str:

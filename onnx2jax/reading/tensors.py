@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ _DATA_FIELDS = (
     *("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"),
     *("string_data", "external_data"),
 )
+_bits = cache(dtypes.bits)
 
 
 def detach(
@@ -26,11 +28,11 @@ def detach(
 ) -> tuple[NDArray, ...]:
     """Take every tensor's data out of `proto`, leaving its index in the result as its location."""
     reader = _Reader(origin, limits)
-    # The main graph's initializers come first, so their indices are those of `cut`.
-    for index, tensor in enumerate(protos.tensors(proto)):
-        reader.take(tensor, reader.read(tensor, cut.get(index)))
-    for graph in protos.graphs(proto):
-        _densify(graph, reader)
+    for graph, attributes in protos.graphs(proto):
+        # The main graph's initializers come first, so their indices are those of `cut`.
+        for tensor in protos.own_tensors(graph, attributes):
+            reader.take(tensor, reader.read(tensor, cut.get(len(reader.arrays))))
+        _densify(graph, attributes, reader)
         _tensorize_float_constants(graph, reader)
     return tuple(reader.arrays)
 
@@ -42,12 +44,12 @@ def attached(tensor: TensorProto, arrays: Sequence[NDArray]) -> NDArray:
     return numpy_helper.to_array(tensor)
 
 
-def _densify(graph: protos.Body, reader: "_Reader") -> None:
+def _densify(graph: protos.Body, attributes: list[AttributeProto], reader: "_Reader") -> None:
     """Replace sparse tensors, which XLA lacks, with dense ones."""
     if isinstance(graph, onnx.GraphProto):
         graph.initializer.extend(map(reader.dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
-    for attribute in protos.attributes(graph):
+    for attribute in attributes:
         if attribute.HasField("sparse_tensor"):
             _hold(attribute, reader.dense(attribute.sparse_tensor))
 
@@ -55,7 +57,7 @@ def _densify(graph: protos.Body, reader: "_Reader") -> None:
 def _tensorize_float_constants(graph: protos.Body, reader: "_Reader") -> None:
     """A list of floats may be a trainable weight, and only a tensor can be saved anew."""
     constants = (node for node in graph.node if node.op_type == "Constant")
-    for attribute in (attribute for node in constants for attribute in node.attribute):
+    for attribute in (attribute for node in constants for attribute in node.attribute[:]):
         if attribute.name == "value_floats" and not attribute.ref_attr_name:
             tensor = TensorProto(data_type=TensorProto.FLOAT, dims=[len(attribute.floats)])
             _hold(attribute, reader.take(tensor, np.array(attribute.floats, np.float32)))
@@ -83,11 +85,11 @@ class _Reader:
         return tensor
 
     def read(self, tensor: TensorProto, raw_data: memoryview | None = None) -> NDArray:
-        shape = tuple(tensor.dims)
+        shape = tuple(tensor.dims[:])
         with self._blaming(tensor):
             dtype = dtypes.from_onnx(tensor.data_type)
             count = _count(shape)
-            size = -(-count * dtypes.bits(dtype) // 8)
+            size = -(-count * _bits(dtype) // 8)
             if tensor.data_location == TensorProto.EXTERNAL:
                 data = self._external(tensor, size)
             elif (raw_data is not None or tensor.HasField("raw_data")) and dtype != dtypes.STRING:
@@ -100,7 +102,7 @@ class _Reader:
                     f"{dtype}{list(shape)} takes {size:,} bytes, but it has {len(data):,}"
                 )
             self._check_size(tensor, shape, dtype)
-            if dtypes.bits(dtype) < 8:  # NumPy keeps one element per byte
+            if _bits(dtype) < 8:  # NumPy keeps one element per byte
                 packed = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
                 return numpy_helper.to_array(packed)
             return np.frombuffer(data, dtype).reshape(shape)
@@ -151,7 +153,7 @@ class _Reader:
 
 
 def _count(shape: Sequence[int]) -> int:
-    if len(shape) > 64 or any(size < 0 for size in shape):  # NumPy has no more axes
+    if len(shape) > 64 or min(shape, default=0) < 0:  # NumPy has no more axes
         raise ValueError(f"its shape cannot be {list(shape[:65])}")
     return math.prod(shape)
 
@@ -161,7 +163,7 @@ def _listed(tensor: TensorProto, count: int) -> NDArray:
     values = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
     dtype = dtypes.from_onnx(tensor.data_type)
     # A complex number takes two entries, and the narrowest types may share one.
-    if dtypes.bits(dtype) >= 8 and len(values) != count * (2 if dtype.kind == "c" else 1):
+    if _bits(dtype) >= 8 and len(values) != count * (2 if dtype.kind == "c" else 1):
         raise ValueError(
             f"{dtype}{list(tensor.dims)} takes {count:,} values, but it has {len(values):,}"
         )

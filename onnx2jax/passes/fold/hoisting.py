@@ -60,7 +60,7 @@ def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) ->
 
 
 def _results(node: Node, constants: dict[str, Any], options: Options) -> dict[str, Any] | None:
-    if node.subgraphs or not all(name in constants for name in node.reads):
+    if node.subgraphs or not all(map(constants.__contains__, node.reads)):
         return None
     inputs = {name: constants[name] for name in node.reads}
     ctx = _context(options)

@@ -89,12 +89,11 @@ class Match:
 
 def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
     """Each extension of `match` in which the pattern stands for this value."""
-    value = match.value(name)
-    if isinstance(pattern, int | float):
-        if value.number == pattern:
+    if not isinstance(pattern, Expression):
+        assert isinstance(pattern, int | float), f"{pattern!r} can only be part of a replacement"
+        if match.value(name).number == pattern:
             yield replace(match, numbers=(*match.numbers, name))
         return
-    assert isinstance(pattern, Expression), f"{pattern!r} can only be part of a replacement"
     found: Iterator[Match] | list[Match]
     match pattern:
         case Call():
@@ -102,9 +101,10 @@ def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
         case Either(first, second):
             found = (one for part in (first, second) for one in matches(part, name, match))
         case Where(inner, holds):
-            found = (one for one in matches(inner, name, match) if holds(value))
+            found = (one for one in matches(inner, name, match) if holds(match.value(name)))
         case Near(number):
-            found = [replace(match, numbers=(*match.numbers, name))] * _is_near(value, number)
+            is_near = _is_near(match.value(name), number)
+            found = [replace(match, numbers=(*match.numbers, name))] if is_near else []
         case _ if pattern is ANY or pattern is NOTHING:
             found = [match] * (pattern is ANY or not name)
         case _:
@@ -123,15 +123,14 @@ def _calls(call: Call, name: str, match: Match) -> Iterator[Match]:
         return
     for operands in call.arrangements:
         for one in _all(operands, node, 0, match):
-            yield replace(one, nodes=(*one.nodes, node))
+            yield Match(one.graph, one.module, one.names, (*one.nodes, node), one.numbers)
 
 
 def _all(operands: Sequence[Operand], node: Node, index: int, match: Match) -> Iterator[Match]:
-    if index == len(operands):
-        yield match
-    else:
-        for one in matches(operands[index], node.input(index), match):
-            yield from _all(operands, node, index + 1, one)
+    found = matches(operands[index], node.input(index), match) if operands else iter([match])
+    if index + 1 >= len(operands):
+        return found
+    return (whole for one in found for whole in _all(operands, node, index + 1, one))
 
 
 def _is_near(value: Matched, number: float) -> bool:
