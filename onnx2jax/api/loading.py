@@ -7,7 +7,7 @@ from onnx2jax.api.model import Model
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
-from onnx2jax.ir.options import ConvChoice, Options, Precision
+from onnx2jax.ir.options import ConvChoice, Options, Precision, Shapes
 from onnx2jax.reading.loading import read_model
 from onnx2jax.reading.sources import Source
 
@@ -20,6 +20,7 @@ def load(
     precision: Precision = "highest",
     compact_weights: bool = False,
     bounds: Mapping[str, int] | None = None,
+    shapes: Shapes = "auto",
     buckets: Mapping[str, Iterable[int]] | None = None,
     donate: Iterable[str] = (),
     cache_size: int = 128,
@@ -39,8 +40,10 @@ def load(
         bounds: The most results that a node such as NonZero or NonMaxSuppression may give, by
             the name of the node or of its first output. The node then works under `jax.jit`: its
             result is padded, and the output "<first output>.count" holds the true count.
-        buckets: For a named dimension, the sizes to pad it to with zeros. Outputs are cut back.
-            This is exact along a batch or under an attention mask, but not through a convolution.
+        shapes: "auto" compiles the first two shapes exactly, and then pads the dimensions that
+            vary, so that one program serves many sizes. "exact" compiles for each shape, and
+            "padded" pads from the first call. The results are the same, up to rounding.
+        buckets: For a named dimension, the sizes to pad it to, from the first call on.
         donate: Inputs whose JAX arrays a direct call may overwrite, such as streaming state.
         cache_size: How many compiled programs to keep. The least recently used is dropped.
         limits: New values for any of the limits past which a model is refused: "subgraph_depth",
@@ -56,6 +59,7 @@ def load(
         precision=precision,
         compact_weights=compact_weights,
         bounds=_mapping("bounds", bounds),
+        shapes=shapes,
         buckets={
             name: _items(f"buckets[{name!r}]", sizes)
             for name, sizes in _mapping("buckets", buckets).items()

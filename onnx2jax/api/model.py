@@ -97,9 +97,14 @@ class Model:
             raise explained(error, self._module, feeds) from error.__cause__
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> None:
-        """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s."""
-        feeds = self._module.signature.bind(args, kwargs, abstract=True)
-        self._runner.warm_up(feeds, self._weights)
+        """Compile for inputs like these without running. They may be `jax.ShapeDtypeStruct`s.
+
+        With `ranges={"length": range(8, 257)}`, compile padded programs for all those sizes of
+        the dimensions, which go by their names or as "input:axis".
+        """
+        signature = self._module.signature
+        ranges = {} if "ranges" in signature.specs else kwargs.pop("ranges", None) or {}
+        self._runner.warm_up(signature.bind(args, kwargs, abstract=True), self._weights, ranges)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
         """Run the compiled model a few times, and report its time by node and its memory."""

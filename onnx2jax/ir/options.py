@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import jax
+import numpy as np
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir.limits import Limits
 
 ConvChoice = Literal["auto", "lax", "im2col"]
 Precision = Literal["highest", "fast", "bfloat16"]
+Shapes = Literal["auto", "exact", "padded"]
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,25 @@ class Options:
     donate: tuple[str, ...] = ()
     cache_size: int = 128
     limits: Limits = field(default_factory=Limits)
+    shapes: Shapes = "auto"
 
     def __post_init__(self) -> None:
-        for name, choices in (("conv", get_args(ConvChoice)), ("precision", get_args(Precision))):
-            if (given := getattr(self, name)) not in choices:
+        for name, kind in (("conv", ConvChoice), ("precision", Precision), ("shapes", Shapes)):
+            if (given := getattr(self, name)) not in (choices := get_args(kind)):
                 raise InputError(f"{name} must be one of {choices}, but it is {given!r}.")
         if not isinstance(self.cache_size, int) or self.cache_size < 1:
             raise InputError(
                 f"cache_size must be a positive integer, but it is {self.cache_size!r}."
             )
+        if self.buckets and self.shapes == "exact":
+            raise InputError(
+                'buckets are sizes to pad to, but shapes="exact" never pads. Drop one.'
+            )
+        for name, sizes in self.buckets.items():
+            if not sizes or not all(isinstance(n, int | np.integer) and n > 0 for n in sizes):
+                raise InputError(
+                    f"the buckets of {name!r} must be positive sizes, but are {sizes}."
+                )
         if self.outputs == ():
             raise InputError("outputs is empty. Name at least one tensor, or leave it out.")
 

@@ -38,24 +38,24 @@ def profile(
     timings = []
     for _ in range(1 + _REPEATS):
         started = time.perf_counter()
-        jax.block_until_ready(runner.run(feeds, weights))
+        jax.block_until_ready(runner.run(feeds, weights, may_pad=False))
         timings.append(time.perf_counter() - started)
 
     launched: list[Launch] = []
-    runner.run(feeds, weights, None, launched)
+    runner.run(feeds, weights, None, launched, may_pad=False)
     counts = Counter(id(launch.program) for launch in launched)  # a host loop repeats its body
     launches = list({id(launch.program): launch for launch in launched}.values())
     with jax.enable_x64(True):
-        arguments = [(launch.weights, *launch.traced.values()) for launch in launches]
+        arguments = [(launch.weights, *launch.request.traced.values()) for launch in launches]
         pairs = list(zip((launch.program.function for launch in launches), arguments, strict=True))
         compiled = [function.lower(*args).compile() for function, args in pairs]
         runs = fastest_runs([partial(function, *args) for function, args in pairs], _REPEATS)
 
     groups, trace, intermediates, elapsed = [], [], 0, 0.0
     for launch, executable, run in zip(launches, compiled, runs, strict=True):
-        graph = launch.stage.graph
-        inputs = {**launch.fixed, **launch.traced}
-        findings = infer_shapes(replace(launch.module, graph=graph), inputs)
+        graph = launch.request.stage.graph
+        inputs = {**launch.request.fixed, **launch.request.traced}
+        findings = infer_shapes(replace(launch.request.module, graph=graph), inputs)
         nodes: dict[str, list[Node]] = defaultdict(list)
         for node in graph.walk():
             nodes[node.label].append(node)

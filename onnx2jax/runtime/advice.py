@@ -1,17 +1,13 @@
 """Warnings about how a model is being called. Each is given once."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from onnx2jax.errors import InputError
 from onnx2jax.ir import Module, Weight
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.runtime.narrowing import narrowing_risk
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.runtime.target import Target
@@ -19,7 +15,7 @@ from onnx2jax.support import compat
 from onnx2jax.support.warning import warn
 
 _COSTLY_TO_EMBED = 64 << 20
-_MANY_SIZES = 10
+_MANY_COMPILES = 10
 
 
 class Advice:
@@ -27,7 +23,7 @@ class Advice:
         self._module = module
         self._settled: set[str] = set()
         self._safe_to_narrow: set[str] = set()
-        self._sizes: dict[str, set[int]] = defaultdict(set)
+        self._recompiles = 0
 
     def after_tracing(
         self, feeds: Mapping[str, Any], target: Target, *, weights_traced: bool
@@ -41,20 +37,14 @@ class Advice:
         if not weights_traced and "embedding" not in self._settled:
             self._settle("embedding", _embedding_cost(module))
 
-    def after_compiling(self, feeds: Mapping[str, Any]) -> None:
-        with suppress(InputError):
-            specs, buckets = self._module.signature.specs.values(), self._module.options.buckets
-            for symbol, size in bind_dimensions(specs, feeds).items():
-                if "recompiles" in self._settled or symbol in buckets:
-                    continue
-                self._sizes[symbol].add(size)
-                if len(self._sizes[symbol]) == _MANY_SIZES:
-                    self._settle(
-                        "recompiles",
-                        f"the model has been compiled for {_MANY_SIZES} sizes of {symbol!r}. If "
-                        "zero padding leaves its results unchanged, as along a batch or under an "
-                        f"attention mask, load it with buckets={{{symbol!r}: [16, 32, 64, ...]}}.",
-                    )
+    def after_compiling(self, obstacles: Sequence[str]) -> None:
+        """`obstacles` say why sizes that vary cannot be padded."""
+        self._recompiles += bool(obstacles)
+        if self._recompiles == _MANY_COMPILES and obstacles:
+            warn(
+                f"the model keeps compiling for new shapes, because {obstacles[0]}. Bring your "
+                'inputs to a few shapes, or load the model with shapes="exact" to accept this.'
+            )
 
     def _settle(self, topic: str, message: str | None) -> None:
         self._settled.add(topic)

@@ -30,7 +30,17 @@ class CompileCache(Generic[Entry]):
         with self._lock:
             return self._hit(key)
 
-    def get(self, key: Hashable, build: Callable[[], Entry]) -> Entry:
+    def peek(self, key: Hashable) -> Entry | None:
+        """Like `find`, but it counts as no use."""
+        return self._entries.get(key)
+
+    def get(
+        self,
+        key: Hashable,
+        build: Callable[[], Entry],
+        spare: Callable[[Entry], bool] = lambda entry: False,
+    ) -> Entry:
+        """A new entry evicts none that it should `spare`, even if it must then go itself."""
         with self._lock:
             while (entry := self._hit(key)) is None and key in self._building:
                 self._built.wait()
@@ -43,7 +53,8 @@ class CompileCache(Generic[Entry]):
                 self.misses += 1
                 self._entries[key] = entry
                 if len(self._entries) > self._maxsize:
-                    self._entries.popitem(last=False)
+                    unspared = (old for old, x in self._entries.items() if not spare(x))
+                    del self._entries[next(unspared, key)]
             return entry
         finally:  # after a failure or an interrupt, a waiting thread builds it instead
             with self._lock:

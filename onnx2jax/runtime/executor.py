@@ -1,7 +1,8 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
 from collections.abc import Collection, Hashable, Mapping, MutableSequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,35 +10,34 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import DynamicShapeError, InputError
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir import Graph, Module
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
+from onnx2jax.padding import NoRule
 from onnx2jax.passes.tune import late_errors
 from onnx2jax.runtime import keys
+from onnx2jax.runtime.buckets import Buckets, is_padded
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.dependencies import OPAQUE
 from onnx2jax.runtime.explanations import dynamic_shape_error
 from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
+from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import Target
-from onnx2jax.runtime.trace_store import STORE
-from onnx2jax.runtime.tracing import trace_stage
 from onnx2jax.runtime.weight_cache import WeightSource
 
 _MOST_LESSONS = 1024
 
 
 class Launch(NamedTuple):
-    module: Module
-    stage: Stage
+    """One run of an exact program."""
+
+    request: Request
     key: Hashable
-    target: Target
     program: Program
     weights: list[jax.Array]
-    traced: Mapping[str, Any]
-    fixed: Mapping[str, Any]
 
 
 class Executor:
@@ -46,6 +46,7 @@ class Executor:
     def __init__(self, module: Module, programs: CompileCache[Program]) -> None:
         self.module = module
         self.programs = programs
+        self.buckets = Buckets(module, programs)
         self._planners: dict[Graph, Planner] = {}
         #: What tracing has found, by the signature of the call. It need not hold for another.
         self.lessons: dict[Hashable, Planner] = {}
@@ -63,21 +64,48 @@ class Executor:
         weights: WeightSource,
         target: Target,
         launched: MutableSequence[Launch] | None = None,
+        *,
+        may_pad: bool = True,
     ) -> list[Any]:
-        """The outputs. Each program that runs is added to `launched`, with its arguments."""
-        call = _Call(self, weights, target, launched=launched)
+        """The outputs. Each exact program that runs is added to `launched`."""
+        call = _Call(self, weights, target, launched=launched, may_pad=may_pad)
         try:
             outputs = call.run(self.module.graph, inputs, frozenset())
-        except DynamicShapeError:
-            if not (target.traced and late_errors.ALLOWED.get() and self._failing_late):
+        except DynamicShapeError as error:
+            if not target.traced:
                 raise
-            outputs = call.run(self._failing_late, inputs, frozenset())
+            outputs = self._as_a_last_resort(call, inputs, error)
         call.wait()
         return outputs
 
-    def warm_up(self, inputs: Mapping[str, Any], weights: WeightSource, target: Target) -> None:
-        """Compile the first stage, which is all that shapes alone determine."""
-        _Call(self, weights, target, compile_only=True).run(self.module.graph, inputs, frozenset())
+    def warm_up(
+        self,
+        inputs: Mapping[str, Any],
+        weights: WeightSource,
+        target: Target,
+        dimensions: Collection[str],
+    ) -> None:
+        """Compile the first stage, which is all that shapes alone determine.
+
+        The named `dimensions` are padded to their buckets.
+        """
+        _Call(self, weights, target, warming=dimensions).run(self.module.graph, inputs, frozenset())
+
+    def _as_a_last_resort(
+        self, call: "_Call", inputs: Mapping[str, Any], error: DynamicShapeError
+    ) -> list[Any]:
+        """Under a transformation, where the graph cannot be cut."""
+        graphs = [self.module.graph]
+        if late_errors.ALLOWED.get() and self._failing_late:
+            graphs.append(self._failing_late)
+            try:
+                return call.run(self._failing_late, inputs, frozenset())
+            except DynamicShapeError as later:
+                error = later
+        for graph in graphs:
+            with suppress(NoRule, NeedsHost, OperatorError, ValueError):
+                return call.run_with_bounds(graph, inputs)
+        raise error
 
     @cached_property
     def _failing_late(self) -> Graph | None:
@@ -89,8 +117,10 @@ class _Call:
     executor: Executor
     weights: WeightSource
     target: Target
-    compile_only: bool = False
+    #: If the call only compiles: the dimensions to pad.
+    warming: Collection[str] | None = None
     launched: MutableSequence[Launch] | None = None
+    may_pad: bool = True
     #: The inputs and outputs of the last program. It runs while the next step is prepared.
     running: tuple[list[Any], list[Any]] | None = None
 
@@ -100,7 +130,10 @@ class _Call:
 
     def run(self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]) -> list[Any]:
         lessons = self.executor.lessons
+        habit = graph, self.target
         learnt = lessons.get(self._signature(graph, inputs, known)) if lessons else None
+        if lessons and self.warming is None:
+            learnt = learnt or lessons.get(habit)
         planner = first = learnt or self.executor.planner(graph)
         while True:
             try:
@@ -113,8 +146,19 @@ class _Call:
             if planner is not first:
                 if len(lessons) >= _MOST_LESSONS:
                     lessons.clear()
+                # A direct call is right with any plan, so a cut that two have needed stays.
+                if not self.target.traced and any(x is planner for x in lessons.copy().values()):
+                    lessons[habit] = planner
                 lessons[self._signature(graph, inputs, known)] = planner
             return outputs
+
+    def run_with_bounds(self, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:
+        """As one program, in which a size that depends on values is padded to its bound."""
+        planner, values = self.executor.planner(graph), dict(inputs)
+        known = set(self._pin(planner, values))
+        stage = planner.uncut(frozenset(known))
+        self._run_compiled(stage, values, known, planner)
+        return self._results(graph, values)
 
     def _signature(
         self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]
@@ -137,17 +181,18 @@ class _Call:
         known = {*given, *pinned}
         for stage in planner.plan(frozenset(known)):
             if stage.on_host:
-                if self.compile_only:
+                if self.warming is not None:
                     return []
                 self._run_on_host(stage, values, known)
             else:
                 self._run_compiled(stage, values, known, planner)
-                if self.compile_only:
+                if self.warming is not None:
                     return []
+        return self._results(planner.graph, values)
+
+    def _results(self, graph: Graph, values: Mapping[str, Any]) -> list[Any]:
         constants = self.executor.module.constants
-        return [
-            values[name] if name in values else constants[name] for name in planner.graph.outputs
-        ]
+        return [values[name] if name in values else constants[name] for name in graph.outputs]
 
     def _pin(self, planner: Planner, values: dict[str, Any]) -> list[str]:
         """Choose the inputs whose values to specialise on, and fetch them."""
@@ -171,9 +216,6 @@ class _Call:
         # A flag or a rate joins the cache key. Data would compile again for each of its values.
         return value.size == 1 and value.dtype.kind in "biu"
 
-    def _context(self) -> Context:
-        return Context(self.executor.module.options, self.target.platform, self.weights.held)
-
     def _run_on_host(self, stage: Stage, values: dict[str, Any], known: set[str]) -> None:
         module = self.executor.module
 
@@ -185,7 +227,9 @@ class _Call:
         def fetch(weight: Any) -> jax.Array:
             return self.weights.arrays([weight], self.target.placement)[0]
 
-        ctx = replace(self._context(), fetch=fetch, run_graph=run_graph, eager=True)
+        ctx = Context(
+            module.options, self.target.platform, self.weights.held, fetch, run_graph, True
+        )
         values.update((name, module.constants[name]) for name in stage.graph.captures)
         with module.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
@@ -211,64 +255,37 @@ class _Call:
                 fixed[name] = value
             else:
                 traced[name] = value if self.target.x64 else _narrowed(name, value)
-        parts = (
-            stage.graph,
-            self.target,
-            self.weights.held,
-            tuple(map(keys.form, traced.values())),
-            tuple(zip(fixed, map(keys.content, fixed.values()), strict=True)) if fixed else (),
-        )
-        key = frozenset([parts])  # unlike a tuple, it remembers its hash
-        program = self.executor.programs.get(key, lambda: self._build(stage, fixed, traced))
-        if self.compile_only:
+        request = Request(self.executor.module, stage, fixed, traced, self.target, self.weights)
+        if self.warming is not None:
+            self._warm_up(request, self.warming)
             return
-        weights = self.weights.arguments(program.weights, self.target.placement)
-        if program.computed:
-            if self.launched is not None:
-                self.launched.append(
-                    Launch(
-                        self.executor.module,
-                        stage,
-                        key,
-                        self.target,
-                        program,
-                        weights,
-                        traced,
-                        fixed,
-                    )
-                )
-            self.wait()
-            outputs = program.run(weights, inputs := [*traced.values()])
-            self.running = inputs, outputs
-            values.update(zip(program.computed, outputs, strict=True))
-        if program.known:
-            values.update(program.known)
-            known.update(name for name, value in program.known.items() if is_small(value))
+        computed, settled = self._outputs(request)
+        values.update(computed)
+        if settled:
+            values.update(settled)
+            known.update(name for name, value in settled.items() if is_small(value))
 
-    def _build(self, stage: Stage, fixed: dict[str, Any], traced: dict[str, Any]) -> Program:
-        for name, value in traced.items():
-            # A sequence can stay on the host too, where a new length costs no compile.
-            if is_host_only(value) or (isinstance(value, list) and not self.target.traced):
-                need = NeedsHost("works on strings or maps, which XLA cannot hold")
-                need.nodes.append(next(node for node in stage.graph.nodes if name in node.reads))
-                raise need
-        constants = {name: self.executor.module.constants[name] for name in stage.graph.captures}
-        options, target = self.executor.module.options, self.target
-        donated = () if target.traced else stage.donatable.intersection(options.donate)
-        # The program outlives the call, and the caller may write to a pinned array afterwards.
-        known = constants | jax.tree.map(np.copy, fixed)
-        trace = partial(
-            trace_stage, stage, known, traced, replace(self._context(), deciding=stage.deciding)
-        )
-        if target.platform and target.is_one_device and self.weights.held is None:
-            traced_stage = STORE.get(trace, known, traced, target.platform, stage, options)
-        else:
-            traced_stage = trace()
-        program = Program(traced_stage, traced, donated, target.platform)
-        if program.computed and not target.traced:
-            # Compiling here, where the cache lets one thread in, keeps the others from doing it.
-            program.compile(self.weights, traced.values(), target.placement)
-        return program
+    def _outputs(self, request: Request) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Those that the stage's program computes, and those that tracing has settled."""
+        programs, buckets, key = self.executor.programs, self.executor.buckets, request.key()
+        if (program := programs.find(key)) is None:
+            if self.may_pad and (outputs := buckets.run(request)):
+                return outputs
+            program = programs.get(key, request.build)
+            buckets.note(request)
+        if not program.computed:
+            return {}, program.known
+        weights = self.weights.arguments(program.weights, self.target.placement)
+        if self.launched is not None:
+            self.launched.append(Launch(request, key, program, weights))
+        self.wait()
+        results = program.run(weights, inputs := [*request.traced.values()])
+        self.running = inputs, results
+        return dict(zip(program.computed, results, strict=True)), program.known
+
+    def _warm_up(self, request: Request, dimensions: Collection[str]) -> None:
+        if not self.executor.buckets.warm_up(request, dimensions):
+            self.executor.programs.get(request.key(), request.build, spare=is_padded)
 
 
 def _narrowed(name: str, value: Any) -> Any:

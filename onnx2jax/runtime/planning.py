@@ -24,6 +24,8 @@ class Stage:
     deciding: frozenset[str]
     #: The model's inputs that nothing reads after this stage, so that it may overwrite them.
     donatable: frozenset[str]
+    #: Whether it goes on past sizes that depend on values, by padding them to their bounds.
+    is_uncut: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Planner:
             self._plans[known] = self._cut(known)
         return self._plans[known]
 
+    def uncut(self, known: frozenset[str]) -> Stage:
+        """The whole graph as one stage."""
+        graph = self._graph(list(self.graph.nodes), self.graph.outputs)
+        return Stage(graph, False, {}, self._deciding(self._static(known)), frozenset(), True)
+
     def learning(self, need: NeedsHost) -> "Planner | None":
         """A planner that avoids this failure, or None if there is nothing left to try."""
         node, needs, host = need.nodes[-1], dict(self.found_needs), self.found_host
@@ -80,10 +87,16 @@ class Planner:
         groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
         return frozenset(group for group in groups if group and OPAQUE not in group)
 
-    def _cut(self, known: frozenset[str]) -> tuple[Stage, ...]:
-        static = {name for name, sources in self.sources.items() if sources <= known}
+    def _static(self, known: frozenset[str]) -> set[str]:
+        return {name for name, sources in self.sources.items() if sources <= known}
+
+    def _deciding(self, static: Collection[str]) -> frozenset[str]:
         wanted = [name for node in self.graph.walk() for name in self._needs(node)]
-        deciding = ancestors(self.graph, wanted, static)
+        return ancestors(self.graph, wanted, static)
+
+    def _cut(self, known: frozenset[str]) -> tuple[Stage, ...]:
+        static = self._static(known)
+        deciding = self._deciding(static)
         # Host steps have even depths, and compiled stages odd ones.
         depths: dict[str, int] = {}
         groups: dict[int, list[Node]] = defaultdict(list)

@@ -23,6 +23,7 @@ class Program:
         """`platform` is None under a caller's transformation."""
         self.weights = WeightList(trace.weights)
         self.computed, self.known = trace.computed, trace.known
+        self.formulas = trace.formulas
         self._donated = [index for index, name in enumerate(inputs) if name in donated]
 
         def named(*args: Any) -> Any:

@@ -2,10 +2,9 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
-from onnx2jax.runtime.buckets import Buckets
+from onnx2jax.runtime.buckets.dimensions import check_names, warmup_shapes
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
@@ -23,7 +22,6 @@ from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
-from onnx2jax.runtime.shapes import resolved_shapes
 from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
 from onnx2jax.runtime.target import Target, choose_target
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
@@ -39,11 +37,10 @@ class Runner:
     ) -> None:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
+        check_names(module, "buckets", module.options.buckets)
         self.programs = programs or CompileCache(module.options.cache_size)
         self.weights = WeightCache()
         self.params = Params(module.params)
-        sizes, specs = module.options.buckets, module.signature.specs.values()
-        self._buckets = Buckets(sizes, specs, partial(resolved_shapes, module)) if sizes else None
         self._advice = Advice(module)
         self._shortcuts = Shortcuts(self.programs)
         self._executors = {frozenset[str](): Executor(optimize(module), self.programs)}
@@ -68,7 +65,7 @@ class Runner:
         feeds, last = self.module.signature.checked(given), deque[Launch](maxlen=1)
         outputs = self.run(feeds, weights, rng_key, last)
         converted = any(given.get(name, ()) is not feeds[name] for name in feeds)
-        if form and last and not (converted or self._buckets or self.module.is_random):
+        if form and last and not (converted or self.module.is_random):
             self._shortcuts.note(form, last[0])
         return outputs
 
@@ -78,40 +75,40 @@ class Runner:
         weights: WeightSource,
         rng_key: Any = None,
         launched: MutableSequence[Launch] | None = None,
+        *,
+        may_pad: bool = True,
     ) -> OrderedDict[str, Any]:
-        """Outputs by name. Each program that runs is added to `launched`, with its arguments."""
-        if self._buckets:
-            feeds, grown = self._buckets.padded(feeds)
-        compiled = self.programs.misses
+        """Outputs by name. Each exact program that runs is added to `launched`."""
+        compiled, executor = self.programs.misses, self._executor(feeds)
         recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
         if recorded and not self.module.is_random:
-            checkifying.show_nodes(self._executor(feeds), feeds, weights)
+            checkifying.show_nodes(executor, feeds, weights)
         with self._calling(feeds, weights, rng_key) as (inputs, target):
-            values = self._executor(feeds).run(inputs, weights, target, launched)
+            values = executor.run(inputs, weights, target, launched, may_pad=may_pad)
             results = [finished(value, weights, target) for value in values]
             if target.traced:
                 self._advice.after_tracing(feeds, target, weights_traced=weights.traced)
         if recorded:
             checkifying.show_outputs(results)
         if self.programs.misses != compiled and not target.traced:
-            self._advice.after_compiling(feeds)
+            self._advice.after_compiling(executor.buckets.obstacles())
         # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-        outputs = OrderedDict(zip(self.module.graph.outputs, results, strict=True))
-        if self._buckets:
-            self._buckets.cut(outputs, feeds, grown)
-        return outputs
+        return OrderedDict(zip(self.module.graph.outputs, results, strict=True))
 
-    def warm_up(self, feeds: Mapping[str, Any], weights: WeightSource) -> None:
-        feeds = self._buckets.padded(feeds)[0] if self._buckets else feeds
-        with self._calling(feeds, weights, None) as (inputs, target):
-            self._executor(feeds).warm_up(inputs, weights, target)
+    def warm_up(
+        self, feeds: Mapping[str, Any], weights: WeightSource, ranges: Mapping[str, Iterable[int]]
+    ) -> None:
+        """Compile for the feeds, or for each bucket that the named dimensions' `ranges` reach."""
+        for example in warmup_shapes(self.module, feeds, ranges):
+            with self._calling(example, weights, None) as (inputs, target):
+                self._executor(feeds).warm_up(inputs, weights, target, ranges.keys())
 
     def derived(self, rewrite: Callable[[Module], Module]) -> "Runner":
         """A runner of a rewrite of the optimised module, for the same weights and compile cache.
 
         Its inputs are not the user's, so it neither pads nor donates them.
         """
-        options = replace(self.module.options, buckets={}, donate=())
+        options = replace(self.module.options, shapes="exact", buckets={}, donate=())
         module = replace(rewrite(self.optimized), signature=Signature((), (), ()), options=options)
         return Runner(module, lambda optimized: optimized, self.programs)
 

@@ -54,15 +54,16 @@ class Shortcuts:
 
     def note(self, form: Hashable, last: Launch) -> None:
         """Remember a call's last launch, provided that it did all the graph's work."""
-        graph, computed = last.module.graph, last.program.computed
-        if last.stage.graph.nodes != graph.nodes or not {*graph.outputs}.issubset(computed):
+        request, computed = last.request, last.program.computed
+        graph = request.module.graph
+        if request.stage.graph.nodes != graph.nodes or not {*graph.outputs}.issubset(computed):
             return
         if len(self._known) >= self._cache.info().maxsize:
             self._known.clear()
-        pinned = tuple((name, keys.content(value)) for name, value in last.fixed.items())
+        pinned = tuple((name, keys.content(value)) for name, value in request.fixed.items())
         outputs = tuple((name, computed.index(name)) for name in graph.outputs)
         self._known[form] = _Shortcut(
-            last.key, last.target.placement, tuple(last.traced), pinned, outputs
+            last.key, request.target.placement, tuple(request.traced), pinned, outputs
         )
 
 

@@ -15,7 +15,6 @@ from typing import Any
 import jax
 
 from onnx2jax.errors import InputError
-from onnx2jax.ir import Options
 from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.fingerprint import fingerprint
@@ -38,7 +37,7 @@ class TraceStore:
         traced: Mapping[str, Any],
         platform: str,
         stage: Stage,
-        options: Options,
+        options: object,
     ) -> Trace:
         """`trace()`, or what it gave before for equal arguments."""
         # Nothing tells whether a user's lowering has changed since.

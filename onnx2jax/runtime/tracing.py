@@ -12,9 +12,11 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
+from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
+from onnx2jax.padding import Formulas
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
@@ -31,10 +33,16 @@ class Trace:
     known: Mapping[str, Any]
     #: It depends on the nodes' labels, which profiles show and JAX's persistent cache ignores.
     name: str
+    #: For a padded program, its true sizes and the calls that it serves.
+    formulas: Formulas | None = None
 
 
 def trace_stage(
-    stage: Stage, known: Mapping[str, Any], traced: Mapping[str, Any], base: Context
+    stage: Stage,
+    known: Mapping[str, Any],
+    traced: Mapping[str, Any],
+    base: Context,
+    interpreter: Callable[[Graph, dict[str, Any], Context], list[Any]] = interpret,
 ) -> Trace:
     """`known` holds the constants and the inputs to specialise on; `traced`, the other inputs."""
     names = tuple(traced)
@@ -44,7 +52,7 @@ def trace_stage(
         ctx = replace(base, fetch=fetch, run_graph=interpret, folded=FoldBudget())
         values = {**known, **dict(zip(names, inputs, strict=True))}
         with ctx.options.tracing(ctx.platform):
-            results = zip(stage.graph.outputs, interpret(stage.graph, values, ctx), strict=True)
+            results = zip(stage.graph.outputs, interpreter(stage.graph, values, ctx), strict=True)
             settled.update((name, value) for name, value in results if _stays_known(value))
             return [ctx.array(values[name]) for name in stage.graph.outputs if name not in settled]
 

@@ -1,0 +1,170 @@
+"""The table of rules, and what a rule gets: one node, with inputs of which some vary."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.ir import Node
+from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
+from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.padding.sizes import Dim, Ledger, NoRule, Size, fixed, simplified
+from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+
+#: From a call to its output, or to a tuple of them.
+Rule = Callable[["Call"], Any]
+
+#: By operator. The first of its rules that does not return `NotImplemented` serves a node.
+RULES: dict[str, list[Rule]] = {}
+#: Stands for every operator whose lowering is elementwise.
+ELEMENTWISE = "<elementwise>"
+
+
+def rule(*operators: str, first: bool = False) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for operator in operators:
+            rules = RULES.setdefault(operator, [])
+            rules.insert(0 if first else len(rules), function)
+        return function
+
+    return register
+
+
+def rules_for(node: Node) -> list[Rule]:
+    if not node.lowering.builtin:
+        return []
+    return RULES.get(ELEMENTWISE if node.lowering.elementwise else node.operator, [])
+
+
+@dataclass(frozen=True)
+class Call:
+    node: Node
+    #: The node's inputs, and what its subgraphs capture.
+    values: Mapping[str, Any]
+    ctx: Context
+    ledger: Ledger
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.values[name] if name else None for name in self.node.inputs]
+
+    def __getitem__(self, name: str) -> Any:
+        """The input or else the attribute that the lowering has by this name. None if absent."""
+        index = self._index(name)
+        if index is not None and self.node.input(index):
+            return self.values[self.node.inputs[index]]
+        return self.node.attribute(name)
+
+    def dims(self, name: str) -> list[Dim]:
+        """The items of an input that decides a shape, or of the attribute that it once was."""
+        value = self[name]
+        if isinstance(value, Sized):
+            return [*map(simplified, value.items.flat)]
+        if isinstance(value, Padded):
+            raise NoRule(f"takes its {name} from a tensor whose size varies", value.shape)
+        if hasattr(value, "shape"):
+            value = self.ctx.known(value)
+        return [] if value is None else list(np.ravel(value).tolist())
+
+    def axes(self, name: str, rank: int) -> list[int]:
+        return [normalize_axis(fixed(axis), rank) for axis in self.dims(name)]
+
+    def lifted(self, x: Any) -> Padded:
+        """Any tensor as a padded one."""
+        if isinstance(x, Padded):
+            return x
+        data = x.array if isinstance(x, Sized) else x
+        return Padded(data if isinstance(data, ChannelsLast) else self.ctx.array(data), x.shape)
+
+    def run(self, **changes: Any) -> list[Any]:
+        """What the node's own lowering gives, with these inputs and attributes in place of its own.
+
+        Each padded input must be among them: that is how a rule says that it has seen to it.
+        """
+        inputs, attributes = dict(enumerate(self.inputs)), dict(self.node.attributes)
+        for name, value in changes.items():
+            if (index := self._index(name)) is None:
+                attributes[name] = value
+            else:
+                inputs[index] = value.data if isinstance(value, Padded) else value
+        return self.run_on([inputs.get(index) for index in range(max(inputs) + 1)], attributes)
+
+    def run_on(self, inputs: Sequence[Any], attributes: Any = None) -> list[Any]:
+        """Like `run`, with all the inputs given by position."""
+        values = {}
+        for index, x in enumerate(inputs):
+            role = self.node.lowering.input_name(index)
+            if isinstance(x, Sized) and role not in self.node.lowering.static:
+                x = x.array
+            if is_varying(x):
+                raise NoRule(f"has no rule for padding in its input {role!r}", varying_sizes(x))
+            values["" if x is None else str(index)] = x
+        names = tuple("" if x is None else str(index) for index, x in enumerate(inputs))
+        node = replace(self.node, inputs=names, attributes=attributes or self.node.attributes)
+        outputs = evaluate(node, values, self.ctx)
+        return [outputs.get(name) for name in node.outputs]
+
+    def op(self, operator: str, *inputs: Any, **attributes: Any) -> Any:
+        """The one output of another operator, on values that may vary."""
+        names = ["" if x is None else str(index) for index, x in enumerate(inputs)]
+        node = make_node(operator, names, self.node.outputs[:1], attributes, replacing=[self.node])
+        node = replace(node, outputs=(node.outputs[0] or "result",))
+        values = dict(zip(names, inputs, strict=True))
+        return replace(self, node=node, values=values).results()[node.outputs[0]]
+
+    def doubt(self, sound: jax.Array) -> None:
+        """Unless this holds at run time, a direct call goes to the exact program after all."""
+        if self.ledger.words is not None:
+            self.ledger.checks.append((self.node, sound))
+
+    def results(self) -> dict[str, Any]:
+        """The node's outputs by name."""
+        reads = [self.values[name] for name in self.node.reads]
+        if not is_varying(reads):
+            try:
+                return evaluate(self.node, self.values, self.ctx)
+            except NeedsHost:  # a rule may know a bound
+                if not rules_for(self.node):
+                    raise
+        for serve in rules_for(self.node):
+            if (outputs := serve(self)) is not NotImplemented:
+                break
+        else:
+            raise NoRule("has no rule for padding", varying_sizes(reads))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if any(self.node.outputs[len(outputs) :]):
+            raise NoRule("has no rule for padding in its further outputs", varying_sizes(reads))
+        return {
+            name: _plain(y) for name, y in zip(self.node.outputs, outputs, strict=False) if name
+        }
+
+    def _index(self, name: str) -> int | None:
+        names = [parameter.name for parameter in self.node.lowering.inputs]
+        return names.index(name) if name in names else None
+
+
+def carried(outputs: Iterable[Any], shape: Sequence[Dim]) -> tuple[Any, ...]:
+    """Outputs whose leading axes vary as those of `shape` do. The others are as they come."""
+
+    def padded(y: Any) -> Padded:
+        pairs = zip(y.shape, [*shape, *[0] * y.ndim], strict=False)
+        return Padded.of(y, (size if isinstance(size, Size) else room for room, size in pairs))
+
+    return tuple(y if y is None or isinstance(y, np.ndarray) else padded(y) for y in outputs)
+
+
+def fixed_along(x: Any, axes: Iterable[int]) -> Any:
+    """`x`, for a node that has no rule if one of these axes varies."""
+    if not isinstance(x, Padded):
+        return x
+    chosen = {normalize_axis(axis, x.ndim) for axis in axes}
+    return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is list:
+        return [*map(_plain, value)]
+    return value.data if isinstance(value, Padded) and not value.padded_axes else value

@@ -1,0 +1,143 @@
+"""Interpreting a graph on padded values, from its inputs' symbols to its outputs' formulas."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from onnx2jax import dtypes
+from onnx2jax.errors import OperatorError
+from onnx2jax.ir import Graph
+from onnx2jax.lowering import Context, NeedsHost
+from onnx2jax.ops.control.unreached import unless_reached
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.formulas import Formulas
+from onnx2jax.padding.sizes import Ledger, NoRule, Size, is_late, simplified
+from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+from onnx2jax.passes.tune import late_errors
+
+#: A padded program's extra input, with its true sizes; and its extra output, which is false if the
+#: exact program must answer this call after all.
+WORDS, SOUND = "<sizes>", "<sound>"
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """What varies between the calls of one program."""
+
+    #: The largest value of each symbol.
+    capacities: tuple[int, ...]
+    #: For an input's name, the symbol of each axis, or None where it is fixed.
+    axes: Mapping[str, tuple[int | None, ...]]
+    #: The same for the items of the small inputs that decide shapes.
+    items: Mapping[str, tuple[int | None, ...]]
+
+
+class Padder:
+    """One trace for a bucket. Choices go as they do when the symbols have the values of `hints`."""
+
+    def __init__(self, bucket: Bucket, hints: tuple[int, ...]) -> None:
+        self._bucket, self._hints = bucket, hints
+        self.formulas: Formulas | None = None
+
+    def interpret(self, graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
+        """`graph` has `WORDS` and `SOUND` among its inputs, and the latter as its last output."""
+        ledger = Ledger(values[WORDS])
+        symbols = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
+        for name, axes in self._bucket.axes.items():
+            values[name] = Padded(values[name], _with_symbols(values[name].shape, axes, symbols))
+        for name, items in self._bucket.items.items():
+            x = values[name]
+            values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))
+        _run(graph, values, ctx, ledger)
+        work = sum(x.data.size for x in values.values() if isinstance(x, Padded))
+        shapes, sized = {}, {}
+        for name in graph.outputs[:-1]:
+            y = values[name]
+            if any(map(is_late, varying_sizes(y))) or (isinstance(y, list) and is_varying(y)):
+                raise _at_output(graph, name, y, "gives a result whose size only a run can tell")
+            if isinstance(y, Padded):
+                shapes[name], values[name] = tuple(map(ledger.place, y.shape)), y.data
+            elif isinstance(y, Sized):
+                places = np.reshape([*map(ledger.place, y.items.flat)], y.shape)
+                sized[name], values[name] = (places, y.dtype), None
+        checks = [check for _, check in ledger.checks]
+        values[SOUND] = reduce(lax.bitwise_and, checks) if checks else np.array(True)
+        constants = [None if isinstance(x, Size) else x for x in ledger.places]
+        steps, room = ledger.host_steps(), values[WORDS].size
+        self.formulas = Formulas(
+            constants, steps, ledger.tables, ledger.used, room, shapes, sized, work
+        )
+        return [values[name] for name in graph.outputs]
+
+
+def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
+    """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
+    ledger = Ledger()
+    _run(graph, values, replace(ctx, run_graph=interpret_with_bounds), ledger)
+    for name in graph.outputs:
+        if isinstance(y := values[name], Sized):
+            values[name] = y.array
+        elif is_varying(y):
+            raise _at_output(graph, name, y, f"gives {name!r} a shape that depends on values")
+    outputs = [values[name] for name in graph.outputs]
+    if not ledger.checks:
+        return outputs
+    if not late_errors.ALLOWED.get():
+        raise NeedsHost("has sizes that must be checked as it runs")
+    nodes = " or ".join(dict.fromkeys(str(node) for node, _ in ledger.checks))
+    error = OperatorError(f"{nodes} cannot run: sizes that depend on values do not fit together.")
+    failed = ~reduce(lax.bitwise_and, [check for _, check in ledger.checks])
+    outputs = unless_reached(failed, error, ctx.array(outputs))
+    values.update(zip(graph.outputs, outputs, strict=True))
+    return outputs
+
+
+def _run(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> None:
+    for node in graph.nodes:
+        ledger.node = node
+        try:
+            with jax.named_scope(node.label):
+                results = Call(node, values, ctx, ledger).results()
+                if ctx.platform is None:  # a direct call has no derivatives
+                    results = {name: _harmless(y) for name, y in results.items()}
+        except NoRule as obstacle:
+            obstacle.node = obstacle.node or node
+            raise
+        values.update(results)
+
+
+@rule("If")
+def _branch(call: Call) -> tuple[Any, ...]:
+    condition = call["condition"]
+    if not isinstance(condition, Sized | np.ndarray):
+        sizes = varying_sizes([call.values[name] for name in call.node.reads])
+        raise NoRule("has no rule for padding, since it chooses by a computed value", sizes)
+    [chosen] = call.dims("condition")
+    graph = call["then_branch" if simplified(chosen) else "else_branch"]
+    values = {name: call.values[name] for name in graph.captures}
+    _run(graph, values, call.ctx, call.ledger)
+    return tuple(values[name] for name in graph.outputs)
+
+
+def _harmless(y: Any) -> Any:
+    """The padding gets a cotangent of zero, which only a finite slope leaves at zero."""
+    return y.masked(1) if isinstance(y, Padded) and dtypes.is_float(y.dtype) else y
+
+
+def _with_symbols(numbers: Any, places: tuple[int | None, ...], symbols: list[Size]) -> Any:
+    return tuple(n if at is None else symbols[at] for n, at in zip(numbers, places, strict=True))
+
+
+def _type(x: Any) -> tuple[Any, Any]:
+    return x.shape, x.dtype
+
+
+def _at_output(graph: Graph, name: str, value: Any, reason: str) -> NoRule:
+    obstacle = NoRule(reason, varying_sizes(value))
+    obstacle.node = graph.producers.get(name)
+    return obstacle

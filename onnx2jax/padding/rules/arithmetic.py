@@ -1,0 +1,161 @@
+"""Arithmetic on shapes. Its results stay formulas, so that they can decide later shapes."""
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
+from onnx2jax.ir import Node
+from onnx2jax.lowering.registry import find
+from onnx2jax.lowering.values import to_jax
+from onnx2jax.padding.call import ELEMENTWISE, Call, rule
+from onnx2jax.padding.sizes import apply, require
+from onnx2jax.padding.values import Sized, product, vector
+
+_MOST_ITEMS = 256
+#: The operators that only move elements, with the inputs that hold them.
+_MOVERS = {
+    **dict.fromkeys(("Expand", "Flatten", "Gather", "GatherElements", "GatherND"), (0,)),
+    **dict.fromkeys(("Reshape", "Slice", "Split", "Squeeze", "Tile"), (0,)),
+    **dict.fromkeys(("Transpose", "Unsqueeze"), (0,)),
+    **dict.fromkeys(("ScatterElements", "ScatterND"), (0, 2)),
+    "Concat": range(_MOST_ITEMS),
+}
+_COMBINERS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+
+
+@rule("Shape")
+def shape_of(call: Call) -> Any:
+    return vector(call["data"].shape[call["start"] : call["end"]])
+
+
+@rule("Size")
+def size_of(call: Call) -> Any:
+    return Sized.of([product(call["data"].shape)], (), np.int64)
+
+
+@rule(*_MOVERS, first=True)
+def moved(call: Call) -> Any:
+    """Run the lowering on the items' numbers in a list."""
+    inputs, places = call.inputs, _MOVERS[call.node.operator]
+    if call["reduction"] not in (None, "none"):
+        return NotImplemented
+    if not all(_is_small(x) and (i in places or _is_numeric(x)) for i, x in enumerate(inputs)):
+        return NotImplemented
+    dtype, items = inputs[0].dtype, list[Any]()
+    for index, x in enumerate(inputs):
+        if index in places:
+            inputs[index] = len(items) + np.arange(_items(x).size).reshape(x.shape)
+            items.extend(_items(x).flat)
+    outputs = call.run_on(inputs)
+    if not all(map(_is_small, outputs)):
+        return NotImplemented
+    return tuple(
+        y if y is None else Sized.of([items[i] for i in y.flat], y.shape, dtype) for y in outputs
+    )
+
+
+@rule(*_COMBINERS, first=True)
+def combined(call: Call) -> Any:
+    x = call["data"]
+    if not isinstance(x, Sized) or x.ndim != 1 or call["noop_with_empty_axes"]:
+        return NotImplemented
+    require(call.axes("axes", 1) in ([], [0]))
+    parts = (Sized.of([item], [1] * call["keepdims"], x.dtype) for item in x.items)
+    return reduce(lambda a, b: call.op(_COMBINERS[call.node.operator], a, b), parts)
+
+
+@rule(ELEMENTWISE, first=True)
+def item_by_item(call: Call) -> Any:
+    node, inputs = call.node, call.inputs
+    if node.is_op("onnx2jax.Barrier") and isinstance(inputs[0], Sized):
+        return inputs[0]
+    is_worth = node.lowering.folds or node.outputs[0] in call.ctx.deciding
+    if not is_worth or node.lowering.takes_context or not all(map(_is_small, inputs)):
+        return NotImplemented
+    given = [x for x in inputs if x is not None]
+    columns = np.broadcast_arrays(*map(_items, given))
+    if not 0 < columns[0].size <= _MOST_ITEMS:
+        return NotImplemented
+    types = tuple(None if x is None else x.dtype for x in inputs)
+    function = _OnNumbers(node.domain, node.op_type, node.opset, (*node.attributes.items(),), types)
+    dtype = function.computed(*(np.ones((), x.dtype) for x in given)).dtype
+    if not all(map(_fits_a_number, (dtype, *(x.dtype for x in given)))):
+        return NotImplemented
+    rows = list(zip(*(column.flat for column in columns), strict=True))
+    if node.is_op("Div", "Mod") and dtypes.is_integer(dtype):
+        for _, divisor in rows:
+            require(divisor != 0)
+    return Sized.of([apply(function, *row) for row in rows], columns[0].shape, dtype)
+
+
+@dataclass(frozen=True)
+class _OnNumbers:
+    """An elementwise node as a function of numbers. It holds only what a pickle can."""
+
+    domain: str
+    op_type: str
+    opset: int
+    attributes: tuple[tuple[str, Any], ...]
+    types: tuple[DType | None, ...]
+
+    def __call__(self, *operands: Any) -> Any:
+        y = self.computed(*operands)
+        if isinstance(y, jax.Array):
+            return y
+        if y.ndim == 0:
+            return y.item()
+        return y.astype({"b": bool, "f": np.float64}.get(y.dtype.kind, np.int64))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_lowering"}
+
+    @cached_property
+    def _lowering(self) -> Any:
+        return find(Node(self.op_type, (), (), domain=self.domain, opset=self.opset), builtin=True)
+
+    def computed(self, *operands: Any) -> Any:
+        function, attributes, given = self._lowering.function, dict(self.attributes), iter(operands)
+        if any(isinstance(x, jax.Array) for x in operands):
+            return function(
+                *(t if t is None else _traced(next(given), t) for t in self.types), **attributes
+            )
+        inputs: list[Any] = [
+            t if t is None else np.asarray(next(given)).astype(t) for t in self.types
+        ]
+        if self.op_type in ("Div", "Mod") and inputs[1].dtype.kind in "iu":
+            inputs[1] = inputs[1] + (inputs[1] == 0)  # a guard has ruled such samples out
+        if self._lowering.folds:
+            with np.errstate(all="ignore"):
+                return np.asarray(function(*inputs, **attributes))
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return np.asarray(function(*jax.tree.map(jnp.asarray, inputs), **attributes))
+
+
+def _traced(x: Any, dtype: DType) -> jax.Array:
+    return (
+        x.astype(dtypes.canonical(dtype))
+        if isinstance(x, jax.Array)
+        else to_jax(np.array(x, dtype))
+    )
+
+
+def _fits_a_number(dtype: DType) -> bool:
+    return dtype.kind in "bif" and dtype.isbuiltin == 1
+
+
+def _is_numeric(x: Any) -> bool:
+    return x is None or (isinstance(x, np.ndarray) and x.dtype != object)
+
+
+def _is_small(x: Any) -> bool:
+    return isinstance(x, Sized) or (_is_numeric(x) and (x is None or x.size <= _MOST_ITEMS))
+
+
+def _items(x: Any) -> Any:
+    return x.items if isinstance(x, Sized) else x.astype(object)

@@ -1,0 +1,107 @@
+"""Reading and writing by index. A negative index counts from the true end of its axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.lowering import normalize_axis
+from onnx2jax.padding.call import Call, fixed_along, rule
+from onnx2jax.padding.sizes import Dim, require, traced
+from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+
+
+@rule("Gather")
+def gather(call: Call) -> Any:
+    x, indices = call["data"], call["indices"]
+    axis = normalize_axis(call["axis"], x.ndim)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if isinstance(indices, np.ndarray | Sized) and indices.ndim == 0:
+        [index], x = call.dims("indices"), call.lifted(x)
+        start = index + x.shape[axis] * (index < 0)
+        require(start >= 0)
+        require(start < x.shape[axis])
+        return Padded.of(x.cut(axis, start, 1).array.squeeze(axis), shape)
+    x = call.lifted(x)
+    return Padded.of(call.run(data=x, indices=_checked(call, x, [axis]))[0], shape)
+
+
+@rule("com.microsoft.GatherBlockQuantized")
+def gather_quantized(call: Call) -> Any:
+    indices = call.lifted(call["indices"]).masked(0)
+    axis = normalize_axis(call["gather_axis"], call["data"].ndim)
+    [y] = call.run(indices=indices)
+    return Padded.of(y, (*y.shape[:axis], *indices.shape, *y.shape[axis + indices.ndim :]))
+
+
+@rule("GatherElements")
+def gather_elements(call: Call) -> Any:
+    x, indices = _by_elements(call)
+    return Padded.of(call.run(data=x, indices=indices)[0], indices.shape)
+
+
+@rule("Scatter", "ScatterElements")
+def scatter_elements(call: Call) -> Any:
+    x, indices = _by_elements(call)
+    updates = call.lifted(call["updates"])
+    same_shape(updates.shape, indices.shape)
+    updates = updates.with_room(indices.data.shape)
+    return Padded.of(call.run(data=x, indices=indices, updates=updates)[0], x.shape)
+
+
+def _by_elements(call: Call) -> tuple[Padded, Padded]:
+    x, indices = call.lifted(call["data"]), call.lifted(call["indices"])
+    axis = normalize_axis(call["axis"], x.ndim)
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        require(other == axis or count <= size)
+    room = map(max, x.data.shape, replaced(indices.data.shape, axis, 0))
+    x = x.with_room([*room])
+    return x, _checked(call, x, [axis])
+
+
+@rule("GatherND")
+def gather_nd(call: Call) -> Any:
+    x, given, batch = (
+        call.lifted(call["data"]),
+        fixed_along(call["indices"], [-1]),
+        call["batch_dims"],
+    )
+    *leading, depth = given.shape
+    require(batch <= len(leading))
+    shared = same_shape(x.shape[:batch], leading[:batch])
+    x = Padded.of(x.data, (*shared, *x.shape[batch:]))
+    indices = _checked(call, x, range(batch, batch + depth), by_last_axis=True)
+    indices = Padded.of(indices.data, (*shared, *given.shape[batch:]))
+    [y] = call.run(data=x, indices=indices)
+    return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))
+
+
+@rule("ScatterND")
+def scatter_nd(call: Call) -> Any:
+    x, updates = call.lifted(call["data"]), call.lifted(call["updates"])
+    *leading, depth = fixed_along(call["indices"], [-1]).shape
+    require(depth > 0)
+    same_shape(updates.shape, (*leading, *x.shape[depth:]))
+    indices = _checked(call, x, range(depth), by_last_axis=True)
+    updates = updates.with_room((*indices.data.shape[:-1], *x.data.shape[depth:]))
+    return Padded.of(call.run(data=x, indices=indices, updates=updates)[0], x.shape)
+
+
+def _checked(call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool = False) -> Padded:
+    """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
+    indices = call.lifted(call["indices"])
+    indices = fixed_along(indices, [-1]) if by_last_axis else indices
+    indices = Padded(indices.array, indices.shape)
+    places = indices.array
+
+    def per_axis(sizes: Sequence[Dim]) -> Any:
+        stacked = jnp.array([traced(sizes[axis]) for axis in axes], places.dtype)
+        return stacked if by_last_axis else stacked[0]
+
+    sizes, inside = per_axis(x.shape), indices.inside()
+    places = jnp.where(places < 0, places + sizes, places)
+    sound = (places >= 0) & (places < sizes)
+    call.doubt(sound.all() if inside is None else (sound | ~inside).all())
+    kept = sound if inside is None else sound & inside
+    return indices.with_stored(jnp.where(kept, places, per_axis(x.data.shape)))

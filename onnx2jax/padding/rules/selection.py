@@ -1,0 +1,72 @@
+"""Selecting as many elements as the values decide. The input's size is the bound."""
+
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.lowering import normalize_axis
+from onnx2jax.padding.call import Call, fixed_along, rule
+from onnx2jax.padding.sizes import require, same, smaller
+from onnx2jax.padding.values import Padded, Sized, replaced, vector
+from onnx2jax.passes.prepare import bounded
+
+
+@rule("NonZero")
+def nonzero(call: Call) -> Any:
+    x = call.lifted(call["x"]).masked(0).array
+    count, rows = bounded.nonzero(x, bound=x.size)
+    return Padded.of(rows, [x.ndim, call.ledger.count(count, x.size)])
+
+
+@rule("Compress")
+def compress(call: Call) -> Any:
+    x, axis = call["data"], call["axis"]
+    if axis is None:
+        x, axis = call.op("Reshape", x, vector([-1])), 0
+    x, condition = call.lifted(x), call.lifted(call["condition"])
+    axis = normalize_axis(axis, x.ndim)
+    [length] = condition.shape
+    rows = call.lifted(call.op("NonZero", condition.cut(0, 0, smaller(length, x.shape[axis]))))
+    return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
+
+
+@rule("Unique")
+def unique(call: Call) -> Any:
+    x, axis = call.lifted(call["x"]), call["axis"]
+    x = fixed_along(x, range(x.ndim)).array
+    most = x.size if axis is None else x.shape[axis]
+    require(most > 0)
+    count, y, first, inverse, counts = bounded.unique(x, bound=most, **call.node.attributes)
+    size = call.ledger.count(count, most)
+    shape = [size] if axis is None else replaced(y.shape, normalize_axis(axis, y.ndim), size)
+    return Padded.of(y, shape), Padded.of(first, [size]), inverse, Padded.of(counts, [size])
+
+
+@rule("NonMaxSuppression")
+def non_max_suppression(call: Call) -> Any:
+    boxes = fixed_along(call.lifted(call["boxes"]), [0, 2])
+    scores = fixed_along(call.lifted(call["scores"]), [0, 1])
+    images, classes, size = scores.shape
+    size = same(size, boxes.shape[1])
+    boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
+    scores = Padded.of(scores.data, (images, classes, size)).masked(np.nan)  # never picked
+    per_class = call["per_class"]
+    per_class = per_class.array if isinstance(per_class, Sized) else per_class
+    thresholds: list[Any] = [
+        None if call[name] is None else call.lifted(call[name]).array
+        for name in ("iou_threshold", "score_threshold")
+    ]
+    most = scores.data.shape[2]
+    if isinstance(per_class, np.ndarray):
+        most = min(most, max(per_class.item(), 0))
+    most *= images * classes
+    count, rows = bounded.non_max_suppression(
+        call.ctx,
+        boxes.array,
+        scores.array,
+        per_class,
+        *thresholds,
+        bound=max(most, 1),
+        **call.node.attributes,
+    )
+    return Padded.of(rows, [call.ledger.count(count, most), 3])

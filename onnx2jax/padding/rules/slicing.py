@@ -1,0 +1,166 @@
+"""Cutting tensors apart, joining them, and padding them as the model asks."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.lowering import normalize_axis
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.sizes import (
+    Dim,
+    Size,
+    agree,
+    capacity,
+    fixed,
+    larger,
+    require,
+    same,
+    smaller,
+    traced,
+)
+from onnx2jax.padding.values import Padded, replaced, same_shape
+
+_FAR = 2**30  # past the end of any axis, and yet far from overflowing
+
+
+@rule("Slice")
+def sliced(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
+    axes = call.axes("axes", x.ndim) or range(len(starts))
+    steps = [max(min(fixed(step), _FAR), -_FAR) for step in call.dims("steps")] or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size, back = x.shape[axis], int(step < 0)
+        if isinstance(start, jax.Array) or isinstance(end, jax.Array):
+            x = _between(call, x, axis, traced(start), traced(end), step)
+            continue
+        start = smaller(larger(start + size * (start < 0), 0), size - back)
+        end = smaller(larger(end + size * (end < 0), -back), size - back)
+        x = x.cut(axis, start, larger(-((start - end) // step), 0), step)
+    return x
+
+
+def _bounds(call: Call, name: str) -> list[Any]:
+    if isinstance(given := call[name], jax.Array):
+        return list(jnp.clip(given, -_FAR, _FAR).astype(np.int32).reshape(-1))
+    return [smaller(larger(bound, -_FAR), _FAR) for bound in call.dims(name)]
+
+
+def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) -> Padded:
+    """A slice whose ends the program computes. It is no longer than the axis."""
+    size, back = traced(x.shape[axis]), int(step < 0)
+    start = jnp.minimum(jnp.maximum(start + size * (start < 0), 0), size - back)
+    end = jnp.minimum(jnp.maximum(end + size * (end < 0), -back), size - back)
+    most = -(-x.data.shape[axis] // abs(step))
+    count = call.ledger.count(jnp.maximum(-((start - end) // step), 0), most)
+    return x.taken(axis, count, lambda places: start + places * step)
+
+
+@rule("Split")
+def split(call: Call) -> Any:
+    x, count = call.lifted(call["data"]), len(call.node.outputs)
+    require(call["num_outputs"] in (None, count))
+    axis = normalize_axis(call["axis"], x.ndim)
+    return tuple(parts(x, axis, call.dims("sizes") or call.dims("split"), count))
+
+
+def parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
+    """Without `lengths`, the parts are equal but for the last."""
+    if not lengths:
+        most = -(-x.shape[axis] // count)
+        lengths = [most] * (count - 1) + [x.shape[axis] - most * (count - 1)]
+    require(len(lengths) == count)
+    same(sum(lengths), x.shape[axis])
+    for length in lengths:
+        require(length >= 0)
+    return [x.cut(axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+
+
+@rule("Concat")
+def concat(call: Call) -> Any:
+    given = [x for x in call.inputs if x.ndim != 1 or not agree(x.shape[0], 0)] or call.inputs
+    axis = normalize_axis(call["axis"], given[0].ndim)
+    shape = reduce(same_shape, (replaced(x.shape, axis, 1) for x in given))
+    tensors = [Padded.of(call.lifted(x).data, replaced(shape, axis, x.shape[axis])) for x in given]
+    total = replaced(shape, axis, sum(x.shape[axis] for x in tensors))
+    if not any(axis in x.padded_axes for x in tensors[:-1]):
+        return Padded.of(call.run_on([x.data for x in tensors])[0], total)
+    layout, stored = call.ctx.stored(*(x.data for x in tensors))
+    at, start = layout.axis(axis), tensors[0].shape[axis]
+    widths = [(0, sum(x.shape[at] for x in stored[1:]) * (i == at)) for i in range(len(shape))]
+    joined = jnp.pad(stored[0], widths)
+    for x, part in zip(tensors[1:], stored[1:], strict=True):  # each covers the last one's padding
+        joined = lax.dynamic_update_slice_in_dim(joined, part, traced(start), at)
+        start = start + x.shape[axis]
+    return Padded.of(layout.wrap(joined), total)  # type: ignore[arg-type]
+
+
+@rule("Pad")
+def pad(call: Call) -> Any:
+    x, mode, fill = call.lifted(call["data"]), call["mode"], call["value"]
+    axes = call.axes("axes", x.ndim) if call["axes"] is not None else range(x.ndim)
+    pads = call.dims("pads") or call.dims("paddings")
+    require(len(pads) == 2 * len(axes) == 2 * len({*axes}))
+    if hasattr(fill, "shape"):
+        fill = None if 0 in fill.shape else call.lifted(fill).array.reshape(())
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if agree(before, 0) and agree(after, 0):
+            continue
+        require(x.shape[axis] + before + after >= 0)
+        if mode == "constant":
+            x = with_margins(x, axis, before, after, 0 if fill is None else fill)
+        else:
+            x = _with_copies(x, axis, before, after, _SOURCES[mode])
+    return x
+
+
+def with_margins(x: Padded, axis: int, before: Dim, after: Dim, fill: Any) -> Padded:
+    """Negative margins crop."""
+    size, filler = x.shape[axis] + before + after, jnp.asarray(fill).astype(x.dtype)
+    front = capacity(larger(before, 0)) if isinstance(before, Size) else before
+    back = capacity(size) + (capacity(larger(front - before, 0)) if front is not before else 0)
+
+    def grown(stored: jax.Array, at: int) -> jax.Array:
+        config = replaced([(0, 0, 0)] * x.ndim, at, (front, back - front - stored.shape[at], 0))
+        y = lax.pad(stored, filler, config)
+        if front is before:
+            return y
+        return lax.dynamic_slice_in_dim(y, traced(front - before), capacity(size), at)
+
+    return x.masked(filler, [axis]).along(axis, size, grown)
+
+
+def _with_copies(x: Padded, axis: int, before: Dim, after: Dim, source: Callable[..., Any]) -> Any:
+    first = larger(-before, 0)  # what is cropped is not copied
+    kept = x.shape[axis] - first + smaller(after, 0)
+    require(kept > 0)
+    start, size = traced(larger(before, 0)), x.shape[axis] + before + after
+    return x.taken(axis, size, lambda i: traced(first) + source(i - start, traced(kept)))
+
+
+def _reflected(places: jax.Array, size: Any) -> jax.Array:
+    period = jnp.maximum(2 * (size - 1), 1)
+    return jnp.minimum(places % period, -places % period)
+
+
+_SOURCES: dict[str, Callable[..., Any]] = {
+    "edge": lambda places, size: jnp.clip(places, 0, size - 1),
+    "wrap": lambda places, size: places % size,
+    "reflect": _reflected,
+}
+
+
+@rule("ReverseSequence")
+def reverse_sequence(call: Call) -> Any:
+    x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"])
+    axis = call["batch_axis"]
+    batch = same(x.shape[axis], lengths.shape[0])
+    x = Padded.of(x.data, replaced(x.shape, axis, batch))
+    lengths = Padded.of(lengths.data, [batch]).masked(0)
+    call.doubt((lengths.array <= traced(x.shape[call["time_axis"]])).all())
+    return Padded.of(call.run(x=x, lengths=lengths)[0], x.shape)

@@ -1,0 +1,103 @@
+"""Tracing a stage for a cell, and running the result on arrays of their true sizes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.ir import Graph
+from onnx2jax.lowering import Context
+from onnx2jax.padding import SOUND, WORDS, Bucket, Padder, Solution
+from onnx2jax.runtime.buckets.layout import Cell, Layout, Numbers
+from onnx2jax.runtime.planning import Stage
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.tracing import Trace, trace_stage
+
+_ROOM = 1 << 13  # words, which is enough for all but the tables of a large resize
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A padded program that has been traced, and not yet compiled."""
+
+    request: Request
+    trace: Trace
+
+    def compiled(self) -> Program:
+        return self.request.compiled(self.trace)
+
+
+def drafted(request: Request, layout: Layout, cell: Cell, hints: Numbers, variant: int) -> Draft:
+    """`hints` are the symbols' values in a call that the program must serve."""
+    symbols = {place: symbol for symbol, places in enumerate(cell.symbols) for place in places}
+    columns = iter([(symbols.get(place), limit) for place, limit in enumerate(cell.limits)])
+    arrays = {name: _next(columns, x.ndim) for name, x in layout.arrays.items()}
+    sized = {name: _next(columns, x.size) for name, x in layout.sized.items()}
+    bucket = Bucket(cell.capacities, _varying(arrays), _varying(sized))
+    fixed = layout.others | {
+        name: np.array(sized[name][1], x.dtype).reshape(x.shape) for name, x in layout.sized.items()
+    }
+    traced = {name: np.zeros(arrays[name][1], x.dtype) for name, x in layout.arrays.items()}
+    graph = request.stage.graph
+    graph = Graph((*graph.inputs, WORDS, SOUND), graph.nodes, (*graph.outputs, SOUND))
+    stage, room = replace(request.stage, graph=graph, donatable=frozenset()), _ROOM
+    while True:
+        traced[WORDS] = np.zeros(room, np.int32)
+        inputs = {name: request.placed(x) for name, x in traced.items()}
+        padded = replace(request, stage=stage, fixed=fixed, traced=inputs)
+        trace = padded.trace(partial(_trace, Padder(bucket, hints)), (bucket, variant))
+        assert trace.formulas is not None
+        if trace.formulas.used <= room:
+            return Draft(padded, trace)
+        room = trace.formulas.used
+
+
+def _trace(
+    padder: Padder, stage: Stage, known: Mapping[str, Any], traced: Mapping[str, Any], ctx: Context
+) -> Trace:
+    trace = trace_stage(stage, known, traced, ctx, padder.interpret)
+    return replace(trace, formulas=padder.formulas)
+
+
+def run(
+    program: Program, request: Request, layout: Layout, cell: Cell, solution: Solution
+) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The computed outputs and the known ones. None if the exact program must answer after all."""
+    limits, inputs = iter(cell.limits), []
+    for x in layout.arrays.values():
+        room = tuple(next(limits) for _ in x.shape)
+        inputs.append(request.placed(x if room == x.shape else _extended(np.asarray(x), room)))
+    computed = {}
+    if program.computed:
+        weights = request.weights.arguments(program.weights, request.target.placement)
+        outputs = program.run(weights, [*inputs, request.placed(solution.words)])
+        outputs[0] = jax.block_until_ready(outputs[0])  # the caller may refill its arrays
+        computed = dict(zip(program.computed, outputs, strict=True))
+    known = {**program.known, **solution.values}
+    if not np.asarray(known.pop(SOUND) if SOUND in known else computed.pop(SOUND)):
+        return None
+    # NumPy pads and cuts, since JAX would compile that for each new size.
+    for name, shape in solution.shapes.items():
+        if shape != computed[name].shape:
+            computed[name] = np.asarray(computed[name])[tuple(map(slice, shape))]
+    return computed, known
+
+
+def _extended(x: NDArray, room: tuple[int, ...]) -> NDArray:
+    padded = np.zeros(room, x.dtype)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
+
+
+def _next(columns: Iterator[tuple[int | None, int]], count: int) -> tuple[Any, Any]:
+    taken = [next(columns) for _ in range(count)]
+    return tuple(symbol for symbol, _ in taken), tuple(limit for _, limit in taken)
+
+
+def _varying(inputs: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[int | None, ...]]:
+    return {name: symbols for name, (symbols, _) in inputs.items() if {*symbols} - {None}}
