@@ -11,7 +11,8 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.padding.sizes import Dim, Ledger, NoRule, Size, fixed, simplified
+from onnx2jax.padding.ledger import Ledger
+from onnx2jax.padding.sizes import Dim, NoRule, Size, fixed, simplified
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
 
 #: From a call to its output, or to a tuple of them.

@@ -1,6 +1,9 @@
 """What a padded program needs from the host in each call: its true sizes, and its guards."""
 
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,8 +51,18 @@ class Formulas:
     room: int
     shapes: Mapping[str, tuple[int, ...]]
     values: Mapping[str, tuple[NDArray, DType]]
-    #: How many elements the program's padded tensors hold in all.
-    work: int
+    #: The padded tensors: for the places of some sizes, the elements that they multiply.
+    tensors: Mapping[tuple[int, ...], int]
+
+    def work(self, symbols: Sequence[int]) -> int:
+        """How many elements a program of exactly these sizes would make. It stands for its time."""
+        numbers = [*symbols, *self.constants[len(symbols) :]]
+        with suppress(ArithmeticError, ValueError):
+            for result, function, operands in self.steps:
+                if result is not None:
+                    numbers[result] = function(*[numbers[place] for place in operands])
+        sizes = ([max(numbers[place] or 0, 1) for place in places] for places in self.tensors)
+        return sum(map(operator.mul, map(math.prod, sizes), self.tensors.values()))
 
     def solve(self, symbols: Sequence[int]) -> Solution | None:
         """None if the program does not serve these sizes."""

@@ -1,5 +1,7 @@
 """Interpreting a graph on padded values, from its inputs' symbols to its outputs' formulas."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,7 +18,8 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.ops.control.unreached import unless_reached
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.formulas import Formulas
-from onnx2jax.padding.sizes import Ledger, NoRule, Size, is_late, simplified
+from onnx2jax.padding.ledger import Ledger
+from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late, simplified
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
 from onnx2jax.passes.tune import late_errors
 
@@ -54,7 +57,11 @@ class Padder:
             x = values[name]
             values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))
         _run(graph, values, ctx, ledger)
-        work = sum(x.data.size for x in values.values() if isinstance(x, Padded))
+        tensors = Counter[tuple[int, ...]]()
+        for x in (x for x in values.values() if isinstance(x, Padded)):
+            sizes = [x.shape[axis] for axis in x.padded_axes if not is_late(x.shape[axis])]
+            rest = x.data.size // math.prod(map(capacity, sizes))
+            tensors[tuple(size.place for size in sizes)] += rest
         shapes, sized = {}, {}
         for name in graph.outputs[:-1]:
             y = values[name]
@@ -70,7 +77,7 @@ class Padder:
         constants = [None if isinstance(x, Size) else x for x in ledger.places]
         steps, room = ledger.host_steps(), values[WORDS].size
         self.formulas = Formulas(
-            constants, steps, ledger.tables, ledger.used, room, shapes, sized, work
+            constants, steps, ledger.tables, ledger.used, room, shapes, sized, tensors
         )
         return [values[name] for name in graph.outputs]
 

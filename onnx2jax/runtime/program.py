@@ -1,6 +1,6 @@
 """A trace, jitted and ready to run."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,6 +35,7 @@ class Program:
             donate_argnums=[1 + index for index in self._donated],
             compiler_options=_CPU_OPTIONS if platform == "cpu" else None,
         )
+        self._call: Callable[..., Any] = self.function
 
     def compile(
         self, source: WeightSource, inputs: Collection[Any], placement: Sharding | None
@@ -42,12 +43,18 @@ class Program:
         """Compile for a direct call, and pack the weights."""
         inputs = [*map(unshared, inputs)]
         if placement is not None:  # the arrays' own shardings count
-            self.function.lower(source.arguments(self.weights, placement), *inputs).compile()
-            return
-        with ThreadPoolExecutor(1) as pool:
-            packing = pool.submit(jax.enable_x64(True)(source.arguments), self.weights, None)
-            self.function.lower(abstract(list(self.weights.weights)), *inputs).compile()
-            packing.result()
+            executable = self.function.lower(
+                source.arguments(self.weights, placement), *inputs
+            ).compile()
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                packing = pool.submit(jax.enable_x64(True)(source.arguments), self.weights, None)
+                executable = self.function.lower(
+                    abstract(list(self.weights.weights)), *inputs
+                ).compile()
+                packing.result()
+        if self.formulas:  # jit would compile again whenever a NumPy array takes a JAX one's place
+            self._call = executable
 
     def run(self, weights: list[jax.Array], inputs: list[Any]) -> list[Any]:
         """The values that `computed` names."""
@@ -56,7 +63,7 @@ class Program:
             array = inputs[index]
             if isinstance(array, jax.Array) and sum(x is array for x in inputs) > 1:
                 inputs[index] = array.copy()
-        outputs: list[Any] = self.function(weights, *map(unshared, inputs))
+        outputs: list[Any] = self._call(weights, *map(unshared, inputs))
         return outputs
 
 

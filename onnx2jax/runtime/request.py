@@ -79,13 +79,17 @@ class Request:
         return program
 
     def placed(self, array: Any) -> Any:
-        """JAX compiles again for an argument that is placed otherwise than the last."""
+        """An argument to compile with. It decides the device of a program without weights."""
         placement = self.target.placement
         return array if placement is None else jax.device_put(array, placement)
 
     def detached(self) -> "Request":
         """One for the same program that outlives the caller's arrays."""
-        zeros = jax.tree.map(lambda x: self.placed(np.zeros(x.shape, x.dtype)), self.traced)
-        traced = {name: zeros[name] for name in self.traced}
+
+        def stand_in(x: Any) -> Any:
+            zeros = np.zeros(x.shape, x.dtype)
+            return self.placed(zeros) if getattr(x, "committed", False) else zeros
+
+        traced = {name: jax.tree.map(stand_in, x) for name, x in self.traced.items()}
         fixed = {name: jax.tree.map(np.copy, x) for name, x in self.fixed.items()}
         return replace(self, fixed=fixed, traced=traced)

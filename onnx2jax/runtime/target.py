@@ -1,7 +1,7 @@
 """Where and how one call runs, as read from its arguments."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.sharding import (
@@ -13,6 +13,8 @@ from jax.sharding import (
 )
 
 from onnx2jax import dtypes
+
+Result = TypeVar("Result")
 
 
 class Target(NamedTuple):
@@ -51,6 +53,17 @@ def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:
     if isinstance(sharding, NamedSharding):
         sharding = NamedSharding(sharding.mesh, PartitionSpec())
     return Target(False, True, next(iter(sharding.device_set)).platform, sharding)
+
+
+def with_these_settings(job: Callable[..., Result]) -> Callable[..., Result]:
+    """For another thread, which would not inherit a direct call's settings of JAX."""
+    device = jax.config.jax_default_device
+
+    def run(*args: Any) -> Result:
+        with jax.enable_x64(True), jax.default_device(device):
+            return job(*args)
+
+    return run
 
 
 def _is_placed(array: Any) -> bool:

@@ -1,46 +1,243 @@
+"""Which calls go to padded programs, and which programs are compiled."""
+
+import gc
+import itertools
+import pickle
+import subprocess
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import onnx2jax
-from benchmarks import zoo
-from onnx2jax import InputError, Onnx2JaxWarning
-from tests.kit import i64, load, make, rand
+from benchmarks import streams, zoo
+from onnx2jax import InputError, Onnx2JaxWarning, OperatorError
+from onnx2jax.api.model import parts
+from onnx2jax.runtime.buckets import family, is_padded, ladders, policy, programs
+from onnx2jax.runtime.request import Request
+from onnx2jax.support import background
+from tests.kit import assert_matches, bools, expected, f32, i64, load, make, rand
 from tests.models import encoder, mlp
 
 
-def tokens(length):
-    return np.arange(2 * length).reshape(2, length) % 10, np.ones((2, length), np.int64)
+def centred(**options):
+    """Padding would spoil the mean."""
+    body = "m = ReduceMean(x)\n y = Sub(x, m)"
+    return load(make(17, body, {"x": rand(3)}, dims={"x": ["n"]}), **options)
 
 
-def test_lengths_share_their_buckets_programs():
-    model, exact = load(encoder(), buckets={"sequence": [4, 8]}), load(encoder())
-    for length in (1, 3, 4, 5, 8, 9):
-        jax.tree.map(np.testing.assert_array_equal, model(*tokens(length)), exact(*tokens(length)))
-    assert model.cache_info().misses == 3  # past the last bucket, nothing is padded
-    assert model(*tokens(3))["best"].dtype == np.int64
+def feed(model, *sizes):
+    for size in sizes:
+        x = rand(size) + 1
+        np.testing.assert_allclose(model(x)["y"], x - x.mean(), atol=1e-5, strict=True)
 
 
-def test_buckets_work_inside_jit_and_in_warmup():
-    model = load(mlp(), buckets={"batch": [8]})
-    model.warmup(jax.ShapeDtypeStruct((2, 4), np.float32))
-    y = model(rand(3, 4))["y"]
+def kinds(model):
+    """How many exact programs and how many padded ones it holds, once all are compiled."""
+    background.wait()
+    held = [*map(is_padded, parts(model)[0].runner.programs._entries.values())]
+    return held.count(False), held.count(True)
+
+
+def tokens(length, batch=2):
+    ids = np.arange(batch * length).reshape(batch, length) % 10
+    return ids, np.ones_like(ids)
+
+
+def assert_serves(model, build, *sizes):
+    for size in sizes:
+        case = build(*np.atleast_1d(size).tolist())
+        assert_matches(case, list(model(case.feeds).values()), expected(case))
+
+
+def test_the_first_two_shapes_are_exact_and_the_rest_are_padded():
+    model = centred()
+    feed(model, 5, 9, 5, 9)
+    assert kinds(model) == (2, 0)
+    feed(model, 14, 16, 3, 1, 11)
+    assert kinds(model) == (2, 1)
+    feed(model, 17, 30)
+    assert kinds(model) == (2, 2)
+
+
+def test_either_way_can_be_forced():
+    exact, padded = centred(shapes="exact"), centred(shapes="padded")
+    for model in (exact, padded):
+        feed(model, 13, 9, 5, 16)
+    assert (kinds(exact), kinds(padded)) == ((4, 0), (0, 1))
+
+
+def test_only_dimensions_that_have_varied_are_padded():
+    model, exact = load(encoder()), load(encoder(), shapes="exact")
+    for length in (2, 4, 7, 5):
+        model(*tokens(length, batch=3))
+    assert kinds(model) == (2, 1)
+    given = tokens(5, batch=2)
+    jax.tree.map(np.testing.assert_array_equal, model(*given), exact(*given))
+    assert kinds(model) == (2, 2)
+
+
+def test_a_refused_call_is_refused_alike_and_teaches_nothing():
+    model, exact = load(encoder()), load(encoder(), shapes="exact")
+    ids, mask = tokens(5)
+    wrong = [(ids, mask[:, :3]), tokens(17), (ids, np.ones((3, 5), np.int64))]
+
+    def errors(model):
+        for given in wrong:
+            with pytest.raises(onnx2jax.Onnx2JaxError) as caught:
+                model(*given)
+            yield caught.type, str(caught.value)
+
+    wanted = list(errors(exact))
+    assert list(errors(model)) == wanted
+    for length in (3, 4):
+        model(*tokens(length))
+    assert kinds(model) == (2, 0)
+    model(*tokens(12))
+    assert list(errors(model)) == wanted
+    assert kinds(model) == (2, 1)
+
+
+def test_a_length_past_the_position_table_is_refused_within_a_bucket():
+    body = "n = Size(x)\n at = Range(zero, n, one)\n p = Gather(table, at)\n y = Add(x, p)"
+    consts = {"zero": i64(0), "one": i64(1), "table": rand(6)}
+
+    def build(n):
+        return make(17, body, {"x": rand(n)}, consts, dims={"x": ["n"]})
+
+    model = load(build(1), buckets={"n": [8]})
+    assert_serves(model, build, 4, 6)
+    with pytest.raises(OperatorError, match="index 6 is outside an axis of size 6"):
+        model(rand(7))
+    assert kinds(model) == (0, 1)
+
+
+def test_each_side_of_an_if_on_a_size_gets_a_program():
+    body = """n = Size(x)\n long = Greater(n, four)
+        y = If(long) <then_branch = a () => (float[?] p) { p = Softmax(x) },
+                      else_branch = b () => (float[?] q) { q = Concat<axis = 0>(x, x) }>"""
+
+    def build(n):
+        return make(17, body, {"x": rand(n)}, {"four": i64(4)}, dims={"x": ["n"]})
+
+    model = load(build(1), buckets={"n": [8]})
+    assert_serves(model, build, 7, 3, 5, 4, 8, 1)
+    assert kinds(model) == (0, 2)
+
+
+def test_a_node_without_a_rule_leaves_the_other_dimensions_padded():
+    def build(batch, n):
+        return make(17, "y = Det(x)", {"x": rand(batch, n, n)}, dims={"x": ["b", "n", "n"]})
+
+    model = load(build(1, 2), shapes="padded")
+    assert_serves(model, build, (7, 3), (5, 3), (8, 2), (2, 2))
+    assert kinds(model) == (0, 2)
+
+
+def test_endless_recompiling_warns_once_and_names_the_node():
+    model = load(make(17, "y = Det(x)", {"x": rand(2, 2)}, dims={"x": ["n", "n"]}))
+    with pytest.warns(Onnx2JaxWarning, match=r"keeps compiling.*node 'y' \(Det") as caught:
+        [model(rand(n, n)) for n in range(2, 16)]
+    assert len(caught) == 1
+
+
+def test_no_call_that_a_program_can_serve_waits_for_a_compile(monkeypatch):
+    model, release, compiled = centred(buckets={"n": [4, 16]}), threading.Event(), Request.compiled
+    feed(model, 12)
+    monkeypatch.setattr(Request, "compiled", lambda *args: release.wait(60) and compiled(*args))
+    feed(model, 3, 2, 4)
     assert model.cache_info().misses == 1
-    np.testing.assert_allclose(jax.jit(lambda x: model(x))(rand(3, 4))["y"], y, atol=1e-6)
+    release.set()
+    assert kinds(model) == (0, 2)
+    rooms, extended = [], programs._extended
+    monkeypatch.setattr(programs, "_extended", lambda x, to: rooms.append(to) or extended(x, to))
+    feed(model, 3, 5)
+    assert rooms == [(4,), (16,)]
 
 
-def test_axis_that_only_happens_to_have_the_buckets_size_is_not_cut():
-    models = load(encoder(), buckets={"sequence": [4]}), load(encoder())
-    padded, plain = (model(*tokens(3))["hidden"] for model in models)
-    assert padded.shape == (2, 3, 4)
-    assert padded.tolist() == plain.tolist()
+def test_a_tighter_bucket_is_compiled_once_it_would_have_paid(monkeypatch):
+    model = centred(shapes="padded")
+    monkeypatch.setattr(policy, "_PAYBACK", 1e9)
+    feed(model, 1000, 40, 41, 42)
+    assert kinds(model) == (0, 1)
+    monkeypatch.setattr(policy, "_PAYBACK", 0)
+    feed(model, 43)
+    assert kinds(model) == (0, 2)
+    feed(model, 48, 33)
+    assert kinds(model) == (0, 2)
 
 
-def test_output_that_cannot_be_cut_back_is_refused():
-    case = make(17, "y = Concat<axis=0>(x, x)", {"x": rand(3)}, dims={"x": ["n"]})
-    with pytest.raises(InputError, match="output 'y' does not simply follow 'n'"):
-        load(case, buckets={"n": [4]})(case.feeds)
+def test_a_call_that_must_wait_has_smaller_buckets_compiled_beside_its_own(monkeypatch):
+    monkeypatch.setattr(family, "_WORTH_COMPANIONS", 0)
+    model = centred()
+    feed(model, 100, 20, 250)
+    assert model.cache_info().misses == 2 + 1 + family._MOST_COMPANIONS
+    rooms, extended = [], programs._extended
+    monkeypatch.setattr(programs, "_extended", lambda x, to: rooms.append(to) or extended(x, to))
+    feed(model, *(sizes := [51, 101, 151, 201]))
+    assert all(room < 2 * size for (room,), size in zip(rooms, sizes, strict=True))
+    assert kinds(model) == (2, 4)
+
+
+def test_a_frequent_shape_gets_its_exact_program_without_a_foreground_compile():
+    model, compiles = centred(), []
+    with jax.default_device(jax.devices()[0]):  # as in a session
+        feed(model, 5, 9, 14, *[11] * policy._FREQUENT)
+        assert kinds(model) == (3, 1)
+        jax.monitoring.register_event_duration_secs_listener(
+            listener := lambda event, *_, **__: compiles.append("backend_compile" in event)
+        )
+        try:
+            feed(model, 11, 12)
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listener)
+    assert not any(compiles)
+
+
+def test_exact_programs_that_are_only_nice_to_have_evict_no_padded_one():
+    model = centred(cache_size=2)
+    model.warmup(rand(1), ranges={"n": [16, 32]})
+    feed(model, *[11] * 2 * policy._FREQUENT)
+    model.warmup(rand(7))
+    assert kinds(model) == (0, 2)
+
+
+def test_a_warmed_up_shape_gets_its_exact_program():
+    model = centred()
+    feed(model, 5, 9, 14)
+    model.warmup(jax.ShapeDtypeStruct((12,), np.float32))
+    assert kinds(model) == (3, 1)
+
+
+def test_a_warm_up_compiles_a_whole_range():
+    model, exact = load(encoder()), load(encoder(), shapes="exact")
+    model.warmup(*tokens(1), ranges={"sequence": range(3, 13)})
+    assert kinds(model) == (0, len([4, 8, 16]))
+    for given in map(tokens, (12, 3, 7)):
+        jax.tree.map(np.testing.assert_array_equal, model(*given), exact(*given))
+    assert kinds(model) == (0, 3)
+
+
+@pytest.mark.parametrize("ranges", [{"m": [4]}, {"n": []}, {"n": [-1]}, {"n": 4}, [4]])
+def test_bad_ranges_are_refused(ranges):
+    with pytest.raises(InputError, match="range"):
+        centred().warmup(rand(3), ranges=ranges)
+
+
+def test_chosen_buckets_are_used_from_the_first_call_and_in_a_warm_up():
+    model = centred(buckets={"n": [6, 20]})
+    model.warmup(jax.ShapeDtypeStruct((2,), np.float32))
+    feed(model, 5, 6, 1)
+    assert kinds(model) == (0, 1)
+    feed(model, 7, 20, 21, 32)  # past the last bucket, the model chooses its own
+    assert kinds(model) == (0, 3)
+    x = rand(3)
+    np.testing.assert_allclose(jax.jit(lambda x: model(x))(x)["y"], x - x.mean(), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -51,54 +248,169 @@ def test_bad_buckets_are_refused(buckets):
         load(mlp(), buckets=buckets)
 
 
-def test_endless_recompiling_warns_once():
-    model = load(make(17, "y = Neg(x)", {"x": rand(1)}, dims={"x": ["length"]}))
-    with pytest.warns(Onnx2JaxWarning, match="sizes of 'length'.*buckets=") as caught:
-        [model(rand(length)) for length in range(1, 14)]
-    assert len(caught) == 1
+def test_exact_shapes_take_neither_buckets_nor_ranges():
+    with pytest.raises(InputError, match="never pads"):
+        centred(shapes="exact", buckets={"n": [4]})
+    with pytest.raises(InputError, match="need padded programs"):
+        centred(shapes="exact").warmup(rand(3), ranges={"n": [4]})
+    with pytest.raises(InputError, match="shapes must be one of"):
+        centred(shapes="dynamic")
 
 
-def test_only_named_inputs_are_donated():
-    case = make(
-        17, "y = Add(state, x)\n z = Neg(x)", {"state": rand(64), "x": rand(64)}, outputs="y, z"
-    )
-    state, x = jnp.zeros(64), jnp.ones(64)
-    load(case)(state, x)
-    assert not state.is_deleted()
-    model = load(case, donate=["state"])
-    assert model(state, x)["y"].tolist() == [1] * 64
-    assert (state.is_deleted(), x.is_deleted()) == (True, False)
-    with pytest.raises(InputError, match="unknown input 'stat'"):
-        load(case, donate=["stat"])
+def test_a_pickle_keeps_the_choice():
+    model = pickle.loads(pickle.dumps(centred(shapes="padded")))
+    feed(model, 7, 5)
+    assert kinds(model) == (0, 1)
 
 
-def test_donation_never_overwrites_a_numpy_array():
-    model = load(
-        make(17, "y = Add(state, one)", {"state": i64([0] * 64)}, {"one": i64(1)}), donate="state"
-    )
-    block = np.zeros(128, np.int64)
-    for start in range(8):  # one of these is aligned well enough for JAX to share it
-        model(block[start : start + 64])["y"].block_until_ready()
-    assert not block.any()
+def test_padded_results_are_jax_arrays_on_the_inputs_device():
+    model, device = centred(shapes="padded"), jax.devices()[1]
+    for size in (8, 5):
+        x = rand(size)
+        y = model(jax.device_put(x, device))["y"]
+        assert y.devices() == {device}
+        np.testing.assert_allclose(y, x - x.mean(), atol=1e-6)
+    assert isinstance(model(rand(5))["y"], jax.Array)
+    assert isinstance(model(jnp.ones(8))["y"], jax.Array)
+    assert kinds(model) == (0, 2)
+
+
+def test_new_params_share_the_padded_programs():
+    model = load(mlp(), shapes="padded")
+    doubled = {name: 2 * x for name, x in model.params.items()}
+    model(rand(7, 4))
+    got = model.apply(doubled, rand(5, 4))["y"]
+    np.testing.assert_allclose(got, load(mlp()).apply(doubled, rand(5, 4))["y"], atol=1e-5)
+    assert kinds(model) == (0, 1)
+
+
+def test_threads_share_the_padded_programs():
+    model = centred(shapes="padded")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda size: feed(model, size), range(9, 17)))
+    assert kinds(model) == (0, 1)
+
+
+def test_a_stage_after_a_size_that_depends_on_values_is_padded():
+    body = """m = Greater(x, zero)\n at = NonZero(m)\n picked = Gather(x, at)
+        s = Shape(picked)\n ones = ConstantOfShape<value = float[1] {1}>(s)
+        y = Softmax(picked)\n z = CumSum(ones, one)"""
+
+    def build(count):
+        x = np.where(np.arange(16) < count, rand(16) + 2, f32(-1))
+        return make(17, body, {"x": x}, {"zero": f32(0), "one": i64(1)}, outputs="y, z")
+
+    model = load(build(1))
+    assert_serves(model, build, 3, 5, 15, 16, 9, 7, 1, 12)
+    assert kinds(model) == (3, 1)
+
+
+def test_a_shape_that_is_computed_from_values_is_padded():
+    body = "n = ReduceSum(counts)\n y = Expand(x, n)"
+
+    def build(count):
+        return make(17, body, {"x": rand(1), "counts": i64([count, 1])})
+
+    model = load(build(1))
+    assert_serves(model, build, 3, 5, 14, 9, 7, 0, 12)
+    assert kinds(model) == (3, 1)
+
+
+def test_a_growing_loop_compiles_a_few_times():
+    body = """y = Loop(n, go, x) <body = b (int64 i, bool c, float[?] s) => (bool c2, float[?] s2) {
+        c2 = Identity(c)\n m = ReduceMean(s)\n next = Cos(m)\n s2 = Concat<axis=0>(s, next) }>"""
+    feeds = {"x": rand(1), "n": i64(140)}
+    case = make(13, body, feeds, {"go": bools(True)}, outputs="float[?] y")
+    model = load(case)
+    assert_matches(case, list(model(feeds).values()), expected(case))
+    assert model.cache_info().misses <= 10
+
+
+def test_memory_stays_flat_over_a_thousand_shapes(monkeypatch):
+    monkeypatch.setattr(policy, "_PAYBACK", 1e9)
+    model = centred()
+    feed(model, 1, 2, 1500)
+    sizes = iter(range(1499, 2, -1))
+
+    def held(windows):
+        feed(model, *itertools.islice(sizes, windows * policy._WINDOW))
+        gc.collect()
+        # JAX keeps a bounded cache of its own, with 240 bytes for each shape that it has seen.
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/jax/*")])
+        return sum(trace.size for trace in ours.traces)
+
+    tracemalloc.start()
+    try:
+        before, after = held(1), held(6)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 16_000
+    assert kinds(model) == (2, 1)
+
+
+@pytest.mark.parametrize("ladder", [ladders.coarse, ladders.fine, ladders.roomy])
+def test_a_bucket_holds_its_size_and_is_not_far_larger(ladder):
+    assert all(size <= ladder(size) <= 3 * max(size, 1) for size in range(5000))
+
+
+BACKGROUND = """
+import os, time, warnings
+from onnx2jax.runtime.request import Request
+from tests.runtime.test_buckets import centred, feed
+
+warnings.simplefilter("ignore")
+model, compiled = centred(buckets={"n": [2, 4, 16]}), Request.compiled
+feed(model, 12)
+
+def slowly(*args):
+    time.sleep(0.5)
+    program = compiled(*args)
+    print("compiled", flush=True)
+    return program
+
+Request.compiled = slowly
+feed(model, 3)
+if not (child := os.fork()):
+    print("child sees", model.cache_info().misses, flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+feed(model, 2)
+print("exiting", flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_compile_in_the_background_survives_a_fork_and_the_exit():
+    source = f"import sys; sys.path[:0] = {sys.path!r}\n{BACKGROUND}"
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    assert done.stdout.splitlines()[:3] == ["compiled", "child sees 2", "exiting"]
 
 
 @pytest.mark.zoo
-def test_sentences_of_any_length_cost_six_compiles():
-    import onnxruntime as ort
+@pytest.mark.parametrize(
+    "name", ["minilm", "minilm_fused", "minilm_int8", "yolo", "distilgpt2_kv", "ppocr_rec"]
+)
+def test_one_program_serves_every_variant_of_a_real_model(name):
+    variants = [zoo.inputs(name, variant) for variant in zoo.VARIANTS]
+    buckets = {}
+    for spec in onnx2jax.load(zoo.path(name)).inputs:
+        for axis, size in enumerate(spec.shape):
+            if isinstance(size, str) and size != "?":
+                most = max(feeds[spec.name].shape[axis] for feeds in variants)
+                buckets[size] = [max(most + 1, *buckets.get(size, [0]))]
+    model = onnx2jax.load(zoo.path(name), buckets=buckets)
+    for variant in (1, 0, 2):
+        zoo.assert_close(name, model(variants[variant]).values(), zoo.reference(name, variant))
+    assert kinds(model) == (0, 1)
 
-    sizes = [8, 16, 32, 64, 128, 256]
-    model = onnx2jax.load(zoo.path("minilm"), buckets={"sequence_length": sizes})
-    unpadded = ort.InferenceSession(zoo.path("minilm"), providers=["CPUExecutionProvider"])
-    rng = np.random.default_rng(0)
-    for length in rng.integers(1, 257, 200):
-        ids = rng.integers(1996, 12000, (1, length))
-        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
-        zoo.assert_close("minilm", model(feeds).values(), unpadded.run(None, feeds))
-    assert model.cache_info().misses <= 6
 
-
-def test_one_array_may_serve_two_donated_inputs():
-    case = make(17, "y = Exp(h)\n z = Cos(c)", {"h": rand(4), "c": rand(4)}, outputs="y, z")
-    zeros = jnp.zeros(4)
-    outputs = load(case, donate=["h", "c"])(zeros, zeros)
-    assert [y.tolist() for y in outputs.values()] == [[1] * 4] * 2
+@pytest.mark.zoo
+def test_speech_of_a_new_length_needs_no_compile():
+    model, rng = onnx2jax.load(zoo.path("piper"), shapes="padded"), np.random.default_rng(0)
+    model(streams.phonemes(rng, 90))
+    compiles = model.cache_info().misses
+    for variant in zoo.VARIANTS:
+        got = model(zoo.inputs("piper", variant)).values()
+        zoo.assert_close("piper", got, zoo.reference("piper", variant))
+    assert model.cache_info().misses == compiles

@@ -12,12 +12,12 @@ from tests.kit import expected, f32, make, rand, rename
 SCRIPT = """
 import json, sys
 import jax, numpy as np, onnx2jax
-from onnx2jax.runtime import executor
+from onnx2jax.runtime import tracing
 
 jax.config.update("jax_num_cpu_devices", 2)
-events, trace = [], executor.trace_stage
+events, trace = [], tracing._record
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
-executor.trace_stage = lambda *args: events.append("traced") or trace(*args)
+tracing._record = lambda *args: events.append("traced") or trace(*args)
 onnx2jax.enable_persistent_cache("cache")
 for name in sys.argv[1:]:
     with jax.set_mesh(jax.make_mesh((2,), ("devices",))):  # it must leave nothing for others
@@ -70,3 +70,40 @@ def test_damaged_entries_cost_one_start(tmp_path):
     (tmp_path / "cache" / "my-cache").write_text("not JAX's")
     assert run(tmp_path, variant(), variant()) == [FRESH, STORED]
     assert (tmp_path / "cache" / "my-cache").exists()
+
+
+PADDED = """
+import sys
+import jax, numpy as np, onnx2jax
+from onnx2jax.runtime import tracing
+from tests.kit import assert_matches, expected, f32, make, rand
+
+events, record = [], tracing._record
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+tracing._record = lambda *args: events.append("traced") or record(*args)
+onnx2jax.enable_persistent_cache("cache")
+body = '''
+    r = Resize<mode = "linear">(x, , scales)
+    s = Shape(r)
+    h = Div(s, two)
+    y = ReduceMean<axes = [0]>(r)'''
+consts = {"scales": f32([1.5, 1]), "two": np.array(2)}
+cases = [
+    make(17, body, {"x": rand(int(n), 2)}, consts, dims={"x": ["n", 2]}, outputs="y, h")
+    for n in sys.argv[1:]
+]
+model = onnx2jax.load(cases[0].model, shapes="padded")
+for case in cases:
+    assert_matches(case, list(model(case.feeds).values()), expected(case))
+print(model.cache_info().misses, *sorted({"traced", "cache_misses"}.intersection(events)))
+"""
+
+
+def test_a_later_process_reuses_a_padded_program_for_other_sizes(tmp_path):
+    def start(*sizes):
+        script = f"import sys; sys.path[:0] = {sys.path!r}\n{PADDED}"
+        command = [sys.executable, "-c", script, *sizes]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).split()
+
+    assert start("14", "10") == ["1", *FRESH]
+    assert start("12", "4") == ["1", *STORED]

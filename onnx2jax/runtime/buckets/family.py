@@ -4,27 +4,34 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import jax
-
 from onnx2jax.padding import NoRule, Solution
 from onnx2jax.runtime.buckets import ladders, programs
+from onnx2jax.runtime.buckets.companions import companions
 from onnx2jax.runtime.buckets.ladders import Ladder
 from onnx2jax.runtime.buckets.layout import Cell, History, Layout, Numbers
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.target import with_these_settings
 
 # Calls in one cell may need different programs, as on the two sides of an If.
 _MOST_VARIANTS = 4
+_WIDEST = 3
 # A call that must wait for a compile has up to this many smaller buckets compiled beside its own,
 _MOST_COMPANIONS = 3
 # if its program's tensors hold this many elements. Padding costs a smaller one next to nothing.
 _WORTH_COMPANIONS = 1 << 22
+
+
+class Cost(NamedTuple):
+    work: int  # of a call
+    seconds: float  # of tracing and compiling
 
 
 class Served(NamedTuple):
@@ -45,9 +52,10 @@ class Family:
     history: History = field(default_factory=History)
     #: The numbers that cannot be padded, each with the reason.
     rigid: dict[int, str] = field(default_factory=dict)
-    #: How long each program took to make, by its cell and its key.
-    seconds: dict[tuple[Cell, Hashable], float] = field(default_factory=dict)
-    #: The time that each cell's own program would have saved so far.
+    #: The programs, by their cells and their keys in the cache.
+    held: dict[tuple[Cell, Hashable], Cost] = field(default_factory=dict)
+    #: For a cell without a program of its own: the work in one, and the time it would have saved.
+    works: dict[Cell, int] = field(default_factory=dict)
     lost: dict[Cell, float] = field(default_factory=dict)
     #: How often the latest padded calls had each shape, and the keys of those that were frequent.
     recent: Counter[Numbers] = field(default_factory=Counter)
@@ -55,9 +63,9 @@ class Family:
 
     def serving(self, numbers: Numbers) -> Served | None:
         """The cheapest compiled program that serves these sizes."""
-        for cell, key in sorted(self.seconds.copy(), key=lambda pair: volume(pair[0])):
+        for (cell, key), _ in sorted(self.held.copy().items(), key=lambda item: item[1]):
             if (program := self.cache.peek(key)) is None:
-                self.seconds.pop((cell, key), None)
+                self.held.pop((cell, key), None)
             elif served := _served(key, cell, program, numbers):
                 return served
         return None
@@ -67,6 +75,13 @@ class Family:
         places = {*self.forced, *varied, *also} - self.rigid.keys()
         names = [names[0] if names else None for names in self.names]
         return history.cell(places, names, lambda place, n: self._ladder(place, ladder)(n))
+
+    def cell_for_all(self, history: History) -> Cell:
+        """The last call's, widened to the largest sizes seen if that costs little more."""
+        own = self.cell(history, ladders.coarse)
+        highs = (ladders.coarse(history.high[place]) for place, *_ in own.symbols)
+        wide = own.with_capacities([*highs])
+        return wide if math.prod(wide.capacities) <= _WIDEST * math.prod(own.capacities) else own
 
     def build(
         self, request: Request, layout: Layout, choose: Callable[[], Cell], history: History | None
@@ -98,8 +113,7 @@ class Family:
                     return draft.compiled()
                 return self._with_companions(request, layout, cell, draft, history)
 
-            program = self.cache.get(key, compiled)
-            self.seconds.setdefault((cell, key), time.perf_counter() - started)
+            program = self._keep(key, cell, compiled, started)
             if served := _served(key, cell, program, layout.numbers):
                 return served
         return None
@@ -108,49 +122,34 @@ class Family:
         self, request: Request, layout: Layout, cell: Cell, draft: programs.Draft, history: History
     ) -> Program:
         """XLA compiles each program in a thread while Python traces the next."""
-        formulas = draft.trace.formulas
-        if formulas is None or formulas.work < _WORTH_COMPANIONS:
+        formulas, info = draft.trace.formulas, self.cache.info()
+        if formulas is None or formulas.work(cell.capacities) < _WORTH_COMPANIONS:
             return draft.compiled()
-        info, built = self.cache.info(), {known for known, _ in self.seconds.copy()}
-        cells = (x for x in self._below(cell, history) if x not in built)
-        wanted = (x for x in cells if formulas.solve(x.capacities))
         room = max(min(_MOST_COMPANIONS, info.maxsize - info.currsize - 1), 0)
+        held = [other for other, _ in self.held.copy()]
         with ThreadPoolExecutor(1 + _MOST_COMPANIONS) as pool:
-            wide = jax.enable_x64(True)
-            own = pool.submit(wide(draft.compiled))
-            for other in itertools.islice(wanted, room):
+            own = pool.submit(with_these_settings(draft.compiled))
+            for other in itertools.islice(companions(cell, held, history, formulas), room):
                 started = time.perf_counter()
-                try:
+                with suppress(Exception):  # nothing depends on it
                     traced = programs.drafted(request, layout, other, other.capacities, 0)
-                except Exception:  # nothing depends on it
-                    continue
-                pool.submit(wide(self._keep), (layout.family, other, 0), other, traced, started)
-        program: Program = own.result()
+                    key = layout.family, other, 0
+                    pool.submit(
+                        with_these_settings(self._keep), key, other, traced.compiled, started
+                    )
+        return own.result()
+
+    def _keep(
+        self, key: Hashable, cell: Cell, build: Callable[[], Program], started: float
+    ) -> Program:
+        program = self.cache.get(key, build)
+        assert program.formulas is not None
+        cost = Cost(program.formulas.work(cell.capacities), time.perf_counter() - started)
+        self.held.setdefault((cell, key), cost)
         return program
-
-    def _keep(self, key: Hashable, cell: Cell, draft: programs.Draft, started: float) -> None:
-        self.cache.get(key, draft.compiled)
-        self.seconds[cell, key] = time.perf_counter() - started
-
-    def _below(self, cell: Cell, history: History) -> Iterator[Cell]:
-        """The smaller cells that later calls are likely to fall in, from the largest down."""
-        choices = []
-        for (place, *_), capacity in zip(cell.symbols, cell.capacities, strict=True):
-            low, high = history.low[place], history.high[place]
-            low = max(low - (high - low) // 2, low // 2, capacity // 4)
-            choices.append([*ladders.rungs(self._ladder(place, ladders.coarse), low, capacity)])
-        # With many symbols, the combinations are too many for any few of them to matter.
-        combinations = itertools.product(*choices) if math.prod(map(len, choices)) <= 64 else ()
-        cells = sorted(map(cell.with_capacities, combinations), key=volume, reverse=True)
-        return (other for other in cells if other != cell)
 
     def _ladder(self, place: int, ladder: Ladder) -> Ladder:
         return ladders.chosen(self.chosen[place], ladder) if place in self.chosen else ladder
-
-
-def volume(cell: Cell) -> float:
-    """The logarithm of the product of its sizes, which orders the cells of one family."""
-    return sum(math.log(max(limit, 1)) for limit in cell.limits)
 
 
 def _served(key: Hashable, cell: Cell, program: Program, numbers: Numbers) -> Served | None:

@@ -19,6 +19,7 @@ from onnx2jax.runtime.buckets.layout import History, Layout
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.support import background
 
 _MOST_FAMILIES = 1024
@@ -44,10 +45,13 @@ class Buckets:
         layout, family = found
         history = family.history.after(layout.numbers)
         if not (served := family.serving(layout.numbers)):
-            is_growing = history.rises >= _GROWING
-            choose = partial(family.cell, history, ladders.roomy if is_growing else ladders.coarse)
-            is_open = not (is_growing or family.forced)
-            served = family.build(request, layout, choose, history if is_open else None)
+            if family.forced or history.rises >= _GROWING:
+                ladder = ladders.roomy if history.rises >= _GROWING else ladders.coarse
+                served = family.build(request, layout, partial(family.cell, history, ladder), None)
+            else:
+                served = family.build(
+                    request, layout, partial(family.cell_for_all, history), history
+                )
             if served is None:
                 return None
         else:
@@ -80,7 +84,8 @@ class Buckets:
         """Why some sizes have turned out to need exact programs."""
         with self._lock:
             families = list(self._families.values())
-        return list(dict.fromkeys(why for x in families for why in x.rigid.copy().values()))
+        found = (x.rigid.get(place) for x in families for place in sorted(x.history.varied()))
+        return list(dict.fromkeys(filter(None, found)))
 
     def _find(self, request: Request) -> tuple[Layout, Family] | None:
         target = request.target
@@ -120,13 +125,18 @@ class Buckets:
         """Compile the call's own bucket, if the user chose it or if it would pay by now."""
         history = family.history
         cell = family.cell(history, ladders.fine)
-        places = (places[0] for places in served.cell.symbols)
-        share = math.prod(max(cell.limits[i], 1) / served.cell.limits[i] for i in places)
+        formulas, cost = served.program.formulas, family.held.get((served.cell, served.key))
+        if formulas is None or cost is None or cell == served.cell:
+            return
+        if cell not in family.works:
+            if len(family.works) > _MOST_FAMILIES:
+                family.works.clear()
+                family.lost.clear()
+            family.works[cell] = formulas.work([cell.limits[i] for i, *_ in served.cell.symbols])
+        share = family.works.get(cell, 0) / max(cost.work, 1)
         is_chosen = any(cell.limits[i] < served.cell.limits[i] for i in family.chosen)
-        if len(family.lost) > _MOST_FAMILIES:
-            family.lost.clear()
         lost = family.lost[cell] = family.lost.get(cell, 0) + seconds * max(1 - share, 0)
-        price = _PAYBACK * min(family.seconds.copy().values(), default=math.inf)
+        price = _PAYBACK * cost.seconds
         if lost >= 0 and (is_chosen or lost > price) and self._has_room():
             choose = partial(family.cell, history, ladders.fine)
             # A padded trace reads only the shapes of arrays, but the values of `others`.
@@ -158,4 +168,4 @@ def is_padded(program: Program) -> bool:
 
 
 def _in_background(job: Callable[[], object]) -> bool:
-    return background.start(jax.enable_x64(True)(job))
+    return background.start(with_these_settings(job))

@@ -71,11 +71,11 @@ def run(
     limits, inputs = iter(cell.limits), []
     for x in layout.arrays.values():
         room = tuple(next(limits) for _ in x.shape)
-        inputs.append(request.placed(x if room == x.shape else _extended(np.asarray(x), room)))
+        inputs.append(x if room == x.shape else _extended(np.asarray(x), room))
     computed = {}
     if program.computed:
         weights = request.weights.arguments(program.weights, request.target.placement)
-        outputs = program.run(weights, [*inputs, request.placed(solution.words)])
+        outputs = program.run(weights, [*inputs, solution.words])
         outputs[0] = jax.block_until_ready(outputs[0])  # the caller may refill its arrays
         computed = dict(zip(program.computed, outputs, strict=True))
     known = {**program.known, **solution.values}
