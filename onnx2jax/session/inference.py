@@ -35,7 +35,7 @@ _ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_f
 
 
 class InferenceSession:
-    """A stand-in for `onnxruntime.InferenceSession`. A run with new input shapes compiles.
+    """A stand-in for `onnxruntime.InferenceSession`. It compiles as `onnx2jax.load` does.
 
     Args:
         path_or_bytes: Anything that `onnx2jax.load` takes.
@@ -45,7 +45,7 @@ class InferenceSession:
         providers: Names or `(name, options)` pairs. The first that JAX has a device for is used,
             and otherwise the CPU. The default is JAX's default device.
         provider_options: A dict for each name in `providers`. Only `device_id` has an effect.
-        kwargs: Options of `onnx2jax.load`, such as `buckets`.
+        kwargs: Options of `onnx2jax.load`, such as `shapes` and `buckets`.
     """
 
     def __init__(

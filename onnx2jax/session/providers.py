@@ -47,6 +47,10 @@ class Provider:
     def device(self) -> Any:
         return jax.local_devices(backend=self.backend)[self.index]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device cannot be pickled, so a copy finds its own."""
+        return Provider, (self.name, self.options, self.backend, self.index)
+
 
 def checked_request(providers: Providers | None, options: ProviderOptions | None) -> Request:
     """Names with their options. An empty request stands for JAX's default device."""

@@ -1,7 +1,9 @@
 """`InferenceSession` beside onnxruntime's."""
 
+import copy
 import inspect
 import json
+import pickle
 import queue
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import onnxruntime as ort
 import pytest
 
 from onnx2jax import InferenceSession, InputError, LoadError, Onnx2JaxError, Onnx2JaxWarning
+from onnx2jax.runtime.request import Request
 from onnx2jax.session import providers
 from tests.kit import Case, assert_matches, bools, expected, f16, f32, f64, i64, rand, strings, u8
 from tests.models import encoder, mlp
@@ -168,6 +171,65 @@ def test_sources(form, tmp_path):
 def test_missing_file_is_a_load_error(tmp_path):
     with pytest.raises(LoadError, match=r"absent\.onnx"):
         InferenceSession(tmp_path / "absent.onnx")
+
+
+@pytest.fixture
+def compiled_batches(monkeypatch):
+    """The batch that each program is compiled for, from now on."""
+    batches, compiled = [], Request.compiled
+
+    def noted(request, trace):
+        batches.append(request.traced["x"].shape[0])
+        return compiled(request, trace)
+
+    monkeypatch.setattr(Request, "compiled", noted)
+    return batches
+
+
+def run_batches(made, *batches):
+    for batch in batches:
+        one = Case(mlp().model, {"x": rand(batch, 4)})
+        assert_matches(one, made.run(None, one.feeds), expected(one))
+
+
+@pytest.mark.parametrize(
+    ("options", "batches"),
+    [
+        ({}, [5, 6, 8]),
+        ({"shapes": "exact"}, [5, 6, 7, 3]),
+        ({"shapes": "padded"}, [8]),
+        ({"buckets": {"batch": [10]}}, [10]),
+    ],
+    ids=["default", "exact", "padded", "buckets"],
+)
+def test_shapes_chooses_the_programs(options, batches, compiled_batches):
+    run_batches(session(**options), 5, 6, 7, 3)
+    assert compiled_batches == batches
+
+
+def with_other_providers(made):
+    made.set_providers([CPU])
+    return made
+
+
+@pytest.mark.parametrize(
+    "change",
+    [with_other_providers, copy.deepcopy, lambda made: pickle.loads(pickle.dumps(made))],
+    ids=["set_providers", "deepcopy", "pickle"],
+)
+def test_shapes_is_kept(change, compiled_batches):
+    used = session(shapes="padded")
+    run_batches(used, 3)
+    run_batches(change(used), 5, 6)
+    assert compiled_batches == [4, 8]
+
+
+@pytest.mark.parametrize(
+    "options", [{"shapes": "some"}, {"shapes": "exact", "buckets": {"batch": [8]}}]
+)
+def test_shapes_is_checked(options):
+    with pytest.raises(InputError, match="shapes"):
+        session(**options)
 
 
 def test_options_of_load_pass_through():
