@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 Add: TypeAlias = Callable[..., object]
 
 
-def add_model(parser: argparse.ArgumentParser, *, compiles: bool) -> None:
+def add_model(parser: argparse.ArgumentParser, *, compiles: bool, runs: bool) -> None:
     parser.add_argument("model", metavar="MODEL", help="an .onnx file, or hf://org/repo/file.onnx")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     add = parser.add_argument_group("loading").add_argument
@@ -22,6 +22,11 @@ def add_model(parser: argparse.ArgumentParser, *, compiles: bool) -> None:
         precisions = ("highest", "fast", "bfloat16")
         _choice(add, "--precision", precisions, "of matrix products and convolutions")
         add("--cache-dir", metavar="FOLDER", help="keep compiled programs here, for later runs")
+    if runs:
+        about = "whether a program is compiled for a bucket of sizes, as load's shapes= chooses"
+        _choice(add, "--padding", ("auto", "exact", "padded"), about)
+    else:
+        parser.set_defaults(padding="auto")
 
 
 def add_inputs(parser: argparse.ArgumentParser, *, generates: bool = True) -> None:

@@ -14,10 +14,12 @@ from onnx2jax.reading.loading import ModelFile
 from onnx2jax.support.text import first_few, in_bytes, printable, shortened, table
 from onnx2jax.tools.inspection.inventory import Inventory
 from onnx2jax.tools.inspection.optimization import Optimization
+from onnx2jax.tools.inspection.padding import Padding
 from onnx2jax.tools.inspection.tracing import Jit, Trace
 
 _WIDTH = 100
 _MARGIN = 12
+_MOST_SUSPECTS = 5
 
 
 def signature(file: ModelFile) -> dict[str, list[dict[str, Any]]]:
@@ -136,9 +138,30 @@ def _findings(
         inputs = "the assumed sizes" if dimensions.assumed else "these inputs"
         yield "runs", f"not with {inputs}: {with_flags(trace.failure)}"
     yield "jit", _jit(trace.jit)
+    if trace.padding:
+        yield from (("padding", printable(line)) for line in _padding(trace.padding))
 
 
 def _jit(jit: Jit) -> str:
     if jit.possible is None:
         return "unknown, since the model cannot be traced to its end"
     return "yes" if jit.possible else f"no: {jit.reason}"
+
+
+def _padding(found: Padding) -> Iterator[str]:
+    if found.traced == "none":
+        yield "unknown, since the model cannot be traced to its end with these inputs"
+        return
+    if found.dims:
+        where = "" if found.traced == "all" else ", in the first stage"
+        yield f"yes for {', '.join(found.dims)}{where}"
+    elif found.possible:
+        yield "not needed, since no compiled stage takes more than one shape"
+    yield from (f"no for {', '.join(x.dims)}: {x.reason}" for x in found.obstacles if x.dims)
+    suspects = [x.reason for x in found.obstacles if not x.dims]
+    for reason in suspects[:_MOST_SUSPECTS]:
+        yield f"perhaps not in a later stage: {reason}"
+    if len(suspects) > _MOST_SUSPECTS:
+        yield f"and {len(suspects) - _MOST_SUSPECTS} more such nodes, which --json lists"
+    if found.traced == "some" and not suspects:
+        yield "likely in the later stages: they cannot be traced, but no node lacks a rule"

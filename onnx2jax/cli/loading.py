@@ -16,7 +16,8 @@ from onnx2jax.reading import hub
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"conv": args.conv, "precision": args.precision, "limits": dict(args.limit)}
+    choices = {"conv": args.conv, "precision": args.precision, "shapes": args.padding}
+    return {**choices, "limits": dict(args.limit)}
 
 
 def load_model(args: argparse.Namespace, progress: Progress) -> Model:

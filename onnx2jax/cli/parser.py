@@ -39,7 +39,8 @@ def build_parser() -> argparse.ArgumentParser:
         epilog = _epilog(getattr(examples, name.upper()))
         command = commands.add_parser(name, help=summary, description=sentence, epilog=epilog)
         command.set_defaults(command=name)
-        arguments.add_model(command, compiles=name != "inspect")
+        runs = name not in ("inspect", "export")
+        arguments.add_model(command, compiles=name != "inspect", runs=runs)
         add_flags(command)
     return parser
 
@@ -104,7 +105,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 # Each command is the function `run` in the module of its name.
 _COMMANDS = {
-    "inspect": ("describe a model, and say whether it can run and be jitted", _inspect),
+    "inspect": ("describe a model, and say whether it can run, be jitted and be padded", _inspect),
     "run": ("run a model and print its outputs", _run),
     "check": ("compare a model's outputs with onnxruntime's", _check),
     "profile": ("show where a model spends its time and memory", _profile),

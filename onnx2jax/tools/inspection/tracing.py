@@ -1,4 +1,4 @@
-"""What tracing shows for inputs of given shapes: inner shapes, FLOPs, and whether jit works."""
+"""What tracing shows for inputs of given shapes: inner shapes, FLOPs, jit and padding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from onnx2jax.lowering.values import is_host_only
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.runtime.tracing import StandIns, abstract
+from onnx2jax.tools.inspection.padding import Padding, describe_padding
 
 _UNTRACEABLE = "holds strings or 6-bit floats, which cannot pass through jax.jit."
 
@@ -38,22 +39,32 @@ class Trace:
     jit: Jit = Jit(None)
     #: Why the model cannot run on inputs like these.
     failure: str | None = None
+    #: None if the inputs have no dynamic dimension.
+    padding: Padding | None = None
 
 
 def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
     """Traces all that needs neither an unsupported node nor an input that `feeds` lacks."""
     graph = _reachable(file, feeds)
     whole = len(graph.nodes) == len(file.graph.nodes)
+    padding = Padding() if _has_dynamic_dimensions(file, feeds) else None
     try:
         structure = Structure(file if whole else replace(file, graph=graph), options)
         shapes = Model(structure).resolved_shapes(feeds)
     except Onnx2JaxError as error:
         given = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
-        return Trace(given, failure=str(error))
+        return Trace(given, failure=str(error), padding=padding)
     flops, complete = total_flops(graph.pruned(), shapes)
     jit = _try_jit(structure, feeds)
     jit = Jit(None) if jit.possible and not whole else jit
-    return Trace(shapes, flops, complete and whole, jit)
+    if padding and whole:
+        padding = describe_padding(structure, feeds)
+    return Trace(shapes, flops, complete and whole, jit, padding=padding)
+
+
+def _has_dynamic_dimensions(file: ModelFile, feeds: Mapping[str, Any]) -> bool:
+    shapes = (x.shape for x in file.inputs if x.name in file.graph.inputs or x.name in feeds)
+    return any(shape is None or not all(isinstance(n, int) for n in shape) for shape in shapes)
 
 
 def _reachable(file: ModelFile, feeds: Mapping[str, Any]) -> Graph:
