@@ -23,6 +23,8 @@ def direct(
     input_dilation: tuple[int, ...] | None = None,
 ) -> jax.Array:
     """XLA's own convolution, which is the vendor's kernel on a GPU or TPU."""
+    if any(jax.export.is_symbolic_dim(size) for pad in window.pads for size in pad):
+        x, window = window.padded(x), window.unpadded  # XLA's own takes only constant padding
     spatial = range(x.ndim - 2)
     image = (0, x.ndim - 1, *(axis + 1 for axis in spatial))
     numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *spatial), image)

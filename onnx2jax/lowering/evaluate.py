@@ -1,9 +1,11 @@
 """Evaluating one node: giving its lowering each input in the form that it declared."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -17,6 +19,22 @@ from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
 
+#: Computes a node's outputs from its inputs.
+Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+Supervisor: TypeAlias = Callable[[Node, list[Any], Context, Run], Sequence[Any]]
+
+_SUPERVISOR = ContextVar[Supervisor | None]("supervisor", default=None)
+
+
+@contextmanager
+def supervised(supervisor: Supervisor) -> Iterator[None]:
+    """Have every node run through this function, as an export does."""
+    token = _SUPERVISOR.set(supervisor)
+    try:
+        yield
+    finally:
+        _SUPERVISOR.reset(token)
+
 
 def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str, Any]:
     """The node's outputs by name. Any failure is reported with the node."""
@@ -25,7 +43,10 @@ def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str,
         entry = node.lowering
         if entry.takes_context:
             ctx = replace(ctx, node=node, values=values)
-        outputs = _outputs(node, entry, inputs, ctx)
+        if supervisor := _SUPERVISOR.get():
+            outputs = supervisor(node, inputs, ctx, partial(_outputs, node, entry, ctx=ctx))
+        else:
+            outputs = _outputs(node, entry, inputs, ctx)
         if any(node.outputs[len(outputs) :]):
             raise ValueError(f"it names {len(node.outputs)} outputs, but has {len(outputs)}")
         budget.check_results(outputs, ctx.options.limits)
@@ -161,7 +182,8 @@ def _describe(value: Value) -> str:
         return "none"
     if isinstance(value, list | dict):
         return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
-    dtype = "string" if value.dtype == object else value.dtype
+    objects = "size" if kinds.is_symbolic(value) else "string"
+    dtype = objects if value.dtype == object else value.dtype
     text = f"{dtype}{list(value.shape)}"
     if isinstance(value, np.ndarray) and 0 < value.size <= 8:
         return f"{text} = {str(value.tolist())[:200]}"

@@ -47,6 +47,20 @@ class ChannelsLast:
         return jnp.moveaxis(self.stored, -1, 1)
 
 
+@dataclass(frozen=True)
+class Ratio:
+    """A float or a boolean that an export has a formula for. No lowering ever gets one."""
+
+    numerator: Any
+    denominator: Any
+    dtype: DType
+
+    def traced(self) -> jax.Array:
+        dtype = dtypes.canonical(self.dtype)
+        value = jnp.array(self.numerator).astype(dtype)
+        return value if self.denominator == 1 else value / jnp.array(self.denominator).astype(dtype)
+
+
 #: What a folding lowering gets: a traced array, or a known one.
 Array: TypeAlias = jax.Array | NDArray
 #: What a raw input is: anything with a shape and a dtype.
@@ -131,6 +145,8 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def to_jax(array: NDArray) -> jax.Array:
     if is_symbolic(array):
+        if isinstance(array.flat[0], Ratio):
+            return jnp.stack([x.traced() for x in array.flat]).reshape(array.shape)
         return jnp.array(array.tolist(), dtypes.canonical(np.int64))
     if array.size > 1 and 0 in array.strides:
         # Expand and ConstantOfShape give views, which XLA should broadcast and not store.

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx2jax import InputError, OperatorError
+from onnx2jax import InputError
 from onnx2jax.cli import main
 from tests.kit import expected, f32, i64, load, make, node, rand
 from tests.models import convnet, encoder
@@ -40,11 +40,9 @@ def test_branch_on_a_symbolic_size_is_taken_at_run_time():
     assert [exported.call(f32(x))["y"].tolist() for x in ([2], [2, 3])] == [[-2], [2, 3]]
 
 
-def test_size_that_the_model_computes_with_must_be_constrained():
+def test_dims_take_a_multiple_and_must_be_known():
     case = node("Reshape", {"x": rand(8)}, {"shape": i64([-1, 4])}, case={"dims": {"x": ["n"]}})
     model = load(case)
-    with pytest.raises(OperatorError, match=r"keeps n symbolic.*32\*k"):
-        model.export()
     assert model.export(dims={"n": "4*k"}).call(rand(12))["y"].shape == (3, 4)
     with pytest.raises(InputError, match="unknown dimension 'm'"):
         model.export(dims={"m": 4})

@@ -10,6 +10,7 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
 from onnx2jax.ops.math.products import product
@@ -41,6 +42,7 @@ def multi_head_attention(
             raise ValueError("past_key and past_value must be given together")
     elif past_sequence_length is None:
         start = past_key.shape[2]
+        allow_empty(start)
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
     else:
         start, capacity = past_sequence_length.reshape(()), past_key.shape[2]

@@ -11,6 +11,7 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Tensor, dims, lowering
+from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
@@ -71,6 +72,8 @@ def group_query_attention(
     ):  # otherwise it has been through CacheCapacity already
         total_sequence_length = cache_capacity(total_sequence_length, past_key)
     capacity = total_sequence_length.shape[0]
+    if past_key is not None:
+        allow_empty(past_key.shape[2])
 
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     q = _normalized(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)

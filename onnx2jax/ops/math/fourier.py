@@ -11,6 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering, normalize_axis
+from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, require_at_least
 
 
 @lowering("DFT", since=20, static=("length", "axis"))
@@ -38,6 +39,7 @@ def dft_17(
     if (axis := normalize_axis(axis, x.ndim)) == x.ndim - 1:
         raise ValueError("the last axis holds the parts of a number, and cannot be transformed")
     n = None if length is None else length.item()
+    _check_fixed(x.shape[axis] if n is None else n)
     if not inverse:
         return _forward(_numbers(x), n, axis, onesided).astype(x.dtype)
     if onesided:
@@ -60,10 +62,12 @@ def stft(
     total, step = samples.shape[1], frame_step.item()
     length = total if window is None else window.shape[0]
     length = length if frame_length is None else frame_length.item()
+    _check_fixed(length)
     if step < 1 or (isinstance(spare := total - length, int) and spare < 0):
         raise ValueError(f"{total} samples cannot make frames of length {length} with step {step}")
     if window is not None and window.shape != (length,):
         raise ValueError(f"frame_length is {length}, but the window has shape {window.shape}")
+    require_at_least(total, length)
     starts = jnp.arange((total - length) // step + 1) * step
     frame_at = partial(lax.dynamic_slice_in_dim, samples, slice_size=length, axis=1)
     frames = jax.vmap(frame_at, out_axes=1)(starts)
@@ -73,6 +77,11 @@ def stft(
         frames = frames.astype(dtypes.canonical(np.result_type(frames.dtype, np.float64)))
     frames = frames if window is None else frames * window
     return _forward(frames, None, 2, onesided).astype(signal.dtype)
+
+
+def _check_fixed(length: int) -> None:
+    if jax.export.is_symbolic_dim(length):
+        raise NeedsFixedSize("JAX exports a Fourier transform only for a fixed length", length)
 
 
 def _forward(x: jax.Array, length: int | None, axis: int, onesided: int) -> jax.Array:

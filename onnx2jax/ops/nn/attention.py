@@ -9,6 +9,7 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import lowering
+from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
 
 
@@ -41,6 +42,7 @@ def attention(
     offset: int | jax.Array = 0  # the position of the first query among the keys
     if past_key is not None and past_value is not None:
         offset = past_key.shape[2]
+        allow_empty(offset)
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value must be given together")

@@ -11,6 +11,7 @@ from onnx2jax.kernels.conv_kernels import Convolution
 from onnx2jax.kernels.table import CONVOLUTIONS
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering.symbolic.sizes import with_simplified_shape
 from onnx2jax.ops.attributes import require, with_attributes_of
 from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
@@ -37,7 +38,7 @@ def convolution(
 
 def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int) -> jax.Array:
     job = Convolution(image, w.shape[0], w.shape[1], w.dtype, window, groups)
-    return run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
+    return with_simplified_shape(run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w))
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:

@@ -15,6 +15,7 @@ from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
@@ -34,8 +35,9 @@ def _windows(
         ):
             # The last window must start within the input or its leading padding.
             steps = -((span - size - before - after) // stride)
-            steps = jax.core.min_dim(steps, (size + before - 1) // stride)
-            extended.append((before, jax.core.max_dim(steps * stride + span - size - before, 0)))
+            steps = simplified(jax.core.min_dim(steps, (size + before - 1) // stride))
+            overhang = jax.core.max_dim(steps * stride + span - size - before, 0)
+            extended.append((before, simplified(overhang)))
         window = replace(window, pads=tuple(extended))
     check_fits(window, sizes)
     return declared, window

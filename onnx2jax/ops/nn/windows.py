@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 
 from onnx2jax.kernels.window import Window
+from onnx2jax.lowering.symbolic.sizes import require_at_least, simplified
 from onnx2jax.ops.attributes import require
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -51,7 +52,7 @@ def sliding_window(
         return window
     axes = zip(sizes, window.spans, window.strides, strict=True)
     totals = (jax.core.max_dim(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes)
-    return replace(window, pads=tuple(halves(total, auto_pad) for total in totals))
+    return replace(window, pads=tuple(halves(simplified(total), auto_pad) for total in totals))
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -66,3 +67,5 @@ def check_fits(window: Window, sizes: Sequence[int]) -> None:
             f"its window spans {list(window.spans)}, more than the input's {list(sizes)} with "
             "its padding. Use a larger input"
         )
+    for size in window.output_sizes(sizes):
+        require_at_least(size, 1)

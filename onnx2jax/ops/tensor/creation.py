@@ -18,6 +18,7 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
+from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.lowering.values import FOLD_LIMIT
 
 
@@ -63,7 +64,9 @@ def arange(
     if step == 0:
         raise ValueError("its delta is zero")
     if any(map(is_symbolic, (start, limit, delta))):
-        return jnp.arange(first, last, step, dtypes.canonical(np.int64))
+        length = simplified(jax.core.max_dim(simplified(-((first - last) // step)), 0))
+        counted: Array = jnp.arange(length, dtype=dtypes.canonical(np.int64)) * step + first
+        return counted
     whole = dtypes.is_integer(start.dtype)
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
     wide = dtypes.accumulator(start.dtype)

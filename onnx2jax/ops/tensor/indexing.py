@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 
+from numpy.typing import DTypeLike
+
 from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, namespace
+from onnx2jax.lowering.symbolic.sizes import require_at_least
+from onnx2jax.lowering.values import Namespace
 
 
 def check_bounds(indices: Tensor, size: int) -> None:
@@ -18,12 +22,14 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
     if indices.ndim != data.ndim:
         raise ValueError(f"the indices have rank {indices.ndim}, but the data has {data.ndim}")
     for other, (count, size) in enumerate(zip(indices.shape, data.shape, strict=True)):
-        if other != axis and isinstance(excess := count - size, int) and excess > 0:
-            raise ValueError(f"the indices are longer than the data on axis {other}")
+        if other != axis:
+            if isinstance(excess := count - size, int) and excess > 0:
+                raise ValueError(f"the indices are longer than the data on axis {other}")
+            require_at_least(size, count)
     check_bounds(indices, data.shape[axis])
     indices = _like(ctx, data, indices)
-    positions = _positions(indices, indices.shape)
-    return (*positions[:axis], indices, *positions[axis + 1 :])
+    own = _positions(indices, indices.shape)
+    return (*own[:axis], indices, *own[axis + 1 :])
 
 
 def tuple_index(
@@ -49,4 +55,11 @@ def _like(ctx: Context, data: Tensor, indices: Tensor) -> Array:
 
 
 def _positions(like: Array, shape: Sequence[int]) -> tuple[Array, ...]:
-    return tuple(namespace(like).indices(shape, like.dtype, sparse=True))
+    return positions(namespace(like), shape, like.dtype)
+
+
+def positions(xp: Namespace, shape: Sequence[int], dtype: DTypeLike) -> tuple[Array, ...]:
+    """`xp.indices(shape, dtype, sparse=True)`, which itself takes no symbolic sizes."""
+    axes = range(len(shape))
+    ranges = (xp.arange(size, dtype=dtype) for size in shape)
+    return tuple(xp.expand_dims(x, (*axes[:i], *axes[i + 1 :])) for i, x in enumerate(ranges))

@@ -7,12 +7,13 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
+from onnx2jax.ops.tensor.indexing import positions
 
 
 @lowering("Trilu", since=14, folds=True)
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
-    rows, columns = xp.indices(x.shape[-2:], np.int32, sparse=True)
+    rows, columns = positions(xp, x.shape[-2:], np.int32)
     kept = columns - rows >= diagonal if upper else columns - rows <= diagonal
     return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import jax
+
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import (
     Array,
@@ -14,6 +16,15 @@ from onnx2jax.lowering import (
     lowering,
     namespace,
     normalize_axis,
+)
+from onnx2jax.lowering.symbolic.sizes import (
+    NeedsFixedSize,
+    Size,
+    is_at_least,
+    require_at_least,
+    require_equal,
+    respelled,
+    simplified,
 )
 from onnx2jax.lowering.values import shape_tensor
 
@@ -39,9 +50,31 @@ def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -
     if not allowzero:
         # In ONNX a 0 copies the input's size on that axis.
         target = [data.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
+    if any(map(jax.export.is_symbolic_dim, (*data.shape, *target))):
+        reshaped: Array = _reshaped_symbolically(ctx.array(data), target, copies=not allowzero)
+    else:
+        reshaped = ctx.plain(data).reshape(target)
     # PyTorch's GroupNorm reshapes to (N, groups, -1) and back, which may change nothing.
-    reshaped = ctx.plain(data).reshape(target)
     return data if isinstance(data, ChannelsLast) and reshaped.shape == data.shape else reshaped
+
+
+def _reshaped_symbolically(x: jax.Array, target: list[Size], *, copies: bool) -> jax.Array:
+    old, new = list(x.shape), []
+    for axis, size in enumerate(target):
+        if jax.export.is_symbolic_dim(size):
+            # It must not come to -1 in a call, or to a 0 that stands for another size.
+            require_at_least(size, int(copies and size not in x.shape[axis : axis + 1]))
+        if size in old:
+            old.remove(size)
+        elif size != -1:
+            new.append(size)
+    if target.count(-1) == 1:
+        require_at_least(math.prod(size for size in target if size != -1), 1)
+        new.append(simplified(math.prod(old) // math.prod(new)))
+        target = [new[-1] if size == -1 else size for size in target]
+    if x.size != math.prod(target) and require_equal(math.prod(old), math.prod(new), alias=False):
+        x = respelled(x.reshape(x.size), (math.prod(target),))
+    return x.reshape(target)
 
 
 @lowering("Reshape", folds=True, raw=("data",))
@@ -64,6 +97,11 @@ def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
 @lowering("Squeeze", folds=True, raw=("data",))
 def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
+    for axis in dropped:
+        require_equal(data.shape[axis], 1)
+    unsure = [size for size in data.shape if not isinstance(size, int) and not is_at_least(size, 2)]
+    if unsure and not dropped:
+        raise NeedsFixedSize("it names no axes, so its rank depends on which sizes are 1", *unsure)
     # TensorFlow's 1-D convolution is a 2-D one and a Squeeze.
     if isinstance(data, ChannelsLast) and min(dropped, default=0) >= 2:
         return ChannelsLast(data.stored.squeeze(tuple(axis - 1 for axis in dropped)))

@@ -18,6 +18,14 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
+from onnx2jax.lowering.symbolic.sizes import (
+    allow_empty,
+    is_negative,
+    require_at_least,
+    require_equal,
+    simplified,
+)
+from onnx2jax.lowering.values import to_jax
 
 _INT32_MAX = 2**31 - 1
 
@@ -28,6 +36,8 @@ def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
     filled = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
     layout, stored = ctx.stored(*filled)
     axis = layout.axis(normalize_axis(axis, layout.rank))
+    if len(stored) > 1:
+        allow_empty(stored[0].shape[axis])
     return layout.wrap(namespace(*stored).concatenate(stored, axis))
 
 
@@ -61,7 +71,7 @@ def split_1(
         most = -(-length // count)
         lengths = [most] * (count - 1) + [length - most * (count - 1)]
     negative = any(isinstance(size, int) and size < 0 for size in lengths)
-    if negative or len(lengths) != count or sum(lengths) != length:
+    if negative or len(lengths) != count or not require_equal(sum(lengths), length):
         raise ValueError(f"an axis of size {length} cannot make {count} parts of sizes {lengths}")
     layout, [stored] = ctx.stored(data)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
@@ -114,7 +124,7 @@ def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
             stored = namespace(stored).flip(stored, axis)
             start = size - 1 - _clamped(start, size, 0, size - 1)
             end = size - 1 - _clamped(end, size, -1, size - 1)
-        stored = cut(stored, axis, start, jax.core.max_dim(start, end), abs(step))
+        stored = cut(stored, axis, start, simplified(jax.core.max_dim(start, end)), abs(step))
     return layout.wrap(stored)
 
 
@@ -122,11 +132,18 @@ def _clamped(index: int, size: int, low: int, high: int) -> Any:
     # A huge number means "to the end", but a symbolic size cannot be compared with it.
     if jax.export.is_symbolic_dim(size) and isinstance(index, int) and abs(index) >= _INT32_MAX:
         return high if index > 0 else low
-    index += size if index < 0 else 0
-    return jax.core.min_dim(jax.core.max_dim(index, low), high)
+    index += size if is_negative(index) else 0
+    return simplified(jax.core.min_dim(simplified(jax.core.max_dim(index, low)), high))
 
 
 def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
+    if any(map(jax.export.is_symbolic_dim, (start, stop, x.shape[axis]))):
+        # A slice has JAX prove its bounds, which it often cannot. Negative padding does not.
+        require_at_least(length := simplified(stop - start), 0)
+        x = to_jax(x) if is_known(x) else x
+        edges = -start, start + length - x.shape[axis], 0
+        x = lax.pad(x, x.dtype.type(0), [edges if i == axis else (0, 0, 0) for i in range(x.ndim)])
+        start, stop = 0, length
     if is_known(x):
         return x[(slice(None),) * axis + (slice(start, stop, step),)]
     return lax.slice_in_dim(x, start, stop, min(step, _INT32_MAX), axis)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
+from onnx2jax.lowering.symbolic.sizes import require_equal
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.nn.windows import explicit_window
 
@@ -31,7 +32,7 @@ def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
 def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require("mode", mode, ("DCR", "CRD"))
     (n, c, h, w), b = x.shape, blocksize
-    if b < 1 or h % b or w % b:
+    if b < 1 or not all(require_equal(size, size // b * b) for size in (h, w)):
         raise ValueError(f"an image of {h} by {w} cannot be cut into blocks of {b} by {b}")
     y = ctx.plain(x).reshape(n, c, h // b, b, w // b, b)
     y = y.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))

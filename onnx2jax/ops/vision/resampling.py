@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
@@ -22,9 +23,14 @@ _ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
 class Axis:
     size: int
     resized: int
+    #: NaN stands for `resized / size`, where that is symbolic.
     scale: float
     #: The part of the input to keep, as fractions of it.
     crop: tuple[float, float] = (0.0, 1.0)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(map(jax.export.is_symbolic_dim, (self.size, self.resized)))
 
     def coordinates(self, mode: str) -> NDArray:
         """Where each output lies in the input."""

@@ -9,10 +9,14 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Context, Tensor, dims, lowering, normalize_axis
+from onnx2jax.lowering import Array, Context, Same, Tensor, dims, lowering, normalize_axis
+from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, Size, is_at_least
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.vision import resampling
 from onnx2jax.ops.vision.resampling import Axis
+from onnx2jax.ops.vision.traced_resampling import TracedAxis
+
+_FINEST_SCALE = 256  # for a denominator up to this, the product is exact in float32
 
 
 @lowering("Resize", since=11, raw=("x",), static=("roi", "scales", "sizes"))
@@ -46,6 +50,17 @@ def resize(
             continue
         if mode == "nearest" and _repeats(plan, coordinate_transformation_mode, nearest_mode):
             y = _repeat(y, axis, int(plan.scale))
+            continue
+        if plan.is_symbolic:
+            if antialias and not is_at_least(plan.resized, plan.size):
+                raise NeedsFixedSize("its filter widens as it shrinks", plan.size, plan.resized)
+            traced = TracedAxis.of(plan, coordinate_transformation_mode)
+            if mode == "nearest":
+                rounding = _legacy_rounding(plan) if ctx.node.opset < 11 else nearest_mode
+                y = jnp.take(y, traced.nearest(rounding), axis, mode="clip")
+            else:
+                cubic_a = cubic_coeff_a if mode == "cubic" else None
+                y = _blend(y, axis, *traced.weighted(cubic_a, bool(exclude_outside)))
             continue
         coordinates = plan.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
@@ -119,6 +134,8 @@ def _plan(
         factors = [_ratio(new, old) for new, old in zip(resized, lengths, strict=True)]
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", policy, policies):
+            if any(map(jax.export.is_symbolic_dim, (*lengths, *resized))):
+                raise NeedsFixedSize("it keeps the aspect ratio", *lengths, *resized)
             factors = [pick(factors)] * len(lengths)
             resized = [math.floor(factors[0] * length + 0.5) for length in lengths]
     bounds = bounds or [0] * len(lengths) + [1] * len(lengths)
@@ -126,9 +143,14 @@ def _plan(
     return [Axis(*fields) for fields in zip(lengths, resized, factors, crops, strict=True)]
 
 
-def _scaled(length: int, factor: float) -> int:
+def _scaled(length: Size, factor: float) -> Size:
     if factor % 1 == 0:
         return length * int(factor)
+    if jax.export.is_symbolic_dim(length):
+        numerator, denominator = factor.as_integer_ratio()
+        if denominator > _FINEST_SCALE:
+            raise NeedsFixedSize(f"its size depends on how a product with {factor} rounds", length)
+        return length * numerator // denominator
     # In float32, as onnxruntime and ONNX's shape inference do, so that 10 * 0.7 is 7 and not 6.
     return math.floor(np.float32(length) * np.float32(factor))
 
@@ -136,6 +158,8 @@ def _scaled(length: int, factor: float) -> int:
 def _ratio(new: int, old: int) -> float:
     if new == old:
         return 1
+    if any(map(jax.export.is_symbolic_dim, (new, old))):
+        return times if isinstance(times := new // old, int) and times * old == new else math.nan
     return new // old if new % old == 0 else new / old
 
 
@@ -159,7 +183,7 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
     return spread.reshape(*before, size * times, *after)
 
 
-def _blend(x: jax.Array, axis: int, indices: NDArray, weights: NDArray) -> jax.Array:
+def _blend(x: jax.Array, axis: int, indices: Array, weights: Array) -> jax.Array:
     exact = np.float32 if x.dtype.itemsize < 4 else np.float64
     wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else dtypes.canonical(exact)
     taps = [
@@ -170,5 +194,5 @@ def _blend(x: jax.Array, axis: int, indices: NDArray, weights: NDArray) -> jax.A
     return sum(taps[1:], taps[0])
 
 
-def _along(values: NDArray, axis: int, rank: int) -> NDArray:
+def _along(values: Same, axis: int, rank: int) -> Same:
     return values.reshape(values.size, *(1,) * (rank - axis - 1))

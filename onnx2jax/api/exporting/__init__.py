@@ -1,0 +1,72 @@
+"""Exporting a model to StableHLO through `jax.export`, with its dimensions kept symbolic."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from onnx2jax import dtypes
+from onnx2jax.api.exporting.dimensions import dimensions
+from onnx2jax.api.exporting.refusals import Refusal
+from onnx2jax.api.exporting.supervision import Supervisor
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.ir import ValueSpec
+from onnx2jax.lowering.evaluate import supervised
+from onnx2jax.lowering.symbolic.constraints import Constraints
+from onnx2jax.lowering.symbolic.sizes import Attempt, Retrace, with_simplified_shape
+from onnx2jax.passes.tune import late_errors
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+# Every trace but the last learns something, so this also limits the number of traces.
+_MOST_LESSONS = 64
+
+
+def export(
+    function: Callable[..., Any],
+    specs: Sequence[ValueSpec],
+    dims: Mapping[str, int | str],
+    platforms: Sequence[str] | None,
+    extra: Sequence[jax.ShapeDtypeStruct],
+) -> jax.export.Exported:
+    """`function` of one array for each spec, and then of `extra`."""
+    platforms = [platforms] if isinstance(platforms, str) else platforms
+    if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
+        raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
+    platforms = platforms and list(dict.fromkeys(platforms))
+    found = dimensions(specs, dims)
+    types = [dtypes.canonical(spec.dtype or "") for spec in specs]
+
+    constraints = Constraints(found.sizes, frozenset(found.emptiable))
+    lessons = iter(range(_MOST_LESSONS + 2 * len(found.sizes)))
+    while True:
+        attempt = Attempt(constraints)
+        supervisor = Supervisor(attempt, lessons)
+        sizes = {name: attempt.size(formula) for name, formula in constraints.sizes.items()}
+        shapes = [[sizes[x] if isinstance(x, str) else x for x in shape] for shape in found.shapes]
+        structs = [*map(jax.ShapeDtypeStruct, shapes, types), *extra]
+        try:
+            with late_errors.forbidden(), attempt.active(), supervised(supervisor):
+                jitted = jax.jit(_checked(function, attempt))
+                return jax.export.export(jitted, platforms=platforms)(*structs)
+        except Retrace as retrace:
+            constraints = retrace.constraints
+        except Refusal as refusal:
+            raise DynamicShapeError(str(refusal)) from None
+        except (OperatorError, DynamicShapeError) as error:
+            if not attempt.is_provisional:
+                raise supervisor.blame.with_remedy(error) from error
+            constraints = attempt.constraints
+        except TypeError as error:  # the runner's last resort, padding, needs integer sizes
+            if not isinstance(error.__context__, DynamicShapeError):
+                raise
+            raise supervisor.blame.with_remedy(error.__context__) from None
+
+
+def _checked(function: Callable[..., Any], attempt: Attempt) -> Callable[..., Any]:
+    def exported(*args: jax.Array) -> Any:
+        outputs = function(*map(with_simplified_shape, args))
+        if attempt.is_provisional:
+            raise Retrace(attempt.constraints)
+        return outputs
+
+    return exported

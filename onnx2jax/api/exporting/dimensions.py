@@ -1,0 +1,79 @@
+"""The dynamic dimensions of a model's inputs, with the sizes that the user gives them."""
+
+import itertools
+import keyword
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from onnx2jax import dtypes
+from onnx2jax.errors import InputError
+from onnx2jax.ir import ValueSpec
+from onnx2jax.ir.feeds import suggestion
+from onnx2jax.lowering.symbolic.formulas import FUNCTIONS, Formula, parse
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    #: For each input, each axis as a fixed size or as a key of `sizes`.
+    shapes: list[list[int | str]]
+    #: By the name that `dims` knows each dynamic dimension by.
+    sizes: dict[str, Formula]
+    #: The symbols of inner axes that the user has left alone. One may be a cache's length.
+    emptiable: set[str]
+
+
+def dimensions(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> Dimensions:
+    given = {name: _parsed(name, size) for name, size in dims.items()}
+    found = Dimensions([], {}, set())
+    symbols: dict[str, str] = {}
+    names: list[str] = []
+    for spec in specs:
+        is_numeric = spec.dtype is not None and spec.dtype != dtypes.STRING
+        if spec.kind != "tensor" or spec.shape is None or not is_numeric:
+            raise InputError(
+                f"input {spec.name!r} is {spec}, but export needs a numeric tensor of known rank."
+            )
+        found.shapes.append([])
+        for axis, size in enumerate(spec.shape):
+            if not isinstance(size, int):
+                place = f"{spec.name}:{axis}"
+                # Some exporters call every unknown size "?".
+                name = size if size and re.search(r"\w", size) else place
+                names += [size or place, place]
+                symbol = symbols.setdefault(name, _identifier(name, symbols.values()))
+                chosen = given.get(place, given.get(size or place))
+                size = place if place in given else name
+                found.sizes[size] = chosen or Formula.of(symbol)
+                if not chosen and len(spec.shape) > 2 and axis:
+                    found.emptiable.add(symbol)
+            found.shapes[-1].append(size)
+    if unknown := [name for name in dims if name not in names]:
+        raise InputError(
+            f"unknown dimension {unknown[0]!r}.{suggestion(unknown[0], names)} The dynamic "
+            f"dimensions are {list(symbols)}."
+        )
+    return found
+
+
+def _parsed(name: str, size: int | str) -> Formula:
+    if str(size).startswith("-"):
+        raise InputError(f"the size of {name!r} is negative. Leave it out to keep it symbolic.")
+    try:
+        [parsed] = jax.export.symbolic_shape(str(size))
+        return parse(str(parsed))
+    except (ValueError, SyntaxError) as error:
+        raise InputError(
+            f"a dimension must be a size or an expression such as '32*k': {error}"
+        ) from error
+
+
+def _identifier(name: str, taken: Collection[str]) -> str:
+    """The name itself if JAX can parse it as a new symbol, and otherwise a numbered one."""
+    is_reserved = name in FUNCTIONS or keyword.iskeyword(name) or name in taken
+    if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not is_reserved:
+        return name
+    numbered = (f"dim_{index}" for index in itertools.count(len(taken)))
+    return next(symbol for symbol in numbered if symbol not in taken)

@@ -1,0 +1,53 @@
+"""The sizes in the values that pass between nodes: in their shapes, or as their elements."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx2jax.lowering import ChannelsLast, is_symbolic
+from onnx2jax.lowering.symbolic import sizes
+from onnx2jax.lowering.symbolic.sizes import Size
+from onnx2jax.lowering.values import Ratio, shape_tensor
+
+
+def holds_ratios(value: Any) -> bool:
+    return is_symbolic(value) and isinstance(value.flat[0], Ratio)
+
+
+def all_sizes(value: Any) -> Iterator[Size]:
+    if isinstance(value, list):
+        for item in value:
+            yield from all_sizes(item)
+    elif is_symbolic(value):
+        for x in value.flat:
+            yield from (x.numerator, x.denominator) if isinstance(x, Ratio) else (x,)
+    else:
+        yield from getattr(value, "shape", ())
+
+
+def symbolic_sizes(value: Any) -> list[Size]:
+    return list(dict.fromkeys(filter(jax.export.is_symbolic_dim, all_sizes(value))))
+
+
+def simplified(value: Any) -> Any:
+    """The same value, with each size in its normal form."""
+    return _mapped(value, sizes.simplified, sizes.with_simplified_shape)
+
+
+def stand_in(value: Any, change: Callable[[Size], Size]) -> Any:
+    """A value of the same kind, with other sizes."""
+    return _mapped(value, change, lambda x: jnp.zeros([*map(change, x.shape)], x.dtype))
+
+
+def _mapped(
+    value: Any, on_size: Callable[[Size], Size], on_array: Callable[[jax.Array], jax.Array]
+) -> Any:
+    if isinstance(value, list):
+        return [_mapped(item, on_size, on_array) for item in value]
+    if isinstance(value, ChannelsLast):
+        return ChannelsLast(on_array(value.stored))
+    if is_symbolic(value) and not holds_ratios(value):
+        return shape_tensor([*map(on_size, value.flat)]).reshape(value.shape)
+    return on_array(value) if isinstance(value, jax.Array) else value
