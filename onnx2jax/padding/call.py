@@ -50,13 +50,13 @@ class Call:
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.values[name] if name else None for name in self.node.inputs]
+        return [_current(self.values[name]) if name else None for name in self.node.inputs]
 
     def __getitem__(self, name: str) -> Any:
         """The input or else the attribute that the lowering has by this name. None if absent."""
         index = self._index(name)
         if index is not None and self.node.input(index):
-            return self.values[self.node.inputs[index]]
+            return _current(self.values[self.node.inputs[index]])
         return self.node.attribute(name)
 
     def dims(self, name: str) -> list[Dim]:
@@ -76,7 +76,7 @@ class Call:
     def lifted(self, x: Any) -> Padded:
         """Any tensor as a padded one."""
         if isinstance(x, Padded):
-            return x
+            return Padded.of(x.data, x.shape)
         data = x.array if isinstance(x, Sized) else x
         return Padded(data if isinstance(data, ChannelsLast) else self.ctx.array(data), x.shape)
 
@@ -110,11 +110,17 @@ class Call:
 
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> Any:
         """The one output of another operator, on values that may vary."""
+        return self.ops(operator, inputs, 1, attributes)[0]
+
+    def ops(
+        self, operator: str, inputs: Sequence[Any], count: int, attributes: Mapping[str, Any]
+    ) -> list[Any]:
+        """Like `op`, for its first `count` outputs."""
         names = ["" if x is None else str(index) for index, x in enumerate(inputs)]
-        node = make_node(operator, names, self.node.outputs[:1], attributes, replacing=[self.node])
-        node = replace(node, outputs=(node.outputs[0] or "result",))
+        outputs = [self.node.outputs[0] or "result", *(f"result {i}" for i in range(1, count))]
+        node = make_node(operator, names, outputs, attributes, replacing=[self.node])
         values = dict(zip(names, inputs, strict=True))
-        return replace(self, node=node, values=values).results()[node.outputs[0]]
+        return [*replace(self, node=node, values=values).results().values()]
 
     def doubt(self, sound: jax.Array) -> None:
         """Unless this holds at run time, a direct call goes to the exact program after all."""
@@ -123,10 +129,11 @@ class Call:
 
     def results(self) -> dict[str, Any]:
         """The node's outputs by name."""
-        reads = [self.values[name] for name in self.node.reads]
+        values = {name: _current(self.values[name]) for name in self.node.reads}
+        reads = [*values.values()]
         if not is_varying(reads):
             try:
-                return evaluate(self.node, self.values, self.ctx)
+                return evaluate(self.node, values, self.ctx)
             except NeedsHost:  # a rule may know a bound
                 if not rules_for(self.node):
                     raise
@@ -163,6 +170,11 @@ def fixed_along(x: Any, axes: Iterable[int]) -> Any:
         return x
     chosen = {normalize_axis(axis, x.ndim) for axis in axes}
     return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
+
+
+def _current(value: Any) -> Any:
+    """A value in the sizes that now stand for its own. Equal sizes then have equal room."""
+    return _plain(Padded.of(value.data, value.shape)) if isinstance(value, Padded) else value
 
 
 def _plain(value: Any) -> Any:

@@ -16,10 +16,10 @@ from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.ops.control.unreached import unless_reached
-from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.call import Call
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late, simplified
+from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
 from onnx2jax.passes.tune import late_errors
 
@@ -56,7 +56,7 @@ class Padder:
         for name, items in self._bucket.items.items():
             x = values[name]
             values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))
-        _run(graph, values, ctx, ledger)
+        run_nodes(graph, values, ctx, ledger)
         tensors = Counter[tuple[int, ...]]()
         for x in (x for x in values.values() if isinstance(x, Padded)):
             sizes = [x.shape[axis] for axis in x.padded_axes if not is_late(x.shape[axis])]
@@ -85,7 +85,7 @@ class Padder:
 def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
     """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
     ledger = Ledger()
-    _run(graph, values, replace(ctx, run_graph=interpret_with_bounds), ledger)
+    run_nodes(graph, values, replace(ctx, run_graph=interpret_with_bounds), ledger)
     for name in graph.outputs:
         if isinstance(y := values[name], Sized):
             values[name] = y.array
@@ -104,7 +104,8 @@ def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) ->
     return outputs
 
 
-def _run(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> None:
+def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> None:
+    """`values` holds the graph's inputs and captures, and gains every result."""
     for node in graph.nodes:
         ledger.node = node
         try:
@@ -116,19 +117,6 @@ def _run(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> 
             obstacle.node = obstacle.node or node
             raise
         values.update(results)
-
-
-@rule("If")
-def _branch(call: Call) -> tuple[Any, ...]:
-    condition = call["condition"]
-    if not isinstance(condition, Sized | np.ndarray):
-        sizes = varying_sizes([call.values[name] for name in call.node.reads])
-        raise NoRule("has no rule for padding, since it chooses by a computed value", sizes)
-    [chosen] = call.dims("condition")
-    graph = call["then_branch" if simplified(chosen) else "else_branch"]
-    values = {name: call.values[name] for name in graph.captures}
-    _run(graph, values, call.ctx, call.ledger)
-    return tuple(values[name] for name in graph.outputs)
 
 
 def _harmless(y: Any) -> Any:

@@ -7,7 +7,8 @@ conclusion becomes a guard, which every call checks for its own sizes.
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -167,6 +168,16 @@ class Ledger:
         words = lax.slice(self.words, [start], [self.used])
         words = lax.reshape(words, (*shape, width) if width > 1 else shape)
         return lax.convert_element_type(lax.bitcast_convert_type(words, stored), dtype)
+
+    @contextmanager
+    def nested(self) -> Iterator[list[tuple[Node | None, jax.Array]]]:
+        """For a branch or a loop's body, which no tracer may outlive. It gives their checks."""
+        outer = self._traced, self.checks
+        self._traced, self.checks = dict(self._traced), []
+        try:
+            yield self.checks
+        finally:
+            self._traced, self.checks = outer
 
     def place(self, value: Dim) -> int:
         if isinstance(value, Size):

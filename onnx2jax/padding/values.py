@@ -18,7 +18,6 @@ from onnx2jax.lowering.values import Layout, to_jax
 from onnx2jax.padding.sizes import (
     Dim,
     Size,
-    agree,
     capacity,
     hint,
     is_late,
@@ -210,14 +209,6 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
         elif one == 1:
             return other
     return same(a, b)
-
-
-def fitted(x: Any, shape: Sequence[Dim]) -> Any:
-    """`x`, with the room of a shape that it broadcasts to. Only a padded tensor needs changing."""
-    if not isinstance(x, Padded):
-        return x
-    pairs = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
-    return Padded.of(x.data, (b if a is b or not agree(a, 1) else 1 for a, b in pairs))
 
 
 def masked(x: Any, fill: Any, axes: Iterable[int] | None = None) -> Any:

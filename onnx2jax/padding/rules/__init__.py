@@ -1,4 +1,8 @@
-"""The rules, in a file for each family of operators. Importing this registers them."""
+"""The rules, in a file for each family of operators. Importing this registers them.
+
+A rule first says which sizes must be equal, and then reads its inputs: a call gives each in the
+sizes that stand for its own at that moment, so that equal sizes have equal room.
+"""
 
 import importlib
 import pkgutil

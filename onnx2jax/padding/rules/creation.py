@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.sizes import Size, apply, capacity, larger, require, traced
-from onnx2jax.padding.values import Padded, broadcast, fitted
+from onnx2jax.lowering import normalize_axis
+from onnx2jax.padding.call import Call, carried, rule
+from onnx2jax.padding.rules.common import ceiling, floor
+from onnx2jax.padding.sizes import Size, apply, capacity, larger, require, simplified, traced
+from onnx2jax.padding.values import Padded, Sized, broadcast
 
 
 @rule("Expand")
 def expand(call: Call) -> Any:
-    x, target = call.lifted(call["data"]), call.dims("shape")
+    target = call.dims("shape")
     for size in target:
         require(size >= 0)
-    shape = broadcast(x.shape, target)
-    return Padded.of(jnp.broadcast_to(fitted(x, shape).array, [*map(capacity, shape)]), shape)
+    shape = [*map(simplified, broadcast(call["data"].shape, target))]
+    x = call.lifted(call["data"]).array
+    return Padded.of(jnp.broadcast_to(x, [*map(capacity, shape)]), shape)
 
 
 @rule("ConstantOfShape")
@@ -32,6 +35,9 @@ def constant_of_shape(call: Call) -> Any:
 @rule("Tile")
 def tile(call: Call) -> Any:
     x, repeats = call.lifted(call["data"]), call.dims("repeats")
+    if call.node.lowering.since < 6:
+        [count], [chosen] = call.dims("tiles"), call.axes("axis", x.ndim)
+        repeats = [count if axis == chosen else 1 for axis in range(x.ndim)]
     require(len(repeats) == x.ndim)
     for axis, (size, count) in enumerate(zip(x.shape, repeats, strict=True)):
         require(count >= 0)
@@ -44,6 +50,28 @@ def _wrapped(size: Any, places: jax.Array) -> jax.Array:
     return places % jnp.maximum(size, 1)
 
 
+@rule("EyeLike")
+def eye_like(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    return carried(call.run(x=x), x.shape)
+
+
+@rule("OneHot")
+def one_hot(call: Call) -> Any:
+    x = call.lifted(call["indices"])
+    axis = normalize_axis(call["axis"], x.ndim + 1)
+    if not isinstance(call["depth"], Sized):
+        return carried(call.run(indices=x), (*x.shape[:axis], 0, *x.shape[axis:]))
+    [depth] = call.dims("depth")
+    if not dtypes.is_integer(call["depth"].dtype):
+        depth = floor(depth)
+    # A negative index counts from the true depth, and one that is still negative matches nothing.
+    room, places = capacity(depth), x.array.astype(dtypes.canonical(np.int64))
+    places = jnp.where(places < 0, places + traced(depth), places)
+    [y] = call.run(indices=jnp.where(places < 0, room, places), depth=np.array(room))
+    return Padded.of(y, (*x.shape[:axis], depth, *x.shape[axis:]))
+
+
 @rule("Range")
 def arange(call: Call) -> Any:
     [first], [last], [step] = map(call.dims, ("start", "limit", "delta"))
@@ -52,13 +80,8 @@ def arange(call: Call) -> Any:
     if dtypes.is_integer(dtype):
         count = -((first - last) // step)
     else:
-        count = apply(_ceiling, apply(operator.truediv, last - first, step))
+        count = ceiling(apply(operator.truediv, last - first, step))
     count, wide = larger(count, 0), dtypes.canonical(dtypes.accumulator(dtype))
     start, delta = (call.lifted(call[name]).array.reshape(()) for name in ("start", "delta"))
     values = jnp.arange(capacity(count), dtype=wide) * delta + start
     return Padded.of(values.astype(dtypes.canonical(dtype)), [count])
-
-
-def _ceiling(x: Any) -> Any:
-    whole = (jnp if isinstance(x, jax.Array) else np).ceil(x).astype(int)
-    return whole.item() if isinstance(whole, np.generic) else whole

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.lowering import normalize_axis
-from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import Dim, require, traced
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.sizes import Dim, fixed, require, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
 
 
@@ -43,11 +43,9 @@ def gather_elements(call: Call) -> Any:
 
 @rule("Scatter", "ScatterElements")
 def scatter_elements(call: Call) -> Any:
+    same_shape(call["updates"].shape, call["indices"].shape)
     x, indices = _by_elements(call)
-    updates = call.lifted(call["updates"])
-    same_shape(updates.shape, indices.shape)
-    updates = updates.with_room(indices.data.shape)
-    return Padded.of(call.run(data=x, indices=indices, updates=updates)[0], x.shape)
+    return Padded.of(call.run(data=x, indices=indices, updates=call["updates"])[0], x.shape)
 
 
 def _by_elements(call: Call) -> tuple[Padded, Padded]:
@@ -62,36 +60,28 @@ def _by_elements(call: Call) -> tuple[Padded, Padded]:
 
 @rule("GatherND")
 def gather_nd(call: Call) -> Any:
-    x, given, batch = (
-        call.lifted(call["data"]),
-        fixed_along(call["indices"], [-1]),
-        call["batch_dims"],
-    )
-    *leading, depth = given.shape
-    require(batch <= len(leading))
-    shared = same_shape(x.shape[:batch], leading[:batch])
-    x = Padded.of(x.data, (*shared, *x.shape[batch:]))
+    batch, depth = call["batch_dims"], fixed(call["indices"].shape[-1])
+    require(batch < call["indices"].ndim)
+    same_shape(call["data"].shape[:batch], call["indices"].shape[:batch])
+    x = call.lifted(call["data"])
     indices = _checked(call, x, range(batch, batch + depth), by_last_axis=True)
-    indices = Padded.of(indices.data, (*shared, *given.shape[batch:]))
     [y] = call.run(data=x, indices=indices)
     return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))
 
 
 @rule("ScatterND")
 def scatter_nd(call: Call) -> Any:
-    x, updates = call.lifted(call["data"]), call.lifted(call["updates"])
-    *leading, depth = fixed_along(call["indices"], [-1]).shape
+    leading, depth = call["indices"].shape[:-1], fixed(call["indices"].shape[-1])
     require(depth > 0)
-    same_shape(updates.shape, (*leading, *x.shape[depth:]))
+    same_shape(call["updates"].shape, (*leading, *call["data"].shape[depth:]))
+    x = call.lifted(call["data"])
     indices = _checked(call, x, range(depth), by_last_axis=True)
-    updates = updates.with_room((*indices.data.shape[:-1], *x.data.shape[depth:]))
-    return Padded.of(call.run(data=x, indices=indices, updates=updates)[0], x.shape)
+    return Padded.of(call.run(data=x, indices=indices, updates=call["updates"])[0], x.shape)
 
 
 def _checked(call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool = False) -> Padded:
     """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
     indices = call.lifted(call["indices"])
-    indices = fixed_along(indices, [-1]) if by_last_axis else indices
     indices = Padded(indices.array, indices.shape)
     places = indices.array
 

@@ -7,68 +7,104 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.normalization import widened
+from onnx2jax import dtypes
+from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.common import broadcasts_to, data_of, image, with_channels_last
 from onnx2jax.padding.rules.reductions import true_mean
 from onnx2jax.padding.sizes import fixed, require
-from onnx2jax.padding.values import Padded, broadcast, fitted
+from onnx2jax.padding.values import Padded, broadcast
 
 
 @rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def over_last_axes(call: Call) -> Any:
+    shape = broadcast(*(x.shape for x in call.inputs if x is not None))
+    x, *factors = (call.lifted(x) for x in call.inputs if x is not None)
+    first = normalize_axis(call["axis"], x.ndim)
+    if all(axis < first for axis in x.padded_axes):
+        y, *statistics = call.run_on([*map(data_of, call.inputs)])
+        return *carried([y], shape), *carried(statistics, x.shape[:first])
+    x, is_layer = Padded(x.array, x.shape), call.node.is_op("LayerNormalization")
+    mean, variance = _moments(x, range(first, x.ndim), centred=is_layer)
+    inverse = lax.rsqrt(variance + call["epsilon"])
+    y = (widened(x.stored) - mean) * inverse * factors[0].array
+    y = y + factors[1].array if factors[1:] else y
+    stash = dtypes.canonical(dtypes.from_onnx(call["stash_type"]))
+    statistics = [z.astype(stash) for z in ([mean, inverse] if is_layer else [inverse])]
+    y = y.astype(x.dtype if is_layer else factors[0].dtype)
+    return Padded.of(y, shape), *carried(statistics, x.shape[:first])
+
+
+@rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def with_skip(call: Call) -> Any:
+    shape = broadcast(*(x.shape for x in call.inputs if x is not None))
+    broadcasts_to(shape, broadcast(call["x"].shape, call["skip"].shape))
+    fixed(shape[-1])
+    return carried(call.run(x=call["x"], skip=call["skip"]), shape[:-1])
+
+
+@rule("MeanVarianceNormalization")
+def over_axes(call: Call) -> Any:
     x = call.lifted(call["x"])
-    axes = range(normalize_axis(call["axis"], x.ndim), x.ndim)
-    shape = broadcast(*(y.shape for y in call.inputs if y is not None))
-    x = fitted(x, shape)
-    factors = {
-        name: fitted(call[name], shape) for name in ("scale", "bias") if call[name] is not None
-    }
-    if {*axes}.isdisjoint(x.padded_axes):
-        y, *statistics = call.run(x=x, **factors)
-        return *carried([y], shape), *carried(statistics, x.shape)
-    is_layer = call.node.is_op("LayerNormalization")
-    y = x.with_stored(_standardized(x, axes, call["epsilon"], centred=is_layer)).array
-    y = y * call.lifted(factors["scale"]).array
-    y = y + call.lifted(factors["bias"]).array if "bias" in factors else y
-    return Padded.of(y.astype(call.lifted(call["x" if is_layer else "scale"]).dtype), shape)
+    mean, variance = _moments(x, call.axes("axes", x.ndim) or range(x.ndim))
+    return x.with_stored(((x.stored - mean) / (root(variance) + call["epsilon"])).astype(x.dtype))
 
 
 @rule("InstanceNormalization")
 def over_images(call: Call) -> Any:
     x = fixed_along(call.lifted(call["x"]), [1])
-    y = _standardized(x, range(2, x.ndim), call["epsilon"])
-    return _scaled(call, x, y, call["scale"], call["bias"])
+    mean, variance = _moments(x, range(2, x.ndim))
+    y = (widened(x.stored) - mean) * lax.rsqrt(variance + call["epsilon"])
+    return x.with_stored(_scaled(x, y, *_factors(call)).astype(x.dtype))
 
 
 @rule("GroupNormalization")
 def over_groups(call: Call) -> Any:
     x, groups = fixed_along(call.lifted(call["x"]), [1]), call["num_groups"]
+    factors, channels = _factors(call), x.shape[1]
+    for factor in factors:  # before opset 21, there may be one for each group
+        require(factor.size == channels or (call.node.opset < 21 and factor.size == groups))
+    factors = [jnp.repeat(factor, channels // factor.size) for factor in factors]
+    y = _scaled(x, _standardized_groups(x, groups, call["epsilon"]), *factors)
+    return x.with_stored(y.astype(x.dtype))
+
+
+@rule("com.microsoft.GroupNorm")
+def over_groups_with_activation(call: Call) -> Any:
+    require(call["activation"] in (0, 1))
+    x = fixed_along(image(call), [1])
+    y = _scaled(x, _standardized_groups(x, call["groups"], call["epsilon"]), *_factors(call))
+    result = x.with_stored((jax.nn.silu(y) if call["activation"] else y).astype(x.dtype))
+    return with_channels_last(result) if call["channels_last"] else result
+
+
+def _moments(x: Padded, axes: Sequence[int], centred: bool = True) -> tuple[jax.Array, jax.Array]:
+    """The mean, or else zero, and the mean square about it. Both broadcast to `x.stored`."""
+    wide = widened(x.stored)
+    mean = true_mean(x, axes) if centred else jnp.zeros((), wide.dtype)
+    return mean, true_mean(x.with_stored(jnp.square(wide - mean)), axes)
+
+
+def _standardized_groups(x: Padded, groups: int, epsilon: float) -> jax.Array:
+    """As `x` is stored."""
     require(x.shape[1] % groups == 0)
-    batch, channels, *room = x.data.shape
-    grouped = x.array.reshape(batch, groups, channels // groups, *room)
-    parts = Padded(grouped, (x.shape[0], *grouped.shape[1:3], *x.shape[2:]))
-    y = _standardized(parts, range(2, parts.ndim), call["epsilon"]).reshape(x.data.shape)
-    factors = [call.lifted(call[name]).array for name in ("scale", "bias")]
-    if call.node.opset < 21:  # one for each group, or already for each channel
-        factors = [jnp.repeat(v, channels // v.size) for v in factors]
-    return _scaled(call, Padded(x.array, x.shape), y, *factors)
+    at, sizes = x.layout.axis(1), sorted(enumerate(x.shape), key=lambda p: x.layout.axis(p[0]))
+
+    def split(shape: Sequence[Any]) -> tuple[Any, ...]:
+        return *shape[:at], groups, x.shape[1] // groups, *shape[at + 1 :]
+
+    parts = Padded(x.stored.reshape(split(x.stored.shape)), split([size for _, size in sizes]))
+    mean, variance = _moments(parts, [axis for axis in range(1, parts.ndim) if axis != at])
+    return ((widened(parts.stored) - mean) * lax.rsqrt(variance + epsilon)).reshape(x.stored.shape)
 
 
-@rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
-def with_skip(call: Call) -> Any:
-    shape = broadcast(call["x"].shape, call["skip"].shape)
-    fixed(shape[-1])
-    return carried(call.run(x=fitted(call["x"], shape), skip=fitted(call["skip"], shape)), shape)
+def _factors(call: Call) -> list[jax.Array]:
+    """The scale and the bias."""
+    return [fixed_along(call.lifted(x), range(x.ndim)).array for x in call.inputs[1:]]
 
 
-def _standardized(x: Padded, axes: Sequence[int], epsilon: float, centred: bool = True) -> Any:
-    y = widened(x.stored) - (true_mean(x, axes) if centred else 0)
-    return y * lax.rsqrt(true_mean(x.with_stored(y * y), axes) + epsilon)
-
-
-def _scaled(call: Call, x: Padded, y: jax.Array, *factors: Any) -> Padded:
+def _scaled(x: Padded, y: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """`y`, which is stored as `x` is, with a scale and a bias for each channel."""
     others = [x.layout.axis(axis) for axis in range(x.ndim) if axis != 1]
-    scale, bias = (jnp.expand_dims(fixed_along(call.lifted(v), [0]).array, others) for v in factors)
-    return x.with_stored((y * scale + bias).astype(x.dtype))
+    return y * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)

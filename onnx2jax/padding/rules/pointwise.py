@@ -8,15 +8,26 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import ELEMENTWISE, Call, carried, fixed_along, rule
-from onnx2jax.padding.sizes import NoRule, Size, require, smaller
-from onnx2jax.padding.values import Padded, Sized, broadcast, fitted, varying_sizes
+from onnx2jax.padding.rules.common import data_of, no_rule
+from onnx2jax.padding.sizes import Size, require, smaller
+from onnx2jax.padding.values import Padded, Sized, broadcast
 
 
 @rule(ELEMENTWISE)
 def elementwise(call: Call) -> Any:
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
-    inputs = (fitted(x, shape) for x in call.inputs)
-    return carried(call.run_on([x.data if isinstance(x, Padded) else x for x in inputs]), shape)
+    return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
+
+
+@rule("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less", "PRelu")
+def aligned(call: Call) -> Any:
+    """Before opset 7, the second operand may line up with other axes than the last."""
+    (a, b), axis = call.inputs, call["axis"] if call["broadcast"] else None
+    if call.node.is_op("PRelu") and b.ndim == 1 and a.ndim > 2:
+        axis = 1
+    trailing = 0 if axis is None else a.ndim - normalize_axis(axis, a.ndim) - b.ndim
+    shape = broadcast(a.shape, (*b.shape, *[1] * trailing))
+    return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
 
 
 @rule("Identity")
@@ -30,78 +41,36 @@ def like(call: Call) -> Any:
     if isinstance(x, Sized) and call.node.is_op("CastLike"):
         to = dtypes.to_onnx(example.dtype)
         return call.op("Cast", x, to=to, saturate=call["saturate"], round_mode=call["round_mode"])
-    data = x.data if isinstance(x, Padded) else x
-    return carried(call.run_on([data, np.zeros((), example.dtype)]), x.shape)
+    return carried(call.run_on([data_of(x), np.zeros((), example.dtype)]), x.shape)
 
 
-def _apart(operators: Iterable[str], mixed: Callable[[Call, int], Iterable[int]]) -> None:
-    """Only the first input is padded, and not on the axes that `mixed(call, its rank)` gives."""
-
-    @rule(*operators)
-    def apart(call: Call) -> Any:
-        x, *others = call.inputs
-        x = fixed_along(x, mixed(call, x.ndim))
-        return carried(call.run_on([x.data if isinstance(x, Padded) else x, *others]), x.shape)
+def apart(call: Call, mixed: Iterable[int]) -> Any:
+    """Only the first input may be padded, and not on the `mixed` axes."""
+    x, *others = call.inputs
+    x = fixed_along(x, mixed)
+    return carried(call.run_on([data_of(x), *others]), x.shape)
 
 
-def _scaled_axes(call: Call, rank: int) -> Iterable[int]:
-    factors = [x for x in call.inputs[1:] if x is not None and x.shape not in ((), (1,))]
-    if not factors:
-        return ()
-    attributes = [call.node.attributes, call["quantize"], call["dequantize"]]
-    if any(x.ndim > 1 for x in factors) or rank == 1:
-        return range(rank)
-    return [given.get("axis", 1) for given in attributes if given is not None]
+#: The axes along which each operator mixes positions.
+_MIXED: dict[str, Callable[[Call], Iterable[int]]] = {
+    "Trilu": lambda call: (),
+    "LRN": lambda call: [1],
+    "ImageScaler": lambda call: [-3],
+    "Det": lambda call: [-2, -1],
+    "DFT": lambda call: [*(call.dims("axis") or [-2]), -1],
+}
 
 
-def _transformed_axes(call: Call, rank: int) -> Iterable[int]:
-    return [*(call.dims("axis") or [-2]), -1]
-
-
-def _contrib(*names: str) -> list[str]:
-    return [f"com.microsoft.{name}" for name in names]
-
-
-_QUANTIZERS = "QuantizeLinear", "DequantizeLinear"
-_apart([*_QUANTIZERS, *_contrib(*_QUANTIZERS), "onnx2jax.FakeQuantize"], _scaled_axes)
-_apart(["Trilu", *_contrib("QLinearLeakyRelu", "QLinearSigmoid")], lambda call, rank: ())
-_apart(["LRN", "ImageScaler"], lambda call, rank: [1])
-_apart(["Det"], lambda call, rank: [-2, -1])
-_apart(["DFT"], _transformed_axes)
-_apart(_contrib("MatMulNBits", "MatMulBnb4"), lambda call, rank: [-1])
-# Classical models take a row for each sample, or one sample alone.
-_apart(
-    ["onnx2jax.Prepared", "ai.onnx.ml.Binarizer", "ai.onnx.ml.Normalizer"],
-    lambda call, rank: range(rank > 1, rank),
-)
-_apart(["ai.onnx.ml.ArrayFeatureExtractor"], lambda call, rank: [-1] if rank > 1 else range(rank))
+@rule(*_MIXED)
+def along_other_axes(call: Call) -> Any:
+    return apart(call, _MIXED[call.node.operator](call))
 
 
 @rule("BatchNormalization")
 def batch_normalization(call: Call) -> Any:
-    if call["training_mode"] or any(call.node.outputs[1:]) or not call["spatial"]:
-        raise NoRule("has no rule for padding while it trains", varying_sizes(call.inputs))
-    x = fixed_along(call["x"], [1])
-    return carried(call.run(x=x), x.shape)
-
-
-@rule("DynamicQuantizeLinear")
-def dynamic_quantization(call: Call) -> Any:
-    x = call.lifted(call["x"]).masked(0)  # the range always takes in zero
-    return carried(call.run(x=x), x.shape)
-
-
-@rule("OneHot")
-def one_hot(call: Call) -> Any:
-    x = call["indices"]
-    axis = normalize_axis(call["axis"], x.ndim + 1)
-    return carried(call.run(indices=x), (*x.shape[:axis], 0, *x.shape[axis:]))
-
-
-@rule("EyeLike")
-def eye_like(call: Call) -> Any:
-    x = call.lifted(call["x"])
-    return carried(call.run(x=x), x.shape)
+    if call["training_mode"] or any(call.node.outputs[1:]):
+        raise no_rule(call, "while it trains")
+    return apart(call, [1] if call["spatial"] else range(1, call["x"].ndim))
 
 
 @rule("onnx2jax.OnePosition")

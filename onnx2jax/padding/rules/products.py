@@ -4,71 +4,61 @@ from collections import Counter
 from string import ascii_letters
 from typing import Any
 
-from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import Dim, NoRule, same
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.common import broadcasts_to, data_of, no_rule
+from onnx2jax.padding.sizes import Dim, same
 from onnx2jax.padding.values import (
     Padded,
     Shape,
     broadcast,
-    fitted,
     masked,
-    replaced,
-    same_shape,
-    varying_sizes,
 )
 
 
 @rule("MatMul", "com.microsoft.FusedMatMul")
 def mat_mul(call: Call) -> Any:
     if call["transBatchA"] or call["transBatchB"]:
-        raise NoRule("has no rule for padding with transBatch", varying_sizes(call.inputs))
-    a, b, shape = factors(call["a"], call["b"], call["transA"], call["transB"])
+        raise no_rule(call, "with transBatch")
+    shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
+    a, b = factors(call["a"], call["b"], call["transA"], call["transB"])
     return Padded.of(call.run(a=a, b=b)[0], shape)
 
 
 @rule("Gemm", "com.microsoft.FusedGemm")
 def gemm(call: Call) -> Any:
-    a, b, shape = factors(call["a"], call["b"], call["transA"], call["transB"])
-    c = call["c"] if call["beta"] != 0 else None
-    if c is not None:
-        shape = same_shape(shape, broadcast(shape, c.shape))
-        a, b, shape = factors(a, b, call["transA"], call["transB"])
-    return Padded.of(call.run(a=a, b=b, c=fitted(c, shape))[0], shape)
+    shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
+    if adds := call["c"] is not None and call["beta"] != 0:
+        broadcasts_to(call["c"].shape, shape)
+    a, b = factors(call["a"], call["b"], call["transA"], call["transB"])
+    return Padded.of(call.run(a=a, b=b, c=call["c"] if adds else None)[0], shape)
 
 
 @rule("onnx2jax.Dense")
 def dense(call: Call) -> Any:
-    x, w, shape = factors(call["x"], call["w"], False, call["transposed"])
-    x = masked(x, 0) if call["dynamic"] else x  # the range that it quantises takes in zero
-    if (residual := call["residual"]) is None:
-        return Padded.of(call.run(x=x, w=w)[0], shape)
-    shape = broadcast(shape, residual.shape)
-    x = fitted(x, (*shape[:-1], x.shape[-1]))
-    return Padded.of(call.run(x=x, w=w, residual=fitted(residual, shape))[0], shape)
+    shape = product_shape(call["x"], call["w"], False, call["transposed"])
+    shape = broadcast(shape, *(x.shape for x in (call["bias"], call["residual"]) if x is not None))
+    # The range that it quantises takes in zero.
+    x = masked(call["x"], 0) if call["dynamic"] else call["x"]
+    return Padded.of(call.run(x=x, residual=call["residual"])[0], shape)
 
 
-@rule("MatMulInteger", "QLinearMatMul", "com.microsoft.MatMulIntegerToFloat")
-@rule("com.microsoft.DynamicQuantizeMatMul", "com.microsoft.QGemm")
-def quantized(call: Call) -> Any:
-    """A code of zero is no real zero, so the axis that is summed over must be fixed."""
-    a = fixed_along(call["a"], [-2 if call["transA"] else -1])
-    a, b, shape = factors(a, call["b"], call["transA"], call["transB"])
-    a = masked(a, 0) if call.node.op_type == "DynamicQuantizeMatMul" else a
-    return Padded.of(call.run(a=a, b=b)[0], shape)
-
-
-def factors(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> tuple[Any, Any, Shape]:
-    """The operands of `a @ b`, ready to multiply, and the shape of their product."""
-    left, right = -2 if a_turned and a.ndim > 1 else -1, -1 if b_turned or b.ndim == 1 else -2
-    inner, batch = same(a.shape[left], b.shape[right]), broadcast(a.shape[:-2], b.shape[:-2])
-
-    def ready(x: Any, axis: int) -> Any:
-        shape = (*batch, *replaced(x.shape, x.ndim + axis, inner)[-2:])
-        return masked(fitted(x, shape), 0, [axis])
-
-    a, b = ready(a, left), ready(b, right)
+def product_shape(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> Shape:
+    """That of `a @ b`."""
+    left, right = inner_axes(a, b, a_turned, b_turned)
+    same(a.shape[left], b.shape[right])
     rows, columns = ([x.shape[-3 - at]] if x.ndim > 1 else [] for x, at in ((a, left), (b, right)))
-    return a, b, (*batch, *rows, *columns)
+    return *broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns
+
+
+def factors(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> tuple[Any, Any]:
+    """The operands of `a @ b`, ready to multiply."""
+    left, right = inner_axes(a, b, a_turned, b_turned)
+    return masked(a, 0, [left]), masked(b, 0, [right])
+
+
+def inner_axes(a: Any, b: Any, a_turned: Any, b_turned: Any) -> tuple[int, int]:
+    """Those that `a @ b` sums over, counted from the end."""
+    return -2 if a_turned and a.ndim > 1 else -1, -1 if b_turned or b.ndim == 1 else -2
 
 
 @rule("Einsum")
@@ -82,8 +72,8 @@ def einsum(call: Call) -> Any:
     operands = []
     for term, x in zip(terms, call.inputs, strict=True):
         summed = [axis for axis, letter in enumerate(term) if letter not in result]
-        x = masked(fitted(x, [sizes[letter] for letter in term]), 0, summed)
-        operands.append(x.data if isinstance(x, Padded) else x)
+        x = masked(x, 0, summed)
+        operands.append(data_of(x))
     return Padded.of(call.run_on(operands)[0], [sizes[letter] for letter in result])
 
 

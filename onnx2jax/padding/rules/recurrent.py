@@ -7,31 +7,30 @@ import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.sizes import Size, capacity, require, same, traced
-from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.padding.values import Padded, masked, same_shape
 
 
-@rule("RNN", "GRU", "LSTM")
+@rule("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM")
 def recurrence(call: Call) -> Any:
-    x, batch_first = fixed_along(call.lifted(call["x"]), [2]), call.node.attributes.get("layout", 0)
-    rows = 0 if batch_first else 1
-    steps, batch = x.shape[1 - rows], x.shape[rows]
-    axes = {"x": rows, "sequence_lens": 0, "initial_h": rows, "initial_c": rows}
-    given = {name: call.lifted(call[name]) for name in axes if call[name] is not None}
-    for name, tensor in given.items():
-        batch = same(batch, tensor.shape[axes[name]])
-    changes: dict[str, Any] = {
-        name: Padded.of(tensor.data, replaced(tensor.shape, axes[name], batch))
-        for name, tensor in given.items()
-    }
-    for name in changes.keys() & {"initial_h", "initial_c"}:
-        changes[name] = fixed_along(changes[name], [1 - rows, 2])
-    changes["x"] = fixed_along(changes["x"], [2])
-    if isinstance(steps, Size):
+    rows = 0 if call["layout"] else 1
+    states = [name for name in ("initial_h", "initial_c") if call[name] is not None]
+    batch = call["x"].shape[rows]
+    for name in states:
+        batch = same(batch, call[name].shape[rows])
+    if call["sequence_lens"] is not None:
+        [batch] = same_shape([batch], call["sequence_lens"].shape)
+    changes = {name: fixed_along(call[name], [1 - rows, 2]) for name in states}
+    changes["x"], limits = fixed_along(call["x"], [2]), call["sequence_lens"]
+    steps, quantizes = changes["x"].shape[1 - rows], call.node.op_type == "DynamicQuantizeLSTM"
+    if isinstance(steps, Size) or quantizes:
         require(steps > 0)
         lengths = jnp.full(capacity(batch), traced(steps), np.int32)
-        limits = changes.get("sequence_lens")
-        changes["sequence_lens"] = lengths if limits is None else jnp.minimum(limits.array, lengths)
+        lengths = lengths if limits is None else jnp.minimum(call.lifted(limits).array, lengths)
+        limits = Padded(lengths, (batch,))
+    changes["sequence_lens"] = limits
+    if quantizes:  # by the range of all rows, so padded ones must start at zero and take no step
+        changes = {name: masked(x, 0) for name, x in changes.items()}
     y, *lasts = call.run(**changes)
-    if batch_first:
+    if call["layout"]:
         return *carried([y], (batch, steps)), *carried(lasts, (batch,))
     return *carried([y], (steps, 0, batch)), *carried(lasts, (0, batch))

@@ -13,7 +13,7 @@ from onnx2jax.dtypes import DType
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import normalize_axis
-from onnx2jax.padding.call import Call, carried, rule
+from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.sizes import capacity, require, traced
 from onnx2jax.padding.values import Padded, Shape, product, replaced
 
@@ -40,8 +40,8 @@ _NEUTRAL: dict[str, Callable[[DType], Any]] = {
 @rule(*_NEUTRAL)
 def reduction(call: Call) -> Any:
     x, axes = _operand(call)
-    if call.node.is_op("GlobalMaxPool", "ReduceLogSumExp"):  # an empty one is a case apart
-        require(product(x.shape[axis] for axis in axes) > 0)
+    if call.node.is_op("ReduceLogSumExp") and not dtypes.is_float(x.dtype):
+        x = fixed_along(x, axes)  # no integer has an exponential of zero
     x = x.masked(_NEUTRAL[call.node.operator](x.dtype), axes)
     return Padded.of(call.run_on([x.data, *call.inputs[1:]])[0], _reduced(call, x.shape, axes))
 
@@ -86,7 +86,7 @@ def position(call: Call) -> Any:
     axis = normalize_axis(call["axis"], x.ndim)
     size, last = x.shape[axis], call["select_last_index"]
     require(size > 0)
-    x = x.cut(axis, size - 1, size, -1) if last else x
+    x = x.cut(axis, size - 1, size, -1) if last else x  # so that a tie never goes to the padding
     x = x.masked((least if call.node.is_op("ArgMax") else greatest)(x.dtype), [axis])
     [y] = call.run(data=x, select_last_index=0)
     return Padded.of(traced(size - 1) - y if last else y, _reduced(call, x.shape, [axis]))

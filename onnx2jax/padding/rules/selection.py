@@ -23,9 +23,11 @@ def compress(call: Call) -> Any:
     x, axis = call["data"], call["axis"]
     if axis is None:
         x, axis = call.op("Reshape", x, vector([-1])), 0
-    x, condition = call.lifted(x), call.lifted(call["condition"])
-    axis = normalize_axis(axis, x.ndim)
-    [length] = condition.shape
+    x, condition = call.lifted(x), call["condition"]
+    axis, [length] = normalize_axis(axis, x.ndim), condition.shape
+    if isinstance(condition, np.ndarray):
+        return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
+    condition = call.lifted(condition)
     rows = call.lifted(call.op("NonZero", condition.cut(0, 0, smaller(length, x.shape[axis]))))
     return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
 

@@ -1,4 +1,4 @@
-"""Sequences of a fixed length, whose items may be padded."""
+"""Sequences of a fixed length, and optionals. Their items may be padded."""
 
 from typing import Any
 
@@ -14,6 +14,16 @@ from onnx2jax.padding.values import vector
 @rule("SequenceConstruct")
 def construct(call: Call) -> Any:
     return call.inputs
+
+
+@rule("Optional", "OptionalGetElement")
+def element(call: Call) -> Any:
+    return call.inputs[0]
+
+
+@rule("OptionalHasElement")
+def has_element(call: Call) -> Any:
+    return np.array(True)
 
 
 @rule("SequenceLength")

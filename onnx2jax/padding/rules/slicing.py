@@ -20,6 +20,7 @@ from onnx2jax.padding.sizes import (
     larger,
     require,
     same,
+    simplified,
     smaller,
     traced,
 )
@@ -28,13 +29,14 @@ from onnx2jax.padding.values import Padded, replaced, same_shape
 _FAR = 2**30  # past the end of any axis, and yet far from overflowing
 
 
-@rule("Slice")
+@rule("Slice", "DynamicSlice")
 def sliced(call: Call) -> Any:
     x = call.lifted(call["data"])
     starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
     axes = call.axes("axes", x.ndim) or range(len(starts))
     steps = [max(min(fixed(step), _FAR), -_FAR) for step in call.dims("steps")] or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        require(step != 0)
         size, back = x.shape[axis], int(step < 0)
         if isinstance(start, jax.Array) or isinstance(end, jax.Array):
             x = _between(call, x, axis, traced(start), traced(end), step)
@@ -103,6 +105,7 @@ def concat(call: Call) -> Any:
 @rule("Pad")
 def pad(call: Call) -> Any:
     x, mode, fill = call.lifted(call["data"]), call["mode"], call["value"]
+    require(mode == "constant" or mode in _SOURCES)
     axes = call.axes("axes", x.ndim) if call["axes"] is not None else range(x.ndim)
     pads = call.dims("pads") or call.dims("paddings")
     require(len(pads) == 2 * len(axes) == 2 * len({*axes}))
@@ -119,20 +122,37 @@ def pad(call: Call) -> Any:
     return x
 
 
+@rule("CenterCropPad")
+def center_crop_pad(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    axes = call.axes("axes", x.ndim) or range(x.ndim)
+    for axis, size in zip(axes, call.dims("shape"), strict=True):
+        growth = size - x.shape[axis]
+        before = larger(growth, 0) // 2 - larger(-growth, 0) // 2
+        x = with_margins(x, axis, before, growth - before, 0)
+    return x
+
+
 def with_margins(x: Padded, axis: int, before: Dim, after: Dim, fill: Any) -> Padded:
     """Negative margins crop."""
     size, filler = x.shape[axis] + before + after, jnp.asarray(fill).astype(x.dtype)
-    front = capacity(larger(before, 0)) if isinstance(before, Size) else before
-    back = capacity(size) + (capacity(larger(front - before, 0)) if front is not before else 0)
+    x = x.masked(filler, [axis])
 
-    def grown(stored: jax.Array, at: int) -> jax.Array:
-        config = replaced([(0, 0, 0)] * x.ndim, at, (front, back - front - stored.shape[at], 0))
-        y = lax.pad(stored, filler, config)
-        if front is before:
-            return y
-        return lax.dynamic_slice_in_dim(y, traced(front - before), capacity(size), at)
+    def grown(stored: jax.Array, at: int, front: int, room: int) -> jax.Array:
+        config = replaced([(0, 0, 0)] * x.ndim, at, (front, room - front - stored.shape[at], 0))
+        return lax.pad(stored, filler, config)
 
-    return x.masked(filler, [axis]).along(axis, size, grown)
+    if not isinstance(before := simplified(before), Size):
+        return x.along(axis, size, lambda stored, at: grown(stored, at, before, capacity(size)))
+    # Add the widest margin that there can be, and then skip what is too much of it.
+    widest = capacity(larger(before, 0))
+    room = capacity(widest - before) + capacity(size)
+
+    def shifted(stored: jax.Array, at: int) -> jax.Array:
+        y = grown(stored, at, widest, room)
+        return lax.dynamic_slice_in_dim(y, traced(widest - before), capacity(size), at)
+
+    return x.along(axis, size, shifted)
 
 
 def _with_copies(x: Padded, axis: int, before: Dim, after: Dim, source: Callable[..., Any]) -> Any:
@@ -157,10 +177,7 @@ _SOURCES: dict[str, Callable[..., Any]] = {
 
 @rule("ReverseSequence")
 def reverse_sequence(call: Call) -> Any:
-    x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"])
-    axis = call["batch_axis"]
-    batch = same(x.shape[axis], lengths.shape[0])
-    x = Padded.of(x.data, replaced(x.shape, axis, batch))
-    lengths = Padded.of(lengths.data, [batch]).masked(0)
+    same_shape(call["lengths"].shape, [call["x"].shape[call["batch_axis"]]])
+    x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"]).masked(0)
     call.doubt((lengths.array <= traced(x.shape[call["time_axis"]])).all())
     return Padded.of(call.run(x=x, lengths=lengths)[0], x.shape)

@@ -1,34 +1,38 @@
 """Convolutions and pools. The padding is made to look like the margin that they add themselves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from onnx2jax.kernels import pooling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.ops.attributes import require as require_choice
 from onnx2jax.ops.nn.windows import AUTO_PADS, explicit_window, halves
 from onnx2jax.padding.call import Call, fixed_along, rule
+from onnx2jax.padding.rules.common import image, with_channels_last
 from onnx2jax.padding.rules.reductions import least
+from onnx2jax.padding.rules.reshaping import reshaped
 from onnx2jax.padding.rules.slicing import with_margins
 from onnx2jax.padding.sizes import (
     Dim,
-    NoRule,
     Size,
-    agree,
     capacity,
     fixed,
     larger,
     require,
     same,
+    simplified,
     smaller,
     traced,
 )
-from onnx2jax.padding.values import Padded, broadcast, fitted, replaced, varying_sizes
+from onnx2jax.padding.values import Padded, Shape, broadcast, product, vector
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,16 @@ class _Slide:
     def attributes(self) -> dict[str, Any]:
         starts, ends = zip(*self.window.pads, strict=True)
         return {"auto_pad": "NOTSET", "pads": (*starts, *ends)}
+
+    def giving(self, shape: Sequence[Dim]) -> "_Slide":
+        """The same slide, with just the room that a result of this shape gets."""
+        room, window, pads = [capacity(shape[0]), *self.x.data.shape[1:]], self.window, []
+        for axis, (before, _) in enumerate(window.pads):
+            stride, count = window.strides[axis], capacity(shape[2 + axis])
+            reach = (count - 1) * stride + window.spans[axis] - before
+            room[2 + axis] = min(room[2 + axis], reach + stride - 1)
+            pads.append((before, max(reach - room[2 + axis], 0)))
+        return replace(self, x=self.x.with_room(room), window=replace(window, pads=tuple(pads)))
 
 
 def _declared(call: Call, shape: Sequence[int]) -> tuple[Window, str]:
@@ -83,28 +97,26 @@ def _slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> _Slide:
     return _Slide(x.masked(fill, range(2, x.ndim)) if mixes else x, window, margins, results)
 
 
-@rule("Conv", "onnx2jax.Conv", "com.microsoft.FusedConv", "ConvInteger", "QLinearConv")
+@rule("Conv", "onnx2jax.Conv", "com.microsoft.FusedConv")
+@rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")
 def convolution(call: Call) -> Any:
-    x, w, zero = _image(call), fixed_along(call["w"], range(call["w"].ndim)), call["x_zero"]
+    (x, w), zero = _operands(call), call["x_zero"]
     slide = _slide(call, x, w.shape[2:], 0 if zero is None else call.lifted(zero).array.reshape(()))
     shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
-    for name in ("residual", "z"):
-        if (added := call[name]) is not None:
-            shape = tuple(map(same, shape, broadcast(shape, added.shape)))
-            room = (
-                slide.x.data.shape[0],
-                w.shape[0],
-                *slide.window.output_sizes(slide.x.data.shape[2:]),
-            )
-            added = fitted(call.lifted(added), shape)
-            pairs = zip(added.data.shape, room[len(room) - added.ndim :], added.shape, strict=True)
-            changes[name] = added.with_room([1 if agree(n, 1) else new for old, new, n in pairs])
+    if call["channels_last"]:
+        [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
+        return with_channels_last(Padded.of(y, shape))
+    name = "z" if call.node.op_type == "FusedConv" else "residual"
+    if call[name] is not None:
+        total = broadcast(shape, call[name].shape)
+        slide = slide.giving([*map(simplified, shape)])
+        shape, changes = total, {**slide.attributes, name: call[name]}
     return Padded.of(call.run(x=slide.x, w=w, **changes)[0], shape)
 
 
 @rule("ConvTranspose")
 def transposed_convolution(call: Call) -> Any:
-    x, w = _image(call), fixed_along(call["w"], range(call["w"].ndim))
+    x, w = _operands(call)
     x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
     window, _ = _declared(call, w.shape[2:])
     [y] = call.run(x=x.masked(0, range(2, x.ndim)), w=w)
@@ -117,47 +129,84 @@ def transposed_convolution(call: Call) -> Any:
     return Padded.of(y, (x.shape[0], y.shape[1], *sizes))
 
 
-def _image(call: Call) -> Padded:
-    """The input, with the channels that the weight is made for."""
-    x, w = call.lifted(call["x"]), call["w"]
-    groups = call.node.attributes.get("group", 1)
+def _operands(call: Call) -> tuple[Padded, Any]:
+    """The input, with the channels that the weight is made for, and the weight."""
+    w, groups = fixed_along(call["w"], range(call["w"].ndim)), call["group"] or 1
     channels = w.shape[0] if call.node.is_op("ConvTranspose") else w.shape[1] * groups
-    return Padded.of(x.data, replaced(x.shape, 1, fixed(same(x.shape[1], channels))))
+    same(image(call).shape[1], channels)
+    return image(call), w
 
 
 @rule("MaxPool", "LpPool")
 def pool(call: Call) -> Any:
+    x, is_max = call.lifted(call["x"]), call.node.is_op("MaxPool")
+    slide = _slide(call, x, call["kernel_shape"], least(x.dtype) if is_max else 0)
+    changes = slide.attributes | ({"storage_order": 0} if is_max else {})
+    y, *others = call.run(x=slide.x, ceil_mode=0, **changes)
     if any(call.node.outputs[1:]):
-        raise NoRule("has no rule for padding in its indices", varying_sizes(call.inputs))
-    x = call.lifted(call["x"])
-    fill = least(x.dtype) if call.node.is_op("MaxPool") else 0
-    slide = _slide(call, x, call["kernel_shape"], fill)
-    y = call.run(x=slide.x, ceil_mode=0, **slide.attributes)[0]
-    return Padded.of(y, (*x.shape[:2], *slide.results))
+        others = [_true_indices(call, slide, x.shape, others[0].restored())]
+    shape = (*x.shape[:2], *slide.results)
+    return tuple(z if z is None else Padded.of(z, shape) for z in (y, *others))
+
+
+def _true_indices(call: Call, slide: _Slide, shape: Shape, indices: jax.Array) -> jax.Array:
+    """From indices into the padded data, to indices into the true tensor."""
+    places = [*jnp.unravel_index(indices, slide.x.data.shape)]
+    found = indices >= 0
+    for axis, (before, _) in enumerate(slide.margins):
+        at = places[2 + axis]
+        if isinstance(before, Size):  # it is part of the data, where it wins ties
+            at = at - traced(before)
+            at = jnp.where(at < 0, at % slide.window.dilations[axis], at)
+        places[2 + axis], found = at, found & (at < traced(shape[2 + axis]))
+    spatial = range(2, len(shape))
+    flat = jnp.zeros_like(indices)
+    for axis in (0, 1, *(reversed(spatial) if call["storage_order"] else spatial)):
+        flat = flat * traced(shape[axis]) + places[axis]
+    return jnp.where(found, flat, -1)
+
+
+@rule("MaxUnpool")
+def max_unpool(call: Call) -> Any:
+    x, (window, _) = call["x"], _declared(call, call["kernel_shape"])
+    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
+    spatial = ((size - 1) * stride + cells - sum(pads) for size, stride, cells, pads in axes)
+    shape = call.dims("output_shape") or [*x.shape[:2], *spatial]
+    zeros = call.op("Expand", np.zeros((), x.dtype), vector([product(shape)]))
+    indices, values = (call.op("Reshape", y, vector([-1])) for y in (call["indices"], x))
+    return reshaped(call.lifted(call.op("ScatterElements", zeros, indices, values)), shape)
 
 
 @rule("AveragePool")
 def average_pool(call: Call) -> Any:
     x = call.lifted(call["x"])
     slide = _slide(call, x, call["kernel_shape"], 0)
-    wide = slide.x.with_stored(widened(slide.x.stored))
-    y = call.run(x=wide, ceil_mode=0, count_include_pad=1, **slide.attributes)[0].stored
     window = slide.window
+    require(len(window.shape) == x.ndim - 2)
+    operands = widened(call.ctx.channels_last(slide.x.data)), window, lax.add, 0
+    sums = call.ctx.by_platform(
+        cpu=lambda: pooling.by_shifts(*operands), other=lambda: pooling.by_window(*operands)
+    )
+    counts = jnp.ones((), sums.dtype)
     for axis, (before, after) in enumerate(slide.margins):
         size = x.shape[2 + axis]
         low, high = (-before, size + after) if call["count_include_pad"] else (0, size)
-        starts = jnp.arange(y.shape[1 + axis]) * window.strides[axis] - traced(before)
+        starts = jnp.arange(sums.shape[1 + axis]) * window.strides[axis] - traced(before)
         cells = starts[:, None] + np.arange(window.shape[axis]) * window.dilations[axis]
-        counts = ((cells >= traced(low)) & (cells < traced(high))).sum(axis=1, dtype=y.dtype)
-        y = y * (window.shape[axis] / counts).reshape(-1, *[1] * (y.ndim - 2 - axis))
-    return Padded.of(ChannelsLast(y.astype(x.dtype)), (*x.shape[:2], *slide.results))
+        counted = (cells >= traced(low)) & (cells < traced(high))
+        counts = counts[..., None] * counted.sum(axis=1, dtype=sums.dtype)
+    y = ChannelsLast((sums / counts[..., None]).astype(x.dtype))
+    return Padded.of(y, (*x.shape[:2], *slide.results))
 
 
 @rule("STFT")
 def stft(call: Call) -> Any:
     x, window = call.lifted(call["signal"]), call["window"]
     x = fixed_along(x, range(2, x.ndim))
-    [step], [length] = call.dims("frame_step"), call.dims("frame_length") or window.shape
+    [step] = call.dims("frame_step")
+    [length] = call.dims("frame_length") or (
+        [fixed(x.shape[1])] if window is None else window.shape
+    )
     require(x.shape[1] >= length)
     [y] = call.run(signal=x)
     return Padded.of(y, (x.shape[0], (x.shape[1] - length) // step + 1, *y.shape[2:]))

@@ -1,0 +1,55 @@
+"""What the rules of several families share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.lowering import ChannelsLast
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.sizes import Dim, NoRule, apply
+from onnx2jax.padding.values import Padded, broadcast, same_shape, varying_sizes
+
+
+def no_rule(call: Call, circumstance: str) -> NoRule:
+    """The error for a node that a rule cannot serve after all."""
+    reads = [call.values[name] for name in call.node.reads]
+    return NoRule(f"has no rule for padding {circumstance}", varying_sizes(reads))
+
+
+def data_of(x: Any) -> Any:
+    """Any value, as a lowering takes it."""
+    return x.data if isinstance(x, Padded) else x
+
+
+def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> None:
+    same_shape(target, broadcast(target, shape))
+
+
+def image(call: Call) -> Padded:
+    """The input `x` as (N, C, ...), even if the node's attribute puts its channels last."""
+    x = call.lifted(call["x"])
+    if not call["channels_last"]:
+        return x
+    return Padded(ChannelsLast(x.array), (x.shape[0], x.shape[-1], *x.shape[1:-1]))
+
+
+def with_channels_last(x: Padded) -> Padded:
+    """From (N, C, ...) to (N, ..., C)."""
+    data = x.stored if x.layout.channels_last else jnp.moveaxis(x.stored, 1, -1)
+    return Padded(data, (x.shape[0], *x.shape[2:], x.shape[1]))
+
+
+def floor(number: Dim) -> Dim:
+    return apply(_floor, number)
+
+
+def ceiling(number: Dim) -> Dim:
+    return -floor(-number)
+
+
+def _floor(x: Any) -> Any:
+    whole = (jnp if isinstance(x, jax.Array) else np).floor(x).astype(int)
+    return whole.item() if isinstance(whole, np.generic) else whole

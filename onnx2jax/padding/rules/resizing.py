@@ -1,0 +1,168 @@
+"""Resizing images. The host works out the tables for each call's sizes."""
+
+import operator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.ops.vision import resampling
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.common import ceiling, floor, no_rule
+from onnx2jax.padding.sizes import (
+    Dim,
+    NoRule,
+    Size,
+    agree,
+    apply,
+    capacity,
+    larger,
+    require,
+    smaller,
+)
+from onnx2jax.padding.values import Padded
+
+_MOST_TAPS = 64
+
+
+@dataclass(frozen=True)
+class _Method:
+    """The attributes of a Resize."""
+
+    mode: str = "nearest"
+    coordinate_transformation_mode: str = "half_pixel"
+    nearest_mode: str | None = "round_prefer_floor"
+    cubic_coeff_a: float = -0.75
+    antialias: int = 0
+    exclude_outside: int = 0
+
+    def table(self, part: int, size: int, resized: int, scale: float) -> NDArray:
+        """The indices that each output reads, or else their weights, as (taps, outputs)."""
+        axis = resampling.Axis(size, resized, scale)
+        places = axis.coordinates(
+            "asymmetric" if scale == 1 else self.coordinate_transformation_mode
+        )
+        if self.mode == "nearest":
+            rounding = self.nearest_mode or ("ceil" if scale < 1 else "floor")
+            return resampling.nearest(axis, places, rounding)[None]
+        return resampling.weighted(
+            axis,
+            places,
+            cubic_a=self.cubic_coeff_a if self.mode == "cubic" else None,
+            antialias=bool(self.antialias),
+            exclude_outside=bool(self.exclude_outside),
+        )[part]
+
+    def taps(self, scale: Dim) -> Dim:
+        """How many inputs each output reads."""
+        if self.mode == "nearest":
+            return 1
+        reach = 2 if self.mode == "cubic" else 1
+        if self.antialias:
+            reach = ceiling(apply(operator.truediv, reach, smaller(scale, 1.0)))
+        return 2 * reach
+
+    def repeats(self, scale: Dim) -> bool:
+        """Whether each input is simply repeated, whatever the size."""
+        if isinstance(scale, Size) or scale % 1 or self.mode != "nearest":
+            return False
+        if self.coordinate_transformation_mode == "align_corners":
+            return False
+        places = np.arange(3 * int(scale))
+        return bool((self.table(0, 3, places.size, scale) == places // scale).all())
+
+
+@rule("Resize", "Upsample")
+def resize(call: Call) -> Any:
+    x, method = call.lifted(call["x"]), _method(call)
+    dtype, axes = x.dtype, call.axes("axes", x.ndim) or range(x.ndim)
+    lengths = [x.shape[axis] for axis in axes]
+    for axis, (resized, scale) in zip(axes, _plan(call, lengths), strict=True):
+        if agree(scale, 1):
+            continue
+        if method.repeats(scale):
+            x = x.along(axis, resized, partial(_repeated, int(scale)))
+        else:
+            x = _resampled(call, method, x, axis, resized, scale)
+    y = jnp.rint(x.stored) if dtypes.is_integer(dtype) and x.dtype != dtype else x.stored
+    return x.with_stored(y.astype(dtype))
+
+
+def _plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
+    """For each axis, its new length and its scale."""
+    scales, sizes = call.dims("scales"), call.dims("sizes")
+    if call["height_scale"] is not None:
+        scales = [1, 1, call["height_scale"], call["width_scale"]]
+    require(bool(scales) != bool(sizes))
+    if sizes:
+        scales = [_ratio(new, old) for new, old in zip(sizes, lengths, strict=True)]
+    for scale in scales:
+        require(scale > 0)
+    if not sizes:
+        pairs = zip(lengths, scales, strict=True)
+        sizes = [old if agree(scale, 1) else apply(_scaled, old, scale) for old, scale in pairs]
+    elif (policy := call["keep_aspect_ratio_policy"]) != "stretch":
+        scale = reduce({"not_larger": smaller, "not_smaller": larger}[policy], scales)
+        return [(floor(scale * old + 0.5), scale) for old in lengths]
+    return list(zip(sizes, scales, strict=True))
+
+
+def _ratio(new: Dim, old: Dim) -> Dim:
+    if agree(new, old):
+        return 1
+    require(old > 0)
+    return apply(operator.truediv, new, old)
+
+
+def _method(call: Call) -> _Method:
+    given = dict(call.node.attributes)
+    if call.node.lowering.since < 11 or call.node.is_op("Upsample"):
+        given = {"mode": call["mode"].removeprefix("bi"), "nearest_mode": None}
+        given["coordinate_transformation_mode"] = "asymmetric"
+    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise no_rule(call, "while it crops")
+    method = _Method(**{name: given[name] for name in given.keys() & _Method.__annotations__})
+    require(method.mode in ("nearest", "linear", "cubic"))
+    return method
+
+
+def _scaled(size: Any, factor: Any) -> Any:
+    """In float32 unless the factor is whole, as in the lowering."""
+    scaled = np.where(factor % 1, np.floor(np.float32(size) * np.float32(factor)), size * factor)
+    return scaled.astype(np.int64) if scaled.ndim else int(scaled)
+
+
+def _repeated(times: int, x: jax.Array, axis: int) -> jax.Array:
+    return jnp.repeat(x, times, axis)
+
+
+def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, scale: Dim) -> Any:
+    sizes = x.shape[axis], resized, scale
+    require(x.shape[axis] > 0)
+    varies = any(isinstance(size, Size) for size in sizes)
+    taps = method.taps(scale)
+    if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:
+        raise NoRule("has no rule for antialiasing by a scale that varies so widely", sizes)
+    taps = capacity(taps)  # the spare ones get a weight of zero
+
+    def table(part: int, dtype: Any) -> Any:
+        if not varies:
+            return method.table(part, *sizes).astype(dtype)
+        shape = taps, capacity(resized)
+        return call.ledger.table(partial(method.table, part), sizes, shape, np.dtype(dtype))
+
+    def blended(stored: jax.Array, at: int) -> Any:
+        parts = [jnp.take(stored, index, at, mode="clip") for index in table(0, np.int32)]
+        if method.mode == "nearest":
+            return parts[0]
+        exact = dtypes.canonical(np.float32 if x.dtype.itemsize < 4 else np.float64)
+        wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else exact
+        weights = table(1, wide).reshape(taps, -1, *[1] * (x.ndim - at - 1))
+        return sum(part.astype(wide) * weight for part, weight in zip(parts, weights, strict=True))
+
+    return x.along(axis, resized, blended)
