@@ -335,8 +335,8 @@ def test_memory_stays_flat_over_a_thousand_shapes(monkeypatch):
     def held(windows):
         feed(model, *itertools.islice(sizes, windows * policy._WINDOW))
         gc.collect()
-        # JAX keeps a bounded cache of its own, with 240 bytes for each shape that it has seen.
-        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/jax/*")])
+        within = tracemalloc.Filter(True, f"{onnx2jax.__path__[0]}/*")
+        ours = tracemalloc.take_snapshot().filter_traces([within])
         return sum(trace.size for trace in ours.traces)
 
     tracemalloc.start()
