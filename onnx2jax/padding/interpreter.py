@@ -1,7 +1,7 @@
 """Interpreting a graph on padded values, from its inputs' symbols to its outputs' formulas."""
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -17,6 +17,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.ops.control.unreached import unless_reached
 from onnx2jax.padding.call import Call
+from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
 from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late
@@ -85,7 +86,7 @@ class Padder:
 def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
     """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
     ledger = Ledger()
-    run_nodes(graph, values, replace(ctx, run_graph=interpret_with_bounds), ledger)
+    run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), ledger)
     for name in graph.outputs:
         if isinstance(y := values[name], Sized):
             values[name] = y.array
@@ -104,13 +105,22 @@ def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) ->
     return outputs
 
 
+def _subgraph_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
+    try:
+        return interpret_with_bounds(graph, values, ctx)
+    except NoRule as obstacle:  # the rule of the enclosing node may know better
+        raise NeedsHost(obstacle.reason) from obstacle
+
+
 def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> None:
     """`values` holds the graph's inputs and captures, and gains every result."""
+    counts = Counts(graph, values, ctx, ledger)
     for node in graph.nodes:
         ledger.node = node
         try:
             with jax.named_scope(node.label):
-                results = Call(node, values, ctx, ledger).results()
+                sizes = {name: counts[name] for name in node.inputs_in(node.lowering.static)}
+                results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
                 if ctx.platform is None:  # a direct call has no derivatives
                     results = {name: _harmless(y) for name, y in results.items()}
         except NoRule as obstacle:

@@ -56,7 +56,34 @@ def embedding_bag(x):
     )
 
 
+def embedding_bag_by_a_sequence(x):
+    """As PyTorch's newer exporter has it: a loop with a counter of its own, that fills a list."""
+    body = """none = SequenceEmpty()
+        last_i, rows = Loop(, go, start_i, none) <body = b (int64 t, bool c, int64 i,
+                seq(float[1, 3]) s) => (bool c2, int64 i2, seq(float[1, 3]) s2) {
+            j = Reshape(i, last)\n k = Add(j, one)\n l = Add(k, one)
+            start = Slice(offsets, j, k)\n end = Slice(offsets, k, l)\n empty = Equal(start, end)
+            row = If(empty) <then_branch = p () => (float[1, 3] a) { a = Identity(zeros) },
+                else_branch = q () => (float[1, 3] e) {
+                    part = Slice(x, start, end)\n e = ReduceSum(part, first) }>
+            s2 = SequenceInsert(s, row)\n i2 = Add(i, step)\n c2 = Less(i2, bags) }>
+        y = ConcatFromSequence<axis=0>(rows)"""
+    feeds = {"x": x, "offsets": i64([0, int((x > 0).sum()) // 3, 2])}
+    consts = {"bags": i64(2), "go": np.array(True), "start_i": i64(0), "step": i64(1)}
+    return make(16, body, feeds, CONSTANTS | consts | {"zeros": f32([[0, 0, 0]])})
+
+
+def by_a_count_of_flags(x):
+    """`y[m] = -x[m]` from PyTorch's newer exporter, and a sum over `range(m.sum())`."""
+    body = f"""{SELECT} p = GatherND(x, at)\n r = Neg(p)\n f = Reshape(m, last)
+        flags = Cast<to=7>(f)\n n = ReduceSum(flags)\n u = Expand(r, n)\n y = ScatterND(x, at, u)
+        end = Squeeze(n)\n steps = Range(begin, end, step)\n z = ReduceSum(steps)"""
+    consts = CONSTANTS | {"begin": i64(0), "step": i64(1)}
+    return make(15, body, {"x": x}, consts, outputs="y, z")
+
+
 BUILDERS = [masked_scatter, sum_of_roots, statistics, experts, embedding_bag]
+BUILDERS += [embedding_bag_by_a_sequence, by_a_count_of_flags]
 INPUTS = [f32([[-1, 2, 0.5], [3, -4, 0]]), rand(2, 3) + 2, rand(2, 3) - 2]  # some, all and none
 
 

@@ -35,13 +35,13 @@ Step: TypeAlias = Callable[[jax.Array, list[Padded]], tuple[Any, list[Any], list
 def branch(call: Call) -> Any:
     if isinstance(call["condition"], Sized | np.ndarray):
         [chosen] = call.dims("condition")
-        return tuple(_run(call, call["then_branch" if chosen else "else_branch"]))
+        return tuple(run_subgraph(call, call["then_branch" if chosen else "else_branch"]))
     _check_sizes(call)
     first: list[Padded] = []
 
     def taken(graph: Graph) -> tuple[list[jax.Array], jax.Array]:
         with call.ledger.nested() as checks:
-            outputs = _run(call, graph)
+            outputs = run_subgraph(call, graph)
             first[:] = first or _tensors(call, outputs)
             return _like(call, outputs, first), _all(checks)
 
@@ -67,7 +67,7 @@ def loop(call: Call) -> Any:
         scalars: list[Array] = [index, np.array(True)]  # or the body would not be running
         named = zip(scalars, body.inputs, strict=False)
         inputs = [x.reshape(1) if name in body.vectors else x for x, name in named]
-        going, *results = _run(call, body, [*inputs, *state], index)
+        going, *results = run_subgraph(call, body, [*inputs, *state], index)
         going = np.array(True) if condition is None and limit is not None else going
         if collects and (is_open or not _is_true(going) or not _is_true(condition)):
             raise NeedsHost("collects an output from each iteration, and stops on a computed value")
@@ -97,7 +97,7 @@ def scan(call: Call) -> Any:
         for x, backwards in sequences:
             at = traced(count) - 1 - index if backwards else index
             items.append(Padded(lax.dynamic_index_in_dim(x.array, at, keepdims=False), x.shape[1:]))
-        results = _run(call, call["body"], [*state, *items], index)
+        results = run_subgraph(call, call["body"], [*state, *items], index)
         return None, results[:split], results[split:]
 
     state, outputs = _iterated(call, step, tensors[:split], count, None)
@@ -161,7 +161,9 @@ def _iterated(
     return state, [Padded.of(y, (limit, *shape)) for y, shape in zip(buffers, shapes, strict=True)]
 
 
-def _run(call: Call, graph: Graph, inputs: Sequence[Any] = (), step: Any = None) -> list[Any]:
+def run_subgraph(
+    call: Call, graph: Graph, inputs: Sequence[Any] = (), step: Any = None
+) -> list[Any]:
     """A subgraph's outputs. The context binds its inputs, and gives each step its own key."""
     outputs: list[Any] = []
 
