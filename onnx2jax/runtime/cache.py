@@ -34,6 +34,9 @@ class CompileCache(Generic[Entry]):
         """Like `find`, but it counts as no use."""
         return self._entries.get(key)
 
+    def is_building(self, key: Hashable) -> bool:
+        return key in self._building
+
     def get(
         self,
         key: Hashable,

@@ -40,7 +40,7 @@ def test_each_shape_compiles_once(compiles):
 
 
 def test_least_recently_used_shape_is_dropped():
-    model = load(mlp(), cache_size=2)
+    model = load(mlp(), cache_size=2, shapes="exact")
     for batch in (1, 2, 1, 3, 1, 2):
         model(rand(batch, 4))
     assert model.cache_info() == (2, 4, 2, 2)
@@ -57,7 +57,7 @@ def test_warmup_from_shapes_saves_the_first_compile(compiles):
 def test_eight_threads_compile_once_for_each_shape(compiles):
     cases = [replace(convnet(), feeds={"x": rand(batch, 3, 6, 6)}) for batch in (1, 2, 3)]
     wanted = list(map(expected, cases))
-    model, start = load(cases[0]), threading.Barrier(8)
+    model, start = load(cases[0], shapes="exact"), threading.Barrier(8)
 
     def work(thread):
         start.wait()

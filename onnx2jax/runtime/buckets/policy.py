@@ -45,6 +45,8 @@ class Buckets:
         layout, family = found
         history = family.history.after(layout.numbers)
         if not (served := family.serving(layout.numbers)):
+            if self._cache.is_building(request.key()):  # another thread has begun the exact one
+                return None
             if family.forced or history.rises >= _GROWING:
                 ladder = ladders.roomy if history.rises >= _GROWING else ladders.coarse
                 served = family.build(request, layout, partial(family.cell, history, ladder), None)
