@@ -134,6 +134,7 @@ class Comparison:
         with suppress(Exception):
             if all(x.size for x in feeds.values()):  # an empty one can crash it
                 return self._session.run(None, feeds)
+        return None
 
     def _by_reference(self, feeds):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
