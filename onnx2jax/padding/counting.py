@@ -29,7 +29,8 @@ class Counts:
     def __getitem__(self, name: str) -> Any:
         """The value; as sizes, if it is computed from such counts and from other sizes alone."""
         value, node = self.values[name], self.graph.producers.get(name)
-        is_small = isinstance(value, jax.Array) and value.size <= _MOST_ITEMS
+        size = value.size if isinstance(value, jax.Array) else None
+        is_small = isinstance(size, int) and size <= _MOST_ITEMS  # in an export it is symbolic
         if node is None or not is_small or not dtypes.is_integer(value.dtype):
             return value
         if name in self._found:

@@ -13,7 +13,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir import Graph
+from onnx2jax.ir import RNG_KEY, Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.ops.control.unreached import unless_reached
 from onnx2jax.padding.call import Call
@@ -21,7 +21,7 @@ from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
 from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late
-from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
 from onnx2jax.passes.tune import late_errors
 
 #: A padded program's extra input, with its true sizes; and its extra output, which is false if the
@@ -53,7 +53,12 @@ class Padder:
         ledger = Ledger(values[WORDS])
         symbols = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
         for name, axes in self._bucket.axes.items():
-            values[name] = Padded(values[name], _with_symbols(values[name].shape, axes, symbols))
+            shape = _with_symbols(values[name].shape, axes, symbols)
+            if name == RNG_KEY:  # the runtime does not know that its shape is fixed
+                same_shape(shape, (2, 2))
+                values[name] = values[name][:2, :2]
+            else:
+                values[name] = Padded(values[name], shape)
         for name, items in self._bucket.items.items():
             x = values[name]
             values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))

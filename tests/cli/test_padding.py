@@ -97,10 +97,7 @@ _BRANCHES = """
             model("t = Transpose<perm=[0, 2, 1]>(x)\n g = MatMul(x, t)\n y = Det(g)"),
             (False, ["batch"], [("y", "Det", ["channels"])]),
         ),
-        (
-            model(_LOOP.format("Neg(s)"), {"n": i64(2)}),
-            (False, [], [("y", "Loop", ["batch", "channels"])]),
-        ),
+        (model(_LOOP.format("Neg(s)"), {"n": i64(2)}), (True, ["batch", "channels"], [])),
     ],
     ids=["softmax", "random", "one-axis", "loop"],
 )

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import onnx2jax
+import onnx2jax.generation.lowerings
 from onnx2jax.ir import RNG_KEY
 from onnx2jax.lowering.registry import registered
 from onnx2jax.ops.ml.prepared import PREPARERS
@@ -24,11 +25,14 @@ FALL_BACK = """
     onnx2jax.BoundedCompress onnx2jax.BoundedNonMaxSuppression onnx2jax.BoundedNonZero
     onnx2jax.BoundedRange onnx2jax.BoundedTopK onnx2jax.BoundedUnique
 """
-#: These need none. They run on the host, or read nothing that varies, or a pass replaces them.
+#: These need none. They run on the host, or read nothing that varies, or a pass replaces them, or
+#: they are part of `generate`, which has buckets of its own.
 NEED_NO_RULE = """
     StringConcat StringSplit ai.onnx.ml.CastMap ai.onnx.ml.ZipMap onnx2jax.PreparedOnHost
     RandomNormal RandomUniform SequenceEmpty onnx2jax.FoldedBias onnx2jax.FoldedKernel
     onnx2jax.SliceAt com.microsoft.GroupQueryAttention
+    onnx2jax.AsDeclared onnx2jax.Flag onnx2jax.LastToken onnx2jax.NewRow onnx2jax.PastRows
+    onnx2jax.NodeKey onnx2jax.PromptInputs onnx2jax.TokenInputs
 """
 
 RANDOM = E(

@@ -7,14 +7,7 @@ import jax
 from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.reshaping import reshaped
 from onnx2jax.padding.sizes import NoRule
-from onnx2jax.padding.values import Padded, product, same_shape
-
-
-@rule("onnx2jax.NodeKey")
-def node_key(call: Call) -> Any:
-    """The call's two keys are an input, whose shape the runtime does not know to be fixed."""
-    same_shape(call.inputs[0].shape, (2, 2))
-    return call.run_on(call.inputs)[0]
+from onnx2jax.padding.values import Padded, product
 
 
 @rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")
