@@ -15,6 +15,7 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
 from onnx2jax.lowering import Weight
+from onnx2jax.runtime.target import in_plain_jax
 from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
@@ -76,7 +77,7 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
     forks.check()
     runner, used = structure.runner, StandIns()
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
-    with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
+    with jax.enable_x64(dtypes.x64_enabled() or not source.traced), in_plain_jax():
         key = jax.random.key(0)
         jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
         weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized, used.seen)]))

@@ -7,7 +7,7 @@ from onnx2jax.api.model import Model
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
-from onnx2jax.ir.options import ConvChoice, Options, Precision, Shapes
+from onnx2jax.ir.options import ConvChoice, Kernels, Options, Precision, Shapes
 from onnx2jax.reading.loading import read_model
 from onnx2jax.reading.sources import Source
 
@@ -16,6 +16,7 @@ def load(
     source: Source,
     *,
     outputs: Iterable[str] | None = None,
+    kernels: Kernels = "auto",
     conv: ConvChoice = "auto",
     precision: Precision = "highest",
     compact_weights: bool = False,
@@ -31,6 +32,8 @@ def load(
     Args:
         source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
         outputs: Any tensors of the main graph, in place of its outputs. The rest is pruned.
+        kernels: "auto" uses the native CPU kernels in direct calls, if they are installed. "xla"
+            never does. "native" requires them, and uses them under `jit`, `vmap` and `grad` too.
         conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
             "im2col" force one method.
         precision: Of matrix products and convolutions. "highest" is true float32 everywhere;
@@ -55,6 +58,7 @@ def load(
     """
     options = Options(
         outputs=None if outputs is None else _items("outputs", outputs),
+        kernels=kernels,
         conv=conv,
         precision=precision,
         compact_weights=compact_weights,

@@ -18,6 +18,7 @@ from onnx2jax.ir.signature import ValueSpec, bind_dimensions
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.runtime.explanations import FAILURES, explained
 from onnx2jax.runtime.shapes import resolved_shapes
+from onnx2jax.runtime.target import in_plain_jax
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
 
@@ -155,7 +156,8 @@ class Model:
             return self(*args[:count], rng_key=args[count] if args[count:] else None)
 
         key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._module.is_random
-        return exporting.export(exported, self.inputs, dims or {}, platforms, key)
+        with in_plain_jax():
+            return exporting.export(exported, self.inputs, dims or {}, platforms, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         replaced = {

@@ -18,6 +18,7 @@ def add_model(parser: argparse.ArgumentParser, *, compiles: bool, runs: bool) ->
     about = "change one of the limits past which a model is refused"
     repeated(add, "--limit", "NAME=VALUE", about, assignment("subgraph_depth=64", count))
     if compiles:
+        _choice(add, "--kernels", ("auto", "xla", "native"), "whether to use the C++ CPU kernels")
         _choice(add, "--conv", ("auto", "lax", "im2col"), "how to compute convolutions")
         precisions = ("highest", "fast", "bfloat16")
         _choice(add, "--precision", precisions, "of matrix products and convolutions")

@@ -17,7 +17,7 @@ from onnx2jax.reading import hub
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     choices = {"conv": args.conv, "precision": args.precision, "shapes": args.padding}
-    return {**choices, "limits": dict(args.limit)}
+    return {**choices, "kernels": args.kernels, "limits": dict(args.limit)}
 
 
 def load_model(args: argparse.Namespace, progress: Progress) -> Model:

@@ -12,6 +12,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.ir.limits import Limits
 
 ConvChoice = Literal["auto", "lax", "im2col"]
+Kernels = Literal["auto", "xla", "native"]
 Precision = Literal["highest", "fast", "bfloat16"]
 Shapes = Literal["auto", "exact", "padded"]
 
@@ -28,9 +29,11 @@ class Options:
     cache_size: int = 128
     limits: Limits = field(default_factory=Limits)
     shapes: Shapes = "auto"
+    kernels: Kernels = "auto"
 
     def __post_init__(self) -> None:
-        for name, kind in (("conv", ConvChoice), ("precision", Precision), ("shapes", Shapes)):
+        kinds = {"conv": ConvChoice, "precision": Precision, "shapes": Shapes, "kernels": Kernels}
+        for name, kind in kinds.items():
             if (given := getattr(self, name)) not in (choices := get_args(kind)):
                 raise InputError(f"{name} must be one of {choices}, but it is {given!r}.")
         if not isinstance(self.cache_size, int) or self.cache_size < 1:

@@ -11,7 +11,7 @@ Job = TypeVar("Job")
 
 @dataclass(frozen=True)
 class Packing:
-    """`recipe(weight, **options)`, computed once. The recipe is a function at module level."""
+    """`recipe(*weights, **options)`, computed once. The recipe is a function at module level."""
 
     recipe: Callable[..., jax.Array]
     options: Mapping[str, int] = field(default_factory=dict)

@@ -59,3 +59,16 @@ _saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
 
 
 magnitude, at_least, at_most, saturate = map(_jit, (_magnitude, _at_least, _at_most, _saturate))
+
+
+@jax.custom_jvp
+def straight_through(smooth: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `smooth`, which XLA drops unless they are asked for."""
+    return value
+
+
+@straight_through.defjvp
+def _(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    return straight_through(*primals), tangents[0]

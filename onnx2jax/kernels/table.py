@@ -3,6 +3,8 @@
 from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import dense_kernels as dense
+from onnx2jax.kernels.native import attention as native_attention
+from onnx2jax.kernels.native import layers, normalization, quantized
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -25,3 +27,12 @@ CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX,), "im2col": (conv.IM2COL,
 PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
 
 ATTENTION = (attention.LIBRARY, attention.PLAIN)
+
+# Where native kernels are in use, these come before the above. They may all decline a job.
+NATIVE_CONVOLUTION = (layers.DEPTHWISE, layers.WINOGRAD, layers.PRODUCT)
+NATIVE_DENSE = (layers.PRODUCT,)
+NATIVE_INTEGERS = (quantized.INTEGERS,)
+NATIVE_BLOCKS = (quantized.BLOCKS,)
+NATIVE_MAX_POOL = (layers.MAX_POOL,)
+NATIVE_ATTENTION = (native_attention.ATTENTION,)
+NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)

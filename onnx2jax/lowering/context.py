@@ -15,6 +15,7 @@ from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
+from onnx2jax.support.extent import Extent
 
 
 def _outside_a_program(*args: object) -> NoReturn:
@@ -36,6 +37,10 @@ class Context:
     eager: bool = False
     #: Names of the values that some shape depends on. They are folded whatever their size.
     deciding: Collection[str] = frozenset()
+    #: Whether to use the native kernels on CPU.
+    native: bool = False
+    #: Under padding: the true sizes of the node's job, if its rule gives them.
+    extent: Extent | None = None
     node: Node = field(default=Node("", (), ()))
     values: Mapping[str, Any] = field(default_factory=dict)
     folded: FoldBudget = field(default_factory=FoldBudget)

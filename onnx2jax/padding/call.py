@@ -12,8 +12,9 @@ from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import Dim, NoRule, Size, fixed, simplified
+from onnx2jax.padding.sizes import Dim, NoRule, Size, fixed, simplified, traced
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+from onnx2jax.support.extent import Extent
 
 #: From a call to its output, or to a tuple of them.
 Rule = Callable[["Call"], Any]
@@ -79,6 +80,11 @@ class Call:
             return Padded.of(x.data, x.shape)
         data = x.array if isinstance(x, Sized) else x
         return Padded(data if isinstance(data, ChannelsLast) else self.ctx.array(data), x.shape)
+
+    def sized(self, inputs: Sequence[Dim], results: Sequence[Dim]) -> "Call":
+        """The same call, whose lowering knows these true sizes, and so may skip the padding."""
+        extent = Extent(*(tuple(map(_number, sizes)) for sizes in (inputs, results)))
+        return replace(self, ctx=replace(self.ctx, extent=extent))
 
     def run(self, **changes: Any) -> list[Any]:
         """What the node's own lowering gives, with these inputs and attributes in place of its own.
@@ -170,6 +176,11 @@ def fixed_along(x: Any, axes: Iterable[int]) -> Any:
         return x
     chosen = {normalize_axis(axis, x.ndim) for axis in axes}
     return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
+
+
+def _number(size: Dim) -> Any:
+    size = simplified(size)
+    return traced(size) if isinstance(size, Size) else int(size)
 
 
 def _current(value: Any) -> Any:

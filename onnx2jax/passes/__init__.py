@@ -8,7 +8,6 @@ from onnx2jax.passes.fold import hoisting, identities, tables
 from onnx2jax.passes.fuse import batch_norm, bias, epilogues, layers, quantized, siblings
 from onnx2jax.passes.fuse.fake_quantization import fake_quantization
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
-from onnx2jax.passes.patterns import rewrites_in
 from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
 
 PIPELINE: list[Callable[[Module], Module]] = [
@@ -33,7 +32,8 @@ PIPELINE: list[Callable[[Module], Module]] = [
     hoisting.hoist_constants,
     siblings.merge_sibling_products,
     precision.multiply_in_bfloat16,
-    *rewrites_in(epilogues),
+    quantized.integer_layer,
+    epilogues.merge_epilogues,
     # Tune.
     cache_capacity.separate_cache_capacities,
     discarding.mark_discardable,

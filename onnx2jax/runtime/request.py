@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from onnx2jax.ir import Module
+from onnx2jax.kernels.native.building import library_name
+from onnx2jax.kernels.native.library import instruction_set
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.padding import interpret_with_bounds
@@ -63,10 +65,12 @@ class Request:
         constants = {name: self.module.constants[name] for name in stage.graph.captures}
         # The program outlives the call, and the caller may write to a pinned array afterwards.
         known = constants | jax.tree.map(np.copy, self.fixed)
-        ctx = Context(options, target.platform, self.weights.held, deciding=stage.deciding)
+        held, native = self.weights.held, target.native
+        ctx = Context(options, target.platform, held, deciding=stage.deciding, native=native)
         trace = partial(tracer, stage, known, self.traced, ctx)
         if target.platform and target.is_one_device and self.weights.held is None:
-            return STORE.get(trace, known, self.traced, target.platform, stage, (options, variant))
+            choices = options, variant, native and (library_name(), instruction_set().name)
+            return STORE.get(trace, known, self.traced, target.platform, stage, choices)
         return trace()
 
     def compiled(self, trace: Trace) -> Program:

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 
 from onnx2jax import passes
+from onnx2jax.errors import InputError
 from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
+from onnx2jax.kernels.native.library import library
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
 from onnx2jax.runtime.buckets.dimensions import check_names, warmup_shapes
@@ -23,7 +25,7 @@ from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
 from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
-from onnx2jax.runtime.target import Target, choose_target
+from onnx2jax.runtime.target import Target, choose_target, with_kernels
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
 
@@ -38,6 +40,11 @@ class Runner:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
         check_names(module, "buckets", module.options.buckets)
+        if module.options.kernels == "native" and (absence := library().absence):
+            raise InputError(
+                f'kernels="native" needs the native kernels, but {absence}. With kernels="auto", '
+                "the model runs through XLA."
+            )
         self.programs = programs or CompileCache(module.options.cache_size)
         self.weights = WeightCache()
         self.params = Params(module.params)
@@ -130,6 +137,8 @@ class Runner:
         forks.check()
         forks.note_run()
         target = choose_target((*feeds.values(), rng_key, *weights.placed), traced=weights.traced)
+        if weights.held is None:  # a frozen model has only the packings of plain JAX
+            target = with_kernels(target, self.module.options.kernels)
         key = {RNG_KEY: key_data(rng_key, traced=target.traced)} if self.module.is_random else {}
         try:
             if target.traced:

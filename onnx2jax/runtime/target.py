@@ -1,6 +1,8 @@
 """Where and how one call runs, as read from its arguments."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,8 +15,12 @@ from jax.sharding import (
 )
 
 from onnx2jax import dtypes
+from onnx2jax.ir.options import Kernels
+from onnx2jax.kernels.native.library import library
 
 Result = TypeVar("Result")
+
+_PLAIN = ContextVar("plain JAX", default=False)
 
 
 class Target(NamedTuple):
@@ -26,6 +32,8 @@ class Target(NamedTuple):
     platform: str | None
     #: Where the weights must be. None leaves them uncommitted, on the default device.
     placement: Sharding | None
+    #: Whether the native kernels are used.
+    native: bool = False
 
     @property
     def is_one_device(self) -> bool:
@@ -53,6 +61,23 @@ def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:
     if isinstance(sharding, NamedSharding):
         sharding = NamedSharding(sharding.mesh, PartitionSpec())
     return Target(False, True, next(iter(sharding.device_set)).platform, sharding)
+
+
+@contextmanager
+def in_plain_jax() -> Iterator[None]:
+    """For a trace whose result may be stored or run elsewhere: no native kernel is part of it."""
+    token = _PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN.reset(token)
+
+
+def with_kernels(target: Target, choice: Kernels) -> Target:
+    if choice == "xla" or _PLAIN.get() or not target.is_one_device:
+        return target
+    applies = choice == "native" if target.traced else target.platform == "cpu"
+    return target._replace(native=applies and bool(library().instruction_sets))
 
 
 def with_these_settings(job: Callable[..., Result]) -> Callable[..., Result]:

@@ -16,6 +16,7 @@ import jax
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir.weights import derive
+from onnx2jax.kernels.native.library import TARGET
 from onnx2jax.lowering import Weight
 from onnx2jax.runtime.fingerprint import fingerprint
 from onnx2jax.runtime.planning import Stage
@@ -78,7 +79,8 @@ def _unsealed(entry: bytes) -> bytes:
 
 
 def _serialized(trace: Trace, known: Mapping[str, Any], inputs: list[Any], platform: str) -> bytes:
-    export = jax.export.export(jax.jit(trace.function), platforms=[platform])
+    ours = [jax.export.DisabledSafetyCheck.custom_call(TARGET)]  # the key names the library
+    export = jax.export.export(jax.jit(trace.function), platforms=[platform], disabled_checks=ours)
     module = export(abstract(list(trace.weights)), *inputs).serialize()
     names = {value: name for name, value in known.items() if isinstance(value, Weight)}
 

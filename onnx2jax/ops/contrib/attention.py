@@ -14,10 +14,12 @@ from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
 from onnx2jax.ops.math.products import product
+from onnx2jax.ops.nn.attending import attend
 
 
 @lowering("MultiHeadAttention", domain="com.microsoft")
 def multi_head_attention(
+    ctx: Context,
     query: jax.Array,
     key: jax.Array | None = None,
     value: jax.Array | None = None,
@@ -71,8 +73,14 @@ def multi_head_attention(
         if past_sequence_length is None:
             raise ValueError("cache_indirection needs past_sequence_length")
         read = of_beams(k, cache_indirection, start), of_beams(v, cache_indirection, start)
-    result = kernel.attention(
-        q, *read, scale=scale or q.shape[-1] ** -0.5, bias=added, allowed=allowed
+    result = attend(
+        ctx,
+        q,
+        *read,
+        cached=past_key is not None,
+        scale=scale or q.shape[-1] ** -0.5,
+        bias=added,
+        allowed=allowed,
     )
     scores = jnp.maximum(result.biased, jnp.finfo(q.dtype).min)
     return kernel.merge_heads(result.output), k, v, scores
@@ -108,6 +116,7 @@ def attention(
     q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
     output, keys, values, _ = multi_head_attention(
+        ctx,
         q,
         k,
         v,

@@ -8,9 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels.bits import regrouped
+from onnx2jax.kernels.epilogue import Epilogue
+from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.native.quantized import BlockLayer
 from onnx2jax.kernels.padding import resized
+from onnx2jax.kernels.table import NATIVE_BLOCKS
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
+from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.quantized.quantizing import dequantized
 
@@ -54,15 +59,23 @@ def mat_mul_n_bits(
     if b.size != (size := N * -(-K // block_size) * block_size * bits // 8):
         raise ValueError(f"K, N, bits and block_size call for {size} bytes, not {b.size}")
     stored = [tensor for tensor in (b, scales, zeros) if tensor is not None]
-    if ctx.options.compact_weights or g_idx is not None:
-        columns = [ctx.packed(_as_columns, tensor, count=N) for tensor in stored]
-        weight: Tensor = _decoded(
-            *columns, bits=bits, block_size=block_size, rows=K, blocks=ctx.array(g_idx)
-        )
-    else:
-        weight = ctx.derived(_float_weight, *stored, bits=bits, block_size=block_size, shape=(K, N))
-    y = product(ctx, a, weight).astype(a.dtype)
-    return y if bias is None else y + bias
+    finish = Epilogue(bias, dtype=a.dtype)
+
+    def plain(ctx: Context) -> jax.Array:
+        form = {"bits": bits, "block_size": block_size}
+        if ctx.options.compact_weights or g_idx is not None:
+            columns = [ctx.packed(_as_columns, tensor, count=N) for tensor in stored]
+            weight: Tensor = _decoded(*columns, **form, rows=K, blocks=ctx.array(g_idx))
+        else:
+            weight = ctx.derived(_float_weight, *stored, **form, shape=(K, N))
+        return product(ctx, a, weight, epilogue=finish)
+
+    is_whole = scales.size == N * -(-K // block_size) and b.dtype == np.uint8
+    if g_idx is not None or scales.dtype != np.float32 or not is_whole:
+        return plain(ctx)
+    layer = Layer(a, (N, K), b.dtype, epilogue=finish, extent=ctx.extent)
+    job = BlockLayer(layer, bits, block_size, zeros is not None)
+    return natively(ctx, NATIVE_BLOCKS, job, *stored, plain=plain)
 
 
 def _as_columns(x: jax.Array, count: int) -> jax.Array:

@@ -10,11 +10,12 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import rms_normalize, widened
-from onnx2jax.lowering import Array, Tensor, dims, lowering
+from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
 from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
+from onnx2jax.ops.nn.attending import attend
 
 
 @lowering(
@@ -24,6 +25,7 @@ from onnx2jax.ops.contrib.rotary import rotated
     untrained=("cos_cache", "sin_cache"),
 )
 def group_query_attention(
+    ctx: Context,
     query: jax.Array,
     key: jax.Array | None = None,
     value: jax.Array | None = None,
@@ -109,10 +111,12 @@ def group_query_attention(
             conditions.append(behind < local_window_size)
         return reduce(jnp.logical_and, conditions)
 
-    result = kernel.attention(
+    result = attend(
+        ctx,
         widened(q),
         k,
         v,
+        cached=True,
         scale=scale or q.shape[-1] ** -0.5,
         bias=None if attention_bias is None else to_capacity(attention_bias, capacity),
         allowed=allowed,

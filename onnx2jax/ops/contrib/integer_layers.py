@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Array, Context, Tensor, lowering
 from onnx2jax.ops.attributes import with_attributes_of
@@ -19,7 +20,6 @@ from onnx2jax.ops.quantized.quantizing import (
     dynamically_quantized,
     real,
     requantized,
-    straight_through,
 )
 
 _contrib = partial(lowering, domain="com.microsoft")
@@ -115,6 +115,7 @@ def q_attention(
     query, key, value = jnp.split(projected, 3, axis=-1)
     past_key, past_value = (None, None) if past is None else past
     output, keys, values, _ = multi_head_attention(
+        ctx,
         query,
         key,
         value,

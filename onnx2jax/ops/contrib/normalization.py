@@ -24,6 +24,7 @@ def simplified_layer_normalization(
 
 @lowering("SkipLayerNormalization", domain="com.microsoft")
 def skip_layer_normalization(
+    ctx: Context,
     x: jax.Array,
     skip: jax.Array,
     gamma: jax.Array,
@@ -33,7 +34,7 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[jax.Array, ...]:
     total = _sum(x, skip, bias)
-    y, mean, inverse = layer_normalization(total, gamma, beta, epsilon=epsilon)
+    y, mean, inverse = layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
     return y.astype(x.dtype), mean, inverse, total.astype(x.dtype)
 
 
@@ -53,6 +54,7 @@ def skip_simplified_layer_normalization(
 
 @lowering("EmbedLayerNormalization", domain="com.microsoft")
 def embed_layer_normalization(
+    ctx: Context,
     input_ids: jax.Array,
     segment_ids: jax.Array | None = None,
     word_embedding: jax.Array | None = None,
@@ -79,13 +81,14 @@ def embed_layer_normalization(
     total = _sum(words, places)
     if segment_ids is not None and segment_embedding is not None:
         total += jnp.take(segment_embedding, segment_ids, 0)
-    y, *_ = layer_normalization(total, gamma, beta, epsilon=epsilon)
+    y, *_ = layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
     lengths = jnp.zeros(batch, jnp.int32) if mask is None else (mask == 1).sum(1, jnp.int32)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)
 
 
 @lowering("QEmbedLayerNormalization", domain="com.microsoft", untrained=("quantization",))
 def quantized_embed_layer_normalization(
+    ctx: Context,
     input_ids: jax.Array,
     segment_ids: jax.Array | None = None,
     word_embedding: jax.Array | None = None,
@@ -110,7 +113,7 @@ def quantized_embed_layer_normalization(
         for table, scale, zero in zip(tables, scales, zeros, strict=True)
     )
     return embed_layer_normalization(
-        input_ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon
+        ctx, input_ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon
     )[:2]
 
 

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
-from onnx2jax.lowering import lowering
+from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.nn.attending import attend
 
 
 @lowering("Attention", since=23)
 def attention(
+    ctx: Context,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -71,8 +73,17 @@ def attention(
 
     precision = dtypes.canonical(dtypes.from_onnx(softmax_precision)) if softmax_precision else None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    result = kernel.attention(
-        q, k, v, scale=scale, bias=bias, allowed=allowed, softcap=softcap, softmax_dtype=precision
+    result = attend(
+        ctx,
+        q,
+        k,
+        v,
+        cached=past_key is not None,
+        scale=scale,
+        bias=bias,
+        allowed=allowed,
+        softcap=softcap,
+        softmax_dtype=precision,
     )
     step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
     return kernel.merge_heads(result.output) if packed else result.output, k, v, step

@@ -1,6 +1,7 @@
 """Convolutions. They take any layout and give channels-last, which later nodes carry along."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,37 +9,55 @@ from jax import lax
 
 from onnx2jax.kernels import conv, conv_transpose
 from onnx2jax.kernels.conv_kernels import Convolution
-from onnx2jax.kernels.table import CONVOLUTIONS
+from onnx2jax.kernels.epilogue import Epilogue
+from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.table import CONVOLUTIONS, NATIVE_CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.symbolic.sizes import with_simplified_shape
 from onnx2jax.ops.attributes import require, with_attributes_of
-from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.ops.dispatch import natively, run_kernel
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
+from onnx2jax.support.extent import Extent
 
 
-@lowering("Conv", raw=("x", "w"))
 @with_attributes_of(sliding_window)
-def convolution(
+def convolution_layer(
     ctx: Context,
     x: Tensor,
     w: Tensor,
-    b: jax.Array | None = None,
+    epilogue: Epilogue,
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
     **attributes: Any,
-) -> ChannelsLast:
+) -> Layer:
     _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
     window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     check_fits(window, x.shape[2:])
-    y = _convolve(ctx, ctx.channels_last(x), w, window, group)
-    return ChannelsLast(y if b is None else y + b)
+    return Layer(ctx.channels_last(x), w.shape, w.dtype, True, window, group, epilogue, ctx.extent)
 
 
-def _convolve(ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int) -> jax.Array:
-    job = Convolution(image, w.shape[0], w.shape[1], w.dtype, window, groups)
-    return with_simplified_shape(run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w))
+@lowering("Conv", raw=("x", "w"))
+@with_attributes_of(convolution_layer)
+def convolution(
+    ctx: Context, x: Tensor, w: Tensor, b: jax.Array | None = None, **attributes: Any
+) -> ChannelsLast:
+    return ChannelsLast(convolve(ctx, convolution_layer(ctx, x, w, Epilogue(b), **attributes), w))
+
+
+def convolve(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    """The layer's result, with the weight as floats."""
+
+    def plain(ctx: Context) -> jax.Array:
+        assert layer.window is not None
+        image = layer.extent.cleared(layer.x) if layer.extent else layer.x
+        job = Convolution(image, w.shape[0], w.shape[1], w.dtype, layer.window, layer.groups)
+        y = run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
+        return layer.epilogue(with_simplified_shape(y))
+
+    kernels = NATIVE_CONVOLUTION if ctx.options.conv == "auto" else ()
+    return natively(ctx, kernels, replace(layer, dtype=w.dtype), w, plain=plain)
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
@@ -82,12 +101,16 @@ def transposed_convolution(
         flipped = ctx.derived(conv_transpose.flipped, w, groups=group)
         kernel = ctx.packed(conv.channels_last, flipped)
         full = conv_transpose.full_window(window.shape, window.dilations)
-        return cropped(conv.direct(image, kernel, full, group, input_dilation=window.strides))
+        cleared = ctx.extent.cleared(image) if ctx.extent else image
+        return cropped(conv.direct(cleared, kernel, full, group, input_dilation=window.strides))
 
     def by_phases() -> jax.Array:
         dense = ctx.derived(conv_transpose.phases, w, groups=group, strides=window.strides)
         full = conv_transpose.full_window(dense.shape[2:], window.dilations)
-        y = _convolve(ctx, image, dense, full, group)
+        extent = ctx.extent and _extent_of_phases(ctx.extent, extents, window, image.shape)
+        y = convolve(
+            ctx, Layer(image, dense.shape, w.dtype, True, full, group, extent=extent), dense
+        )
         return cropped(conv_transpose.interleaved(y, window.strides, group))
 
     if ctx.options.conv == "lax" or max(window.dilations) > 1:
@@ -97,6 +120,17 @@ def transposed_convolution(
     else:
         y = ctx.by_platform(cpu=by_phases, other=by_dilation)
     return ChannelsLast(y if b is None else y + b)
+
+
+def _extent_of_phases(
+    extent: Extent, wanted: list[tuple[int, int]], window: Window, room: Sequence[int]
+) -> Extent:
+    """Enough of the phases' positions to fill the true result."""
+    results = [extent.inputs[0]]
+    for axis, (start, size) in enumerate(wanted):
+        spare = max(-(-(start + size) // window.strides[axis]) - room[1 + axis], 0)
+        results.append(extent.inputs[1 + axis] + spare)
+    return Extent(extent.inputs, tuple(results))
 
 
 def _output_extents(

@@ -8,10 +8,13 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.kinks import magnitude
+from onnx2jax.kernels.native.normalization import Normalization
 from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
 from onnx2jax.kernels.pooling import moving_sum
+from onnx2jax.kernels.table import NATIVE_NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
+from onnx2jax.ops.dispatch import natively
 
 
 @lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"))
@@ -60,6 +63,7 @@ def batch_normalization(
 
 @lowering("LayerNormalization")  # onnxruntime's optimiser also writes it into older opsets
 def layer_normalization(
+    ctx: Context,
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array | None = None,
@@ -73,14 +77,24 @@ def layer_normalization(
     y = (widened(x) - mean) * inverse * scale
     stash = dtypes.canonical(dtypes.from_onnx(stash_type))
     y = y if bias is None else y + bias
+    job = Normalization(x, scale, bias, axis, epsilon, centres=True)
+    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y)
     return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
 
 
 @lowering("RMSNormalization", since=23)
 def rms_normalization(
-    x: jax.Array, scale: jax.Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: Context,
+    x: jax.Array,
+    scale: jax.Array,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> jax.Array:
-    return (rms_normalize(x, _axes_from(axis, x), epsilon) * scale).astype(scale.dtype)
+    y = (rms_normalize(x, _axes_from(axis, x), epsilon) * scale).astype(scale.dtype)
+    job = Normalization(x, scale, None, axis, epsilon, centres=False)
+    return natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y)
 
 
 def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:

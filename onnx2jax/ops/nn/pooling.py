@@ -12,11 +12,14 @@ from jax import lax
 
 from onnx2jax.kernels import pooling
 from onnx2jax.kernels.kinks import magnitude
+from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.normalization import root, widened
+from onnx2jax.kernels.table import NATIVE_MAX_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.ops.attributes import with_attributes_of
+from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 
@@ -56,7 +59,13 @@ def max_pool(
     def pool(image: jax.Array) -> jax.Array:
         return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
 
-    y = ChannelsLast(pooling.window_maximum(pool, image, window))
+    channels = image.shape[-1]
+    layer = Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
+    y = ChannelsLast(
+        natively(
+            ctx, NATIVE_MAX_POOL, layer, plain=lambda _: pooling.window_maximum(pool, image, window)
+        )
+    )
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))

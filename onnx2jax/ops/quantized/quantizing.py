@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
+from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.lowering import Array, Same, is_known, namespace, normalize_axis
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.cast import convert
@@ -79,16 +80,3 @@ def dynamically_quantized(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array
 
 def _with_gradient_of(smooth: Array, value: Array) -> Array:
     return value if is_known(value) else straight_through(smooth, value)
-
-
-@jax.custom_jvp
-def straight_through(smooth: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `smooth`, which XLA drops unless they are asked for."""
-    return value
-
-
-@straight_through.defjvp
-def _(
-    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array]:
-    return straight_through(*primals), tangents[0]

@@ -36,6 +36,7 @@ def spelled_out(call: Call) -> Any:
     k, v = masked(k, 0, [-1]), masked(call["value"], 0, [-2])
     changes = {name: masked(call[name], 1, [-1]) for name in names}
     changes["bias"] = without_padding(call, changes.get("bias"), keys, q.dtype)
+    call = call.sized((), scores)
     return Padded.of(call.run(query=q, transposed_key=k, value=v, **changes)[0], shape)
 
 

@@ -39,7 +39,8 @@ def dense(call: Call) -> Any:
     shape = broadcast(shape, *(x.shape for x in (call["bias"], call["residual"]) if x is not None))
     # The range that it quantises takes in zero.
     x = masked(call["x"], 0) if call["dynamic"] else call["x"]
-    return Padded.of(call.run(x=x, residual=call["residual"])[0], shape)
+    rows = call["x"].shape[:-1]
+    return Padded.of(call.sized(rows, rows).run(x=x, residual=call["residual"])[0], shape)
 
 
 def product_shape(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> Shape:

@@ -71,6 +71,7 @@ def _declared(call: Call, shape: Sequence[int]) -> tuple[Window, str]:
 
 
 def _slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> _Slide:
+    """The padding gets the `fill`. With None, the lowering must take it for zeros."""
     window, auto_pad = _declared(call, shape)
     rounds_up = call.node.attributes.get("ceil_mode") and auto_pad == "NOTSET"
     margins, results, pads = [], [], []
@@ -88,12 +89,12 @@ def _slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> _Slide:
         margins.append((before, after))
         results.append(steps + 1)
         if isinstance(before, Size):
-            x, before = with_margins(x, 2 + axis, before, 0, fill), 0
+            x, before = with_margins(x, 2 + axis, before, 0, 0 if fill is None else fill), 0
         reach = (capacity(steps + 1) - 1) * stride + span - before - x.data.shape[2 + axis]
         pads.append((before, max(reach, 0) if rounds_up or isinstance(after, Size) else after))
     window = Window(window.shape, window.strides, window.dilations, tuple(pads))
     # Some kernels mix all positions within a tile, so even a window without margins needs this.
-    mixes = max(shape) > 1 or any(map(any, pads))
+    mixes = fill is not None and (max(shape) > 1 or any(map(any, pads)))
     return _Slide(x.masked(fill, range(2, x.ndim)) if mixes else x, window, margins, results)
 
 
@@ -101,7 +102,10 @@ def _slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> _Slide:
 @rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")
 def convolution(call: Call) -> Any:
     (x, w), zero = _operands(call), call["x_zero"]
-    slide = _slide(call, x, w.shape[2:], 0 if zero is None else call.lifted(zero).array.reshape(()))
+    fill = 0 if zero is None else call.lifted(zero).array.reshape(())
+    is_float = call.node.op_type in ("Conv", "FusedConv")
+    slide = _slide(call, x, w.shape[2:], None if is_float else fill)
+    call = call.sized((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
     shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
     if call["channels_last"]:
         [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
@@ -119,7 +123,7 @@ def transposed_convolution(call: Call) -> Any:
     x, w = _operands(call)
     x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
     window, _ = _declared(call, w.shape[2:])
-    [y] = call.run(x=x.masked(0, range(2, x.ndim)), w=w)
+    [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
     sizes = []
     for size, room, result, stride in zip(
         x.shape[2:], x.data.shape[2:], y.shape[2:], window.strides, strict=True

@@ -17,7 +17,7 @@ from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, 
 def batch_norm(
     scale: Expression, shift: Expression, mean: Expression, variance: Expression
 ) -> Rule:
-    conv = ours.Conv(ANY, ANY, ANY, NOTHING, NOTHING, activation=None)
+    conv = ours.Conv(ANY, ANY, ANY, NOTHING, NOTHING, steps=())
     norm = op.BatchNormalization(conv, scale, shift, mean, variance, training_mode=0, spatial=1)
 
     def folded(match: Match) -> Expression:

@@ -3,8 +3,12 @@
 Integers carry no gradient, so the pair would give zeros. The fused node never leaves floats.
 """
 
+import math
 from collections.abc import Mapping
 
+import numpy as np
+
+from onnx2jax.ir import Node
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
 from onnx2jax.ops.quantized.conversions import dequantize_linear, quantized_levels
 from onnx2jax.passes.patterns import Expression, Match, Operators, Rule, op, ours, rewrite
@@ -25,6 +29,23 @@ def fake_quantization(x: Expression, scale: Expression) -> Rule:
         )
 
     return values, fused
+
+
+def grid_of(node: Node, match: Match) -> tuple[float, int] | None:
+    """The scale and the uint8 zero point, if the node rounds a float32 tensor to one grid."""
+    scale, zero, back_scale, back_zero = (match.value(node.input(i)).known for i in range(1, 5))
+    attributes = node.attributes["quantize"], node.attributes["dequantize"]
+    if any(x.get("output_dtype") or x.get("precision") for x in attributes):
+        return None
+    if scale is None or zero is None or back_scale is None or back_zero is None:
+        return None
+    if any(x.size != 1 for x in (scale, zero, back_scale, back_zero)):
+        return None
+    are_floats = match.value(node.inputs[0]).type.dtype == scale.dtype == back_scale.dtype == "f4"
+    is_undone = (scale.item(), zero.item()) == (back_scale.item(), back_zero.item())
+    if are_floats and is_undone and zero.dtype in ("i1", "u1") and 0 < scale.item() < math.inf:
+        return scale.item(), zero.item() + (128 if zero.dtype == np.int8 else 0)
+    return None
 
 
 @lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True)

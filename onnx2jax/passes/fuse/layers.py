@@ -1,4 +1,4 @@
-"""The Dense and Conv nodes. Each computes `activation(product(x, w) + bias + residual)`.
+"""The Dense and Conv nodes. Each computes `product(x, w) + bias`, and then takes its `steps`.
 
 They start as a bare product with a constant. The other passes of this folder fill in the rest.
 """
@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.ir import Node
+from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.conv import convolution
+from onnx2jax.ops.nn.conv import convolution_layer, convolve
 from onnx2jax.ops.quantized import quantizing
+from onnx2jax.ops.quantized.native import in_integers
+from onnx2jax.passes.fuse.steps import epilogue
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Rule, op, ours, rewrite
 
 #: The inputs of both nodes, in order.
@@ -35,9 +38,9 @@ def products(x: Expression, w: Expression) -> Expression:
 
 
 def open_layer(*inputs: Expression) -> Expression:
-    """A pattern for a layer without an activation, and with these inputs after the weight."""
+    """A pattern for a layer without steps, and with these inputs after the weight."""
     operands = (ANY, ANY, *inputs)
-    return ours.Dense(*operands, activation=None) | ours.Conv(*operands, activation=None)
+    return ours.Dense(*operands, steps=()) | ours.Conv(*operands, steps=())
 
 
 def as_layer(node: Node, **changes: Any) -> Expression:
@@ -62,14 +65,22 @@ def dense(
     transposed: bool = False,
     dynamic: bool = False,
     scaled: tuple[int, int] = (0, 0),
-    activation: Node | None = None,
+    grid: tuple[float, int] | None = None,
+    steps: tuple[Node, ...] = (),
 ) -> jax.Array:
-    """With `scale`, `w` holds codes. If `dynamic`, `x` is quantised too, in each call."""
-    if dynamic and scale is not None:
-        y = dynamic_quantize_mat_mul(ctx, x, w, ctx.array(scale), zero)
-    else:
-        y = product(ctx, x, _real_weight(ctx, w, scale, zero, scaled), transposed=transposed)
-    return _finished((y if bias is None else y + bias).astype(x.dtype), residual, activation)
+    """With `scale`, `w` holds codes. `x` then may lie on a `grid`, or be quantised if `dynamic`."""
+    finish = epilogue(bias, residual, steps, x.dtype)
+
+    def plain(ctx: Context) -> jax.Array:
+        if dynamic and scale is not None:
+            return finish(dynamic_quantize_mat_mul(ctx, x, w, ctx.array(scale), zero))
+        real = _real_weight(ctx, w, scale, zero, scaled)
+        return product(ctx, x, real, transposed=transposed, epilogue=finish)
+
+    if scale is None or not (dynamic or grid):
+        return plain(ctx)
+    layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
+    return in_integers(ctx, layer, grid, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
 @lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"))
@@ -83,17 +94,19 @@ def conv(
     zero: Tensor | None = None,
     *,
     scaled: tuple[int, int] = (0, 0),
-    activation: Node | None = None,
-    **window: Any,
+    grid: tuple[float, int] | None = None,
+    steps: tuple[Node, ...] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
-    y = convolution(ctx, x, _real_weight(ctx, w, scale, zero, scaled), bias, **window).stored
     added = None if residual is None else ctx.channels_last(residual)
-    return ChannelsLast(_finished(y, added, activation))
+    layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps, x.dtype), **attributes)
 
+    def plain(ctx: Context) -> jax.Array:
+        return convolve(ctx, layer, _real_weight(ctx, w, scale, zero, scaled))
 
-def _finished(y: jax.Array, residual: jax.Array | None, activation: Node | None) -> jax.Array:
-    y = y if residual is None else y + residual
-    return y if activation is None else activation.lowering.function(y, **activation.attributes)
+    if scale is None or grid is None or ctx.options.conv != "auto":
+        return ChannelsLast(plain(ctx))
+    return ChannelsLast(in_integers(ctx, layer, grid, (w, scale, zero), scaled, plain))
 
 
 def _real_weight(

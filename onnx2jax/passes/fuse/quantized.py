@@ -4,8 +4,24 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx2jax.ir import Weight
+from onnx2jax.passes.fuse.fake_quantization import grid_of
 from onnx2jax.passes.fuse.layers import as_layer, products
-from onnx2jax.passes.patterns import NOTHING, Expression, Match, Rule, op, ours, rewrite
+from onnx2jax.passes.patterns import (
+    ANY,
+    NOTHING,
+    Expression,
+    Match,
+    Matched,
+    Rule,
+    op,
+    ours,
+    rewrite,
+)
+
+
+def _as_weight(part: Matched) -> Weight | str:
+    """Only a function of weights is computed once for all calls."""
+    return part.name if part.known is None else Weight.stored(part.known, part.name)
 
 
 @rewrite
@@ -15,7 +31,9 @@ def dynamic_dense(x: Expression, w: Expression, scale: Expression) -> Rule:
     sums = op.MatMulInteger(codes, w, codes.output(2))
 
     def dense(match: Match) -> Expression:
-        return ours.Dense(x, w, "", "", scale, match[sums].node.input(3), dynamic=True)
+        parts = match[w], match[scale], match.value(match[sums].node.input(3))
+        weight, *factors = map(_as_weight, parts)
+        return ours.Dense(x, weight, "", "", *factors, dynamic=True)
 
     return op.Cast(sums, to=TensorProto.FLOAT) * codes.output(1) * scale, dense
 
@@ -29,13 +47,27 @@ def quantized_layer(x: Expression, w: Expression, scale: Expression, zero: Expre
     def layer(match: Match) -> Expression:
         match.require(match.module.options.precision != "bfloat16", "it multiplies in bfloat16")
         match.require(match[scale].type.dtype in (np.float32, np.float16), "its scale is no float")
-        parts = {"w": match[w], "scale": match[scale], "zero": match[zero]}
-        # Only a function of weights is computed once for all calls.
-        weights = {
-            role: part.name if part.known is None else Weight.stored(part.known, part.name)
-            for role, part in parts.items()
-        }
+        weights = {"w": w, "scale": scale, "zero": zero}
+        given = {role: _as_weight(match[part]) for role, part in weights.items()}
         scaled = tuple(map(match[real].node.attribute, ("axis", "block_size")))
-        return as_layer(match[pattern].node, **weights, scaled=scaled)
+        return as_layer(match[pattern].node, **given, scaled=scaled)
 
     return pattern, layer
+
+
+@rewrite
+def integer_layer(x: Expression, scale: Expression) -> Rule:
+    """Where the input lies on an 8-bit grid too, a kernel may multiply integers."""
+    operands = x.where(_is_quantized), ANY, ANY, ANY, scale
+    layer = ours.Dense(*operands, dynamic=False) | ours.Conv(*operands)
+
+    def marked(match: Match) -> Expression:
+        grid = grid_of(match[x].node, match)
+        match.require(grid and match[scale].name, "its input and weight are not both 8-bit codes")
+        return as_layer(match[layer].node, grid=grid)
+
+    return layer, marked
+
+
+def _is_quantized(value: Matched) -> bool:
+    return value.name in value.graph.producers and value.node.is_op("onnx2jax.FakeQuantize")

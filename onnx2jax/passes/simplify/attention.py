@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.attention_kernels import Attention
+from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.table import ATTENTION
+from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, lowering
-from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.ops.dispatch import natively, run_kernel
 from onnx2jax.passes.patterns import Expression, Match, Rule, op, ours, rewrite
 
 
@@ -62,7 +63,11 @@ def fused_attention(
     """A score is `fill` where the mask is true if it is to `hide`, and else where it is false."""
     q, k, v = map(widened, (query, transposed_key, value))
     kept = ~mask if hide and mask is not None else mask
-    y = run_kernel(ctx, ATTENTION, Attention(q, k, v, scale, divide, kept, fill, bias, clear_nan))
+    job = Attention(q, k, v, scale, divide, kept, fill, bias, clear_nan)
+    # Here, one key head can only serve several query heads by broadcasting.
+    kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
+    heads = Heads(job, extent=ctx.extent)
+    y = natively(ctx, kernels, heads, plain=lambda ctx: run_kernel(ctx, ATTENTION, job))
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
         y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
     return y.astype(query.dtype)

@@ -36,7 +36,7 @@ def _with_barriers(graph: Graph) -> Iterator[Node]:
 
 def _ends_elementwise(node: Node) -> bool:
     if node.is_op("onnx2jax.Conv", "onnx2jax.Dense"):
-        return bool(node.input(3) or node.attribute("activation"))
+        return bool(node.attribute("steps"))
     return node.lowering.elementwise and len(node.outputs) == 1
 
 

@@ -46,6 +46,7 @@ def _carried(node: Node) -> list[str]:
     if not node.is_op(f"{INTERNAL}.Dense", f"{INTERNAL}.Conv"):
         return []
     given = {role for role, name in zip(INPUTS, node.inputs, strict=False) if name}
-    words = {"scale": "quantised weights", "bias": "bias", "residual": "residual"}
-    activation = [node.attributes["activation"].op_type] if node.attribute("activation") else []
-    return [*(word for role, word in words.items() if role in given), *activation]
+    words = {"scale": "quantised weights", "bias": "bias"}
+    names = {"Add": "residual", "ToGrid": "quantisation"}
+    steps = (names.get(step.op_type, step.op_type) for step in node.attribute("steps"))
+    return [*(word for role, word in words.items() if role in given), *steps]

@@ -1,0 +1,110 @@
+"""The compiled library: whether it is there, what this processor runs, and calling into it."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from onnx2jax.kernels.native.building import library_name
+
+#: The name of the custom call in a program.
+TARGET = "onnx2jax_kernel"
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    #: The floats in a vector.
+    lanes: int
+    #: The most vectors that a panel of weights may be wide.
+    widest_panel: int
+    #: The codes that a 32-bit word of an integer product holds.
+    codes_per_word: int
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        *((field, ctypes.c_int) for field in InstructionSet._fields[1:]),
+    )
+
+
+@dataclass(frozen=True)
+class Library:
+    #: Those that this processor runs, best first.
+    instruction_sets: tuple[InstructionSet, ...] = ()
+    #: Why there are none, and the way out.
+    absence: str = ""
+
+
+@cache
+def library() -> Library:
+    path = Path(__file__).with_name(library_name())
+    remedy = "install a C++ compiler, and then reinstall onnx2jax with pip's --no-cache-dir"
+    if not path.exists():
+        return Library(absence=f"they were not built; {remedy}")
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:
+        return Library(absence=f"they do not load ({error}); {remedy}")
+    loaded.onnx2jax_instruction_set.restype = ctypes.POINTER(_Description)
+    found = itertools.takewhile(bool, map(loaded.onnx2jax_instruction_set, itertools.count()))
+    sets = tuple(
+        InstructionSet(x.name.decode(), x.lanes, x.widest_panel, x.codes_per_word)
+        for x in (pointer.contents for pointer in found)
+    )
+    if not sets:
+        return Library(absence="they need a processor with AVX2 or NEON")
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded.onnx2jax_handler), platform="cpu")
+    return Library(sets)
+
+
+def instruction_set() -> InstructionSet:
+    """The one that programs are made for."""
+    return library().instruction_sets[0]
+
+
+def call(
+    kernel: str,
+    operands: Sequence[Any],
+    results: Sequence[jax.ShapeDtypeStruct],
+    integers: Sequence[int] = (),
+    floats: Sequence[float] = (),
+) -> jax.Array:
+    """The kernel's first result. The others are room for it to work in.
+
+    It has no derivative: under a transformation, the caller adds that of the twin.
+    """
+    with np.errstate(over="ignore"):  # a bound may be beyond float32
+        numbers = np.array(floats, np.float32)
+    outputs: Sequence[jax.Array] = jax.ffi.ffi_call(TARGET, results, vmap_method="sequential")(
+        *lax.stop_gradient(list(operands)),
+        instruction_set=instruction_set().name,
+        kernel=kernel,
+        integers=np.array(integers, np.int64),
+        floats=numbers,
+    )
+    return outputs[0]
+
+
+def absent(dtype: Any = np.float32, rank: int = 1) -> Any:
+    """An optional operand that is left out."""
+    return np.zeros((0,) * rank, dtype)
+
+
+def floats(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), np.float32)
+
+
+def takes(*arrays: Any) -> bool:
+    """Whether those that are given are float32, with sizes that are known and not zero."""
+    given = [x for x in arrays if x is not None]
+    sizes = (size for x in given for size in x.shape)
+    are_floats = all(x.dtype == np.float32 for x in given)
+    return are_floats and all(isinstance(size, int) and 0 < size < 2**31 for size in sizes)

@@ -1,0 +1,115 @@
+"""Recipes that lay weights out as the native kernels read them.
+
+A panel is a few vectors of neighbouring outputs, with a row for each input.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.kernels.native.library import instruction_set
+from onnx2jax.kernels.padding import resized
+
+# Winograd's G, for each side of the square of results.
+_TRANSFORMS = {
+    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
+    4: [
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
+}
+
+
+def panel_width(outputs: int) -> int:
+    _, lanes, widest, _ = instruction_set()
+    vectors = -(-outputs // lanes)
+    # With 16 registers, the widest panel is slower, and only saves a second one.
+    most = 2 if widest == 3 and vectors != 3 else widest
+    return lanes * -(-vectors // -(-vectors // most))
+
+
+def _padded(x: jax.Array, step: int, axis: int) -> jax.Array:
+    return resized(x, x.shape[axis] + -x.shape[axis] % step, axis)
+
+
+def _panels(rows: jax.Array, width: int) -> jax.Array:
+    """(groups, panels, depth, width), from (groups, outputs, depth)."""
+    groups, _, depth = rows.shape
+    return _padded(rows, width, 1).reshape(groups, -1, width, depth).swapaxes(2, 3)
+
+
+def _by_output(w: jax.Array, transposed: int) -> jax.Array:
+    """(outputs, ..., inputs), from a convolution's kernel or from a matrix."""
+    return jnp.moveaxis(w, 1, -1) if transposed else w.T
+
+
+def panels(w: jax.Array, *, groups: int, transposed: int, width: int) -> jax.Array:
+    rows = _by_output(w, transposed)
+    return _panels(rows.reshape(groups, len(rows) // groups, -1), width)
+
+
+def winograd_panels(w: jax.Array, *, side: int, width: int) -> jax.Array:
+    transform = np.array(_TRANSFORMS[side])
+    both = np.kron(transform, transform).astype(np.float32)
+    cells = _panels(lax.collapse(jnp.moveaxis(w, 1, -1), 1)[None], width)
+    cells = cells.reshape(-1, 9, w.shape[1] * width)
+    points = jnp.matmul(both, cells, precision="highest")
+    return points.reshape(1, len(points), -1, width)
+
+
+def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:
+    """A depthwise kernel as (cells, channels)."""
+    return _padded(lax.collapse(w, 1), lanes, 0).T
+
+
+def _words(x: jax.Array) -> jax.Array:
+    """The bytes along the last axis, as int32."""
+    per_word = 4 // x.dtype.itemsize
+    grouped = x if per_word == 1 else x.reshape(*x.shape[:-1], -1, per_word)
+    return lax.bitcast_convert_type(grouped, np.int32)
+
+
+def integer_panels(
+    codes: jax.Array,
+    scale: jax.Array,
+    zero: Any = 0,
+    *,
+    transposed: int,
+    codes_per_word: int,
+    width: int,
+) -> jax.Array:
+    """Signed codes. Then their sum, the zero point and the scale, for each output."""
+    shift = 128 if codes.dtype == np.uint8 else 0
+    rows = _by_output(codes, transposed).astype(np.int16) - shift
+    rows = lax.collapse(_padded(rows, codes_per_word, rows.ndim - 1), 1)
+    extra = rows.sum(1, np.int32), jnp.asarray(zero, np.int32) - shift, _words(scale)
+    columns = [jnp.broadcast_to(x.reshape(-1, 1), (len(rows), 1)) for x in extra]
+    words = _words(rows.astype(np.int8 if codes_per_word == 4 else np.int16))
+    return _panels(jnp.concatenate([words, *columns], 1)[None], width)
+
+
+def block_panels(
+    codes: jax.Array,
+    scales: jax.Array,
+    zeros: jax.Array | None = None,
+    *,
+    outputs: int,
+    bits: int,
+    width: int,
+) -> jax.Array:
+    """For each block its scale, its zero point if it has one, and its codes."""
+    heads = [scales.reshape(outputs, -1, 1)]
+    blocks = heads[0].shape[1]
+    if zeros is not None:
+        if zeros.dtype == np.uint8 and bits == 4:
+            zeros = jnp.stack([zeros & 15, zeros >> 4], -1)
+        heads.append(zeros.reshape(outputs, -1, 1)[:, :blocks].astype(np.float32))
+    parts = [*heads, codes.reshape(outputs, blocks, -1)]
+    return _panels(jnp.concatenate([*map(_words, parts)], -1).reshape(1, outputs, -1), width)

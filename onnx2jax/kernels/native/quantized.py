@@ -1,0 +1,68 @@
+"""The native kernels that read quantised weights as they are."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.native import library, packing
+from onnx2jax.kernels.native.layers import Layer
+
+
+@dataclass(frozen=True)
+class IntegerLayer:
+    """Its weights are 8-bit codes, a scale and perhaps a zero point, for each output or for all.
+
+    Only a dense layer's may have zero points other than the middle of the codes.
+    """
+
+    layer: Layer
+    #: The scale and the uint8 zero point of the input. None finds them in each call.
+    grid: tuple[float, int] | None
+
+
+@dataclass(frozen=True)
+class BlockLayer:
+    """A dense layer with the weights of MatMulNBits."""
+
+    layer: Layer
+    bits: int
+    block_size: int
+    has_zeros: bool
+
+
+def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
+    layer, (scale, zero) = job.layer, job.grid or (0, 0)
+    words = -(-layer.inputs // library.instruction_set().codes_per_word)
+    room = layer.x.size // layer.inputs * (words + 1)
+    return layer.run("integers", w, [int(np.float32(scale).view(np.int32)), zero], room)
+
+
+def _pack_integers(job: IntegerLayer) -> Packing:
+    options = {
+        "transposed": job.layer.transposed,
+        "codes_per_word": library.instruction_set().codes_per_word,
+        "width": packing.panel_width(job.layer.outputs),
+    }
+    return Packing(packing.integer_panels, options)
+
+
+def _pack_blocks(job: BlockLayer) -> Packing:
+    outputs = job.layer.outputs
+    options = {"outputs": outputs, "bits": job.bits, "width": packing.panel_width(outputs)}
+    return Packing(packing.block_panels, options)
+
+
+INTEGERS = Kernel[IntegerLayer](
+    "native int8",
+    _run_integers,
+    lambda job: job.layer.is_usual and job.layer.groups == 1 and job.layer.dtype in ("i1", "u1"),
+    _pack_integers,
+)
+BLOCKS = Kernel[BlockLayer](
+    "native blocks",
+    lambda job, w: job.layer.run("blocks", w, [job.bits, job.block_size, job.has_zeros]),
+    lambda job: job.layer.is_usual and job.bits in (4, 8) and job.block_size in range(16, 513, 16),
+    _pack_blocks,
+)

@@ -1,0 +1,91 @@
+// What every kernel uses: counting, tasks, and checked access to a call's tensors.
+//
+// They stand in for the standard library's templates, for the reason that call.h gives.
+#pragma once
+
+#include "call.h"
+#include "vectors.h"
+
+namespace onnx2jax {
+namespace {
+
+constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+constexpr Index greater(Index a, Index b) { return a > b ? a : b; }
+constexpr Index within(Index x, Index low, Index high) { return greater(lesser(x, high), low); }
+constexpr Index pieces(Index count, Index each) { return (count + each - 1) / each; }
+constexpr Index rounded_up(Index count, Index step) { return pieces(count, step) * step; }
+// The size of the fewest even pieces that are at most `most`.
+constexpr Index evened(Index count, Index most) { return pieces(count, pieces(count, most)); }
+
+struct Range {
+    Index begin, end;
+    [[nodiscard]] Index size() const { return end - begin; }
+};
+
+constexpr Range share(Index count, Index part, Index parts) {
+    return {count * part / parts, count * (part + 1) / parts};
+}
+
+// How many tasks to make of this many operations on vectors. With several tasks for each thread,
+// one that wakes late holds nobody up.
+inline Index task_count(const Call& call, Index operations) {
+    constexpr Index kWorthATask = 16384;
+    constexpr Index kTasksPerThread = 8;
+    if (call.pool.threads == 1) return 1;
+    return within(operations / kWorthATask, 1, kTasksPerThread * call.pool.threads);
+}
+
+template <class Task>
+void in_parallel(const Call& call, Index count, const Task& task) {
+    const auto run = [](const void* state, Index at) { (*static_cast<const Task*>(state))(at); };
+    run_tasks(call.pool, count, run, &task);
+}
+
+// Runs `task(range)` on shares of `count` items that each take `cost` operations.
+template <class Task>
+void in_shares(const Call& call, Index count, Index cost, const Task& task) {
+    const Index parts = lesser(task_count(call, count * cost), count);
+    in_parallel(call, parts, [&](Index part) { task(share(count, part, parts)); });
+}
+
+template <class Item>
+Item* scratch_of(Index count) {
+    return static_cast<Item*>(scratch(count * static_cast<Index>(sizeof(Item))));
+}
+
+inline void require(bool holds, const char* otherwise) {
+    if (!holds) throw Refusal{otherwise};
+}
+
+inline Index size_of(const Tensor& tensor) {
+    Index size = 1;
+    for (int axis = 0; axis < tensor.rank; ++axis) size *= tensor.shape[axis];
+    return size;
+}
+
+inline void require_counts(const Call& call, Index tensors, Index integers) {
+    require(call.tensors.size == tensors, "it has the wrong number of operands");
+    require(call.integers.size == integers, "it has the wrong number of integers");
+}
+
+inline const Tensor& tensor(const Call& call, Index index, Type type, int rank) {
+    const Tensor& found = call.tensors.items[index];
+    require(found.type == type, "an operand has the wrong type");
+    require(found.rank == rank, "an operand has the wrong rank");
+    return found;
+}
+
+// The elements of a tensor that is absent or has `size` of them.
+template <class Item>
+const Item* optional(const Call& call, Index index, Type type, Index size) {
+    const Tensor& found = call.tensors.items[index];
+    require(found.type == type, "an operand has the wrong type");
+    if (size_of(found) == 0) return nullptr;
+    require(size_of(found) == size, "an operand has the wrong size");
+    return static_cast<const Item*>(found.data);
+}
+
+inline float* floats_of(const Tensor& tensor) { return static_cast<float*>(tensor.data); }
+
+}  // namespace
+}  // namespace onnx2jax

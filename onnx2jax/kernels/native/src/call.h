@@ -1,0 +1,74 @@
+// One call of a kernel, in terms that know nothing of XLA.
+//
+// Files for every instruction set include this one, so it defines no function: the linker would
+// keep one copy for all of them, perhaps with instructions that the processor lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace onnx2jax {
+
+using Index = std::int64_t;
+
+enum class Type : std::uint8_t { kFloat32, kInt32, kBool, kOther };
+
+constexpr int kMostAxes = 5;
+
+// Dense, in row-major order. An optional operand that is absent has no elements.
+struct Tensor {
+    void* data;
+    Type type;
+    int rank;
+    Index shape[kMostAxes];
+};
+
+template <class Item>
+struct List {
+    const Item* items;
+    Index size;
+};
+
+// Threads that the kernels borrow.
+struct Pool {
+    int threads;
+    void* owner;
+    void (*schedule)(void* owner, void (*work)(void*), void* argument);
+};
+
+struct Call {
+    // The operands, and then the results.
+    List<Tensor> tensors;
+    List<Index> integers;
+    List<float> floats;
+    Pool pool;
+};
+
+// Thrown by a kernel before it touches memory.
+struct Refusal {
+    const char* reason;
+};
+
+struct InstructionSet {
+    const char* name;
+    int lanes;
+    // The most vectors that a panel of weights may be wide.
+    int widest_panel;
+    // The 8-bit codes that a 32-bit word of an integer product holds.
+    int codes_per_word;
+    void (*run)(const char* kernel, const Call&);
+};
+
+// Runs `task(state, index)` for each index below `count`. A task may throw only `bad_alloc`.
+void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), const void* state);
+
+// Memory of this thread's own, aligned for any vector, that is valid until it asks again.
+void* scratch(Index bytes);
+
+// Runs a kernel. Returns why it could not, or null.
+const char* run(const char* instruction_set, const char* kernel, const Call& call);
+
+}  // namespace onnx2jax
+
+// Those that this processor has, best first, and then null.
+extern "C" __attribute__((visibility("default"))) const onnx2jax::InstructionSet*
+onnx2jax_instruction_set(int index);

@@ -1,0 +1,45 @@
+// All kernels, by name. This file is compiled once for each INSTRUCTION_SET.
+#include "attention.h"
+#include "blocks.h"
+#include "channelwise.h"
+#include "integers.h"
+#include "normalization.h"
+#include "product.h"
+#include "winograd.h"
+
+namespace onnx2jax {
+namespace {
+
+struct Kernel {
+    const char* name;
+    void (*run)(const Call&);
+};
+
+constexpr Kernel kKernels[] = {
+    {"convolution", convolution},
+    {"winograd", winograd_convolution},
+    {"depthwise", depthwise_convolution},
+    {"max_pool", max_pool},
+    {"integers", integer_convolution},
+    {"blocks", block_product},
+    {"attention", attention},
+    {"normalization", layer_normalization},
+};
+
+void run_kernel(const char* name, const Call& call) {
+    for (const Kernel& kernel : kKernels) {
+        if (__builtin_strcmp(kernel.name, name) == 0) return kernel.run(call);
+    }
+    throw Refusal{"there is no such kernel"};
+}
+
+}  // namespace
+
+#define QUOTED(name) #name
+#define NAME_OF(macro) QUOTED(macro)
+
+extern const InstructionSet INSTRUCTION_SET;
+const InstructionSet INSTRUCTION_SET{NAME_OF(INSTRUCTION_SET), kLanes, kWidestPanel, kCodesPerWord,
+                                     run_kernel};
+
+}  // namespace onnx2jax

@@ -1,0 +1,68 @@
+// Normalising the rows of a matrix.
+#pragma once
+
+#include "basics.h"
+
+namespace onnx2jax {
+namespace {
+
+// Calls `visit(at, lanes)` for each vector of a row.
+template <class Visit>
+INLINE void for_vectors(Index size, const Visit& visit) {
+    Index at = 0;
+    for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
+    if (at < size) visit(at, size - at);
+}
+
+// The mean of `term(at, lanes)`, whose lanes beyond the row do not count.
+template <class Term>
+INLINE float mean_of(Index size, const Term& term) {
+    Floats sums[4] = {};
+    Index at = 0;
+    for (; at + (4 * kLanes) <= size; at += 4 * kLanes) {
+        UNROLLED for (int i = 0; i < 4; ++i) sums[i] += term(at + (i * kLanes), kLanes);
+    }
+    for (; at < size; at += kLanes) {
+        const Index lanes = lesser(size - at, kLanes);
+        sums[0] += first_lanes(lanes) ? term(at, lanes) : Floats{};
+    }
+    return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / static_cast<float>(size);
+}
+
+// Its operands are the rows, a scale and a bias. Its integer says whether to centre, and its float
+// is added to the variance.
+inline void layer_normalization(const Call& call) {
+    require_counts(call, 4, 1);
+    const Tensor& x = tensor(call, 0, Type::kFloat32, 2);
+    const Tensor& y = tensor(call, 3, Type::kFloat32, 2);
+    require(x.shape[0] == y.shape[0] && x.shape[1] == y.shape[1], "its result has another shape");
+    require(call.floats.size == 1, "it has no epsilon");
+    const Index size = x.shape[1];
+    const auto* scale = optional<float>(call, 1, Type::kFloat32, size);
+    const auto* bias = optional<float>(call, 2, Type::kFloat32, size);
+    const bool centres = call.integers.items[0] != 0;
+    const float epsilon = call.floats.items[0];
+    if (size == 0) return;
+    in_shares(call, x.shape[0], 6 * pieces(size, kLanes), [=](Range rows) {
+        for (Index row = rows.begin; row < rows.end; ++row) {
+            const float* from = floats_of(x) + (row * size);
+            float* to = floats_of(y) + (row * size);
+            const auto value = [=](Index at, Index lanes) { return load(from + at, lanes); };
+            const float mean = centres ? mean_of(size, value) : 0;
+            const float variance = mean_of(size, [=](Index at, Index lanes) {
+                const Floats centred = value(at, lanes) - mean;
+                return centred * centred;
+            });
+            const float factor = 1 / __builtin_sqrtf(variance + epsilon);
+            for_vectors(size, [=](Index at, Index lanes) {
+                Floats result = (value(at, lanes) - mean) * factor;
+                if (scale) result *= load(scale + at, lanes);
+                if (bias) result += load(bias + at, lanes);
+                store(to + at, result, lanes);
+            });
+        }
+    });
+}
+
+}  // namespace
+}  // namespace onnx2jax

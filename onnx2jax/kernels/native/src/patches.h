@@ -1,0 +1,140 @@
+// The rows of a convolution's left factor: what the window sees from each position.
+//
+// A row is read in place, as runs of consecutive words. Only a tile that reaches into the margin is
+// copied.
+#pragma once
+
+#include "tile.h"
+#include "window.h"
+
+namespace onnx2jax {
+namespace {
+
+constexpr Index kDeepestChunk = 512;
+
+// A part of every row that is short enough for the caches: the same stretch of several runs.
+struct Chunk {
+    Range runs, words;
+    // Where it starts in a whole row.
+    Index first;
+    Index offsets[kDeepestChunk];
+
+    [[nodiscard]] Index depth() const { return runs.size() * words.size(); }
+};
+
+class Patches {
+public:
+    // A position has `channels` words, and a group `inputs` of them. The margin holds `fill`.
+    Patches(const Window& window, const Word* x, Index channels, Index inputs, std::int32_t fill)
+        : window_(window), x_(x), channels_(channels), inputs_(inputs), fill_(fill) {
+        const Axis& width = window.axes[3];
+        cells_per_run_ = inputs == channels && width.dilation == 1 ? width.cells : 1;
+        runs_ = window.cells() / cells_per_run_;
+        length_ = cells_per_run_ * inputs;
+    }
+
+    [[nodiscard]] Index depth() const { return runs_ * length_; }
+
+    // Splits rows into chunks of at most `most` words, which start at multiples of `step`.
+    void split(Index most, Index step) {
+        words_per_chunk_ = lesser(evened(pieces(length_, step), most / step) * step, length_);
+        runs_per_chunk_ = words_per_chunk_ < length_ ? 1 : evened(runs_, most / length_);
+    }
+
+    [[nodiscard]] Index chunk_depth() const { return runs_per_chunk_ * words_per_chunk_; }
+
+    [[nodiscard]] Index chunks() const {
+        return pieces(runs_, runs_per_chunk_) * pieces(length_, words_per_chunk_);
+    }
+
+    void find_chunk(Index index, Chunk& chunk) const {
+        const Index per_run = pieces(length_, words_per_chunk_);
+        const Index run = index / per_run * runs_per_chunk_;
+        const Index word = index % per_run * words_per_chunk_;
+        chunk.runs = {run, lesser(run + runs_per_chunk_, runs_)};
+        chunk.words = {word, lesser(word + words_per_chunk_, length_)};
+        chunk.first = (run * length_) + word;
+        Cell cell = first_cell(run);
+        for (Index at = 0; at < chunk.runs.size(); ++at, next_run(cell)) {
+            chunk.offsets[at] = (window_.cell_at(cell.z, cell.y, cell.x) * channels_) + word;
+        }
+    }
+
+    // Points the rows, whose count is set, to the positions from `place` on, and moves past them.
+    // `spare` has room for a copy of them, and a vector more.
+    void point(Rows& rows, Place& place, Index group, const Chunk& chunk, Word* spare) const {
+        Place places[kMostRows];
+        bool inside = true;
+        for (Index i = 0; i < rows.count; ++i, window_.advance(place)) {
+            places[i] = place;
+            inside &= window_.is_inside(place);
+        }
+        for (Index i = 0; i < rows.count; ++i) {
+            const Index corner = (window_.input_at(places[i]) * channels_) + (group * inputs_);
+            if (inside) {
+                rows.inputs[i] = x_ + corner;
+            } else {
+                rows.inputs[i] = spare + (i * chunk.depth());
+                copy(places[i], corner, chunk, spare + (i * chunk.depth()));
+            }
+        }
+        rows.offsets = inside ? chunk.offsets : &kNoOffset;
+        rows.runs = inside ? chunk.runs.size() : 1;
+        rows.length = inside ? chunk.words.size() : chunk.depth();
+    }
+
+private:
+    struct Cell {
+        Index z, y, x;
+    };
+
+    [[nodiscard]] Cell first_cell(Index run) const {
+        if (run == 0) return {0, 0, 0};
+        const Index cell = run * cells_per_run_;
+        const Index row = cell / window_.axes[3].cells;
+        const Index height = window_.axes[2].cells;
+        return {row / height, row % height, cell % window_.axes[3].cells};
+    }
+
+    void next_run(Cell& cell) const {
+        cell.x += cells_per_run_;
+        if (cell.x < window_.axes[3].cells) return;
+        cell.x = 0;
+        if (++cell.y < window_.axes[2].cells) return;
+        cell.y = 0;
+        ++cell.z;
+    }
+
+    // It writes whole vectors from left to right, so it may overrun `to` by one.
+    void copy(const Place& place, Index corner, const Chunk& chunk, Word* to) const {
+        const Range zs = window_.cells_inside(place, 1);
+        const Range ys = window_.cells_inside(place, 2);
+        const Range xs = window_.cells_inside(place, 3);
+        const Index length = chunk.words.size();
+        const Ints fill = all(fill_);
+        Cell cell = first_cell(chunk.runs.begin);
+        for (Index run = 0; run < chunk.runs.size(); ++run, next_run(cell), to += length) {
+            Index begin = within(((xs.begin - cell.x) * inputs_) - chunk.words.begin, 0, length);
+            Index end = within(((xs.end - cell.x) * inputs_) - chunk.words.begin, 0, length);
+            if (cell.z < zs.begin || cell.z >= zs.end || cell.y < ys.begin || cell.y >= ys.end) {
+                begin = end = 0;
+            }
+            const Index from = corner + chunk.offsets[run];
+            for (Index at = 0; at < begin; at += kLanes) store(to + at, fill);
+            for (Index at = begin; at < end; at += kLanes) {
+                store(to + at, load<Ints>(x_ + (from + at), end - at));
+            }
+            for (Index at = end; at < length; at += kLanes) store(to + at, fill);
+        }
+    }
+
+    const Window& window_;
+    const Word* x_;
+    Index channels_, inputs_;
+    std::int32_t fill_;
+    Index cells_per_run_ = 1, runs_ = 1, length_ = 1;
+    Index runs_per_chunk_ = 1, words_per_chunk_ = 1;
+};
+
+}  // namespace
+}  // namespace onnx2jax

@@ -1,0 +1,208 @@
+// Patches times panels of weights, in blocks for the caches and in tasks for the threads.
+#pragma once
+
+#include "epilogue.h"
+#include "patches.h"
+
+namespace onnx2jax {
+namespace {
+
+// What the layers that multiply have in common. The weights are (groups, panels, rows, width).
+struct Layer {
+    const Tensor &x, &w, &y;
+    Window window;
+    Epilogue epilogue;
+    const float* bias;
+    Index groups, panels, panel_rows, width;
+    // Of one group.
+    Index inputs = 0, outputs = 0;
+
+    Layer(const Call& call, Type weights)
+        : x(tensor(call, kInput, Type::kFloat32, kAxes + 1)),
+          w(tensor(call, kWeights, weights, 4)),
+          y(tensor(call, kResult, Type::kFloat32, kAxes + 1)),
+          window(call, x, y, kSizes),
+          epilogue(call, kResidual, y),
+          bias(optional<float>(call, kBias, Type::kFloat32, y.shape[kAxes])),
+          groups(w.shape[0]),
+          panels(w.shape[1]),
+          panel_rows(w.shape[2]),
+          width(w.shape[3]) {
+        require(size_of(w) > 0 && x.shape[kAxes] > 0, "it has no weights");
+        require_panel_width(width);
+        inputs = x.shape[kAxes] / groups;
+        outputs = y.shape[kAxes] / groups;
+        require(inputs * groups == x.shape[kAxes] && outputs * groups == y.shape[kAxes],
+                "its channels do not divide into its groups");
+        require(panels == pieces(outputs, width), "its weights have the wrong number of outputs");
+    }
+
+    [[nodiscard]] const Word* panel(Index group, Index index, Index row = 0) const {
+        const Index first = (((group * panels) + index) * panel_rows) + row;
+        return static_cast<const Word*>(w.data) + (first * width);
+    }
+
+    // The columns of some panels, among those of their group.
+    [[nodiscard]] Range columns(Range some) const {
+        return {some.begin * width, lesser(some.end * width, outputs)};
+    }
+};
+
+// How a product reads its weights and ends its sums. Other kinds of weight override parts of it.
+struct FloatWeights {
+    using Vector = Floats;
+    const Layer& layer;
+
+    // The stored row where a chunk starts.
+    [[nodiscard]] static Index stored_row(Index row) { return row; }
+    // The chunk's rows of a panel. `spare` has room for them.
+    [[nodiscard]] static const Word* decoded(const Word* stored, Index /*depth*/, Word* /*spare*/) {
+        return stored;
+    }
+    [[nodiscard]] const float* bias() const { return layer.bias; }
+    // Makes floats of the sums of some panels. `first` is where the group starts in the result.
+    static void convert(Index /*first*/, Index /*group*/, Range /*panels*/) {}
+};
+
+template <class Weights>
+class Product {
+public:
+    // Chunks start at multiples of `step`.
+    Product(const Layer& layer, const Patches& patches, const Weights& weights, Index step = 1)
+        : layer_(layer), patches_(patches), weights_(weights) {
+        patches_.split(kDeepestChunk, step);
+        positions_ = layer.window.positions();
+        tiles_ = pieces(positions_, tile_rows(layer.width / kLanes));
+    }
+
+    void run(const Call& call) const {
+        if (positions_ == 0) return;
+        const Index vectors = layer_.groups * pieces(layer_.outputs, kLanes);
+        const Index work = greater(positions_, 4) * patches_.depth() * vectors;
+        const Index wanted = pieces(task_count(call, work), layer_.groups);
+        // Tasks that split the rows each read all weights, and the other way round.
+        const bool by_panels = layer_.outputs > positions_;
+        Index row_parts = lesser(by_panels ? pieces(tiles_, kMostTiles) : tiles_, wanted);
+        const Index panel_parts = lesser(pieces(wanted, row_parts), layer_.panels);
+        row_parts = greater(row_parts, lesser(wanted / panel_parts / 2, tiles_));
+        in_parallel(call, layer_.groups * row_parts * panel_parts, [&](Index task) {
+            const Index group = task / panel_parts % layer_.groups;
+            const Range tiles = share(tiles_, task / panel_parts / layer_.groups, row_parts);
+            run_task(group, tiles, share(layer_.panels, task % panel_parts, panel_parts));
+        });
+    }
+
+private:
+    static constexpr Index kMostTiles = 24;
+    // Weights that stay in the second cache while tiles pass over them.
+    static constexpr Index kCachedWords = Index{24} * 1024;
+
+    void run_task(Index group, Range tiles, Range panels) const {
+        const bool cached = patches_.depth() * panels.size() * layer_.width <= kCachedWords;
+        const Index few = within(64 / panels.size() / layer_.width, 1, 4);
+        const Index each = evened(tiles.size(), cached ? few : kMostTiles);
+        const Index per_tile = (kMostRows * patches_.chunk_depth()) + kLanes;
+        const Index decoded = patches_.chunk_depth() * layer_.width;
+        Word* spare = scratch_of<Word>(decoded + (each * per_tile));
+        const Index chunks = patches_.chunks();
+        // The first tiles have one row more than the others.
+        const Index rows_each = positions_ / tiles_;
+        const Index taller = positions_ % tiles_;
+        Place place = layer_.window.place((tiles.begin * rows_each) + lesser(tiles.begin, taller));
+        Rows rows[kMostTiles];
+        Chunk chunk;
+        for (Index first = tiles.begin; first < tiles.end; first += each) {
+            const Index count = lesser(each, tiles.end - first);
+            const Place start = place;
+            for (Index tile = 0; tile < count; ++tile) {
+                rows[tile].count = rows_each + (first + tile < taller ? 1 : 0);
+                point_outputs(rows[tile], place, group);
+            }
+            for (Index index = 0; index < chunks; ++index) {
+                if (chunks > 1 || first == tiles.begin) patches_.find_chunk(index, chunk);
+                place = start;
+                for (Index tile = 0; tile < count; ++tile) {
+                    Word* copy = spare + decoded + (tile * per_tile);
+                    patches_.point(rows[tile], place, group, chunk, copy);
+                }
+                multiply_chunk({rows, count}, group, panels, chunk, !cached, spare);
+            }
+            finish({rows, count}, group, panels);
+        }
+    }
+
+    void point_outputs(Rows& rows, Place& place, Index group) const {
+        Word* y = static_cast<Word*>(layer_.y.data) + (group * layer_.outputs);
+        for (Index i = 0; i < rows.count; ++i, layer_.window.advance(place)) {
+            rows.outputs[i] = y + (layer_.window.result_at(place) * layer_.y.shape[kAxes]);
+        }
+    }
+
+    void multiply_chunk(List<Rows> tiles, Index group, Range panels, const Chunk& chunk,
+                        bool fetches, Word* spare) const {
+        const Index depth = chunk.depth();
+        const Index row = weights_.stored_row(chunk.first);
+        const Index next_row = weights_.stored_row(chunk.first + depth);
+        const float* bias = weights_.bias() ? weights_.bias() + (group * layer_.outputs) : nullptr;
+        // Between them, the tiles fetch the weights that come next.
+        const Index step =
+            fetches ? lesser(pieces((next_row - row) * layer_.width * 4, tiles.size * depth), 64)
+                    : 0;
+        for (Index index = panels.begin; index < panels.end; ++index) {
+            const Range columns = layer_.columns({index, index + 1});
+            const bool is_last = index + 1 == panels.end;
+            const Word* next = is_last ? layer_.panel(group, panels.begin, next_row)
+                                       : layer_.panel(group, index + 1, row);
+            Panel panel{weights_.decoded(layer_.panel(group, index, row), depth, spare),
+                        layer_.width,
+                        columns.begin,
+                        columns.size(),
+                        chunk.first > 0,
+                        bias,
+                        same_bits<std::uintptr_t>(next),
+                        step};
+            for (Index tile = 0; tile < tiles.size; ++tile, panel.ahead += step * depth) {
+                multiply<typename Weights::Vector>(tiles.items[tile], panel);
+            }
+        }
+    }
+
+    void finish(List<Rows> tiles, Index group, Range panels) const {
+        const Range columns = layer_.columns(panels);
+        Range pending{0, 0};
+        for (Index tile = 0; tile < tiles.size; ++tile) {
+            const Rows& rows = tiles.items[tile];
+            for (Index i = 0; i < rows.count; ++i) {
+                const Index row = rows.outputs[i] - static_cast<Word*>(layer_.y.data);
+                weights_.convert(row, group, panels);
+                if (row + columns.begin != pending.end) {
+                    layer_.epilogue.finish(pending.begin, pending.size());
+                    pending.begin = row + columns.begin;
+                }
+                pending.end = row + columns.end;
+            }
+        }
+        layer_.epilogue.finish(pending.begin, pending.size());
+    }
+
+    const Layer& layer_;
+    Patches patches_;
+    const Weights& weights_;
+    Index positions_ = 0, tiles_ = 0;
+};
+
+// A dense layer is a convolution with one cell.
+inline void convolution(const Call& call) {
+    require_counts(call, kResult + 1, kWindowIntegers);
+    const Layer layer(call, Type::kFloat32);
+    const Index cells = layer.window.cells();
+    require(layer.panel_rows % cells == 0 && layer.panel_rows / cells == layer.inputs,
+            "its weights do not fit its input");
+    const auto* x = static_cast<const Word*>(layer.x.data);
+    const Patches patches(layer.window, x, layer.x.shape[kAxes], layer.inputs, 0);
+    const FloatWeights weights{layer};
+    Product<FloatWeights>(layer, patches, weights).run(call);
+}
+
+}  // namespace
+}  // namespace onnx2jax

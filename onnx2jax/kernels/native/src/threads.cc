@@ -1,0 +1,89 @@
+// Sharing tasks between the caller and a pool's threads, and each thread's scratch memory.
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "call.h"
+
+namespace onnx2jax {
+namespace {
+
+constexpr int kSpinsBeforeYielding = 4096;
+
+void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+
+struct Job {
+    void (*task)(const void*, Index) = nullptr;
+    const void* state = nullptr;
+    Index count = 0;
+    std::atomic<Index> next{0};
+    std::atomic<Index> done{0};
+    std::atomic<bool> starved{false};
+
+    void work() {
+        for (Index index = next++; index < count; index = next++) {
+            try {
+                task(state, index);
+            } catch (const std::bad_alloc&) {
+                starved = true;
+            }
+            ++done;
+        }
+    }
+};
+
+// A helper may start after the caller has returned, so it shares in owning the job.
+void help(void* share) {
+    const std::unique_ptr<std::shared_ptr<Job>> job(static_cast<std::shared_ptr<Job>*>(share));
+    (*job)->work();
+}
+
+struct alignas(64) CacheLine {
+    std::byte bytes[64];
+};
+
+}  // namespace
+
+void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), const void* state) {
+    const Index helpers = std::min<Index>(pool.threads, count) - 1;
+    if (helpers < 1) {
+        for (Index index = 0; index < count; ++index) task(state, index);
+        return;
+    }
+    const auto job = std::make_shared<Job>();
+    job->task = task;
+    job->state = state;
+    job->count = count;
+    for (Index helper = 0; helper < helpers; ++helper) {
+        auto* share = new (std::nothrow) std::shared_ptr<Job>(job);
+        if (share != nullptr) pool.schedule(pool.owner, help, share);
+    }
+    // The caller waits only for tasks that are running, so a busy pool cannot make it hang.
+    job->work();
+    for (Index spins = 0; job->done < count; ++spins) {
+        spins < kSpinsBeforeYielding ? relax() : std::this_thread::yield();
+    }
+    if (job->starved) throw std::bad_alloc();
+}
+
+void* scratch(Index bytes) {
+    thread_local std::vector<CacheLine> lines;
+    const std::size_t count = (static_cast<std::size_t>(bytes) / sizeof(CacheLine)) + 1;
+#ifdef __SANITIZE_ADDRESS__
+    lines.clear();  // what an earlier task asked for must not hide an overrun
+#endif
+    if (count > lines.size()) lines = std::vector<CacheLine>(count);
+    return lines.data();
+}
+
+}  // namespace onnx2jax

@@ -1,0 +1,170 @@
+// The inner loop of every product: a few rows times a panel of weights, summed in registers.
+#pragma once
+
+#include "basics.h"
+
+namespace onnx2jax {
+namespace {
+
+constexpr int kWidestPanel = kRegisters == 32 ? 4 : 3;
+constexpr int kMostRows = 8;
+
+// As many as leave registers for a row of weights, an input and a product.
+constexpr int tile_rows(Index vectors) {
+    if (kRegisters == 32) return vectors == 4 ? 6 : 8;
+    return vectors == 1 ? 8 : 12 / static_cast<int>(vectors);
+}
+
+// A tile's rows. Each reads `runs` stretches of `length` words, at the same offsets.
+struct Rows {
+    const Word* inputs[kMostRows];
+    Word* outputs[kMostRows];
+    Index count;
+    const Index* offsets;
+    Index runs, length;
+};
+
+// Columns of weights, with a row for each word that the inputs read. Each row is whole vectors.
+struct Panel {
+    const Word* weights;
+    Index stride;
+    // Which of the outputs it gives.
+    Index first, columns;
+    // The sums start from the outputs if it `resumes`, and otherwise from the bias, or zero.
+    bool resumes;
+    const float* bias;
+    // Memory to fetch meanwhile, and how many bytes to go on by for each row.
+    std::uintptr_t ahead;
+    Index ahead_step;
+};
+
+INLINE void prefetch(std::uintptr_t address) {
+    __builtin_prefetch(same_bits<const void*>(address), 0, 2);
+}
+
+template <class Vector>
+INLINE Vector broadcast(const Word* word) {
+    if constexpr (__is_same(Vector, Floats)) {
+        return all(same_bits<float>(*word));
+    } else {
+        return all(*word);
+    }
+}
+
+template <class Vector, int kRows, int kVectors>
+void multiply_tile(const Rows& rows, const Panel& panel) {
+    const Index last_lanes = panel.columns - ((kVectors - 1) * kLanes);
+    Vector sums[kRows][kVectors];
+    UNROLLED for (int j = 0; j < kVectors; ++j) {
+        const Index lanes = j + 1 < kVectors ? kLanes : last_lanes;
+        const Index column = panel.first + (j * kLanes);
+        if (panel.resumes) {
+            UNROLLED for (int i = 0; i < kRows; ++i) {
+                sums[i][j] = load<Vector>(rows.outputs[i] + column, lanes);
+            }
+        } else {
+            const Vector start = panel.bias ? load<Vector>(panel.bias + column, lanes) : Vector{};
+            UNROLLED for (int i = 0; i < kRows; ++i) sums[i][j] = start;
+        }
+    }
+    const Word* inputs[kRows];
+    UNROLLED for (int i = 0; i < kRows; ++i) inputs[i] = rows.inputs[i];
+    const Word* weights = panel.weights;
+    const Index stride = panel.stride;
+    const Index ahead_step = panel.ahead_step;
+    std::uintptr_t ahead = panel.ahead;
+    Index run = 0;
+    do {
+        Index k = rows.offsets[run];
+        const Index end = k + rows.length;
+        do {
+            Vector w[kVectors];
+            UNROLLED for (int j = 0; j < kVectors; ++j) {
+                w[j] = load<Vector>(weights + (j * kLanes));
+                // A panel this wide does not stay in the first cache.
+                if (kLanes * kVectors > 32) {
+                    const auto row = same_bits<std::uintptr_t>(weights + (j * kLanes));
+                    __builtin_prefetch(same_bits<const void*>(row + 2048));
+                }
+            }
+            prefetch(ahead);
+            UNROLLED for (int i = 0; i < kRows; ++i) {
+                const auto x = broadcast<Vector>(inputs[i] + k);
+                UNROLLED for (int j = 0; j < kVectors; ++j) {
+                    sums[i][j] = add_products(sums[i][j], x, w[j]);
+                }
+            }
+            weights += stride;
+            ahead += ahead_step;
+        } while (++k < end);
+    } while (++run < rows.runs);
+    const Index first = panel.first;
+    if (last_lanes == kLanes) {
+        UNROLLED for (int i = 0; i < kRows; ++i) {
+            Word* to = rows.outputs[i] + first;
+            UNROLLED for (int j = 0; j < kVectors; ++j) store(to + (j * kLanes), sums[i][j]);
+        }
+        return;
+    }
+    Vector held[kRows][kVectors];
+    UNROLLED for (int i = 0; i < kRows; ++i) {
+        UNROLLED for (int j = 0; j < kVectors; ++j) held[i][j] = sums[i][j];
+    }
+    _Pragma("GCC unroll 1") for (int i = 0; i < kRows; ++i) {
+        UNROLLED for (int j = 0; j < kVectors; ++j) {
+            const Index lanes = j + 1 < kVectors ? kLanes : last_lanes;
+            store(rows.outputs[i] + first + (j * kLanes), held[i][j], lanes);
+        }
+    }
+}
+
+using TileFunction = void (*)(const Rows&, const Panel&);
+
+template <class Vector>
+struct TileTable {
+    TileFunction functions[kWidestPanel][kMostRows] = {};
+
+    constexpr TileTable() { fill<1, 1>(); }
+
+    template <int kVectors, int kRows>
+    constexpr void fill() {
+        functions[kVectors - 1][kRows - 1] = multiply_tile<Vector, kRows, kVectors>;
+        if constexpr (kRows < kMostRows && (kRows < tile_rows(kVectors))) {
+            fill<kVectors, kRows + 1>();
+        } else if constexpr (kVectors < kWidestPanel) {
+            fill<kVectors + 1, 1>();
+        }
+    }
+};
+
+// There are at most `tile_rows` rows for the panel's width, and at least one word in each.
+template <class Vector>
+INLINE void multiply(const Rows& rows, const Panel& panel) {
+    static constexpr TileTable<Vector> kTable;
+    kTable.functions[pieces(panel.columns, kLanes) - 1][rows.count - 1](rows, panel);
+}
+
+constexpr Index kNoOffset = 0;
+
+// Consecutive rows of two matrices.
+INLINE Rows matrix_rows(const float* inputs, Index input_stride, Index depth, float* outputs,
+                        Index output_stride, Index count) {
+    Rows rows;
+    for (Index i = 0; i < count; ++i) {
+        rows.inputs[i] = same_bits<const Word*>(inputs + (i * input_stride));
+        rows.outputs[i] = same_bits<Word*>(outputs + (i * output_stride));
+    }
+    rows.count = count;
+    rows.offsets = &kNoOffset;
+    rows.runs = 1;
+    rows.length = depth;
+    return rows;
+}
+
+inline void require_panel_width(Index width) {
+    const bool fits = width > 0 && width % kLanes == 0 && width <= kWidestPanel * kLanes;
+    require(fits, "its weights were packed for another instruction set");
+}
+
+}  // namespace
+}  // namespace onnx2jax

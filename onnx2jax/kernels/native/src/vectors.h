@@ -1,0 +1,213 @@
+// Vectors as wide as the instruction set has them. No other file has an intrinsic.
+#pragma once
+
+#include <cstdint>
+
+#include "call.h"
+
+// PORTABLE is for tests. It has AVX-512's shapes without its instructions, so it runs anywhere, and
+// a sanitiser sees its partial loads and stores.
+#if defined(PORTABLE)
+#elif defined(__AVX512F__)
+#define AVX512
+#elif defined(__AVX2__)
+#define AVX2
+#else
+#define NEON
+#endif
+
+#if defined(AVX512) || defined(AVX2)
+#include <immintrin.h>
+#elif defined(NEON)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace onnx2jax {
+namespace {
+
+#if defined(AVX2)
+constexpr Index kLanes = 8;
+constexpr int kRegisters = 16;
+#elif defined(NEON)
+constexpr Index kLanes = 4;
+constexpr int kRegisters = 32;
+#else
+constexpr Index kLanes = 16;
+constexpr int kRegisters = 32;
+#endif
+
+// A scratch buffer or a result may hold floats and integers in turn.
+using Word __attribute__((may_alias)) = std::int32_t;
+using Floats __attribute__((vector_size(4 * kLanes))) = float;
+using Ints __attribute__((vector_size(4 * kLanes))) = std::int32_t;
+using Bits __attribute__((vector_size(4 * kLanes))) = std::uint32_t;
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class To, class From>
+INLINE To same_bits(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// Subtracting zero keeps the sign of a zero, so compilers drop it.
+INLINE Floats all(float x) { return x - Floats{}; }
+INLINE Ints all(std::int32_t x) { return x - Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+    Vector x;
+    __builtin_memcpy(&x, from, sizeof x);
+    return x;
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector x) {
+    __builtin_memcpy(to, &x, sizeof x);
+}
+
+INLINE Ints lane_numbers() {
+    Ints numbers{};
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+    return numbers;
+}
+
+// True in the first `count` lanes, of which there are at most all.
+INLINE Ints first_lanes(Index count) { return lane_numbers() < static_cast<std::int32_t>(count); }
+
+// The first `count` lanes, or all if there are fewer. The others are zeros.
+template <class Vector = Floats>
+INLINE Vector load(const void* from, Index count) {
+    if (count >= kLanes) return load<Vector>(from);
+#if defined(AVX512)
+    return same_bits<Vector>(_mm512_maskz_loadu_ps((1U << count) - 1, from));
+#elif defined(AVX2)
+    const auto mask = same_bits<__m256i>(first_lanes(count));
+    return same_bits<Vector>(_mm256_maskload_ps(static_cast<const float*>(from), mask));
+#else
+    Ints x{};
+    UNROLLED for (int lane = 0; lane < kLanes - 1; ++lane) {
+        if (lane < count) x[lane] = static_cast<const Word*>(from)[lane];
+    }
+    return same_bits<Vector>(x);
+#endif
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector x, Index count) {
+    if (count >= kLanes) return store(to, x);
+#if defined(AVX512)
+    _mm512_mask_storeu_ps(to, (1U << count) - 1, same_bits<__m512>(x));
+#else  // AVX2's masked store is slower than this on AMD's processors
+    UNROLLED for (int lane = 0; lane < kLanes - 1; ++lane) {
+        if (lane < count) static_cast<Word*>(to)[lane] = same_bits<Ints>(x)[lane];
+    }
+#endif
+}
+
+// These three keep a NaN in `x`.
+INLINE Floats at_least(Floats x, Floats low) {
+#if defined(AVX512)
+    return _mm512_max_ps(low, x);
+#elif defined(AVX2)
+    return _mm256_max_ps(low, x);
+#else
+    return x < low ? low : x;
+#endif
+}
+
+INLINE Floats at_most(Floats x, Floats high) {
+#if defined(AVX512)
+    return _mm512_min_ps(high, x);
+#elif defined(AVX2)
+    return _mm256_min_ps(high, x);
+#else
+    return x > high ? high : x;
+#endif
+}
+
+INLINE Floats clipped(Floats x, float low, float high) {
+    return at_most(at_least(x, all(low)), all(high));
+}
+
+// A NaN in either wins.
+INLINE Floats larger(Floats a, Floats b) { return b != b ? b : at_least(a, b); }
+
+INLINE Floats magnitude(Floats x) { return same_bits<Floats>(same_bits<Bits>(x) & 0x7fffffffU); }
+
+// Keeps a product from merging with the sum that follows. Before quantisation, one rounding less
+// can give another code than the model's own operators do.
+INLINE Floats unfused(Floats x) {
+#if defined(AVX512) || defined(AVX2)
+    asm("" : "+v"(x));
+#elif defined(NEON)
+    asm("" : "+w"(x));
+#else
+    asm("" : "+m"(x));
+#endif
+    return x;
+}
+
+template <class Vector>
+INLINE auto sum_of_lanes(Vector x) {
+    auto sum = x[0];
+    UNROLLED for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
+    return sum;
+}
+
+INLINE float largest_lane(Floats x) {
+    float peak = x[0];
+    UNROLLED for (int lane = 1; lane < kLanes; ++lane) peak = x[lane] > peak ? x[lane] : peak;
+    return peak;
+}
+
+// An integer product multiplies the codes that share a word, and adds them to the word's lane.
+// Without an instruction for four bytes, codes take 16 bits: pmaddubsw would saturate.
+#if defined(__AVX512VNNI__) || defined(PORTABLE)
+using Code = std::uint8_t;
+#elif defined(__ARM_FEATURE_DOTPROD)
+using Code = std::int8_t;
+#else
+using Code = std::int16_t;
+#endif
+constexpr Index kCodesPerWord = 4 / sizeof(Code);
+// Inputs are 256 levels from this one up. Weights are always signed.
+constexpr std::int32_t kLowestCode = static_cast<Code>(-1) < 0 ? -128 : 0;
+using Codes __attribute__((vector_size(sizeof(Code) * kLanes))) = Code;
+
+INLINE Ints add_products(Ints sums, Ints x, Ints w) {
+#if defined(AVX512) && defined(__AVX512VNNI__)
+    // With the intrinsic, GCC copies the sums to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+    return sums;
+#elif defined(AVX512) || defined(AVX2)
+    Ints pairs;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(x), "v"(w));
+    return sums;
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sums, same_bits<int8x16_t>(x), same_bits<int8x16_t>(w));
+#elif defined(NEON)
+    const auto a = same_bits<int16x8_t>(x);
+    const auto b = same_bits<int16x8_t>(w);
+    const int32x4_t low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+    return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(a, b)));
+#else
+    auto total = same_bits<Bits>(sums);
+    for (int shift = 0; shift < 32; shift += 8) {
+        const Ints weight = same_bits<Ints>(same_bits<Bits>(w) << (24 - shift)) >> 24;
+        total += same_bits<Bits>(((x >> shift) & 255) * weight);
+    }
+    return same_bits<Ints>(total);
+#endif
+}
+
+INLINE Floats add_products(Floats sums, Floats x, Floats w) { return sums + x * w; }
+
+}  // namespace
+}  // namespace onnx2jax

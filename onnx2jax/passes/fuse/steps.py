@@ -1,0 +1,58 @@
+"""The steps that a layer can take in. Each is a node without inputs, of an elementwise operator."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.dtypes import DType
+from onnx2jax.ir import Node
+from onnx2jax.kernels.epilogue import Epilogue, Operation, Step
+from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.quantized import quantizing
+
+_Attributes = Callable[[str], float]
+
+#: For each operator, what a native kernel does in its place, given the node's attributes.
+_NATIVE: dict[str, Callable[[_Attributes], Sequence[tuple[float, ...]]]] = {
+    "Add": lambda _: [(Operation.RESIDUAL,)],
+    "Affine": lambda x: [(Operation.AFFINE, x("alpha"), x("beta"))],
+    "Relu": lambda _: [(Operation.CLIP, 0, math.inf)],
+    "Clip": lambda x: [(Operation.CLIP, x("min"), x("max"))],
+    "LeakyRelu": lambda x: [(Operation.LEAKY_RELU, x("alpha"))],
+    "Sigmoid": lambda _: [(Operation.SIGMOID,)],
+    "HardSigmoid": lambda x: [(Operation.AFFINE, x("alpha"), x("beta")), (Operation.CLIP, 0, 1)],
+    "Swish": lambda x: [(Operation.SWISH, x("alpha"))],
+    "HardSwish": lambda _: [(Operation.HARD_SWISH,)],
+    "Gelu": lambda x: _GELUS.get(x("approximate"), []),
+    "ToGrid": lambda x: [(Operation.QUANTIZE, x("scale"), -x("zero"), 255 - x("zero"))],
+}
+_GELUS: dict[object, list[tuple[float, ...]]] = {
+    "none": [(Operation.GELU,)],
+    "tanh": [(Operation.GELU_BY_TANH,)],
+}
+
+
+def epilogue(
+    bias: jax.Array | None, residual: jax.Array | None, steps: Sequence[Node], dtype: DType
+) -> Epilogue:
+    def step(node: Node) -> Step:
+        native = _NATIVE[node.op_type](node.attribute) if node.op_type in _NATIVE else ()
+        is_plain = any(x is None or math.isnan(x) for operation in native for x in operation)
+        apply = partial(node.lowering.function, **node.attributes)
+        added = partial(jnp.add, residual) if residual is not None and node.is_op("Add") else None
+        return Step(added or apply, () if is_plain else tuple(native))
+
+    return Epilogue(bias, tuple(map(step, steps)), residual, dtype)
+
+
+@lowering("ToGrid", domain=INTERNAL, elementwise=True)
+def to_grid(x: jax.Array, *, scale: float, zero: int) -> jax.Array:
+    """Quantises to uint8, and dequantises again."""
+    step, offset = np.array(scale, np.float32), np.array(zero, np.uint8)
+    levels = quantizing.levels(div(x, step), offset, quantizing.UINT8)
+    return jnp.asarray(quantizing.dequantized(levels, step, offset))
