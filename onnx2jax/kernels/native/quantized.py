@@ -12,14 +12,13 @@ from onnx2jax.kernels.native.layers import Layer
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """Its weights are 8-bit codes, a scale and perhaps a zero point, for each output or for all.
-
-    Only a dense layer's may have zero points other than the middle of the codes.
-    """
+    """Its weights are 8-bit codes, a scale and perhaps a zero point, for each output or for all."""
 
     layer: Layer
     #: The scale and the uint8 zero point of the input. None finds them in each call.
     grid: tuple[float, int] | None
+    #: Whether the weights' zero points are the middle of their codes.
+    is_symmetric: bool
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,14 @@ def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
     layer, (scale, zero) = job.layer, job.grid or (0, 0)
     words = -(-layer.inputs // library.instruction_set().codes_per_word)
     room = layer.x.size // layer.inputs * (words + 1)
-    return layer.run("integers", w, [int(np.float32(scale).view(np.int32)), zero], room)
+    bits = int(np.float32(scale).view(np.int32))
+    return layer.run("integers", w, [bits, zero, not job.is_symmetric], room)
+
+
+def _takes_integers(job: IntegerLayer) -> bool:
+    layer = job.layer
+    fits = layer.is_usual and layer.groups == 1 and layer.dtype in ("i1", "u1")
+    return fits and (job.is_symmetric or layer.window is None)
 
 
 def _pack_integers(job: IntegerLayer) -> Packing:
@@ -54,12 +60,7 @@ def _pack_blocks(job: BlockLayer) -> Packing:
     return Packing(packing.block_panels, options)
 
 
-INTEGERS = Kernel[IntegerLayer](
-    "native int8",
-    _run_integers,
-    lambda job: job.layer.is_usual and job.layer.groups == 1 and job.layer.dtype in ("i1", "u1"),
-    _pack_integers,
-)
+INTEGERS = Kernel("native int8", _run_integers, _takes_integers, _pack_integers)
 BLOCKS = Kernel[BlockLayer](
     "native blocks",
     lambda job, w: job.layer.run("blocks", w, [job.bits, job.block_size, job.has_zeros]),

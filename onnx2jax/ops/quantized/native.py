@@ -22,22 +22,14 @@ def in_integers(
 ) -> jax.Array:
     """`weight` is the codes, scale and zero point; `scaled`, the scales' axis and block size."""
     (codes, scale, zero), (axis, block_size) = weight, scaled
-    if not isinstance(codes, Weight) or codes.ndim < 2 or block_size or scale.dtype != np.float32:
-        return plain(ctx)
     factors = [scale] if zero is None else [scale, zero]
+    if block_size or not all(isinstance(x, Weight) for x in (codes, *factors)):
+        return plain(ctx)
     by_output = axis % codes.ndim == (0 if layer.transposed else 1)
     shapes = [(), (1,), *[(layer.outputs,)] * by_output]
-    is_dense = layer.window is None and codes.ndim == 2
-    if any(x.shape not in shapes for x in factors) or not (is_dense or _is_symmetric(codes, zero)):
+    has_usual_types = scale.dtype == np.float32 and (zero is None or zero.dtype == codes.dtype)
+    if not has_usual_types or any(x.shape not in shapes for x in factors):
         return plain(ctx)
-    if zero is not None and zero.dtype != codes.dtype:
-        return plain(ctx)
-    if not all(isinstance(x, Weight) for x in factors):
-        return plain(ctx)
-    return natively(ctx, NATIVE_INTEGERS, IntegerLayer(layer, grid), codes, *factors, plain=plain)
-
-
-def _is_symmetric(codes: Weight, zero: Tensor | None) -> bool:
-    value = 0 if zero is None else zero.value if isinstance(zero, Weight) else zero
-    middle = 128 if codes.dtype == np.uint8 else 0
-    return codes.ndim > 2 and isinstance(value, int | np.ndarray) and bool(np.all(value == middle))
+    stored = zero.value if isinstance(zero, Weight) else 0
+    job = IntegerLayer(layer, grid, bool(np.all(stored == (128 if codes.dtype == "u1" else 0))))
+    return natively(ctx, NATIVE_INTEGERS, job, codes, *factors, plain=plain)

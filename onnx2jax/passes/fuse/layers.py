@@ -77,7 +77,7 @@ def dense(
         real = _real_weight(ctx, w, scale, zero, scaled)
         return product(ctx, x, real, transposed=transposed, epilogue=finish)
 
-    if scale is None or not (dynamic or grid):
+    if scale is None or w.ndim != 2 or not (dynamic or grid):
         return plain(ctx)
     layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
     return in_integers(ctx, layer, grid, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)

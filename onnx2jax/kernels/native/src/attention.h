@@ -155,25 +155,31 @@ private:
 
     static void multiply_tiles(List<Rows> tiles, const float* weights, Index first, Index columns,
                                bool resumes) {
-        const auto* words = same_bits<const Word*>(weights);
-        const Panel panel{
-            words, kPanel, first, columns, resumes, nullptr, same_bits<std::uintptr_t>(words), 0};
-        for (Index tile = 0; tile < tiles.size; ++tile) multiply<Floats>(tiles.items[tile], panel);
+        // What comes next follows in memory, as a rule.
+        const Index depth = tiles.items[0].length;
+        const auto next = same_bits<std::uintptr_t>(weights + (depth * kPanel));
+        const Index step = lesser(pieces(kPanel * 4, tiles.size), kLongestFetch);
+        Panel panel{
+            same_bits<const Word*>(weights), kPanel, first, columns, resumes, nullptr, next, step};
+        for (Index tile = 0; tile < tiles.size; ++tile, panel.ahead += step * depth) {
+            multiply<Floats>(tiles.items[tile], panel);
+        }
     }
 
     void mix(Rows* tiles, Index count, const float* values) const {
         const Index each = evened(keys_, kDepth);
-        for (Index first = 0; first < keys_; first += each) {
-            for (Index tile = 0; tile < count; ++tile) {
-                tiles[tile].offsets = &first;
-                tiles[tile].length = lesser(each, keys_ - first);
-            }
-            for (Index at = 0; at < width_; at += kPanel) {
+        Index first = 0;
+        for (Index at = 0; at < width_; at += kPanel) {
+            for (first = 0; first < keys_; first += each) {
+                for (Index tile = 0; tile < count; ++tile) {
+                    tiles[tile].offsets = &first;
+                    tiles[tile].length = lesser(each, keys_ - first);
+                }
                 const float* panel = values + (at * keys_) + (first * kPanel);
                 multiply_tiles({tiles, count}, panel, at, lesser(kPanel, width_ - at), first > 0);
             }
-            for (Index tile = 0; tile < count; ++tile) tiles[tile].offsets = &kNoOffset;
         }
+        for (Index tile = 0; tile < count; ++tile) tiles[tile].offsets = &kNoOffset;
     }
 
     void pack(Index batch, Index head, float* keys, float* values) const {
@@ -206,23 +212,33 @@ private:
         const Index keys = keys_;
         const float scale = factors_[0];
         const Floats fill = all(factors_[1]);
-        const auto score = [&](Index at, Index lanes) __attribute__((always_inline)) {
-            Floats x = load(scores + at) * scale;
-            if (kept) x = are_kept(kept + at, lanes) ? x : fill;
-            if (bias) x = unfused(x) + load(bias + at, lanes);
-            if (lanes < kLanes) x = first_lanes(lanes) ? x : all(-kInfinity);
-            store(scores + at, x);
-            return x;
-        };
+        // Bare products keep their order, so their scale can wait for the second pass.
+        const bool is_bare = !kept && !bias && scale > 0 && scale <= 1;
         Floats peaks = all(-kInfinity);
-        Index at = 0;
-        for (; at + kLanes <= keys; at += kLanes) peaks = at_least(peaks, score(at, kLanes));
-        if (at < keys) peaks = at_least(peaks, score(at, keys - at));
+        if (is_bare) {
+            if (const Index rest = keys % kLanes; rest > 0) {
+                float* last = scores + keys - rest;
+                store(last, first_lanes(rest) ? load(last) : peaks);
+            }
+            _Pragma("GCC unroll 4") for (Index at = 0; at < keys; at += kLanes) peaks =
+                at_least(peaks, load(scores + at));
+        } else {
+            for_vectors(
+                keys, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                    Floats x = unfused(load(scores + at) * scale);
+                    if (kept) x = are_kept(kept + at, lanes) ? x : fill;
+                    if (bias) x += load(bias + at, lanes);
+                    if (lanes < kLanes) x = first_lanes(lanes) ? x : all(-kInfinity);
+                    store(scores + at, x);
+                    peaks = at_least(peaks, x);
+                });
+        }
+        const float factor = is_bare ? scale * kLog2E : kLog2E;
         float peak = largest_lane(peaks);
         if (clears_ && peak == -kInfinity) peak = 0;
         Floats sums{};
-        _Pragma("GCC unroll 2") for (at = 0; at < keys; at += kLanes) {
-            const Floats weights = power_of_two((load(scores + at) - peak) * kLog2E);
+        _Pragma("GCC unroll 2") for (Index at = 0; at < keys; at += kLanes) {
+            const Floats weights = power_of_two((load(scores + at) - peak) * factor);
             store(scores + at, weights);
             sums += weights;
         }

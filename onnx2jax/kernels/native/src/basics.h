@@ -48,6 +48,14 @@ void in_shares(const Call& call, Index count, Index cost, const Task& task) {
     in_parallel(call, parts, [&](Index part) { task(share(count, part, parts)); });
 }
 
+// Calls `visit(at, lanes)` for each vector of a row.
+template <class Visit>
+INLINE void for_vectors(Index size, const Visit& visit) {
+    Index at = 0;
+    for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
+    if (at < size) visit(at, size - at);
+}
+
 template <class Item>
 Item* scratch_of(Index count) {
     return static_cast<Item*>(scratch(count * static_cast<Index>(sizeof(Item))));

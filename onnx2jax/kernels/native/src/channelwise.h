@@ -9,6 +9,7 @@ namespace {
 
 // Its weights are (cells, channels), with the channels padded to whole vectors.
 struct Weighted {
+    static constexpr float kMargin = 0;
     const float *weights, *bias;
     Index stride;
 
@@ -18,10 +19,12 @@ struct Weighted {
     [[nodiscard]] INLINE Floats weight(Index cell, Index channel) const {
         return load(weights + (cell * stride) + channel);
     }
-    static INLINE Floats combine(Floats sum, Floats x, Floats w) { return sum + (x * w); }
+    static INLINE Floats combine(Floats sum, Floats x, Floats w) { return add_products(sum, x, w); }
 };
 
 struct Largest {
+    static constexpr float kMargin = -kInfinity;
+
     static INLINE Floats start(Index /*channel*/, Index /*lanes*/) { return all(-kInfinity); }
     static INLINE Floats weight(Index /*cell*/, Index /*channel*/) { return Floats{}; }
     static INLINE Floats combine(Floats peak, Floats x, Floats /*w*/) { return larger(peak, x); }
@@ -29,6 +32,7 @@ struct Largest {
 
 template <class Reduction>
 struct Channelwise {
+    static constexpr int kSwept = 8;
     const Window& window;
     const Epilogue& epilogue;
     Reduction reduction;
@@ -87,25 +91,104 @@ struct Channelwise {
         if (channel < channels) reduce<kPositions, 1>(stretch, channel, channels - channel);
     }
 
+    // The same for a usual window. It loads each input once for all the positions that read it.
+    // Here `stretch.xs` are the inputs that are there, counted from the first window's corner.
+    template <int kCells, int kStride, bool kWhole>
+    INLINE void sweep(const Stretch& stretch, Index count, Index channel, Index lanes) const {
+        constexpr int kInputs = ((kSwept - 1) * kStride) + kCells;
+        const Index apart = channels;
+        const Floats start = reduction.start(channel, lanes);
+        Floats sums[kSwept];
+        UNROLLED for (int i = 0; i < kSwept; ++i) sums[i] = start;
+        const Index row_step = window.cell_at(0, 1, 0) * apart;
+        Index first = (stretch.input * apart) + (stretch.ys.begin * row_step) + channel;
+        for (Index row = stretch.ys.begin; row < stretch.ys.end; ++row, first += row_step) {
+            Floats w[kCells];
+            UNROLLED for (int j = 0; j < kCells; ++j) w[j] =
+                reduction.weight((row * kCells) + j, channel);
+            Index at = first;
+            _Pragma("GCC unroll 32") for (int input = 0; input < kInputs; ++input, at += apart) {
+                asm("" : "+r"(at));  // or each input's offset takes a register of its own
+                const bool is_there =
+                    kWhole || (input >= stretch.xs.begin && input < stretch.xs.end);
+                const Floats value = is_there ? load(x + at, lanes) : all(Reduction::kMargin);
+                UNROLLED for (int i = 0; i < kSwept; ++i) {
+                    const int cell = input - (i * kStride);
+                    if (cell >= 0 && cell < kCells)
+                        sums[i] = Reduction::combine(sums[i], value, w[cell]);
+                }
+            }
+        }
+        float* to = y + (stretch.result * apart) + channel;
+        UNROLLED for (int i = 0; i < kSwept; ++i, to += apart) {
+            if (kWhole || i < count) store(to, sums[i], lanes);
+        }
+    }
+
+    // These take some of the `left` positions of a row from `at` on, and return how many.
+    template <int kCells, int kStride>
+    [[nodiscard]] Index sweep_some(Stretch stretch, Index at, Index left) const {
+        const Axis& width = window.axes[3];
+        const Index count = lesser(left, kSwept);
+        const Index start = width.start(at);
+        stretch.xs = {-start, width.size - start};
+        const bool is_whole =
+            count == kSwept && start >= 0 && width.is_inside(width.start(at + kSwept - 1));
+        const Channelwise own = *this;  // so that a store is known to leave its fields alone
+        Index channel = 0;
+        for (; is_whole && channel + kLanes <= own.channels; channel += kLanes) {
+            own.template sweep<kCells, kStride, true>(stretch, count, channel, kLanes);
+        }
+        for (; channel + kLanes <= own.channels; channel += kLanes) {
+            own.template sweep<kCells, kStride, false>(stretch, count, channel, kLanes);
+        }
+        if (channel < channels) {
+            for (Index i = 0; i < count; ++i, stretch.input += kStride, ++stretch.result) {
+                stretch.xs = width.cells_inside(width.start(at + i));
+                reduce<1, 1>(stretch, channel, channels - channel);
+            }
+        }
+        return count;
+    }
+
+    [[nodiscard]] Index reduce_some(Stretch stretch, Index at, Index left) const {
+        const Axis& width = window.axes[3];
+        stretch.xs = width.cells_inside(width.start(at));
+        if (left >= 4 && width.is_inside(width.start(at)) && width.is_inside(width.start(at + 3))) {
+            reduce_channels<4, 3>(stretch);
+            return 4;
+        }
+        reduce_channels<1, 6>(stretch);
+        return 1;
+    }
+
+    [[nodiscard]] auto method() const {
+        const Axis& width = window.axes[3];
+        const bool is_usual = width.dilation == 1 && window.axes[1].cells == 1 &&
+                              window.axes[1].is_inside(window.axes[1].start(0)) &&
+                              window.axes[1].results == 1;
+        const auto is = [&](Index cells, Index stride) {
+            return is_usual && width.cells == cells && width.stride == stride;
+        };
+        if (is(3, 1)) return &Channelwise::sweep_some<3, 1>;
+        if (is(3, 2)) return &Channelwise::sweep_some<3, 2>;
+        if (is(5, 1)) return &Channelwise::sweep_some<5, 1>;
+        if (is(5, 2)) return &Channelwise::sweep_some<5, 2>;
+        if (is(7, 1)) return &Channelwise::sweep_some<7, 1>;
+        return &Channelwise::reduce_some;
+    }
+
     // `count` positions of one row, from `place` on.
     void reduce_row(Place place, Index count) const {
-        const Axis& width = window.axes[3];
+        const auto take = method();
         const Range zs = window.cells_inside(place, 1);
         const Range ys = window.cells_inside(place, 2);
         Stretch stretch{window.input_at(place), window.result_at(place), zs, ys, {}};
         Index finished = stretch.result;
         for (Index at = place.at[3], end = at + count; at < end;) {
-            const auto are_inside = [&](Index n) {
-                return at + n <= end && width.is_inside(width.start(at)) &&
-                       width.is_inside(width.start(at + n - 1));
-            };
-            stretch.xs = width.cells_inside(width.start(at));
-            const Index taken = are_inside(4) ? 4 : are_inside(2) ? 2 : 1;
-            if (taken == 4) reduce_channels<4, 3>(stretch);
-            if (taken == 2) reduce_channels<2, 4>(stretch);
-            if (taken == 1) reduce_channels<1, 6>(stretch);
+            const Index taken = (this->*take)(stretch, at, end - at);
             at += taken;
-            stretch.input += taken * width.stride;
+            stretch.input += taken * window.axes[3].stride;
             stretch.result += taken;
             if (at == end || (stretch.result - finished) * channels >= 1024) {
                 epilogue.finish(finished * channels, (stretch.result - finished) * channels);
@@ -116,13 +199,17 @@ struct Channelwise {
 
     void run(const Call& call) const {
         const Index cost = (window.cells() + 4) * pieces(channels, kLanes);
-        in_shares(call, window.positions(), cost, [&](Range some) {
-            for (Index position = some.begin; position < some.end;) {
-                const Place place = window.place(position);
-                const Index count =
-                    lesser(window.axes[3].results - place.at[3], some.end - position);
-                reduce_row(place, count);
-                position += count;
+        // Tasks split the rows only between sweeps.
+        const Index width = window.axes[3].results;
+        const Index sweeps = pieces(width, kSwept);
+        if (width == 0) return;
+        in_shares(call, window.positions() / width * sweeps, cost * kSwept, [&](Range some) {
+            for (Index sweep = some.begin; sweep < some.end;) {
+                const Index first = sweep % sweeps;
+                const Index count = lesser(sweeps - first, some.end - sweep);
+                const Place place = window.place((sweep / sweeps * width) + (first * kSwept));
+                reduce_row(place, lesser(count * kSwept, width - place.at[3]));
+                sweep += count;
             }
         });
     }

@@ -9,6 +9,10 @@ namespace {
 // A real value is `(code - zero) * scale`, for codes from 0 to 255.
 struct Grid {
     float scale, zero;
+
+    [[nodiscard]] std::int32_t stored_zero() const {
+        return static_cast<std::int32_t>(zero) + kLowestCode;
+    }
 };
 
 // The grid that spans all of `x` and zero, as DynamicQuantizeLinear makes it.
@@ -45,26 +49,25 @@ inline Grid spanning_grid(const Call& call, const Tensor& x) {
     return {scale, level(all(-low / scale), 0, 255)[0]};
 }
 
-// Writes the codes of `count` values, and returns the sum of `code - zero`.
-INLINE std::int32_t quantize(const float* x, Index count, Grid grid, Word* words) {
-    const auto lowest = static_cast<std::int32_t>(grid.zero) + kLowestCode;
+// Writes the codes of `count` values, and returns the sum of `code - zero`. Values that are already
+// on the grid need no exact division.
+template <bool kOnGrid>
+std::int32_t quantize(const float* x, Index count, Grid grid, Word* words) {
+    const std::int32_t zero = grid.stored_zero();
+    const float inverse = 1 / grid.scale;
     auto* codes = same_bits<Code*>(words);
-    Ints sums{};
-    for (Index at = 0; at < count; at += kLanes) {
-        const Floats levels =
-            level(load(x + at, count - at) / grid.scale, -grid.zero, 255 - grid.zero);
-        const Ints centred = __builtin_convertvector(levels, Ints);
-        const Codes narrow = __builtin_convertvector(centred + lowest, Codes);
-        if (count - at >= kLanes) {
-            sums += centred;
-            store(codes + at, narrow);
-        } else {
-            sums += centred & first_lanes(count - at);
-            __builtin_memcpy(codes + at, &narrow,
-                             rounded_up(count - at, kCodesPerWord) * sizeof(Code));
-        }
-    }
-    return sum_of_lanes(sums);
+    Bits sums{};
+    for_vectors(
+        count, [&](Index at, Index lanes) __attribute__((always_inline)) {
+            const Floats values = load(x + at, lanes);
+            const Floats ratios = kOnGrid ? values * inverse : values / grid.scale;
+            const Ints centred =
+                __builtin_convertvector(level(ratios, -grid.zero, 255 - grid.zero), Ints);
+            const Codes narrow = __builtin_convertvector(centred + zero, Codes);
+            sums += same_bits<Bits>(lanes == kLanes ? centred : centred & first_lanes(lanes));
+            __builtin_memcpy(codes + at, &narrow, rounded_up(lanes, kCodesPerWord) * sizeof(Code));
+        });
+    return static_cast<std::int32_t>(sum_of_lanes(sums));
 }
 
 // After its codes, a panel has a row of their sums, one of zero points and one of scales.
@@ -73,40 +76,43 @@ constexpr Index kRowsAfterCodes = 3;
 struct IntegerWeights : FloatWeights {
     using Vector = Ints;
     Grid grid;
-    // For each position. Null unless the layer is dense: no other has zero points in its weights.
+    // For each position. Null unless the weights have zero points.
     const Word* input_sums;
 
     [[nodiscard]] static const float* bias() { return nullptr; }
 
-    void convert(Index first, Index group, Range panels) const {
-        // These sums wrap around, as ONNX's do.
-        const auto zero =
-            static_cast<std::uint32_t>(static_cast<std::int32_t>(grid.zero) + kLowestCode);
-        const auto input_sum =
-            static_cast<std::uint32_t>(input_sums ? input_sums[first / layer.outputs] : 0);
+    // These sums wrap around, as ONNX's do.
+    void convert(const Rows& rows, Index panel) const {
         const Index width = layer.width;
-        const float scale = grid.scale;
-        float* y = floats_of(layer.y) + first;
-        const float* bias = layer.bias ? layer.bias + (group * layer.outputs) : nullptr;
-        for (Index index = panels.begin; index < panels.end; ++index) {
-            const Word* extra = layer.panel(group, index, layer.panel_rows - kRowsAfterCodes);
-            const Range columns = layer.columns({index, index + 1});
-            for (Index at = columns.begin; at < columns.end; at += kLanes, extra += kLanes) {
-                const Index lanes = columns.end - at;
-                const Bits sums = load<Bits>(y + at, lanes) - (zero * load<Bits>(extra)) -
-                                  (input_sum * load<Bits>(extra + width));
-                const Floats step = scale * load(extra + (2 * width));
-                const Floats real = unfused(to_floats(same_bits<Ints>(sums)) * step);
-                store(y + at, bias ? real + load(bias + at, lanes) : real, lanes);
-            }
+        const auto zero = static_cast<std::uint32_t>(grid.stored_zero());
+        std::uint32_t row_sums[kMostRows] = {};
+        for (Index i = 0; i < rows.count && input_sums; ++i) {
+            const auto first = rows.outputs[i] - static_cast<Word*>(layer.y.data);
+            row_sums[i] = input_sums[first / layer.outputs];
         }
+        const Word* extra = layer.panel(0, panel, layer.panel_rows - kRowsAfterCodes);
+        const Range columns = layer.columns({panel, panel + 1});
+        for_vectors(
+            columns.size(), [&](Index at, Index lanes) __attribute__((always_inline)) {
+                const Index column = columns.begin + at;
+                const Bits offset = zero * load<Bits>(extra + at);
+                const auto weight_zero = load<Bits>(extra + width + at);
+                const Floats step = grid.scale * load(extra + (2 * width) + at);
+                const Floats bias = layer.bias ? load(layer.bias + column, lanes) : Floats{};
+                for (Index i = 0, count = rows.count; i < count; ++i) {
+                    Word* y = rows.outputs[i] + column;
+                    const Bits sums = load<Bits>(y, lanes) - offset - (row_sums[i] * weight_zero);
+                    store(y, unfused(to_floats(same_bits<Ints>(sums)) * step) + bias, lanes);
+                }
+            });
     }
 };
 
-// Its last two integers are the bits of the input's scale, or 0 to measure it, and its zero point.
+// Its last integers are the bits of the input's scale, or 0 to measure it; the input's zero point;
+// and whether the weights have zero points.
 // A second result is room for the input's codes, and for a sum at each position.
 inline void integer_convolution(const Call& call) {
-    require_counts(call, kResult + 2, kWindowIntegers + 2);
+    require_counts(call, kResult + 2, kWindowIntegers + 3);
     const Layer layer(call, Type::kInt32);
     const Index cells = layer.window.cells();
     const Index inputs = pieces(layer.inputs, kCodesPerWord);
@@ -124,19 +130,22 @@ inline void integer_convolution(const Call& call) {
     const Grid grid = scale == 0 ? spanning_grid(call, layer.x) : given;
     Word* codes = static_cast<Word*>(room.data);
     Word* sums = codes + (positions * inputs);
+    const bool needs_sums = call.integers.items[kWindowIntegers + 2] != 0;
+    require(!needs_sums || (cells == 1 && size_of(layer.y) == positions * layer.outputs),
+            "its weights have zero points, but it is not dense");
+    const auto encode = scale != 0 && grid.scale > 1e-30F ? quantize<true> : quantize<false>;
     in_shares(call, positions, 8 * pieces(layer.inputs, kLanes), [&](Range some) {
-        for (Index at = some.begin; at < some.end; ++at) {
+        const Index each = needs_sums || layer.inputs % kCodesPerWord != 0 ? 1 : some.size();
+        for (Index at = some.begin; at < some.end; at += each) {
             const float* values = floats_of(layer.x) + (at * layer.inputs);
-            sums[at] = quantize(values, layer.inputs, grid, codes + (at * inputs));
+            sums[at] = encode(values, each * layer.inputs, grid, codes + (at * inputs));
         }
     });
 
     Code fill[kCodesPerWord];
-    for (Code& code : fill)
-        code = static_cast<Code>(static_cast<std::int32_t>(grid.zero) + kLowestCode);
+    for (Code& code : fill) code = static_cast<Code>(grid.stored_zero());
     const Patches patches(layer.window, codes, inputs, inputs, same_bits<std::int32_t>(fill));
-    const bool is_dense = cells == 1 && size_of(layer.y) == positions * layer.outputs;
-    const IntegerWeights weights{{layer}, grid, is_dense ? sums : nullptr};
+    const IntegerWeights weights{{layer}, grid, needs_sums ? sums : nullptr};
     Product<IntegerWeights>(layer, patches, weights).run(call);
 }
 

@@ -6,14 +6,6 @@
 namespace onnx2jax {
 namespace {
 
-// Calls `visit(at, lanes)` for each vector of a row.
-template <class Visit>
-INLINE void for_vectors(Index size, const Visit& visit) {
-    Index at = 0;
-    for (; at + kLanes <= size; at += kLanes) visit(at, kLanes);
-    if (at < size) visit(at, size - at);
-}
-
 // The mean of `term(at, lanes)`, whose lanes beyond the row do not count.
 template <class Term>
 INLINE float mean_of(Index size, const Term& term) {

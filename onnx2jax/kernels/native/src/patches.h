@@ -10,7 +10,7 @@
 namespace onnx2jax {
 namespace {
 
-constexpr Index kDeepestChunk = 512;
+constexpr Index kDeepestChunk = kLanes == 16 ? 512 : 1024;
 
 // A part of every row that is short enough for the caches: the same stretch of several runs.
 struct Chunk {
@@ -20,6 +20,15 @@ struct Chunk {
     Index offsets[kDeepestChunk];
 
     [[nodiscard]] Index depth() const { return runs.size() * words.size(); }
+};
+
+struct Tile {
+    Rows rows;
+    // Of its first row.
+    Place place;
+    // Where each row's window starts in the input, or would.
+    Index corners[kMostRows];
+    bool is_inside;
 };
 
 class Patches {
@@ -60,27 +69,42 @@ public:
         }
     }
 
-    // Points the rows, whose count is set, to the positions from `place` on, and moves past them.
-    // `spare` has room for a copy of them, and a vector more.
-    void point(Rows& rows, Place& place, Index group, const Chunk& chunk, Word* spare) const {
-        Place places[kMostRows];
-        bool inside = true;
-        for (Index i = 0; i < rows.count; ++i, window_.advance(place)) {
-            places[i] = place;
-            inside &= window_.is_inside(place);
-        }
-        for (Index i = 0; i < rows.count; ++i) {
-            const Index corner = (window_.input_at(places[i]) * channels_) + (group * inputs_);
-            if (inside) {
-                rows.inputs[i] = x_ + corner;
-            } else {
-                rows.inputs[i] = spare + (i * chunk.depth());
-                copy(places[i], corner, chunk, spare + (i * chunk.depth()));
+    // Starts a tile of `count` rows at `place`, and moves that past them. `y` is the group's first
+    // output, of `outputs` at each position.
+    void start(Tile& tile, Index count, Place& place, Index group, Word* y, Index outputs) const {
+        const Axis& width = window_.axes[3];
+        tile.rows.count = count;
+        tile.place = place;
+        tile.is_inside = true;
+        for (Index done = 0; done < count;) {
+            const Index some = lesser(count - done, width.results - place.at[3]);
+            const Index corner = (window_.input_at(place) * channels_) + (group * inputs_);
+            const Index result = window_.result_at(place) * outputs;
+            tile.is_inside = tile.is_inside && window_.is_inside(place) &&
+                             width.is_inside(width.start(place.at[3] + some - 1));
+            for (Index i = 0; i < some; ++i, ++done) {
+                tile.corners[done] = corner + (i * width.stride * channels_);
+                tile.rows.outputs[done] = y + result + (i * outputs);
             }
+            place.at[3] += some - 1;
+            window_.advance(place);
         }
-        rows.offsets = inside ? chunk.offsets : &kNoOffset;
-        rows.runs = inside ? chunk.runs.size() : 1;
-        rows.length = inside ? chunk.words.size() : chunk.depth();
+        for (Index i = 0; i < count && tile.is_inside; ++i)
+            tile.rows.inputs[i] = x_ + tile.corners[i];
+    }
+
+    // Points a tile to a chunk. `spare` has room for a copy of it, and a vector more.
+    void point(Tile& tile, const Chunk& chunk, Word* spare) const {
+        Rows& rows = tile.rows;
+        rows.offsets = tile.is_inside ? chunk.offsets : &kNoOffset;
+        rows.runs = tile.is_inside ? chunk.runs.size() : 1;
+        rows.length = tile.is_inside ? chunk.words.size() : chunk.depth();
+        if (tile.is_inside) return;
+        Place place = tile.place;
+        for (Index i = 0; i < rows.count; ++i, window_.advance(place), spare += chunk.depth()) {
+            rows.inputs[i] = spare;
+            copy(place, tile.corners[i], chunk, spare);
+        }
     }
 
 private:
@@ -105,12 +129,23 @@ private:
         ++cell.z;
     }
 
-    // It writes whole vectors from left to right, so it may overrun `to` by one.
+    // Both write whole vectors from left to right, so they may overrun `to` by one.
+    static INLINE void copy_words(const Word* from, Index count, Word* to) {
+        for_vectors(count,
+                    [=](Index at, Index lanes) { store(to + at, load<Ints>(from + at, lanes)); });
+    }
+
     void copy(const Place& place, Index corner, const Chunk& chunk, Word* to) const {
+        const Index length = chunk.words.size();
+        if (window_.is_inside(place)) {
+            for (Index run = 0; run < chunk.runs.size(); ++run, to += length) {
+                copy_words(x_ + (corner + chunk.offsets[run]), length, to);
+            }
+            return;
+        }
         const Range zs = window_.cells_inside(place, 1);
         const Range ys = window_.cells_inside(place, 2);
         const Range xs = window_.cells_inside(place, 3);
-        const Index length = chunk.words.size();
         const Ints fill = all(fill_);
         Cell cell = first_cell(chunk.runs.begin);
         for (Index run = 0; run < chunk.runs.size(); ++run, next_run(cell), to += length) {
@@ -121,9 +156,7 @@ private:
             }
             const Index from = corner + chunk.offsets[run];
             for (Index at = 0; at < begin; at += kLanes) store(to + at, fill);
-            for (Index at = begin; at < end; at += kLanes) {
-                store(to + at, load<Ints>(x_ + (from + at), end - at));
-            }
+            if (begin < end) copy_words(x_ + (from + begin), end - begin, to + begin);
             for (Index at = end; at < length; at += kLanes) store(to + at, fill);
         }
     }

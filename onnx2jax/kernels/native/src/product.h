@@ -60,8 +60,8 @@ struct FloatWeights {
         return stored;
     }
     [[nodiscard]] const float* bias() const { return layer.bias; }
-    // Makes floats of the sums of some panels. `first` is where the group starts in the result.
-    static void convert(Index /*first*/, Index /*group*/, Range /*panels*/) {}
+    // Makes floats of a tile's complete sums.
+    static void convert(const Rows& /*rows*/, Index /*panel*/) {}
 };
 
 template <class Weights>
@@ -93,13 +93,13 @@ public:
     }
 
 private:
-    static constexpr Index kMostTiles = 24;
+    static constexpr Index kMostTiles = 16;
     // Weights that stay in the second cache while tiles pass over them.
     static constexpr Index kCachedWords = Index{24} * 1024;
 
     void run_task(Index group, Range tiles, Range panels) const {
         const bool cached = patches_.depth() * panels.size() * layer_.width <= kCachedWords;
-        const Index few = within(64 / panels.size() / layer_.width, 1, 4);
+        const Index few = within(256 / panels.size() / layer_.width, 1, 8);
         const Index each = evened(tiles.size(), cached ? few : kMostTiles);
         const Index per_tile = (kMostRows * patches_.chunk_depth()) + kLanes;
         const Index decoded = patches_.chunk_depth() * layer_.width;
@@ -109,44 +109,37 @@ private:
         const Index rows_each = positions_ / tiles_;
         const Index taller = positions_ % tiles_;
         Place place = layer_.window.place((tiles.begin * rows_each) + lesser(tiles.begin, taller));
-        Rows rows[kMostTiles];
+        Word* y = static_cast<Word*>(layer_.y.data) + (group * layer_.outputs);
+        Tile block[kMostTiles];
         Chunk chunk;
         for (Index first = tiles.begin; first < tiles.end; first += each) {
             const Index count = lesser(each, tiles.end - first);
-            const Place start = place;
-            for (Index tile = 0; tile < count; ++tile) {
-                rows[tile].count = rows_each + (first + tile < taller ? 1 : 0);
-                point_outputs(rows[tile], place, group);
+            for (Index at = 0; at < count; ++at) {
+                const Index rows = rows_each + (first + at < taller ? 1 : 0);
+                patches_.start(block[at], rows, place, group, y, layer_.y.shape[kAxes]);
             }
             for (Index index = 0; index < chunks; ++index) {
                 if (chunks > 1 || first == tiles.begin) patches_.find_chunk(index, chunk);
-                place = start;
-                for (Index tile = 0; tile < count; ++tile) {
-                    Word* copy = spare + decoded + (tile * per_tile);
-                    patches_.point(rows[tile], place, group, chunk, copy);
+                for (Index at = 0; at < count; ++at) {
+                    patches_.point(block[at], chunk, spare + decoded + (at * per_tile));
                 }
-                multiply_chunk({rows, count}, group, panels, chunk, !cached, spare);
+                multiply_chunk({block, count}, group, panels, chunk, !cached, spare);
             }
-            finish({rows, count}, group, panels);
+            finish({block, count}, panels);
         }
     }
 
-    void point_outputs(Rows& rows, Place& place, Index group) const {
-        Word* y = static_cast<Word*>(layer_.y.data) + (group * layer_.outputs);
-        for (Index i = 0; i < rows.count; ++i, layer_.window.advance(place)) {
-            rows.outputs[i] = y + (layer_.window.result_at(place) * layer_.y.shape[kAxes]);
-        }
-    }
-
-    void multiply_chunk(List<Rows> tiles, Index group, Range panels, const Chunk& chunk,
+    void multiply_chunk(List<Tile> tiles, Index group, Range panels, const Chunk& chunk,
                         bool fetches, Word* spare) const {
         const Index depth = chunk.depth();
         const Index row = weights_.stored_row(chunk.first);
         const Index next_row = weights_.stored_row(chunk.first + depth);
         const float* bias = weights_.bias() ? weights_.bias() + (group * layer_.outputs) : nullptr;
+        const bool completes = chunk.first + depth == patches_.depth();
         // Between them, the tiles fetch the weights that come next.
         const Index step =
-            fetches ? lesser(pieces((next_row - row) * layer_.width * 4, tiles.size * depth), 64)
+            fetches ? lesser(pieces((next_row - row) * layer_.width * 4, tiles.size * depth),
+                             kLongestFetch)
                     : 0;
         for (Index index = panels.begin; index < panels.end; ++index) {
             const Range columns = layer_.columns({index, index + 1});
@@ -162,24 +155,30 @@ private:
                         same_bits<std::uintptr_t>(next),
                         step};
             for (Index tile = 0; tile < tiles.size; ++tile, panel.ahead += step * depth) {
-                multiply<typename Weights::Vector>(tiles.items[tile], panel);
+                multiply<typename Weights::Vector>(tiles.items[tile].rows, panel);
+                if (completes) weights_.convert(tiles.items[tile].rows, index);
             }
         }
     }
 
-    void finish(List<Rows> tiles, Index group, Range panels) const {
+    void finish(List<Tile> tiles, Range panels) const {
         const Range columns = layer_.columns(panels);
         Range pending{0, 0};
+        const auto add = [&](const Word* output, Index count) {
+            const Index first = (output - static_cast<Word*>(layer_.y.data)) + columns.begin;
+            if (first != pending.end) {
+                layer_.epilogue.finish(pending.begin, pending.size());
+                pending.begin = first;
+            }
+            pending.end = first + count;
+        };
         for (Index tile = 0; tile < tiles.size; ++tile) {
-            const Rows& rows = tiles.items[tile];
-            for (Index i = 0; i < rows.count; ++i) {
-                const Index row = rows.outputs[i] - static_cast<Word*>(layer_.y.data);
-                weights_.convert(row, group, panels);
-                if (row + columns.begin != pending.end) {
-                    layer_.epilogue.finish(pending.begin, pending.size());
-                    pending.begin = row + columns.begin;
-                }
-                pending.end = row + columns.end;
+            const Rows& rows = tiles.items[tile].rows;
+            const Index span = rows.outputs[rows.count - 1] - rows.outputs[0] + columns.size();
+            if (span == rows.count * columns.size()) {
+                add(rows.outputs[0], span);
+            } else {
+                for (Index i = 0; i < rows.count; ++i) add(rows.outputs[i], columns.size());
             }
         }
         layer_.epilogue.finish(pending.begin, pending.size());

@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kWidestPanel = kRegisters == 32 ? 4 : 3;
 constexpr int kMostRows = 8;
+constexpr int kUnrolled = kLanes == 16 ? 2 : 4;
+constexpr int kRowsPerFetch = kUnrolled / 2;
+// The most bytes that a tile can fetch ahead for each row of weights, without skipping a line.
+constexpr Index kLongestFetch = 64 / kRowsPerFetch;
 
 // As many as leave registers for a row of weights, an input and a product.
 constexpr int tile_rows(Index vectors) {
@@ -71,33 +75,40 @@ void multiply_tile(const Rows& rows, const Panel& panel) {
     UNROLLED for (int i = 0; i < kRows; ++i) inputs[i] = rows.inputs[i];
     const Word* weights = panel.weights;
     const Index stride = panel.stride;
-    const Index ahead_step = panel.ahead_step;
+    const Index ahead_step = panel.ahead_step * kRowsPerFetch;
     std::uintptr_t ahead = panel.ahead;
-    Index run = 0;
-    do {
+    const auto step = [&](Index k, bool fetches) __attribute__((always_inline)) {
+        Vector w[kVectors];
+        UNROLLED for (int j = 0; j < kVectors; ++j) {
+            w[j] = load<Vector>(weights + (j * kLanes));
+            // A panel this wide does not stay in the first cache.
+            if (kLanes * kVectors > 32) {
+                const auto row = same_bits<std::uintptr_t>(weights + (j * kLanes));
+                __builtin_prefetch(same_bits<const void*>(row + 2048));
+            }
+        }
+        if (fetches) {
+            prefetch(ahead);
+            ahead += ahead_step;
+        }
+        UNROLLED for (int i = 0; i < kRows; ++i) {
+            const auto x = broadcast<Vector>(inputs[i] + k);
+            UNROLLED for (int j = 0; j < kVectors; ++j) {
+                sums[i][j] = add_products(sums[i][j], x, w[j]);
+            }
+        }
+        weights += stride;
+        asm("" : "+r"(weights), "+r"(ahead));  // or each unrolled step takes registers of its own
+    };
+    for (Index run = 0; run < rows.runs; ++run) {
         Index k = rows.offsets[run];
         const Index end = k + rows.length;
-        do {
-            Vector w[kVectors];
-            UNROLLED for (int j = 0; j < kVectors; ++j) {
-                w[j] = load<Vector>(weights + (j * kLanes));
-                // A panel this wide does not stay in the first cache.
-                if (kLanes * kVectors > 32) {
-                    const auto row = same_bits<std::uintptr_t>(weights + (j * kLanes));
-                    __builtin_prefetch(same_bits<const void*>(row + 2048));
-                }
-            }
-            prefetch(ahead);
-            UNROLLED for (int i = 0; i < kRows; ++i) {
-                const auto x = broadcast<Vector>(inputs[i] + k);
-                UNROLLED for (int j = 0; j < kVectors; ++j) {
-                    sums[i][j] = add_products(sums[i][j], x, w[j]);
-                }
-            }
-            weights += stride;
-            ahead += ahead_step;
-        } while (++k < end);
-    } while (++run < rows.runs);
+        for (const Index last = end - kUnrolled; k <= last; k += kUnrolled) {
+            UNROLLED for (int u = 0; u < kUnrolled; ++u) step(k + u, u % kRowsPerFetch == 0);
+            asm("" : "+r"(k));
+        }
+        _Pragma("GCC unroll 1") for (; k < end; ++k) step(k, false);
+    }
     const Index first = panel.first;
     if (last_lanes == kLanes) {
         UNROLLED for (int i = 0; i < kRows; ++i) {

@@ -154,17 +154,30 @@ INLINE Floats unfused(Floats x) {
     return x;
 }
 
-template <class Vector>
-INLINE auto sum_of_lanes(Vector x) {
-    auto sum = x[0];
-    UNROLLED for (int lane = 1; lane < kLanes; ++lane) sum += x[lane];
-    return sum;
+// Combines the halves of a vector, until one lane is left.
+template <class Item, int kCount, class Combine>
+INLINE Item folded(const void* lanes, const Combine& combine) {
+    if constexpr (kCount == 2) {
+        const auto* pair = static_cast<const char*>(lanes);
+        return combine(load<Item>(pair), load<Item>(pair + sizeof(Item)));
+    } else {
+        typedef Item Half __attribute__((vector_size(sizeof(Item) * kCount / 2)));
+        const auto* halves = static_cast<const char*>(lanes);
+        const Half half = combine(load<Half>(halves), load<Half>(halves + sizeof(Half)));
+        return folded<Item, kCount / 2>(&half, combine);
+    }
+}
+
+INLINE float sum_of_lanes(Floats x) {
+    return folded<float, kLanes>(&x, [](auto a, auto b) { return a + b; });
+}
+
+INLINE std::uint32_t sum_of_lanes(Bits x) {
+    return folded<std::uint32_t, kLanes>(&x, [](auto a, auto b) { return a + b; });
 }
 
 INLINE float largest_lane(Floats x) {
-    float peak = x[0];
-    UNROLLED for (int lane = 1; lane < kLanes; ++lane) peak = x[lane] > peak ? x[lane] : peak;
-    return peak;
+    return folded<float, kLanes>(&x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // An integer product multiplies the codes that share a word, and adds them to the word's lane.
@@ -181,9 +194,9 @@ constexpr Index kCodesPerWord = 4 / sizeof(Code);
 constexpr std::int32_t kLowestCode = static_cast<Code>(-1) < 0 ? -128 : 0;
 using Codes __attribute__((vector_size(sizeof(Code) * kLanes))) = Code;
 
+// These are in assembly because GCC otherwise moves the sums between registers, and spills some.
 INLINE Ints add_products(Ints sums, Ints x, Ints w) {
 #if defined(AVX512) && defined(__AVX512VNNI__)
-    // With the intrinsic, GCC copies the sums to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
     return sums;
 #elif defined(AVX512) || defined(AVX2)
@@ -207,7 +220,14 @@ INLINE Ints add_products(Ints sums, Ints x, Ints w) {
 #endif
 }
 
-INLINE Floats add_products(Floats sums, Floats x, Floats w) { return sums + x * w; }
+INLINE Floats add_products(Floats sums, Floats x, Floats w) {
+#if defined(AVX512) || defined(AVX2)
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+    return sums;
+#else
+    return sums + (x * w);
+#endif
+}
 
 }  // namespace
 }  // namespace onnx2jax

@@ -168,7 +168,7 @@ struct Winograd {
         const Index tiles = pieces(count, tile_rows(width / kLanes));
         Range shares[kMostTiles];
         for (Index tile = 0; tile < tiles; ++tile) shares[tile] = share(count, tile, tiles);
-        const Index step = lesser(pieces(width * 4, tiles), 64);
+        const Index step = lesser(pieces(width * 4, tiles), kLongestFetch);
         const Index matrix = layer.inputs * width;
         for (Index index = panels.begin; index < panels.end; ++index) {
             const Range outputs = layer.columns({index, index + 1});
