@@ -37,9 +37,9 @@ LAYERS = {
     "gemm": ("m = Gemm<transB=1>(x, w, b); y = Clip(m, low)", ["Dense bias Clip"]),
     "scaled-gemm": ("y = Gemm<alpha=2.0>(x, w, b)", ["Gemm"]),
     "row-bias": ("m = MatMul(x, w); y = Add(m, row)", ["Dense bias"]),
-    "scalar-added": ("m = MatMul(x, w); y = Add(m, low)", ["Dense", "Add"]),
+    "scalar-added": ("m = MatMul(x, w); y = Add(m, low)", ["Dense Affine"]),
     "silu": ("m = MatMul(x, w); s = Sigmoid(m); y = Mul(m, s)", ["Dense Swish"]),
-    "added-after": ("m = MatMul(x, w); t = Tanh(m); y = Add(t, x)", ["Dense Tanh", "Add"]),
+    "added-after": ("m = MatMul(x, w); t = Tanh(m); y = Add(t, x)", ["Dense Tanh residual"]),
     "read-twice": ("m = MatMul(x, w); t = Tanh(m); y = Sub(t, m)", ["Dense", "Tanh", "Sub"]),
     "siblings": (
         "q = MatMul(x, w); a = Add(q, b); k = MatMul(x, v); y = Sub(a, k)",

@@ -29,8 +29,8 @@ def test_each_product_is_counted_once(profile):
     assert sum(group.flops for group in profile.groups) == 2 * multiplications
 
 
-def test_memory_adds_up(profile):
-    memory = profile.memory
+def test_memory_adds_up():
+    memory = load(convnet(), kernels="xla").profile(rand(4, 3, 6, 6)).memory
     assert memory.weights == 4 * (108 + 4 * 4 + 36 + 4 + 16 + 32)
     assert memory.packed_weights == 4 * (108 + 4 + 36 + 4 + 16 + 32)  # BatchNorm is folded
     assert memory.outputs == 4 * 4 * 2

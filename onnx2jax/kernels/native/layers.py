@@ -174,13 +174,13 @@ def _winograd_panels(layer: Layer) -> Packing:
 
 
 DEPTHWISE = Kernel[Layer](
-    "native depthwise",
+    "native_depthwise",
     lambda layer, w: layer.run("depthwise", w),
     lambda layer: _is_float(layer) and layer.inputs == 1 and layer.outputs == layer.groups > 1,
     lambda layer: Packing(packing.by_cell, {"lanes": library.instruction_set().lanes}),
 )
 WINOGRAD = Kernel[Layer](
-    "native winograd",
+    "native_winograd",
     lambda layer, w: layer.run("winograd", w, [_winograd_side(layer)]),
     _winograd_side,
     _winograd_panels,

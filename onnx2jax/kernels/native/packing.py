@@ -13,18 +13,9 @@ from jax import lax
 from onnx2jax.kernels.native.library import instruction_set
 from onnx2jax.kernels.padding import resized
 
-# Winograd's G, for each side of the square of results.
-_TRANSFORMS = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
+# For each side of a square of results: the points of Winograd's method besides infinity, as in
+# winograd.h.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 
 def panel_width(outputs: int) -> int:
@@ -56,7 +47,9 @@ def panels(w: jax.Array, *, groups: int, transposed: int, width: int) -> jax.Arr
 
 
 def winograd_panels(w: jax.Array, *, side: int, width: int) -> jax.Array:
-    transform = np.array(_TRANSFORMS[side])
+    nodes = np.array(_POINTS[side])
+    gaps = (nodes[:, None] - nodes + np.eye(len(nodes))).prod(1, keepdims=True)
+    transform = np.vstack([nodes[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
     both = np.kron(transform, transform).astype(np.float32)
     cells = _panels(lax.collapse(jnp.moveaxis(w, 1, -1), 1)[None], width)
     cells = cells.reshape(-1, 9, w.shape[1] * width)

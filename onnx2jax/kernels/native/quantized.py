@@ -60,9 +60,9 @@ def _pack_blocks(job: BlockLayer) -> Packing:
     return Packing(packing.block_panels, options)
 
 
-INTEGERS = Kernel("native int8", _run_integers, _takes_integers, _pack_integers)
+INTEGERS = Kernel("native_int8", _run_integers, _takes_integers, _pack_integers)
 BLOCKS = Kernel[BlockLayer](
-    "native blocks",
+    "native_blocks",
     lambda job, w: job.layer.run("blocks", w, [job.bits, job.block_size, job.has_zeros]),
     lambda job: job.layer.is_usual and job.bits in (4, 8) and job.block_size in range(16, 513, 16),
     _pack_blocks,

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,7 @@ def mat_mul_n_bits(
     finish = Epilogue(bias, dtype=a.dtype)
 
     def plain(ctx: Context) -> jax.Array:
-        form = {"bits": bits, "block_size": block_size}
+        form: dict[str, Any] = {"bits": bits, "block_size": block_size}
         if ctx.options.compact_weights or g_idx is not None:
             columns = [ctx.packed(_as_columns, tensor, count=N) for tensor in stored]
             weight: Tensor = _decoded(*columns, **form, rows=K, blocks=ctx.array(g_idx))

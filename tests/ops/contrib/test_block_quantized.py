@@ -70,7 +70,7 @@ def test_compact_weights_stay_small(build):
     def bytes_held(**options):
         gc.collect()
         before = sum(array.nbytes for array in jax.live_arrays())
-        model = load(case, **options)
+        model = load(case, kernels="xla", **options)
         model(case.feeds)
         return sum(array.nbytes for array in jax.live_arrays()) - before
 

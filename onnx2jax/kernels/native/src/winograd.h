@@ -13,6 +13,10 @@ template <int kSide>
 struct Winograd {
     static constexpr Index kPatch = kSide + 2;
     static constexpr Index kPoints = kPatch * kPatch;
+    // The larger squares evaluate at zero, infinity, and plus and minus these. The usual 1 and 2
+    // give four times the error.
+    static constexpr float kNear = 0.75F;
+    static constexpr float kFar = 1.5F;
     const Layer& layer;
     Index rows, columns;  // of squares
 
@@ -26,21 +30,23 @@ struct Winograd {
         Floats d[kPatch];
         UNROLLED for (int i = 0; i < kPatch; ++i) d[i] = read(i);
         if constexpr (kSide == 2) {
-            write(0, d[0] - d[2]);
+            write(0, d[2] - d[0]);
             write(1, d[1] + d[2]);
             write(2, d[2] - d[1]);
             write(3, d[3] - d[1]);
         } else {
-            const Floats even = d[4] - (4 * d[2]);
-            const Floats odd = d[3] - (4 * d[1]);
-            const Floats outer_even = d[4] - d[2];
-            const Floats outer_odd = d[3] - d[1];
-            write(0, (4 * (d[0] - d[2])) + outer_even);
-            write(1, even + odd);
-            write(2, even - odd);
-            write(3, outer_even + (2 * outer_odd));
-            write(4, outer_even - (2 * outer_odd));
-            write(5, (d[5] - d[3]) - (4 * outer_odd));
+            constexpr float kNear2 = kNear * kNear;
+            constexpr float kFar2 = kFar * kFar;
+            const Floats near_even = d[4] - (kFar2 * d[2]);
+            const Floats near_odd = d[3] - (kFar2 * d[1]);
+            const Floats far_even = d[4] - (kNear2 * d[2]);
+            const Floats far_odd = d[3] - (kNear2 * d[1]);
+            write(0, near_even - (kNear2 * (d[2] - (kFar2 * d[0]))));
+            write(1, near_even + (kNear * near_odd));
+            write(2, near_even - (kNear * near_odd));
+            write(3, far_even + (kFar * far_odd));
+            write(4, far_even - (kFar * far_odd));
+            write(5, (d[5] - (kFar2 * d[3])) - (kNear2 * near_odd));
         }
     }
 
@@ -54,12 +60,12 @@ struct Winograd {
             write(0, m[0] + even);
             write(1, odd + m[3]);
         } else {
-            const Floats outer_even = m[3] + m[4];
-            const Floats outer_odd = m[3] - m[4];
-            write(0, m[0] + even + outer_even);
-            write(1, odd + (2 * outer_odd));
-            write(2, even + (4 * outer_even));
-            write(3, odd + (8 * outer_odd) + m[5]);
+            const Floats far_even = m[3] + m[4];
+            const Floats far_odd = m[3] - m[4];
+            write(0, m[0] + even + far_even);
+            write(1, (kNear * odd) + (kFar * far_odd));
+            write(2, (kNear * kNear * even) + (kFar * kFar * far_even));
+            write(3, (kNear * kNear * kNear * odd) + ((kFar * kFar * kFar * far_odd) + m[5]));
         }
     }
 
