@@ -142,6 +142,14 @@ BATCHED = _kernel(
     packing=_groups,
     scratch=lambda c: c.cells * c.outputs,
 )
+GROUPED_IM2COL = _kernel(
+    "im2col",
+    grouped.by_patches,
+    grouped.one_by_one,
+    lambda c: c.is_grouped and c.inputs > 16 and c.cells > 49 and math.prod(c.results) <= 256,
+    packing=_groups,
+    scratch=_patch_size,
+)
 SEPARATE = _kernel(
     "separate",
     grouped.separate,

@@ -1,5 +1,6 @@
 """Grouped convolutions on CPU, over (N, ..., C). Each has its way to pack the kernel."""
 
+import math
 from functools import reduce
 
 import jax
@@ -53,6 +54,16 @@ def separate(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
     kernels = kernel.reshape(groups, *window.shape, *kernel.shape[2:])
     parts = enumerate(jnp.split(x, groups, axis=-1))
     return jnp.concatenate([conv.direct(part, kernels[i], window, 1) for i, part in parts], -1)
+
+
+def by_patches(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For wide groups with a long kernel, on which XLA's convolution stalls: im2col for each."""
+    parts = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, kernel.shape[2]), -2, 0)
+    patches = window.patches(lax.collapse(parts, 0, 2))
+    y = patches.reshape(
+        groups, x.shape[0] * math.prod(patches.shape[1:-1]), patches.shape[-1]
+    ) @ lax.collapse(kernel, 1, 3)
+    return y.swapaxes(0, 1).reshape(x.shape[0], *patches.shape[1:-1], groups * kernel.shape[3])
 
 
 def _split(w: jax.Array, groups: int) -> jax.Array:

@@ -4,7 +4,7 @@ from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import dense_kernels as dense
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import layers, normalization, quantized
+from onnx2jax.kernels.native import layers, moving, normalization, quantized
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -12,6 +12,7 @@ CONVOLUTION = (
     conv.POINTWISE,
     conv.INTERLEAVED,
     conv.BATCHED,
+    conv.GROUPED_IM2COL,
     conv.SEPARATE,
     conv.WINOGRAD,
     conv.IM2COL_BY_ROWS,
@@ -29,10 +30,13 @@ PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
 ATTENTION = (attention.LIBRARY, attention.PLAIN)
 
 # Where native kernels are in use, these come before the above. They may all decline a job.
-NATIVE_CONVOLUTION = (layers.DEPTHWISE, layers.WINOGRAD, layers.PRODUCT)
+NATIVE_CONVOLUTION = (layers.CHANNELWISE, layers.WINOGRAD, layers.PRODUCT)
 NATIVE_DENSE = (layers.PRODUCT,)
 NATIVE_INTEGERS = (quantized.INTEGERS,)
 NATIVE_BLOCKS = (quantized.BLOCKS,)
 NATIVE_MAX_POOL = (layers.MAX_POOL,)
+NATIVE_SUM_POOL = (layers.SUM_POOL,)
 NATIVE_ATTENTION = (native_attention.ATTENTION,)
 NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
+NATIVE_SOFTMAX = (normalization.SOFTMAX,)
+NATIVE_TRANSPOSE = (moving.TRANSPOSE,)

@@ -39,6 +39,8 @@ class Context:
     deciding: Collection[str] = frozenset()
     #: Whether to use the native kernels on CPU.
     native: bool = False
+    #: The program's own inputs.
+    arguments: Sequence[Any] = ()
     #: Under padding: the true sizes of the node's job, if its rule gives them.
     extent: Extent | None = None
     node: Node = field(default=Node("", (), ()))
@@ -126,6 +128,9 @@ class Context:
         """The same array. XLA fuses nothing across it."""
         held = partial(lax.optimization_barrier, x)
         return self.by_platform(cpu=held, other=lambda: x) if cpu_only else held()
+
+    def is_argument(self, x: object) -> bool:
+        return any(x is argument for argument in self.arguments)
 
     def wants(self, output: int) -> bool:
         """Whether the node names this optional output."""

@@ -16,6 +16,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
+from onnx2jax.ops.layouts import as_result
 from onnx2jax.padding import Formulas
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
@@ -49,12 +50,13 @@ def trace_stage(
     settled: dict[str, Any] = {}
 
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
-        ctx = replace(base, fetch=fetch, run_graph=interpret, folded=FoldBudget())
+        ctx = replace(base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs)
         values = {**known, **dict(zip(names, inputs, strict=True))}
         with ctx.options.tracing(ctx.platform):
             results = zip(stage.graph.outputs, interpreter(stage.graph, values, ctx), strict=True)
             settled.update((name, value) for name, value in results if _stays_known(value))
-            return [ctx.array(values[name]) for name in stage.graph.outputs if name not in settled]
+            computed = (name for name in stage.graph.outputs if name not in settled)
+            return [as_result(ctx, values[name]) for name in computed]
 
     weights, shapes, replay = _record(outputs, abstract(list(traced.values())))
 

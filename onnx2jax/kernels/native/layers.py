@@ -5,7 +5,7 @@ The batch has no say in either, so that all batches share the packing.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -173,10 +173,34 @@ def _winograd_panels(layer: Layer) -> Packing:
     return Packing(packing.winograd_panels, options)
 
 
-DEPTHWISE = Kernel[Layer](
+def _is_channelwise(layer: Layer) -> bool:
+    if not _is_float(layer) or layer.groups == 1:
+        return False
+    each = layer.outputs // layer.groups
+    is_depthwise = layer.inputs == 1 and each < library.instruction_set().lanes
+    return is_depthwise or layer.inputs == each in (2, 4)
+
+
+def _run_channelwise(layer: Layer, w: jax.Array) -> jax.Array:
+    copies = layer.outputs // layer.x.shape[-1]
+    return replace(layer, x=layer.x.repeat(copies, -1)).run("channelwise", w)
+
+
+def _sum_pool(layer: Layer) -> jax.Array:
+    lanes = library.instruction_set().lanes
+    shape = math.prod(layer.shape[2:]), 1, layer.outputs + -layer.outputs % lanes
+    return layer.run("channelwise", jnp.ones(shape, np.float32))
+
+
+def _is_pool(layer: Layer) -> bool:
+    """XLA is faster if most lanes would idle, or by one axis at a time for a large window."""
+    return _is_float(layer) and layer.groups >= 4 and math.prod(layer.shape[2:]) <= 256
+
+
+CHANNELWISE = Kernel[Layer](
     "native_depthwise",
-    lambda layer, w: layer.run("depthwise", w),
-    lambda layer: _is_float(layer) and layer.inputs == 1 and layer.outputs == layer.groups > 1,
+    _run_channelwise,
+    _is_channelwise,
     lambda layer: Packing(packing.by_cell, {"lanes": library.instruction_set().lanes}),
 )
 WINOGRAD = Kernel[Layer](
@@ -186,8 +210,5 @@ WINOGRAD = Kernel[Layer](
     _winograd_panels,
 )
 PRODUCT = Kernel[Layer]("native", lambda layer, w: layer.run("convolution", w), _is_float, _panels)
-MAX_POOL = Kernel[Layer](
-    "native",
-    lambda layer: layer.run("max_pool", library.absent()),
-    lambda layer: _is_float(layer) and layer.groups >= 4,
-)
+MAX_POOL = Kernel[Layer]("native", lambda layer: layer.run("max_pool", library.absent()), _is_pool)
+SUM_POOL = Kernel[Layer]("native", _sum_pool, _is_pool)

@@ -1,4 +1,4 @@
-"""The native kernel that normalises rows."""
+"""The native kernels that normalise rows."""
 
 import math
 from dataclasses import dataclass
@@ -42,3 +42,16 @@ def _run(job: Normalization) -> jax.Array:
 
 
 NORMALIZATION = Kernel[Normalization]("native", _run, _supports)
+
+
+def _softmax(x: jax.Array) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])
+    return library.call("softmax", [rows], [library.floats(rows.shape)]).reshape(x.shape)
+
+
+#: Along the last axis.
+SOFTMAX = Kernel[jax.Array](
+    "native",
+    _softmax,
+    lambda x: library.takes(x) and x.size >= _FEWEST_ELEMENTS and x.shape[-1] >= 32,
+)

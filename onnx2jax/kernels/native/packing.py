@@ -3,6 +3,7 @@
 A panel is a few vectors of neighbouring outputs, with a row for each input.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -58,8 +59,11 @@ def winograd_panels(w: jax.Array, *, side: int, width: int) -> jax.Array:
 
 
 def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:
-    """A depthwise kernel as (cells, channels)."""
-    return _padded(lax.collapse(w, 1), lanes, 0).T
+    """(cells, inputs, outputs). Within a group, row `r` of output `n` is for input `n ^ r`."""
+    outputs, size = w.shape[:2]
+    groups = w.reshape(-1, size, size, math.prod(w.shape[2:]))
+    rows = [jnp.stack([groups[:, n, n ^ r] for n in range(size)], 1) for r in range(size)]
+    return _padded(jnp.stack(rows, 2).reshape(outputs, size, -1), lanes, 0).T
 
 
 def _words(x: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.symbolic.sizes import with_simplified_shape
 from onnx2jax.ops.attributes import require, with_attributes_of
 from onnx2jax.ops.dispatch import natively, run_kernel
+from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
 from onnx2jax.support.extent import Extent
 
@@ -35,7 +36,7 @@ def convolution_layer(
     _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
     window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     check_fits(window, x.shape[2:])
-    return Layer(ctx.channels_last(x), w.shape, w.dtype, True, window, group, epilogue, ctx.extent)
+    return Layer(image_of(ctx, x), w.shape, w.dtype, True, window, group, epilogue, ctx.extent)
 
 
 @lowering("Conv", raw=("x", "w"))
@@ -89,7 +90,7 @@ def transposed_convolution(
     require("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     window = explicit_window(w.shape[2:], strides, dilations, () if auto_pad == "VALID" else pads)
     extents = _output_extents(x.shape[2:], window, auto_pad, output_padding, output_shape)
-    image = ctx.channels_last(x)
+    image = image_of(ctx, x)
 
     def cropped(y: jax.Array) -> jax.Array:
         edges = zip(extents, y.shape[1:-1], strict=True)

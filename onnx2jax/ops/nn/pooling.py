@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +15,13 @@ from onnx2jax.kernels import pooling
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.normalization import root, widened
-from onnx2jax.kernels.table import NATIVE_MAX_POOL
+from onnx2jax.kernels.table import NATIVE_MAX_POOL, NATIVE_SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 
@@ -52,20 +54,15 @@ def max_pool(
     ctx: Context, x: Tensor, *, storage_order: int = 0, **attributes: Any
 ) -> tuple[ChannelsLast, ...]:
     _, window = _windows(x, **attributes)
-    image = ctx.channels_last(x)
+    image = image_of(ctx, x)
 
     bare = Context(ctx.options, ctx.platform)  # JAX keeps the function, which must hold no tracer
 
     def pool(image: jax.Array) -> jax.Array:
         return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
 
-    channels = image.shape[-1]
-    layer = Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
-    y = ChannelsLast(
-        natively(
-            ctx, NATIVE_MAX_POOL, layer, plain=lambda _: pooling.window_maximum(pool, image, window)
-        )
-    )
+    plain = partial(pooling.window_maximum, pool, image, window)
+    y = ChannelsLast(natively(ctx, NATIVE_MAX_POOL, _layer(image, window), plain=lambda _: plain()))
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))
@@ -85,8 +82,8 @@ def average_pool(
     ctx: Context, x: Tensor, *, count_include_pad: int = 0, **attributes: Any
 ) -> ChannelsLast:
     declared, window = _windows(x, **attributes)
-    image = ctx.channels_last(x)
-    sums = _pool(ctx, widened(image), window, lax.add, 0)
+    image = image_of(ctx, x)
+    sums = window_sums(ctx, widened(image), window)
     counts = jnp.ones((), sums.dtype)
     for axis, size in enumerate(x.shape[2:]):
         # Declared padding may count, but never the overhang that ceil_mode adds.
@@ -102,9 +99,21 @@ def average_pool(
 @with_attributes_of(_windows)
 def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> ChannelsLast:
     _, window = _windows(x, **attributes)
-    image = ctx.channels_last(x)
-    sums = _pool(ctx, magnitude(widened(image)) ** p, window, lax.add, 0)
+    image = image_of(ctx, x)
+    sums = window_sums(ctx, magnitude(widened(image)) ** p, window)
     return ChannelsLast(root(sums, p).astype(image.dtype))
+
+
+def window_sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
+    layer = _layer(image, window)
+    return natively(
+        ctx, NATIVE_SUM_POOL, layer, plain=lambda ctx: _pool(ctx, image, window, lax.add, 0)
+    )
+
+
+def _layer(image: jax.Array, window: Window) -> Layer:
+    channels = image.shape[-1]
+    return Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
 
 
 def _pool(ctx: Context, *operands: Any) -> jax.Array:

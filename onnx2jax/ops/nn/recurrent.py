@@ -131,7 +131,7 @@ def lstm_by_products(
 def _product(
     ctx: Context, weights: Tensor, direction: int, start: int = 0, stop: int | None = None
 ) -> Transform:
-    matrix = ctx.packed(_transposed_rows, weights, direction=direction, start=start, stop=stop)
+    matrix = ctx.derived(_transposed_rows, weights, direction=direction, start=start, stop=stop)
     return lambda x: product(ctx, x, matrix).astype(x.dtype)
 
 

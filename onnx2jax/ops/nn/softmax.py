@@ -8,21 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import lowering, normalize_axis
+from onnx2jax.kernels.table import NATIVE_SOFTMAX
+from onnx2jax.lowering import Context, lowering, normalize_axis
+from onnx2jax.ops.dispatch import natively
 
-AlongAxis = Callable[[jax.Array, int], jax.Array]
+AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 
 
-def along_axis(function: AlongAxis, x: jax.Array, *, axis: int = -1) -> jax.Array:
+def along_axis(function: AlongAxis, ctx: Context, x: jax.Array, *, axis: int = -1) -> jax.Array:
     axis = normalize_axis(axis, x.ndim)
-    return x if 0 in x.shape else function(widened(x), axis).astype(x.dtype)
+    return x if 0 in x.shape else function(ctx, widened(x), axis).astype(x.dtype)
 
 
-def from_axis_on(function: AlongAxis, x: jax.Array, *, axis: int = 1) -> jax.Array:
+def from_axis_on(function: AlongAxis, ctx: Context, x: jax.Array, *, axis: int = 1) -> jax.Array:
     """Before opset 13, all the axes from `axis` on form one row."""
     axis = normalize_axis(axis, x.ndim)
     rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
-    return along_axis(function, rows).reshape(x.shape)
+    return along_axis(function, ctx, rows).reshape(x.shape)
 
 
 def _register(op_type: str, function: AlongAxis) -> None:
@@ -30,7 +32,12 @@ def _register(op_type: str, function: AlongAxis) -> None:
     lowering(op_type)(partial(from_axis_on, function))
 
 
-def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
+def _softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
+    kernels = NATIVE_SOFTMAX if axis == x.ndim - 1 else ()
+    return natively(ctx, kernels, x, plain=lambda _: jax.nn.softmax(x, axis))
+
+
+def _log_softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
     shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True))
     # The peak's own 1 is kept out of the sum, or a confident row's small loss would round to zero.
     peaks = (shifted == 0).astype(x.dtype)
@@ -38,10 +45,10 @@ def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
     return shifted - jnp.log1p(rest + (peaks.sum(axis, keepdims=True) - 1))
 
 
-def _hardmax(x: jax.Array, axis: int) -> jax.Array:
+def _hardmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis, dtype=x.dtype)
 
 
-_register("Softmax", jax.nn.softmax)
+_register("Softmax", _softmax)
 _register("LogSoftmax", _log_softmax)
 _register("Hardmax", _hardmax)

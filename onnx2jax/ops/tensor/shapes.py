@@ -27,6 +27,7 @@ from onnx2jax.lowering.symbolic.sizes import (
     simplified,
 )
 from onnx2jax.lowering.values import shape_tensor
+from onnx2jax.ops.layouts import transposed
 
 
 @lowering("Identity", folds=True, raw=("data",))
@@ -119,5 +120,10 @@ def unsqueeze_1(data: Array, *, axes: Sequence[int]) -> Array:
 
 
 @lowering("Transpose", folds=True)
-def transpose(data: Array, *, perm: Sequence[int] | None = None) -> Array:
-    return namespace(data).transpose(data, perm)
+def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -> Tensor:
+    if not (ctx.native and isinstance(data, jax.Array) and ctx.is_argument(data)):
+        return namespace(data).transpose(data, perm)
+    order = tuple(reversed(range(data.ndim)) if perm is None else perm)
+    if data.ndim > 2 and order == (0, data.ndim - 1, *range(1, data.ndim - 1)):
+        return ChannelsLast(data)  # a convolution would turn it back
+    return transposed(ctx, data, order)

@@ -7,13 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from onnx2jax.kernels import pooling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.ops.attributes import require as require_choice
+from onnx2jax.ops.nn.pooling import window_sums
 from onnx2jax.ops.nn.windows import AUTO_PADS, explicit_window, halves
 from onnx2jax.padding.call import Call, fixed_along, rule
 from onnx2jax.padding.rules.common import image, with_channels_last
@@ -187,10 +186,7 @@ def average_pool(call: Call) -> Any:
     slide = _slide(call, x, call["kernel_shape"], 0)
     window = slide.window
     require(len(window.shape) == x.ndim - 2)
-    operands = widened(call.ctx.channels_last(slide.x.data)), window, lax.add, 0
-    sums = call.ctx.by_platform(
-        cpu=lambda: pooling.by_shifts(*operands), other=lambda: pooling.by_window(*operands)
-    )
+    sums = window_sums(call.ctx, widened(call.ctx.channels_last(slide.x.data)), window)
     counts = jnp.ones((), sums.dtype)
     for axis, (before, after) in enumerate(slide.margins):
         size = x.shape[2 + axis]

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "tile.h"
+#include "transpose.h"
 
 namespace onnx2jax {
 namespace {
@@ -183,11 +184,14 @@ private:
     }
 
     void pack(Index batch, Index head, float* keys, float* values) const {
-        for (Index key = 0; key < rounded_up(keys_, kLanes); ++key) {
-            const float* from = key_.row(batch, head, lesser(key, keys_ - 1));
-            float* to = keys + (key / kPanel * kPanel * features_) + (key % kPanel);
-            _Pragma("GCC unroll 8") for (Index at = 0; at < features_; ++at) to[at * kPanel] =
-                from[at];
+        for (Index first = 0; first < keys_; first += kPanel) {
+            const Index count = lesser(kPanel, keys_ - first);
+            float* panel = keys + (first * features_);
+            for (Index at = 0; at < features_ && count % kLanes != 0; ++at) {
+                store(panel + (at * kPanel) + (count / kLanes * kLanes), Floats{});
+            }
+            transpose_block(key_.row(batch, head, first), key_.strides[2], count, features_, panel,
+                            kPanel);
         }
         for (Index key = 0; key < keys_; ++key) {
             const float* from = value_.row(batch, head, key);

@@ -1,4 +1,4 @@
-// Windows that treat each channel by itself: depthwise convolution and max pooling.
+// Windows that keep each channel in its lane: depthwise and narrow convolutions, and max pooling.
 #pragma once
 
 #include "epilogue.h"
@@ -9,6 +9,7 @@ namespace {
 
 // Its weights are (cells, channels), with the channels padded to whole vectors.
 struct Weighted {
+    static constexpr bool kSweeps = true;
     static constexpr float kMargin = 0;
     const float *weights, *bias;
     Index stride;
@@ -22,7 +23,27 @@ struct Weighted {
     static INLINE Floats combine(Floats sum, Floats x, Floats w) { return add_products(sum, x, w); }
 };
 
+// Groups of two or four channels, with as many outputs. The weights are (cells, kSize, channels):
+// row `r` of a cell is for the input whose number differs from the output's in the bits of `r`.
+template <int kSize>
+struct Grouped : Weighted {
+    static constexpr bool kSweeps = false;
+
+    [[nodiscard]] INLINE const float* weight(Index cell, Index channel) const {
+        return weights + (cell * kSize * stride) + channel;
+    }
+    [[nodiscard]] INLINE Floats combine(Floats sum, Floats x, const float* w) const {
+        sum += (x * load(w)) + (exchanged<1>(x) * load(w + stride));
+        if constexpr (kSize == 4) {
+            sum += (exchanged<2>(x) * load(w + (2 * stride))) +
+                   (exchanged<3>(x) * load(w + (3 * stride)));
+        }
+        return sum;
+    }
+};
+
 struct Largest {
+    static constexpr bool kSweeps = true;
     static constexpr float kMargin = -kInfinity;
 
     static INLINE Floats start(Index /*channel*/, Index /*lanes*/) { return all(-kInfinity); }
@@ -64,10 +85,10 @@ struct Channelwise {
                            channel;
                 for (Index cell = stretch.xs.begin; cell < stretch.xs.end; ++cell, at += step) {
                     UNROLLED for (int j = 0; j < kVectors; ++j) {
-                        const Floats w = reduction.weight(first + cell, channel + (j * kLanes));
+                        const auto w = reduction.weight(first + cell, channel + (j * kLanes));
                         UNROLLED for (int i = 0; i < kPositions; ++i) {
                             const Floats value = load(x + at + (i * apart) + (j * kLanes), lanes);
-                            sums[i][j] = Reduction::combine(sums[i][j], value, w);
+                            sums[i][j] = reduction.combine(sums[i][j], value, w);
                         }
                     }
                 }
@@ -115,7 +136,7 @@ struct Channelwise {
                 UNROLLED for (int i = 0; i < kSwept; ++i) {
                     const int cell = input - (i * kStride);
                     if (cell >= 0 && cell < kCells)
-                        sums[i] = Reduction::combine(sums[i], value, w[cell]);
+                        sums[i] = reduction.combine(sums[i], value, w[cell]);
                 }
             }
         }
@@ -170,12 +191,17 @@ struct Channelwise {
         const auto is = [&](Index cells, Index stride) {
             return is_usual && width.cells == cells && width.stride == stride;
         };
-        if (is(3, 1)) return &Channelwise::sweep_some<3, 1>;
-        if (is(3, 2)) return &Channelwise::sweep_some<3, 2>;
-        if (is(5, 1)) return &Channelwise::sweep_some<5, 1>;
-        if (is(5, 2)) return &Channelwise::sweep_some<5, 2>;
-        if (is(7, 1)) return &Channelwise::sweep_some<7, 1>;
-        return &Channelwise::reduce_some;
+        if constexpr (!Reduction::kSweeps)
+            return &Channelwise::reduce_some;
+        else {
+            if (is(2, 2)) return &Channelwise::sweep_some<2, 2>;
+            if (is(3, 1)) return &Channelwise::sweep_some<3, 1>;
+            if (is(3, 2)) return &Channelwise::sweep_some<3, 2>;
+            if (is(5, 1)) return &Channelwise::sweep_some<5, 1>;
+            if (is(5, 2)) return &Channelwise::sweep_some<5, 2>;
+            if (is(7, 1)) return &Channelwise::sweep_some<7, 1>;
+            return &Channelwise::reduce_some;
+        }
     }
 
     // `count` positions of one row, from `place` on.
@@ -227,16 +253,22 @@ void slide(const Call& call, const Reduction& reduction) {
         call);
 }
 
-inline void depthwise_convolution(const Call& call) {
+// Its weights say how many channels a group has.
+inline void channelwise_convolution(const Call& call) {
     require_counts(call, kResult + 1, kWindowIntegers);
     const Tensor& x = tensor(call, kInput, Type::kFloat32, kAxes + 1);
-    const Tensor& w = tensor(call, kWeights, Type::kFloat32, 2);
+    const Tensor& w = tensor(call, kWeights, Type::kFloat32, 3);
     const Index channels = x.shape[kAxes];
-    const Index cells = Window(call, x, x, kSizes).cells();
-    require(w.shape[0] == cells && w.shape[1] == rounded_up(channels, kLanes),
+    const Index size = w.shape[1];
+    require(size == 1 || size == 2 || size == 4, "its groups are too wide");
+    require(w.shape[0] == Window(call, x, x, kSizes).cells() &&
+                w.shape[2] == rounded_up(channels, kLanes) && channels % size == 0,
             "its weights do not fit its input");
-    const auto* bias = optional<float>(call, kBias, Type::kFloat32, channels);
-    slide(call, Weighted{floats_of(w), bias, w.shape[1]});
+    const Weighted weighted{floats_of(w), optional<float>(call, kBias, Type::kFloat32, channels),
+                            w.shape[2]};
+    if (size == 1) slide(call, weighted);
+    if (size == 2) slide(call, Grouped<2>{weighted});
+    if (size == 4) slide(call, Grouped<4>{weighted});
 }
 
 // It has a layer's operands, and ignores the weights and the bias.

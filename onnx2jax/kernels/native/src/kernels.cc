@@ -5,6 +5,7 @@
 #include "integers.h"
 #include "normalization.h"
 #include "product.h"
+#include "transpose.h"
 #include "winograd.h"
 
 namespace onnx2jax {
@@ -18,12 +19,14 @@ struct Kernel {
 constexpr Kernel kKernels[] = {
     {"convolution", convolution},
     {"winograd", winograd_convolution},
-    {"depthwise", depthwise_convolution},
+    {"channelwise", channelwise_convolution},
     {"max_pool", max_pool},
     {"integers", integer_convolution},
     {"blocks", block_product},
     {"attention", attention},
     {"normalization", layer_normalization},
+    {"softmax", softmax},
+    {"transpose", transpose},
 };
 
 void run_kernel(const char* name, const Call& call) {

@@ -1,6 +1,7 @@
 // Normalising the rows of a matrix.
 #pragma once
 
+#include "activations.h"
 #include "basics.h"
 
 namespace onnx2jax {
@@ -51,6 +52,39 @@ inline void layer_normalization(const Call& call) {
                 if (scale) result *= load(scale + at, lanes);
                 if (bias) result += load(bias + at, lanes);
                 store(to + at, result, lanes);
+            });
+        }
+    });
+}
+
+inline void softmax(const Call& call) {
+    require_counts(call, 2, 0);
+    const Tensor& x = tensor(call, 0, Type::kFloat32, 2);
+    const Tensor& y = tensor(call, 1, Type::kFloat32, 2);
+    require(x.shape[0] == y.shape[0] && x.shape[1] == y.shape[1], "its result has another shape");
+    const Index size = x.shape[1];
+    in_shares(call, x.shape[0], 12 * pieces(size, kLanes), [=](Range rows) {
+        for (Index row = rows.begin; row < rows.end; ++row) {
+            const float* from = floats_of(x) + (row * size);
+            float* to = floats_of(y) + (row * size);
+            const auto value = [=](Index at, Index lanes) {
+                const Floats some = load(from + at, lanes);
+                return lanes == kLanes ? some : (first_lanes(lanes) ? some : all(-kInfinity));
+            };
+            Floats peaks = all(-kInfinity);
+            for_vectors(size,
+                        [&](Index at, Index lanes) { peaks = at_least(peaks, value(at, lanes)); });
+            const float peak = largest_lane(peaks);
+            Floats sums{};
+            for_vectors(
+                size, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                    const Floats weights = power_of_two((value(at, lanes) - peak) * kLog2E);
+                    store(to + at, weights, lanes);
+                    sums += weights;
+                });
+            const float factor = 1 / sum_of_lanes(sums);
+            for_vectors(size, [=](Index at, Index lanes) {
+                store(to + at, load(to + at, lanes) * factor, lanes);
             });
         }
     });

@@ -9,6 +9,10 @@
 
 #include "call.h"
 
+#ifdef __linux__
+#include <sched.h>
+#endif
+
 namespace onnx2jax {
 namespace {
 
@@ -22,23 +26,49 @@ void relax() {
 #endif
 }
 
-struct Job {
-    void (*task)(const void*, Index) = nullptr;
-    const void* state = nullptr;
-    Index count = 0;
+// Tasks that one core takes first.
+struct alignas(64) Share {
     std::atomic<Index> next{0};
+    Index end = 0;
+};
+
+struct Job {
+    void (*task)(const void*, Index);
+    const void* state;
+    std::vector<Share> shares;
+    std::atomic<Index> arrived{0};
     std::atomic<Index> done{0};
     std::atomic<bool> starved{false};
 
-    void work() {
-        for (Index index = next++; index < count; index = next++) {
-            try {
-                task(state, index);
-            } catch (const std::bad_alloc&) {
-                starved = true;
-            }
-            ++done;
+    Job(void (*given)(const void*, Index), const void* its_state, Index count, Index threads)
+        : task(given), state(its_state), shares(threads) {
+        for (Index index = 0; index < threads; ++index) {
+            shares[index].next = count * index / threads;
+            shares[index].end = count * (index + 1) / threads;
         }
+    }
+
+    // A core that always starts with the same share finds much of its data in its own cache.
+    std::size_t home() {
+#ifdef __linux__
+        if (const int core = sched_getcpu(); core >= 0) return core;
+#endif
+        return arrived++;
+    }
+
+    void work() {
+        Index finished = 0;
+        for (std::size_t turn = 0, first = home(); turn < shares.size(); ++turn) {
+            Share& share = shares[(first + turn) % shares.size()];
+            for (Index index = share.next++; index < share.end; index = share.next++, ++finished) {
+                try {
+                    task(state, index);
+                } catch (const std::bad_alloc&) {
+                    starved = true;
+                }
+            }
+        }
+        done += finished;
     }
 };
 
@@ -60,10 +90,7 @@ void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), 
         for (Index index = 0; index < count; ++index) task(state, index);
         return;
     }
-    const auto job = std::make_shared<Job>();
-    job->task = task;
-    job->state = state;
-    job->count = count;
+    const auto job = std::make_shared<Job>(task, state, count, helpers + 1);
     for (Index helper = 0; helper < helpers; ++helper) {
         auto* share = new (std::nothrow) std::shared_ptr<Job>(job);
         if (share != nullptr) pool.schedule(pool.owner, help, share);

@@ -78,6 +78,18 @@ INLINE Ints lane_numbers() {
     return numbers;
 }
 
+// Lane `i` gets what lane `i ^ kFlip` has.
+template <int kFlip>
+INLINE Floats exchanged(Floats x) {
+#ifdef __clang__
+    Floats y{};
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) y[lane] = x[lane ^ kFlip];
+    return y;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ kFlip);
+#endif
+}
+
 // True in the first `count` lanes, of which there are at most all.
 INLINE Ints first_lanes(Index count) { return lane_numbers() < static_cast<std::int32_t>(count); }
 
