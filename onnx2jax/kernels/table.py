@@ -4,7 +4,7 @@ from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import dense_kernels as dense
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import layers, moving, normalization, quantized
+from onnx2jax.kernels.native import floats, moving, normalization, quantized
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -30,12 +30,19 @@ PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
 ATTENTION = (attention.LIBRARY, attention.PLAIN)
 
 # Where native kernels are in use, these come before the above. They may all decline a job.
-NATIVE_CONVOLUTION = (layers.CHANNELWISE, layers.WINOGRAD, layers.PRODUCT)
-NATIVE_DENSE = (layers.PRODUCT,)
+NATIVE_CONVOLUTION = (
+    floats.CHANNELWISE,
+    floats.LARGE_SQUARES,
+    floats.SMALL_SQUARES,
+    floats.LINES,
+    floats.COLUMNS,
+    floats.PRODUCT,
+)
+NATIVE_DENSE = (floats.COLUMNS, floats.PRODUCT)
 NATIVE_INTEGERS = (quantized.INTEGERS,)
 NATIVE_BLOCKS = (quantized.BLOCKS,)
-NATIVE_MAX_POOL = (layers.MAX_POOL,)
-NATIVE_SUM_POOL = (layers.SUM_POOL,)
+NATIVE_MAX_POOL = (floats.MAX_POOL,)
+NATIVE_SUM_POOL = (floats.SUM_POOL,)
 NATIVE_ATTENTION = (native_attention.ATTENTION,)
 NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
 NATIVE_SOFTMAX = (normalization.SOFTMAX,)

@@ -7,6 +7,7 @@ from onnx2jax.passes import simplify
 from onnx2jax.passes.fold import hoisting, identities, tables
 from onnx2jax.passes.fuse import batch_norm, bias, epilogues, layers, quantized, siblings
 from onnx2jax.passes.fuse.fake_quantization import fake_quantization
+from onnx2jax.passes.fuse.margins import margins
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
 from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
 
@@ -26,6 +27,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     hoisting.hoist_constants,
     # Fuse.
     layers.layer,
+    margins.sharing(),
     batch_norm.batch_norm,
     skip_unread_positions,
     bias.bias,

@@ -32,7 +32,8 @@ MEMBERS = {
         "generate(model, input_ids, max_new_tokens=32, *, attention_mask=None, temperature=None, "
         "top_k=None, top_p=None, rng_key=None, stop_tokens=(), pad_token=None, on_token=None)",
         "load(source, *, outputs=None, kernels='auto', conv='auto', precision='highest', "
-        "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), cache_size=128, limits=None)",
+        "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), "
+        "cache_size=128, limits=None)",
         "register_op(op_type, *, domain='', since=1, until=None, static=())",
     ],
     onnx2jax.backend: [

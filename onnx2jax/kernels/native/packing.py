@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.native.library import instruction_set
 from onnx2jax.kernels.padding import resized
 
 # For each side of a square of results: the points of Winograd's method besides infinity, as in
-# winograd.h.
+# winograd_transforms.h.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 
@@ -47,15 +48,31 @@ def panels(w: jax.Array, *, groups: int, transposed: int, width: int) -> jax.Arr
     return _panels(rows.reshape(groups, len(rows) // groups, -1), width)
 
 
-def winograd_panels(w: jax.Array, *, side: int, width: int) -> jax.Array:
+def _transform(side: int) -> NDArray:
+    """From three taps to their values at the points."""
     nodes = np.array(_POINTS[side])
     gaps = (nodes[:, None] - nodes + np.eye(len(nodes))).prod(1, keepdims=True)
-    transform = np.vstack([nodes[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
-    both = np.kron(transform, transform).astype(np.float32)
-    cells = _panels(lax.collapse(jnp.moveaxis(w, 1, -1), 1)[None], width)
-    cells = cells.reshape(-1, 9, w.shape[1] * width)
-    points = jnp.matmul(both, cells, precision="highest")
+    return np.vstack([nodes[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
+
+
+def _at_points(transform: NDArray, taps: jax.Array, width: int) -> jax.Array:
+    """Panels with a matrix for each point, from (outputs, taps, ...)."""
+    given = _panels(lax.collapse(taps, 1)[None], width)[0]
+    given = given.reshape(len(given), taps.shape[1], -1)
+    points = jnp.matmul(transform.astype(np.float32), given, precision="highest")
     return points.reshape(1, len(points), -1, width)
+
+
+def winograd_squares(w: jax.Array, *, side: int, width: int) -> jax.Array:
+    taps = lax.collapse(w, 2).swapaxes(1, 2)
+    return _at_points(np.kron(_transform(side), _transform(side)), taps, width)
+
+
+def winograd_lines(w: jax.Array, *, width: int) -> jax.Array:
+    """Along the last axis that has several taps."""
+    cells = [size for size in w.shape[2:] if size > 1][-1]
+    threes = _padded(w.reshape(*w.shape[:2], -1, cells), 3, 3).reshape(*w.shape[:2], -1, 3)
+    return _at_points(_transform(4), threes.transpose(0, 3, 2, 1), width)
 
 
 def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:

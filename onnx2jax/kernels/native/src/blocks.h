@@ -104,7 +104,7 @@ struct BlockWeights : FloatWeights {
         }
     }
 
-    void multiply_rows(Range panels) const {
+    void multiply_few(Range panels) const {
         const Window& window = layer.window;
         const Range columns = layer.columns(panels);
         auto* prepared = scratch_of<float>(pieces(layer.inputs, block) * (block + 1));
@@ -138,7 +138,7 @@ void multiply_blocks(const Call& call, const Layer& layer, Index block, bool has
         return Product<BlockWeights<kBits>>(layer, patches, weights, block).run(call);
     }
     const Index cost = rows * layer.inputs * (layer.width / kLanes);
-    in_shares(call, layer.panels, cost, [&](Range panels) { weights.multiply_rows(panels); });
+    in_shares(call, layer.panels, cost, [&](Range panels) { weights.multiply_few(panels); });
 }
 
 // Its last integers are the bits of a code, the size of a block, and whether there are zero points.

@@ -74,12 +74,15 @@ std::int32_t quantize(const float* x, Index count, Grid grid, Word* words) {
 constexpr Index kRowsAfterCodes = 3;
 
 struct IntegerWeights : FloatWeights {
-    using Vector = Ints;
     Grid grid;
     // For each position. Null unless the weights have zero points.
     const Word* input_sums;
 
     [[nodiscard]] static const float* bias() { return nullptr; }
+
+    static INLINE void multiply_rows(const Rows& rows, const Panel& panel) {
+        multiply<Ints>(rows, panel);
+    }
 
     // These sums wrap around, as ONNX's do.
     void convert(const Rows& rows, Index panel) const {

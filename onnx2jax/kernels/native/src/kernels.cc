@@ -7,6 +7,8 @@
 #include "product.h"
 #include "transpose.h"
 #include "winograd.h"
+#include "winograd_lines.h"
+#include "winograd_squares.h"
 
 namespace onnx2jax {
 namespace {
@@ -17,8 +19,11 @@ struct Kernel {
 };
 
 constexpr Kernel kKernels[] = {
-    {"convolution", convolution},
-    {"winograd", winograd_convolution},
+    {"product", convolution<FloatWeights>},
+    {"columns", convolution<ColumnWeights>},
+    {"winograd_squares_2", winograd<Squares<2>>},
+    {"winograd_squares_4", winograd<Squares<4>>},
+    {"winograd_lines", winograd<Lines>},
     {"channelwise", channelwise_convolution},
     {"max_pool", max_pool},
     {"integers", integer_convolution},

@@ -1,56 +1,14 @@
 // Patches times panels of weights, in blocks for the caches and in tasks for the threads.
 #pragma once
 
-#include "epilogue.h"
+#include "layer.h"
 #include "patches.h"
 
 namespace onnx2jax {
 namespace {
 
-// What the layers that multiply have in common. The weights are (groups, panels, rows, width).
-struct Layer {
-    const Tensor &x, &w, &y;
-    Window window;
-    Epilogue epilogue;
-    const float* bias;
-    Index groups, panels, panel_rows, width;
-    // Of one group.
-    Index inputs = 0, outputs = 0;
-
-    Layer(const Call& call, Type weights)
-        : x(tensor(call, kInput, Type::kFloat32, kAxes + 1)),
-          w(tensor(call, kWeights, weights, 4)),
-          y(tensor(call, kResult, Type::kFloat32, kAxes + 1)),
-          window(call, x, y, kSizes),
-          epilogue(call, kResidual, y),
-          bias(optional<float>(call, kBias, Type::kFloat32, y.shape[kAxes])),
-          groups(w.shape[0]),
-          panels(w.shape[1]),
-          panel_rows(w.shape[2]),
-          width(w.shape[3]) {
-        require(size_of(w) > 0 && x.shape[kAxes] > 0, "it has no weights");
-        require_panel_width(width);
-        inputs = x.shape[kAxes] / groups;
-        outputs = y.shape[kAxes] / groups;
-        require(inputs * groups == x.shape[kAxes] && outputs * groups == y.shape[kAxes],
-                "its channels do not divide into its groups");
-        require(panels == pieces(outputs, width), "its weights have the wrong number of outputs");
-    }
-
-    [[nodiscard]] const Word* panel(Index group, Index index, Index row = 0) const {
-        const Index first = (((group * panels) + index) * panel_rows) + row;
-        return static_cast<const Word*>(w.data) + (first * width);
-    }
-
-    // The columns of some panels, among those of their group.
-    [[nodiscard]] Range columns(Range some) const {
-        return {some.begin * width, lesser(some.end * width, outputs)};
-    }
-};
-
 // How a product reads its weights and ends its sums. Other kinds of weight override parts of it.
 struct FloatWeights {
-    using Vector = Floats;
     const Layer& layer;
 
     // The stored row where a chunk starts.
@@ -60,6 +18,9 @@ struct FloatWeights {
         return stored;
     }
     [[nodiscard]] const float* bias() const { return layer.bias; }
+    static INLINE void multiply_rows(const Rows& rows, const Panel& panel) {
+        multiply<Floats>(rows, panel);
+    }
     // Makes floats of a tile's complete sums.
     static void convert(const Rows& /*rows*/, Index /*panel*/) {}
 };
@@ -72,7 +33,7 @@ public:
         : layer_(layer), patches_(patches), weights_(weights) {
         patches_.split(kDeepestChunk, step);
         positions_ = layer.window.positions();
-        tiles_ = pieces(positions_, tile_rows(layer.width / kLanes));
+        tiles_ = pieces(positions_, tile_rows(pieces(layer.width, kLanes)));
     }
 
     void run(const Call& call) const {
@@ -155,7 +116,7 @@ private:
                         same_bits<std::uintptr_t>(next),
                         step};
             for (Index tile = 0; tile < tiles.size; ++tile, panel.ahead += step * depth) {
-                multiply<typename Weights::Vector>(tiles.items[tile].rows, panel);
+                Weights::multiply_rows(tiles.items[tile].rows, panel);
                 if (completes) weights_.convert(tiles.items[tile].rows, index);
             }
         }
@@ -190,17 +151,44 @@ private:
     Index positions_ = 0, tiles_ = 0;
 };
 
+// For so few outputs that most lanes would idle: the vectors run along the inputs.
+struct ColumnWeights : FloatWeights {
+    static void multiply_rows(const Rows& rows, const Panel& panel) {
+        const Word* inputs[kMostRows];
+        UNROLLED for (int i = 0; i < kMostRows; ++i) inputs[i] =
+            rows.inputs[lesser(i, rows.count - 1)];
+        Floats sums[kMostRows] = {};
+        const Word* weights = panel.weights;
+        for (Index run = 0; run < rows.runs; ++run, weights += rows.length) {
+            const Index offset = rows.offsets[run];
+            for_vectors(
+                rows.length, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                    const Floats w = load(weights + at, lanes);
+                    UNROLLED for (int i = 0; i < kMostRows; ++i) sums[i] +=
+                        load(inputs[i] + offset + at, lanes) * w;
+                });
+        }
+        const float bias = panel.bias ? panel.bias[panel.first] : 0;
+        UNROLLED for (int i = 0; i < kMostRows; ++i) {
+            if (i == rows.count) break;
+            auto* y = same_bits<float*>(rows.outputs[i] + panel.first);
+            *y = sum_of_lanes(sums[i]) + (panel.resumes ? *y : bias);
+        }
+    }
+};
+
 // A dense layer is a convolution with one cell.
-inline void convolution(const Call& call) {
+template <class Weights>
+void convolution(const Call& call) {
     require_counts(call, kResult + 1, kWindowIntegers);
-    const Layer layer(call, Type::kFloat32);
+    const Layer layer(call, Type::kFloat32, __is_same(Weights, ColumnWeights));
     const Index cells = layer.window.cells();
     require(layer.panel_rows % cells == 0 && layer.panel_rows / cells == layer.inputs,
             "its weights do not fit its input");
     const auto* x = static_cast<const Word*>(layer.x.data);
     const Patches patches(layer.window, x, layer.x.shape[kAxes], layer.inputs, 0);
-    const FloatWeights weights{layer};
-    Product<FloatWeights>(layer, patches, weights).run(call);
+    const Weights weights{FloatWeights{layer}};
+    Product<Weights>(layer, patches, weights).run(call);
 }
 
 }  // namespace

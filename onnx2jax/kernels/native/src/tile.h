@@ -172,10 +172,5 @@ INLINE Rows matrix_rows(const float* inputs, Index input_stride, Index depth, fl
     return rows;
 }
 
-inline void require_panel_width(Index width) {
-    const bool fits = width > 0 && width % kLanes == 0 && width <= kWidestPanel * kLanes;
-    require(fits, "its weights were packed for another instruction set");
-}
-
 }  // namespace
 }  // namespace onnx2jax

@@ -19,14 +19,17 @@ INLINE Quad zipped(Quad a, Quad b) {
 #endif
 }
 
+// With three rows, it writes one item too many; with three columns, it reads one too many.
+template <int kRows = 4, int kColumns = 4>
 INLINE void transpose_quads(const float* from, Index from_stride, float* to, Index to_stride) {
     Quad rows[4];
-    UNROLLED for (int i = 0; i < 4; ++i) rows[i] = load<Quad>(from + (i * from_stride));
+    UNROLLED for (int i = 0; i < 4; ++i) rows[i] =
+        load<Quad>(from + (lesser(i, kRows - 1) * from_stride));
     UNROLLED for (int i = 0; i < 2; ++i) {
         const Quad even = i == 0 ? zipped<0>(rows[0], rows[2]) : zipped<2>(rows[0], rows[2]);
         const Quad odd = i == 0 ? zipped<0>(rows[1], rows[3]) : zipped<2>(rows[1], rows[3]);
         store(to + (2 * i * to_stride), zipped<0>(even, odd));
-        store(to + (((2 * i) + 1) * to_stride), zipped<2>(even, odd));
+        if ((2 * i) + 1 < kColumns) store(to + (((2 * i) + 1) * to_stride), zipped<2>(even, odd));
     }
 }
 
@@ -80,6 +83,18 @@ void transpose_block(const float* from, Index from_stride, Index rows, Index col
     }
 }
 
+// As `transpose_block`, and quicker for the three colours of an image.
+inline void transpose_colours(const float* from, Index from_stride, Index rows, Index columns,
+                              float* to, Index to_stride) {
+    for (; rows == 3 && to_stride == 3 && columns > 4; columns -= 4, from += 4, to += 12) {
+        transpose_quads<3, 4>(from, from_stride, to, 3);
+    }
+    for (; columns == 3 && from_stride == 3 && rows > 4; rows -= 4, from += 12, to += 4) {
+        transpose_quads<4, 3>(from, 3, to, to_stride);
+    }
+    transpose_block(from, from_stride, rows, columns, to, to_stride);
+}
+
 inline void transpose(const Call& call) {
     require_counts(call, 2, 0);
     const Tensor& x = tensor(call, 0, Type::kFloat32, 4);
@@ -108,7 +123,7 @@ inline void transpose(const Call& call) {
                       const float* from = floats_of(x) + ((matrix + (top * columns) + left) * each);
                       float* to = floats_of(y) + ((matrix + (left * rows) + top) * each);
                       if (each == 1) {
-                          transpose_block(from, columns, some_rows, some_columns, to, rows);
+                          transpose_colours(from, columns, some_rows, some_columns, to, rows);
                           continue;
                       }
                       for (Index j = 0; j < some_columns; ++j) {

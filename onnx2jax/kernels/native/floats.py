@@ -1,0 +1,139 @@
+"""The native kernels for layers of floats: when each applies, and how it packs its weight.
+
+The batch has no say in either, so that all batches share the packing. Costs count multiplications
+of vectors, for one image.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.native import library, packing
+from onnx2jax.kernels.native.layers import Layer
+
+# What Winograd's method spends on a vector of one point, before the products and after them.
+_READING, _WRITING = 12, 16
+_DEEPEST_LINE = 4096
+
+
+def _lanes() -> int:
+    return library.instruction_set().lanes
+
+
+def _vectors(count: int) -> int:
+    return -(-count // _lanes())
+
+
+def _is_float(layer: Layer) -> bool:
+    return layer.dtype == np.float32 and layer.is_usual
+
+
+def _cost(layer: Layer, rows: int, depth: int) -> float:
+    """Of a product. Fetching a vector of weights takes as long as `lanes` rows, partly at once."""
+    return depth * _vectors(layer.outputs) * (max(rows, _lanes()) + _lanes() / 2)
+
+
+def _cost_of_points(layer: Layer, points: int, pieces: int, depth: int) -> float:
+    transforms = _READING * _vectors(layer.inputs) * (depth // layer.inputs)
+    transforms += _WRITING * _vectors(layer.outputs)
+    return points * (_cost(layer, pieces, depth) + pieces * transforms)
+
+
+def _quickest(layer: Layer) -> str:
+    """The kernel that costs least, for a convolution without groups."""
+    window, results = layer.window, layer.results[1:-1]
+    if not _is_float(layer) or layer.groups > 1 or window is None:
+        return ""
+    depth, positions = math.prod(layer.shape[1:]), math.prod(results)
+    costs = {"product": _cost(layer, positions, depth)}
+    if _has_few_outputs(layer):
+        costs["product"] *= _share_of_columns(layer)
+    if (window.shape, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1)):
+        for side in (2, 4):
+            squares = math.prod(-(-size // side) for size in results)
+            cost = _cost_of_points(layer, (side + 2) ** 2, squares, layer.inputs)
+            costs[f"winograd_squares_{side}"] = cost
+    cells, size, apart = (x[layer.axes[-1]] for x in (window.shape, results, window.dilations))
+    depth = depth // cells * -(-cells // 3)
+    if window.strides[layer.axes[-1]] == 1 and cells > 2 and depth <= _DEEPEST_LINE:
+        lines = size // (4 * apart) * apart + min(size % (4 * apart), apart)
+        costs["winograd_lines"] = _cost_of_points(layer, 6, positions // size * lines, depth)
+    return min(costs, key=costs.__getitem__)
+
+
+def _share_of_columns(layer: Layer) -> float:
+    """The cost of one output at a time, with vectors along the inputs, over that of a panel."""
+    window, depth = layer.window, math.prod(layer.shape) // layer.outputs
+    joins = window and layer.groups == 1 and window.dilations[layer.axes[-1]] == 1
+    run = layer.inputs * (window.shape[layer.axes[-1]] if window and joins else 1)
+    return layer.outputs // layer.groups * (depth // run * (_vectors(run) + 1) + 8) / depth
+
+
+def _has_few_outputs(layer: Layer) -> bool:
+    return _is_float(layer) and _share_of_columns(layer) < 0.8
+
+
+def _is_channelwise(layer: Layer) -> bool:
+    if not _is_float(layer) or layer.groups == 1:
+        return False
+    each = layer.outputs // layer.groups
+    return (layer.inputs == 1 and each < _lanes()) or layer.inputs == each in (2, 4)
+
+
+def _is_pool(layer: Layer) -> bool:
+    """XLA is faster if most lanes would idle, or by one axis at a time for a large window."""
+    return _is_float(layer) and layer.groups >= 4 and math.prod(layer.shape[2:]) <= 256
+
+
+def _channelwise(layer: Layer, w: jax.Array) -> jax.Array:
+    copies = layer.outputs // layer.x.shape[-1]
+    return replace(layer, x=layer.x.repeat(copies, -1)).run("channelwise", w)
+
+
+def _sum_pool(layer: Layer) -> jax.Array:
+    shape = math.prod(layer.shape[2:]), 1, _vectors(layer.outputs) * _lanes()
+    return layer.run("channelwise", jnp.ones(shape, np.float32))
+
+
+def _panels(layer: Layer, width: int) -> Packing:
+    options = {"groups": layer.groups, "transposed": layer.transposed, "width": width}
+    return Packing(packing.panels, options)
+
+
+def _winograd(name: str, recipe: Callable[..., jax.Array], **options: int) -> Kernel[Layer]:
+    return Kernel(
+        "native_winograd",
+        lambda layer, w: layer.run(name, w),
+        lambda layer: _quickest(layer) == name,
+        lambda layer: Packing(recipe, {**options, "width": packing.panel_width(layer.outputs)}),
+    )
+
+
+CHANNELWISE = Kernel[Layer](
+    "native_depthwise",
+    _channelwise,
+    _is_channelwise,
+    lambda layer: Packing(packing.by_cell, {"lanes": _lanes()}),
+)
+SMALL_SQUARES = _winograd("winograd_squares_2", packing.winograd_squares, side=2)
+LARGE_SQUARES = _winograd("winograd_squares_4", packing.winograd_squares, side=4)
+LINES = _winograd("winograd_lines", packing.winograd_lines)
+COLUMNS = Kernel[Layer](
+    "native_columns",
+    lambda layer, w: layer.run("columns", w),
+    _has_few_outputs,
+    lambda layer: _panels(layer, 1),
+)
+PRODUCT = Kernel[Layer](
+    "native",
+    lambda layer, w: layer.run("product", w),
+    _is_float,
+    lambda layer: _panels(layer, packing.panel_width(layer.outputs // layer.groups)),
+)
+MAX_POOL = Kernel[Layer]("native", lambda layer: layer.run("max_pool", library.absent()), _is_pool)
+SUM_POOL = Kernel[Layer]("native", _sum_pool, _is_pool)
