@@ -16,9 +16,10 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
 from onnx2jax.reading import external
+from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +119,8 @@ class WeightCache(WeightSource):
                 yield weight, jax.device_put(self._stored(weight)).astype(weight.dtype)
         external.release(weight.value for weight in weights)
         for batch in _batches([weight for weight in weights if weight.recipe is not None]):
-            packed = self._pack(batch, [self._stored(leaf) for leaf in _leaves(batch)])
+            stored = [self._stored(leaf) for leaf in _leaves(batch)]
+            packed = _pack_on_host(batch, stored) or self._pack(batch, stored)
             yield from zip(batch, jax.block_until_ready(packed), strict=True)
             external.release(leaf.value for leaf in _leaves(batch))
 
@@ -155,6 +157,15 @@ def _pack(weights: tuple[Weight, ...], leaves: list[jax.Array]) -> list[jax.Arra
     arrays = {leaf: array.astype(dtypes.canonical(leaf.dtype)) for leaf, array in pairs}
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return [weight.compute(arrays) for weight in weights]
+
+
+def _pack_on_host(weights: tuple[Weight, ...], leaves: list[Any]) -> list[jax.Array] | None:
+    """None if it takes XLA, or if an accelerator would be quicker."""
+    if jax.default_backend() != "cpu" or not all(isinstance(x, np.ndarray) for x in leaves):
+        return None
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+    recipes = jax.make_jaxpr(partial(_pack, weights))(types)
+    return packed_on_host(recipes, leaves) if runs_in_numpy(recipes) else None
 
 
 def _batches(weights: list[Weight]) -> Iterator[tuple[Weight, ...]]:
