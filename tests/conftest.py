@@ -4,9 +4,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reports home 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 from onnx2jax import passes
+from onnx2jax.runtime import runner, target
 from tests.verifying import verified
 
 passes.PIPELINE[:] = map(verified, passes.PIPELINE)
@@ -24,3 +26,23 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=300)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    about = "xla: run as if that were the default"
+    parser.addoption("--kernels", choices=("auto", "xla"), default="auto", help=about)
+    about = "run tests/kernels/native on a build with sanitisers, or on one for ARM in qemu"
+    parser.addoption("--native-driver", choices=("sanitized", "arm"), help=about)
+
+
+def pytest_configure(config):
+    default = config.getoption("--kernels")
+    runner.with_kernels = lambda chosen, kernels: target.with_kernels(
+        chosen, default if kernels == "auto" else kernels
+    )
+
+
+@pytest.fixture
+def default_kernels(monkeypatch):
+    """For a test of the default itself, whatever --kernels says."""
+    monkeypatch.setattr(runner, "with_kernels", target.with_kernels)

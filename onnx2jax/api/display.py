@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from onnx2jax.api.structure import Structure
 from onnx2jax.ir import ValueSpec
+from onnx2jax.kernels.native.library import library
 from onnx2jax.support import markup
 from onnx2jax.support.text import counted, in_bytes, shortened
 
@@ -20,7 +21,8 @@ def as_text(title: str, structure: Structure) -> str:
         return ", ".join(items + [f"and {len(rest)} more"] * bool(rest))
 
     signature = structure.module.signature
-    return f"<{title} ({listed(signature.required)}) -> ({listed(signature.outputs)})>"
+    remark = ", no native kernels" if library().absence else ""
+    return f"<{title} ({listed(signature.required)}) -> ({listed(signature.outputs)}){remark}>"
 
 
 def as_html(title: str, structure: Structure) -> str:
@@ -40,7 +42,7 @@ def as_html(title: str, structure: Structure) -> str:
         counts.append((f"{sum(count for _, count in rest):,}", f"{len(rest)} more"))
     return markup.report(
         title,
-        " · ".join(facts),
+        " · ".join(filter(None, (*facts, library().remark))),
         markup.table(("", "name", "type"), values, numeric=0),
         markup.folded("Operators", markup.table(("nodes", "operator"), counts, numeric=1)),
     )

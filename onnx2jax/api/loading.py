@@ -10,6 +10,7 @@ from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
 from onnx2jax.ir.options import ConvChoice, Kernels, Options, Precision, Shapes
 from onnx2jax.reading.loading import read_model
 from onnx2jax.reading.sources import Source
+from onnx2jax.runtime.target import check_kernels
 
 
 def load(
@@ -72,6 +73,7 @@ def load(
         cache_size=cache_size,
         limits=Limits.chosen(_mapping("limits", limits)),
     )
+    check_kernels(kernels)
     try:
         return Model(Structure(read_model(source, options.limits), options))
     except EXHAUSTION as error:

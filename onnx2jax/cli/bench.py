@@ -8,6 +8,7 @@ from typing import Any
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.loading import load_options, load_with_inputs
+from onnx2jax.kernels.native.library import library
 from onnx2jax.reading.hub import local_path
 from onnx2jax.support.text import printable, table
 from onnx2jax.tools.comparison.agreement import Tolerance, compare
@@ -51,6 +52,8 @@ def _table(result: Result) -> str:
 
 def _remarks(result: Result, peak: float, compared: bool) -> Iterator[str]:
     yield f"this machine's matrix products peak at {peak / 1e9:.0f} GFLOP/s"
+    if remark := library().remark:
+        yield remark
     if result.cached_first_result_seconds:
         yield f"first result from the persistent cache: {result.cached_first_result_seconds:.2f} s"
     for name, cause in result.failures.items():

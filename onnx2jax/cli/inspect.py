@@ -11,7 +11,9 @@ from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.inputs import completed_inputs
 from onnx2jax.cli.loading import start_loading
 from onnx2jax.ir import Limits, Options
+from onnx2jax.kernels.native.library import library
 from onnx2jax.reading.loading import read_model
+from onnx2jax.support.text import printable
 from onnx2jax.tools.inspection.inventory import take_inventory
 from onnx2jax.tools.inspection.optimization import describe_optimization
 from onnx2jax.tools.inspection.tracing import trace
@@ -34,8 +36,11 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         "dims": dimensions.sizes,
         "assumed_dims": dimensions.assumed,
         **asdict(traced),
+        "native_kernels": not library().absence,
     }
     text = description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
+    if remark := library().remark:
+        text = f"{text}\n\n{printable(remark)}"
     if args.optimized and not inventory.unsupported:
         optimized = describe_optimization(Structure(file, options).runner.optimized)
         data["optimized"] = asdict(optimized)

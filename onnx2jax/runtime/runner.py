@@ -10,10 +10,8 @@ from typing import Any
 import jax
 
 from onnx2jax import passes
-from onnx2jax.errors import InputError
 from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.kernels.native.library import library
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
 from onnx2jax.runtime.buckets.dimensions import check_names, warmup_shapes
@@ -40,11 +38,6 @@ class Runner:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
         check_names(module, "buckets", module.options.buckets)
-        if module.options.kernels == "native" and (absence := library().absence):
-            raise InputError(
-                f'kernels="native" needs the native kernels, but {absence}. With kernels="auto", '
-                "the model runs through XLA."
-            )
         self.programs = programs or CompileCache(module.options.cache_size)
         self.weights = WeightCache()
         self.params = Params(module.params)

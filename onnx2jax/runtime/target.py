@@ -15,6 +15,7 @@ from jax.sharding import (
 )
 
 from onnx2jax import dtypes
+from onnx2jax.errors import InputError
 from onnx2jax.ir.options import Kernels
 from onnx2jax.kernels.native.library import library
 
@@ -73,9 +74,18 @@ def in_plain_jax() -> Iterator[None]:
         _PLAIN.reset(token)
 
 
+def check_kernels(choice: Kernels) -> None:
+    if choice == "native" and (absence := library().absence):
+        raise InputError(
+            f'kernels="native" needs the native kernels, but {absence}. With kernels="auto", the '
+            "model runs through XLA."
+        )
+
+
 def with_kernels(target: Target, choice: Kernels) -> Target:
     if choice == "xla" or _PLAIN.get() or not target.is_one_device:
         return target
+    check_kernels(choice)
     applies = choice == "native" if target.traced else target.platform == "cpu"
     return target._replace(native=applies and bool(library().instruction_sets))
 

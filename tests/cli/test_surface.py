@@ -11,7 +11,7 @@ from onnx2jax.tools.comparison import benchmark, peers
 from tests.generation.decoders import decoder
 from tests.kit import Case, make, node, rand
 
-RUNNING = "--cache-dir --conv --precision"
+RUNNING = "--cache-dir --conv --kernels --precision"
 INPUTS = "--dim --input -i --value"
 FLAGS = {
     "inspect": f"{INPUTS} --shapes",
@@ -27,7 +27,7 @@ SPEC, VALUE = "name,dtype,shape,kind,optional", "dtype,shape,first_values"
 KEYS = {
     "inspect": f"""runnable inputs.{SPEC} outputs.{SPEC} producer ir_version opsets metadata
         op_counts.Tanh parameters.count,bytes,by_dtype unsupported dims assumed_dims shapes.x,y
-        flops flops_complete jit.possible,node,operator,reason failure""",
+        flops flops_complete jit.possible,node,operator,reason failure native_kernels""",
     "run": f"inputs.x.{VALUE} outputs.y.{VALUE} compile_seconds run_seconds platform",
     "check": """match outputs.y.difference,differing,elements,max_error,shared_nans random_values
         divergence search_failure""",

@@ -42,6 +42,11 @@ class Library:
     #: Why there are none, and the way out.
     absence: str = ""
 
+    @property
+    def remark(self) -> str:
+        """For a report, if there is something to say."""
+        return self.absence and f"no native kernels, so the CPU runs models slower: {self.absence}"
+
 
 @cache
 def library() -> Library:

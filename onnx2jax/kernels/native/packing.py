@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.native.library import instruction_set
+from onnx2jax.kernels.native import library
 from onnx2jax.kernels.padding import resized
 
 # For each side of a square of results: the points of Winograd's method besides infinity, as in
@@ -21,7 +21,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 
 def panel_width(outputs: int) -> int:
-    _, lanes, widest, _ = instruction_set()
+    _, lanes, widest, _ = library.instruction_set()
     vectors = -(-outputs // lanes)
     # With 16 registers, the widest panel is slower, and only saves a second one.
     most = 2 if widest == 3 and vectors != 3 else widest

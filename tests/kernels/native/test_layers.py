@@ -1,0 +1,259 @@
+"""Each kernel for a layer against its form in plain JAX, on every instruction set."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from onnx2jax.kernels import conv, pooling
+from onnx2jax.kernels.native import floats, quantized
+from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.window import Window
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.ops.contrib.block_quantized import _float_weight
+from onnx2jax.ops.quantized.quantizing import dynamically_quantized
+from onnx2jax.passes.fuse.steps import epilogue
+from tests.kernels.native import drawing
+from tests.kernels.native.drawing import COUNTS, assert_close, by_kernel, generators, normal, pick
+
+FLOAT = np.dtype(np.float32)
+
+
+def convolution(rng, window, inputs, outputs, groups=1):
+    x, shape = (
+        drawing.image(rng, window, inputs * groups),
+        (outputs * groups, inputs, *window.shape),
+    )
+    return Layer(x, shape, FLOAT, True, window, groups)
+
+
+def dense(rng, inputs=None, rows=(1, 2, 3, 5, 13)):
+    inputs, outputs, transposed = (
+        inputs or pick(rng, *COUNTS, 700, 2100),
+        pick(rng, *COUNTS),
+        rng.random() < 0.5,
+    )
+    leading = pick(
+        rng, (), (pick(rng, *rows, 230),), [pick(rng, *rows) for _ in range(2)], (2, 1, 2, 1, 3)
+    )
+    shape = (outputs, inputs) if transposed else (inputs, outputs)
+    return Layer(normal(rng, *leading, inputs), shape, FLOAT, transposed)
+
+
+def any_convolution(rng, outputs=COUNTS):
+    window = drawing.window(rng, pick(rng, 1, 2, 2, 3))
+    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *outputs), pick(rng, 1, 1, 3))
+
+
+def deep_convolution(rng):
+    """Its rows take several chunks."""
+    window = drawing.window(rng, 1, cells=(3, 7, 700))
+    return convolution(rng, window, 3 if window.shape[0] > 7 else pick(rng, 200, 1100), 18)
+
+
+def channelwise(rng):
+    window = drawing.window(rng, pick(rng, 1, 2, 2, 3), (2, 3, 3, 5, 7), (1, 1, 2), (1, 1, 1, 2))
+    return convolution(
+        rng, window, *pick(rng, *[(1, 1)] * 3, (1, 2), (2, 2), (4, 4)), pick(rng, *COUNTS[1:])
+    )
+
+
+def squares(rng):
+    window = drawing.window(rng, 2, (3,), (1,), (1,))
+    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS))
+
+
+def lines(rng):
+    window = drawing.window(rng, pick(rng, 1, 2, 3), cells=(1, 2, 3))
+    last = {"shape": pick(rng, 3, 4, 5, 7, 11), "strides": 1, "dilations": pick(rng, 1, 1, 3)}
+    window = replace(window, **{name: (*getattr(window, name)[:-1], x) for name, x in last.items()})
+    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS))
+
+
+def plain(layer, w):
+    def compute(x, w):
+        if layer.window is None:
+            return layer.epilogue(
+                jnp.matmul(x, w.T if layer.transposed else w, precision="highest")
+            )
+        return layer.epilogue(conv.direct(x, conv.channels_last(w), layer.window, layer.groups))
+
+    return jax.jit(compute)(layer.x, w)
+
+
+def weight(rng, layer):
+    return normal(rng, *layer.shape) / np.float32(math.prod(layer.shape) / layer.outputs) ** 0.5
+
+
+def compare(instruction_sets, rng, kernel, layer, want, *weights, job=lambda layer: layer):
+    given, part = (
+        drawing.padded(rng, layer) if rng.random() < 0.4 and layer.x.ndim < 6 else (layer, ())
+    )
+    where = layer.x.shape, given.x.shape, layer.shape, layer.window
+    for chosen in instruction_sets():
+        assert_close(by_kernel(kernel, job(given), *weights)[part], want, (chosen.name, *where))
+
+
+KERNELS = {
+    "dense": (floats.PRODUCT, dense),
+    "convolution": (floats.PRODUCT, any_convolution),
+    "deep": (floats.PRODUCT, deep_convolution),
+    "columns": (
+        floats.COLUMNS,
+        lambda rng: pick(rng, dense, deep_convolution, any_convolution)(rng),
+    ),
+    "channelwise": (floats.CHANNELWISE, channelwise),
+    "small-squares": (floats.SMALL_SQUARES, squares),
+    "large-squares": (floats.LARGE_SQUARES, squares),
+    "lines": (floats.LINES, lines),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_layer_of_floats(instruction_sets, name):
+    kernel, draw = KERNELS[name]
+    for rng in generators():
+        layer = drawing.with_epilogue(rng, draw(rng))
+        w = weight(rng, layer)
+        compare(instruction_sets, rng, kernel, layer, plain(layer, w), w)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_what_is_not_finite_reaches_its_results_and_no_other_image(instruction_sets, name, poison):
+    (kernel, draw), rng = KERNELS[name], np.random.default_rng(3)
+    layer = draw(rng)
+    x = np.atleast_2d(layer.x)
+    x = np.concatenate([x, x[:1]])
+    x[0].flat[:: x[0].size // 3 + 1] = poison
+    layer, w = replace(layer, x=x), weight(rng, layer)
+    want = np.asarray(plain(layer, w))
+    for chosen in instruction_sets():
+        got = by_kernel(kernel, layer, w)
+        # Winograd's method mixes the positions of a square, so NaN may reach a neighbour.
+        spared = np.isfinite(got) | (kernel.name != "native_winograd")
+        assert_close(got, np.where(spared, want, np.nan), chosen.name)
+        assert not np.isfinite(got[~np.isfinite(want)]).any()
+        assert np.isfinite(got[1:]).all()
+
+
+@pytest.mark.parametrize("is_maximum", [True, False])
+def test_pool(instruction_sets, is_maximum):
+    kernel, reduction = (
+        (floats.MAX_POOL, (lax.max, -np.inf)) if is_maximum else (floats.SUM_POOL, (lax.add, 0))
+    )
+    for rng in generators():
+        window = channelwise(rng).window
+        layer = convolution(rng, window, 1, 1, pick(rng, *COUNTS))
+        layer.x.flat[rng.integers(layer.x.size)] = pick(rng, np.nan, np.inf, -np.inf)
+        want = jax.jit(lambda x, window=window: pooling.by_window(x, window, *reduction))(layer.x)
+        compare(instruction_sets, rng, kernel, layer, want)
+
+
+def test_integers(instruction_sets):
+    for rng in generators():
+        is_dense, dtype = rng.random() < 0.5, np.dtype(pick(rng, "i1", "u1"))
+        window = drawing.window(rng, pick(rng, 1, 2))
+        layer = (
+            dense(rng)
+            if is_dense
+            else convolution(rng, window, pick(rng, *COUNTS, 300), pick(rng, *COUNTS))
+        )
+        layer = drawing.with_epilogue(rng, replace(layer, dtype=dtype))
+        limits, each = np.iinfo(dtype), pick(rng, (), (layer.outputs,))
+        codes = rng.integers(limits.min, limits.max, layer.shape, dtype, endpoint=True)
+        is_symmetric = not is_dense or rng.random() < 0.5
+        zero = (
+            np.full(each, limits.min + 128, dtype)
+            if is_symmetric
+            else rng.integers(0, 100, each, dtype)
+        )
+        scale = np.array(rng.uniform(1e-4, 1e-3, each), np.float32)
+        levels, step, offset = map(np.asarray, jax.jit(dynamically_quantized)(layer.x))
+        real = replace(layer, x=(levels.astype(np.float32) - offset) * step)
+        along = (-1, *[1] * (codes.ndim - 1)) if layer.transposed else -1
+        want = plain(real, (codes.astype(np.float32) - zero.reshape(along)) * scale.reshape(along))
+        weights = codes, scale, zero
+
+        def on_grid(layer, grid=(float(step), int(offset)), is_symmetric=is_symmetric):
+            return quantized.IntegerLayer(layer, grid, is_symmetric)
+
+        compare(instruction_sets, rng, quantized.INTEGERS, real, want, *weights, job=on_grid)
+        for chosen in instruction_sets():
+            got = by_kernel(quantized.INTEGERS, on_grid(layer, None), *weights)
+            assert_close(got, want, (chosen.name, layer.x.shape, layer.shape))
+
+
+def test_integers_do_not_saturate(instruction_sets):
+    layer = Layer(np.full((7, 256), 255, np.float32), (256, 2), np.dtype("i1"), False)
+    codes, scale = np.tile(np.int8([127, -128]), (256, 1)), np.ones((), np.float32)
+    for _ in instruction_sets():
+        got = by_kernel(quantized.INTEGERS, quantized.IntegerLayer(layer, None, True), codes, scale)
+        np.testing.assert_array_equal(got, [[255 * 256 * 127, 255 * 256 * -128]] * 7)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_range_that_is_not_finite_spoils_all_results(instruction_sets, poison):
+    x = np.ones((3, 19), np.float32)
+    x[1, 18] = poison
+    job = quantized.IntegerLayer(Layer(x, (19, 2), np.dtype("i1"), False), None, True)
+    for _ in instruction_sets():
+        got = by_kernel(quantized.INTEGERS, job, np.ones((19, 2), np.int8), np.ones((), np.float32))
+        assert not np.isfinite(got).any()
+
+
+def test_blocks(instruction_sets):
+    for rng in generators():
+        bits, size = pick(rng, 4, 4, 8), pick(rng, 16, 32, 128, 512)
+        layer = dense(rng, pick(rng, size, 3 * size, size + 5, 7, 2100), rows=(1, 1, 2, 3, 13))
+        shape = layer.outputs, layer.inputs
+        layer = drawing.with_epilogue(rng, replace(layer, shape=shape, transposed=True))
+        blocks = layer.outputs, -(-layer.inputs // size)
+        codes = rng.integers(256, size=(*blocks, size * bits // 8), dtype=np.uint8)
+        packed = rng.integers(256, size=(blocks[0], -(-blocks[1] * bits // 8)), dtype=np.uint8)
+        stored = [codes, normal(rng, *blocks) / np.float32(2**bits * layer.inputs**0.5)]
+        stored += pick(rng, [], [packed], [normal(rng, *blocks) + 5])
+        form = {"bits": bits, "block_size": size, "shape": shape[::-1]}
+        want = plain(layer, jax.jit(lambda *x, form=form: _float_weight(*x, **form).T)(*stored))
+
+        job = partial(quantized.BlockLayer, bits=bits, block_size=size, has_zeros=len(stored) > 2)
+        compare(instruction_sets, rng, quantized.BLOCKS, layer, want, *stored, job=job)
+
+
+GRID = make_node("onnx2jax.ToGrid", (), (), {"scale": 0.25, "zero": 100})
+
+
+@pytest.mark.parametrize("step", [*drawing.STEPS, GRID], ids=lambda step: step.op_type)
+def test_step_over_all_floats(instruction_sets, step):
+    large = np.geomspace(1e-30, 1e38, 200)
+    x = np.float32([*np.arange(-40, 40, 1 / 128), *large, *-large, np.nan, np.inf, 0])[:, None]
+    layer = Layer(x, (1, 1), FLOAT, epilogue=epilogue(None, None, [step], FLOAT))
+    want = jax.jit(layer.epilogue)(x)
+    for _ in instruction_sets():
+        got = by_kernel(floats.PRODUCT, layer, np.ones((1, 1), np.float32))
+        np.testing.assert_allclose(got, want, rtol=2e-6, atol=5e-7)
+
+
+def test_calls_from_several_threads_at_once(instruction_sets):
+    rng = np.random.default_rng(0)
+    window = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    layer = Layer(normal(rng, 1, 24, 24, 32), (48, 32, 3, 3), FLOAT, True, window)
+    w, images = weight(rng, layer), normal(rng, 3, *layer.x.shape)
+    want = [plain(replace(layer, x=x), w) for x in images]
+    for chosen in instruction_sets():
+        functions = []
+        for kernel in (floats.PRODUCT, floats.LARGE_SQUARES):
+            packed = (how := kernel.packs(layer)).recipe(w, **how.options)
+            functions.append(jax.jit(lambda x, k=kernel, w=packed: k.run(replace(layer, x=x), w)))
+        with ThreadPoolExecutor(6) as pool:
+            results = pool.map(
+                lambda i, f=functions: np.asarray(f[i % 2](images[i % 3])), range(24)
+            )
+        for index, got in enumerate(results):
+            assert_close(got, want[index % 3], chosen.name)

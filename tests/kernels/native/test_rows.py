@@ -1,0 +1,106 @@
+"""The kernels for attention, norms and transposes against plain JAX, on every instruction set."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from onnx2jax.kernels import attention_kernels
+from onnx2jax.kernels.native import attention, moving, normalization
+from onnx2jax.kernels.normalization import rms_normalize, standardize
+from onnx2jax.support.extent import Extent
+from tests.kernels.native.drawing import COUNTS, assert_close, by_kernel, generators, normal, pick
+
+
+def drawn_attention(rng):
+    batch, shared, group = pick(rng, 1, 2), pick(rng, 1, 3), pick(rng, 1, 1, 2)
+    queries, keys = pick(rng, *COUNTS, 270), pick(rng, *COUNTS, 300)
+    features, width = pick(rng, *COUNTS), pick(rng, *COUNTS)
+    scores = batch, shared * group, queries, keys
+
+    def mask():
+        return [pick(rng, 1, size, size) for size in scores][rng.integers(4) :]
+
+    bias = np.where(rng.random(shape := mask()) < 0.2, -np.inf, normal(rng, *shape)).astype("f4")
+    kept, divide = pick(rng, None, rng.random(mask()) < 0.7), rng.random() < 0.3
+    return attention_kernels.Attention(
+        normal(rng, *scores[:3], features),
+        normal(rng, batch, shared, features, keys),
+        normal(rng, batch, shared, keys, width),
+        jnp.float32(pick(rng, 1, 1, -1) * features ** (0.5 if divide else -0.5)),
+        divide,
+        kept,
+        None if kept is None else jnp.float32(pick(rng, -1e9, 0.5)),
+        pick(rng, None, bias),
+        clears=rng.random() < 0.5,
+    )
+
+
+def plain_attention(job):
+    group = job.query.shape[1] // job.value.shape[1]
+    key, value = (x.repeat(group, 1) for x in (job.transposed_key, job.value))
+    job = replace(job, transposed_key=key, value=value)
+    return jax.jit(lambda q: attention_kernels.PLAIN.run(replace(job, query=q)))(job.query)
+
+
+def test_attention(instruction_sets):
+    for rng in generators():
+        job = drawn_attention(rng)
+        job.query.flat[0] = pick(rng, 1, 1, np.nan) if job.bias is None else 1
+        heads, want = attention.Heads(job, cached=rng.random() < 0.5), plain_attention(job)
+        for chosen in instruction_sets():
+            assert_close(by_kernel(attention.ATTENTION, heads), want, (chosen.name, heads.scores))
+
+
+def test_attention_skips_the_padding(instruction_sets):
+    job = drawn_attention(np.random.default_rng(1))
+    job = replace(job, kept=None, fill=None, bias=None)
+    sizes, want = attention.Heads(job).scores, plain_attention(job)
+
+    def roomy(x, axis):
+        widths = [(0, 5 if index in (0, axis) else 0) for index in range(4)]
+        return np.pad(x, widths, constant_values=np.nan)
+
+    arrays = {"query": 2, "transposed_key": 3, "value": 2}
+    job = replace(job, **{name: roomy(getattr(job, name), axis) for name, axis in arrays.items()})
+    for chosen in instruction_sets():
+        got = by_kernel(attention.ATTENTION, attention.Heads(job, extent=Extent((), sizes)))
+        assert_close(got[: sizes[0], :, : sizes[2]], want, chosen.name)
+
+
+def rows(rng):
+    x = normal(rng, pick(rng, 1, 5, 300), pick(rng, *COUNTS, 1000)) * pick(rng, 1, 30) + 2
+    x[0, -1] = pick(rng, 1, np.nan, np.inf, -np.inf)
+    return x
+
+
+def test_normalization(instruction_sets):
+    for rng in generators():
+        x, centres = rows(rng), rng.random() < 0.5
+        scale, bias = normal(rng, x.shape[1]), pick(rng, None, normal(rng, x.shape[1]))
+        y = jax.jit(standardize if centres else rms_normalize, static_argnums=1)(x, (1,), 0.01)
+        want = np.asarray(y) * scale + (0 if bias is None else bias)
+        job = normalization.Normalization(x, scale, bias, -1, 0.01, centres)
+        for chosen in instruction_sets():
+            assert_close(by_kernel(normalization.NORMALIZATION, job), want, (chosen.name, x.shape))
+
+
+def test_softmax(instruction_sets):
+    for rng in generators():
+        want = jax.jit(jax.nn.softmax)(x := rows(rng))
+        for _ in instruction_sets():
+            np.testing.assert_allclose(by_kernel(normalization.SOFTMAX, x), want, 1e-5, 1e-37)
+
+
+@pytest.mark.parametrize("each", [1, 5, 32])
+def test_transpose(instruction_sets, each):
+    for rng in generators():
+        sizes = (3, 3, *COUNTS, 300) if each == 1 else COUNTS
+        x = normal(
+            rng, pick(rng, 1, 2), pick(rng, *sizes), pick(rng, *sizes, 6000 // each**2), each
+        )
+        for _ in instruction_sets():
+            got = by_kernel(moving.TRANSPOSE, moving.Transposition(x, (0, 2, 1, 3)))
+            np.testing.assert_array_equal(got, x.swapaxes(1, 2))

@@ -1,0 +1,218 @@
+"""When a model uses the native kernels, and what happens where there are none."""
+
+import pickle
+
+import jax
+import numpy as np
+import onnx
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import onnx2jax
+from onnx2jax.cli import main
+from onnx2jax.kernels.native import library
+from tests.kit import (
+    assert_matches,
+    check,
+    expected,
+    f32,
+    i64,
+    load,
+    make,
+    node,
+    operators,
+    rand,
+    randint,
+)
+from tests.models import convnet, mlp
+
+needs_library = pytest.mark.skipif(bool(library.library().absence), reason="no native kernels")
+pytestmark = pytest.mark.usefixtures("default_kernels")
+
+
+def methods(case, **options):
+    groups = load(case, **options).profile(case.feeds).groups
+    return {method for group in groups for method in group.method.split("+")}
+
+
+def is_native(function, *arguments):
+    return library.TARGET in jax.jit(function).lower(*arguments).as_text()
+
+
+@needs_library
+def test_direct_calls_are_native_unless_told_otherwise():
+    case = convnet()
+    assert {"native", "native_depthwise"} <= methods(case)
+    assert not any("native" in method for method in methods(case, kernels="xla"))
+    convolution = node("Conv", {"x": rand(1, 4, 6, 6)}, {"w": rand(8, 4, 3, 3)})
+    assert methods(convolution, conv="lax") - {""} == {"lax"}
+    assert methods(convolution, conv="im2col") - {""} == {"im2col"}
+
+
+@needs_library
+def test_only_native_reaches_into_a_transformation():
+    case = convnet()
+    assert not is_native(load(case), case.feeds)
+    model = load(case, kernels="native")
+    assert is_native(model, case.feeds)
+    assert not is_native(model.freeze(case.feeds), case.feeds)
+    assert library.TARGET not in model.export().mlir_module()
+    elsewhere = jax.jit(model).trace(case.feeds).lower(lowering_platforms=("tpu",))
+    assert library.TARGET not in elsewhere.as_text()
+    check(case, jit=True, kernels="native")
+
+
+@needs_library
+def test_native_has_the_derivatives_and_the_batches_of_plain_jax():
+    case = convnet()
+    [x], results = case.feeds.values(), []
+    for kernels in ("native", "xla"):
+        model = load(case, kernels=kernels)
+
+        def loss(params, x, model=model):
+            return (model.apply(params, x)["y"] ** 2).sum()
+
+        gradients = jax.vmap(jax.value_and_grad(loss, (0, 1)), (None, 0))
+        forward = jax.jvp(lambda x, model=model: loss(model.params, x), [x], [x])
+        results.append([jax.jit(gradients)(model.params, np.stack([x, -x])), forward])
+    for got, want in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(got, want, 1e-4, 1e-5)
+
+
+@needs_library
+@pytest.mark.parametrize("kernels", ["auto", "native"])
+def test_a_mesh_gets_plain_jax(kernels):
+    case = mlp()
+    sharding = NamedSharding(Mesh(jax.devices()[:2], "batch"), PartitionSpec("batch"))
+    y = load(case, kernels=kernels)(jax.device_put(x := rand(4, 4), sharding))["y"]
+    assert y.sharding.is_equivalent_to(sharding, 2)
+    np.testing.assert_allclose(y, load(case)(x)["y"], 1e-5, 1e-6)
+
+
+def quantized_convolution(zero):
+    body = """q = QuantizeLinear(x, step, offset)
+        r = DequantizeLinear(q, step, offset)
+        w = DequantizeLinear<axis=0>(codes, scales, zeros)
+        c = Conv<pads=[1, 1, 1, 1]>(r, w)
+        p = QuantizeLinear(c, coarse, offset)
+        y = DequantizeLinear(p, coarse, offset)"""
+    grid = {"step": f32(1 / 32), "coarse": f32(1 / 4), "offset": np.array(-20, np.int8)}
+    weight = {"codes": randint(5, 6, 3, 3, dtype="int8"), "scales": f32([1 / 64] * 5)}
+    return make(21, body, {"x": rand(2, 6, 5, 7)}, {**grid, **weight, "zeros": np.int8([zero] * 5)})
+
+
+def dynamic_product(dtype):
+    """With 7-bit weights, on which onnxruntime does not saturate."""
+    body = """q, step, offset = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, codes, offset, zero)
+        real = Cast<to=1>(sums)
+        both = Mul(step, scale)
+        y = Mul(real, both)"""
+    weight = {
+        "codes": randint(19, 7, dtype=dtype) // 2,
+        "scale": f32(0.01),
+        "zero": np.array(3, dtype),
+    }
+    return make(21, body, {"x": rand(2, 5, 19)}, weight)
+
+
+def block_product():
+    weight = {"b": randint(8, 2, 16, dtype="uint8"), "scales": rand(16) / 16}
+    sizes = {"K": 64, "N": 8, "block_size": 32}
+    return node("com.microsoft.MatMulNBits", {"a": rand(1, 64)}, weight, **sizes)
+
+
+def wide_convolution(image, cells):
+    w = rand(64, 64, *cells) / np.float32(24)
+    return node("Conv", {"x": rand(1, 64, *image)}, {"w": w}, case={"atol": 1e-5})
+
+
+HEADS = {name: rand(2, 2, 9, 8) * (index + 1) / 2 for index, name in enumerate("qkv")}
+CASES = {
+    "int8-convolution": (lambda: quantized_convolution(0), "native_int8"),
+    "int8-with-zero-points": (lambda: quantized_convolution(3), "native"),
+    "dynamic-int8": (lambda: dynamic_product("int8"), "native_int8"),
+    "dynamic-uint8": (lambda: dynamic_product("uint8"), "native_int8"),
+    "4-bit": (block_product, "native_blocks"),
+    "squares": (lambda: wide_convolution((30, 30), (3, 3)), "native_winograd"),
+    "lines": (lambda: wide_convolution((300,), (5,)), "native_winograd"),
+    "upright-lines": (lambda: wide_convolution((300, 1), (5, 1)), "native_winograd"),
+    "column": (
+        lambda: node("MatMul", {"x": rand(3, 99) / 9}, {"w": rand(99, 1)}),
+        "native_columns",
+    ),
+    "attention": (lambda: node("Attention", HEADS, opset=23, is_causal=1), "native"),
+    "norm": (lambda: node("LayerNormalization", {"x": rand(70, 64)}, {"w": rand(64)}), "native"),
+    "softmax": (lambda: node("Softmax", {"x": rand(70, 64)}), "native"),
+    "transpose": (lambda: node("Transpose", {"x": rand(9, 70, 64)}, perm=[2, 0, 1]), "native"),
+    "channels-first": (lambda: node("Transpose", {"x": rand(9, 70, 64)}, perm=[0, 2, 1]), "native"),
+}
+
+
+@needs_library
+@pytest.mark.parametrize("name", CASES)
+def test_each_kernel_serves_its_operator(name):
+    build, method = CASES[name]
+    case = build()
+    assert method in methods(case)
+    check(case, jit=True, kernels="native")
+
+
+@needs_library
+def test_four_bit_weights_stay_at_four_bits():
+    weight = {"b": randint(256, 8, 16, dtype="uint8"), "scales": rand(2048)}
+    case = node(
+        "com.microsoft.MatMulNBits", {"a": rand(1, 256)}, weight, K=256, N=256, block_size=32
+    )
+    assert load(case).profile(case.feeds).memory.packed_weights == 256 * 256 // 2 + 4 * 2048
+
+
+@pytest.mark.parametrize("opset", [10, 18])
+@pytest.mark.parametrize(
+    ("pads", "value", "merges"),
+    [
+        ([0, 0, 0, 1, 0, 0, 2, 1], 0, True),
+        ([0, 0, 0, 1, 0, 0, 2, 1], 1, False),
+        ([0, 0, -1, 1, 0, 0, 2, 1], 0, False),
+        ([1, 0, 0, 1, 0, 0, 2, 1], 0, False),
+    ],
+)
+def test_a_margin_of_zeros_joins_the_convolution(opset, pads, value, merges):
+    pad = f"Pad<pads={pads}, value={value:.1f}>(x)" if opset < 11 else "Pad(x, pads, value)"
+    body = f"p = {pad}\n y = Conv<pads=[1, 0, 0, 1], strides=[2, 2]>(p, w)"
+    given = {"pads": i64(pads), "value": f32(value)} if opset > 10 else {}
+    case = make(opset, body, {"x": rand(1, 2, 6, 7)}, {"w": rand(3, 2, 3, 3) / 4, **given})
+    assert ("Pad" not in operators(load(case))) == merges
+    check(case, jit=True)
+
+
+@pytest.fixture
+def no_library(monkeypatch):
+    monkeypatch.setattr(library, "library_name", lambda: "missing.so")
+    library.library.cache_clear()
+    yield
+    library.library.cache_clear()
+
+
+@pytest.mark.usefixtures("no_library")
+def test_without_the_library_xla_does_it_all_and_says_so(tmp_path, capsys):
+    check(case := convnet())
+    assert "no native kernels" in repr(load(case))
+    assert "install a C++ compiler" in load(case)._repr_html_()
+    with pytest.raises(onnx2jax.InputError, match=r'install a C\+\+ compiler.*kernels="auto"'):
+        load(case, kernels="native")
+    onnx.save(case.model, path := str(tmp_path / "model.onnx"))
+    assert main(["inspect", path]) == 0
+    assert "install a C++ compiler" in " ".join(capsys.readouterr().out.split())
+
+
+@needs_library
+def test_a_pickle_opens_without_the_library(request):
+    case = mlp()
+    stored = [pickle.dumps(load(case, kernels=kernels)) for kernels in ("auto", "native")]
+    request.getfixturevalue("no_library")
+    automatic, native = map(pickle.loads, stored)
+    assert_matches(case, [*automatic(case.feeds).values()], expected(case))
+    assert native.params.keys() == automatic.params.keys()
+    with pytest.raises(onnx2jax.InputError, match="not built"):
+        native(case.feeds)
