@@ -23,6 +23,7 @@ class Operation(IntEnum):
     GELU = 7
     GELU_BY_TANH = 8
     QUANTIZE = 9  # the nearest multiple of a, from b * a to c * a
+    TANH = 10
 
 
 class Step(NamedTuple):

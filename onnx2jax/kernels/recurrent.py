@@ -5,7 +5,7 @@ beforehand. The state's share comes from a function, so that the weights may be 
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,18 @@ State: TypeAlias = tuple[jax.Array, ...]  # the first entry is also the output
 Cell: TypeAlias = Callable[[State, jax.Array], State]
 
 
-def run(
-    cell: Cell, inputs: jax.Array, initial: State, lengths: jax.Array | None, *, reverse: bool
-) -> tuple[jax.Array, State]:
+class Sweep(NamedTuple):
+    """One direction's work, besides its cell."""
+
+    inputs: jax.Array
+    initial: State
+    lengths: jax.Array | None
+    reverse: bool
+
+
+def run(cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
     """Every step's output, and the last state. Past a row's length, its outputs are zero."""
+    inputs, initial, lengths, reverse = sweep
 
     def step(state: State, scanned: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
         gates, live = scanned

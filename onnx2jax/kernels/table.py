@@ -4,7 +4,7 @@ from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import dense_kernels as dense
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import floats, moving, normalization, quantized
+from onnx2jax.kernels.native import floats, moving, normalization, quantized, recurrent
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -47,3 +47,4 @@ NATIVE_ATTENTION = (native_attention.ATTENTION,)
 NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
 NATIVE_SOFTMAX = (normalization.SOFTMAX,)
 NATIVE_TRANSPOSE = (moving.TRANSPOSE,)
+NATIVE_LSTM = (recurrent.LSTM,)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import Literal
 
 from onnx2jax.dtypes import NDArray
 
@@ -16,7 +16,7 @@ _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def _broadcast(x: NDArray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> NDArray:
-    new = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    new = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
     return np.broadcast_to(np.expand_dims(x, new), shape)
 
 
@@ -30,7 +30,7 @@ def _slice(x: NDArray, *, start_indices: Any, limit_indices: Any, strides: Any) 
 
 
 def _bitcast(x: NDArray, *, new_dtype: Any) -> NDArray:
-    viewed = np.ascontiguousarray(x).reshape(-1).view(new_dtype)
+    viewed: NDArray = np.ascontiguousarray(x).reshape(-1).view(new_dtype)
     return viewed.reshape(x.shape if x.itemsize == viewed.itemsize else x.shape[:-1])
 
 
@@ -62,8 +62,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def runs_in_numpy(closed: ClosedJaxpr) -> bool:
-    """Whether NumPy means the same by each step."""
+def runs_in_numpy(closed: Any) -> bool:
+    """Whether NumPy means the same by each step of a closed jaxpr."""
     return all(map(_is_plain, closed.jaxpr.eqns))
 
 
@@ -91,13 +91,13 @@ def _is_plain(step: Any) -> bool:
     return len({*types}) == 1
 
 
-def packed_on_host(closed: ClosedJaxpr, leaves: Sequence[NDArray]) -> list[jax.Array]:
+def packed_on_host(closed: Any, leaves: Sequence[NDArray]) -> list[jax.Array]:
     with np.errstate(all="ignore"):
         results = _evaluate(closed, leaves)
     return [jax.device_put(_aligned(results.pop(0))) for _ in range(len(results))]
 
 
-def _evaluate(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[NDArray]:
+def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[NDArray]:
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
     reads = [*(x for step in jaxpr.eqns for x in step.invars), *jaxpr.outvars]

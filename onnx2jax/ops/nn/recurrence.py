@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from onnx2jax import dtypes
 from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.kinks import clamp
-from onnx2jax.kernels.recurrent import Cell, Transform
+from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.nn import activations as functions
+
+Scan = Callable[[int, Cell, Sweep], tuple[jax.Array, State]]
 
 # Each function, with the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., jax.Array], tuple[str, ...]]] = {
@@ -29,6 +31,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., jax.Array], tuple[str, ...]]] = {
     "scaledtanh": (functions.scaled_tanh, ("alpha", "beta")),
 }
 _REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+def plain_scan(direction: int, cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
+    return recurrent.run(cell, sweep)
 
 
 @dataclass(frozen=True)
@@ -70,11 +76,12 @@ class Recurrence:
         shape: tuple[int, int],
         project: Callable[[int, jax.Array], jax.Array],
         cell: Callable[[int], Cell],
+        scan: Scan = plain_scan,
     ) -> tuple[jax.Array, ...]:
         """The operator's outputs. `shape` is the weights' (directions, hidden size).
 
         Given a direction's index, `project` computes the input's share of the gates, with the
-        bias, and `cell` makes the cell.
+        bias, `cell` makes the cell, and `scan` runs it.
         """
         require("layout", self.layout, (0, 1))
         reversals = choose("direction", self.direction, _REVERSED)
@@ -87,7 +94,7 @@ class Recurrence:
         outputs, lasts = [], []
         for d, back in enumerate(reversals):
             first = tuple(state[d] for state in states)
-            output, last = recurrent.run(cell(d), project(d, steps), first, lengths, reverse=back)
+            output, last = scan(d, cell(d), Sweep(project(d, steps), first, lengths, back))
             outputs.append(output)
             lasts.append(last)
         y = jnp.stack(outputs, axis=1)

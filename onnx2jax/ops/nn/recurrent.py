@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.recurrent import Cell, Transform
+from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
+from onnx2jax.kernels.table import NATIVE_LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.recurrence import Recurrence
+from onnx2jax.ops.nn.recurrence import Recurrence, Scan, plain_scan
 
 
 @lowering("RNN", raw=("w", "r"))
@@ -90,6 +93,22 @@ def lstm(
 ) -> tuple[jax.Array, ...]:
     products = partial(_product, ctx, w), partial(_product, ctx, r)
     states = b, sequence_lens, initial_h, initial_c, p
+
+    def scan(direction: int, cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
+        def plain(_: Context) -> jax.Array:
+            outputs, last = recurrent.run(cell, sweep)
+            return jnp.concatenate([outputs, jnp.stack(last)])
+
+        matrix = ctx.derived(_transposed_rows, r, direction=direction, start=0, stop=None)
+        y = natively(ctx, NATIVE_LSTM, sweep, matrix, plain=plain)
+        return y[:-2], (y[-2], y[-1])
+
+    names = [name.lower() for name in attributes.get("activations", ())]
+    is_usual = names == ["sigmoid", "tanh", "tanh"] * (len(names) // 3) and p is None
+    is_usual &= attributes.get("clip") is None and not attributes.get("input_forget")
+    # Under a transformation, the cell's own product is native, and has a derivative.
+    if ctx.native and ctx.platform and is_usual and r.shape[1] == 4 * r.shape[2]:
+        attributes["scan"] = scan
     return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes)
 
 
@@ -105,6 +124,7 @@ def lstm_by_products(
     *,
     shape: tuple[int, int],
     input_forget: int = 0,
+    scan: Scan = plain_scan,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
     """LSTM with weights in any form: for a direction, `times_w` and `times_r` give the products.
@@ -125,6 +145,7 @@ def lstm_by_products(
             None if p is None else p[d],
             coupled=bool(input_forget),
         ),
+        scan=scan,
     )
 
 

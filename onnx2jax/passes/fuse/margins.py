@@ -19,7 +19,7 @@ def margins(x: Expression) -> Rule:
         is_zero = (fill is None and not pad.input(2)) or (fill is not None and not fill.any())
         match.require(is_zero and not pad.input(3), "it is not known to pad every axis with zeros")
         rank = match.value(conv.inputs[1]).type.rank or 0
-        match.require(rank > 2 and np.shape(given) == (2 * rank,), "its sizes are not constant")
+        match.require(rank > 2 and np.asarray(given).shape == (2 * rank,), "its sizes are computed")
         added = np.asarray(given).reshape(2, rank)
         match.require(not added[:, :2].any() and added.min() >= 0, "it does not just add a margin")
         auto_pad = conv.attribute("auto_pad") or "NOTSET"

@@ -25,6 +25,7 @@ _NATIVE: dict[str, Callable[[_Attributes], Sequence[tuple[float, ...]]]] = {
     "Clip": lambda x: [(Operation.CLIP, x("min"), x("max"))],
     "LeakyRelu": lambda x: [(Operation.LEAKY_RELU, x("alpha"))],
     "Sigmoid": lambda _: [(Operation.SIGMOID,)],
+    "Tanh": lambda _: [(Operation.TANH,)],
     "HardSigmoid": lambda x: [(Operation.AFFINE, x("alpha"), x("beta")), (Operation.CLIP, 0, 1)],
     "Swish": lambda x: [(Operation.SWISH, x("alpha"))],
     "HardSwish": lambda _: [(Operation.HARD_SWISH,)],

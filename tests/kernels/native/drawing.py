@@ -31,6 +31,7 @@ STEPS = [
         ("Gelu", {}, 20),
         ("Gelu", {"approximate": "tanh"}, 20),
         ("Tanh", {}, 13),
+        ("Elu", {}, 6),
     ]
 ]
 

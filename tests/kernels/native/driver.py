@@ -13,12 +13,14 @@ from onnx2jax.kernels.native import building
 from onnx2jax.kernels.native.library import InstructionSet
 
 SANITIZERS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DWITH_PORTABLE"
+# GCC 12 finds uninitialised values in its own AVX-512 headers.
+WARNINGS = "-Wall -Wextra -Werror -Wno-uninitialized -Wno-maybe-uninitialized"
 _TYPES = {"float32": 0, "int32": 1, "bool": 2}
 
 
 def built(kind: str, folder: Path) -> list[str]:
     """The command that runs a driver with sanitisers, or one for ARM in an emulator."""
-    program, flags = folder / "driver", ["-I", str(building.SOURCES), "-Wall", "-Wextra", "-Werror"]
+    program, flags = folder / "driver", ["-I", str(building.SOURCES), *WARNINGS.split()]
     entry = Path(__file__).with_name("driver.cc")
     if kind == "arm":
         sets, compiler = building.INSTRUCTION_SETS["aarch64"], "aarch64-linux-gnu-g++"

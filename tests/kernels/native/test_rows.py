@@ -1,4 +1,4 @@
-"""The kernels for attention, norms and transposes against plain JAX, on every instruction set."""
+"""The kernels for attention, norms, LSTM and transposes against plain JAX."""
 
 from dataclasses import replace
 
@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onnx2jax.kernels import attention_kernels
+from onnx2jax.kernels import attention_kernels, recurrent
 from onnx2jax.kernels.native import attention, moving, normalization
+from onnx2jax.kernels.native.recurrent import LSTM
 from onnx2jax.kernels.normalization import rms_normalize, standardize
 from onnx2jax.support.extent import Extent
 from tests.kernels.native.drawing import COUNTS, assert_close, by_kernel, generators, normal, pick
@@ -104,3 +105,17 @@ def test_transpose(instruction_sets, each):
         for _ in instruction_sets():
             got = by_kernel(moving.TRANSPOSE, moving.Transposition(x, (0, 2, 1, 3)))
             np.testing.assert_array_equal(got, x.swapaxes(1, 2))
+
+
+def test_lstm(instruction_sets):
+    for rng in generators():
+        steps, batch, size = pick(rng, 1, 2, 9), pick(rng, 1, 2, 7, 20), pick(rng, *COUNTS)
+        w, lengths = normal(rng, size, 4 * size) / 8, rng.integers(steps + 1, size=batch)
+        gates, first = normal(rng, steps, batch, 4 * size), tuple(normal(rng, 2, batch, size))
+        gates.flat[0] = pick(rng, 0, np.nan, np.inf, -np.inf)
+        sweep = recurrent.Sweep(gates, first, pick(rng, None, lengths), rng.random() < 0.5)
+        functions = jax.nn.sigmoid, jnp.tanh, jnp.tanh
+        cell = recurrent.lstm(lambda h, w=w: h @ w, functions, lambda x: x, None, coupled=False)
+        outputs, last = jax.jit(lambda cell=cell, sweep=sweep: recurrent.run(cell, sweep))()
+        for chosen in instruction_sets():
+            assert_close(by_kernel(LSTM, sweep, w), np.concatenate([outputs, last]), chosen.name)

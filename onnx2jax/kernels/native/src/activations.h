@@ -32,6 +32,13 @@ INLINE Floats gated(Floats x, Floats gate) {
     return x / (1.0F + power_of_two(at_most(gate * -kLog2E, all(128.0F))));
 }
 
+// To 1e-6 of itself. Near zero, the quotient would lose its digits.
+INLINE Floats tanh(Floats x) {
+    const Floats e = power_of_two(at_most(x * (-2 * kLog2E), all(100.0F)));
+    const Floats series = x * polynomial(x * x, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F);
+    return magnitude(x) < 0.2F ? series : (1.0F - e) / (1.0F + e);
+}
+
 // To 2e-7. The polynomial is the logarithm of the normal distribution's tail.
 INLINE Floats gelu(Floats x) {
     const Floats a = at_most(magnitude(x), all(14.0F));

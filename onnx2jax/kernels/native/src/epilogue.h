@@ -19,6 +19,7 @@ enum class Operation : std::uint8_t {
     kGelu,
     kGeluByTanh,
     kQuantize,
+    kTanh,
     kCount,
 };
 
@@ -92,6 +93,8 @@ private:
                 return each([=](Floats x) { return gelu_by_tanh(x); });
             case Operation::kQuantize:
                 return each([=](Floats x) { return level(x / a, b, c) * a; });
+            case Operation::kTanh:
+                return each([=](Floats x) { return tanh(x); });
             case Operation::kCount:
                 return;
         }

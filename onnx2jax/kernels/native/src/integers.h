@@ -31,7 +31,7 @@ inline Grid spanning_grid(const Call& call, const Tensor& x) {
             const Floats values = load(floats_of(x) + at, some.end - at);
             low = at_most(low, values);
             high = at_least(high, values);
-            has_nan |= values != values;
+            has_nan |= is_nan(values);
         }
         lows[part] = low;
         highs[part] = has_nan ? all(__builtin_nanf("")) : high;
@@ -42,7 +42,7 @@ inline Grid spanning_grid(const Call& call, const Tensor& x) {
         for (int lane = 0; lane < kLanes; ++lane) {
             const float value = highs[part][lane];
             low = lows[part][lane] < low ? lows[part][lane] : low;
-            high = value > high || value != value ? value : high;
+            high = value > high || __builtin_isnan(value) ? value : high;
         }
     }
     const float scale = high == low ? 1 : (high - low) / 255;

@@ -5,6 +5,7 @@
 #include "integers.h"
 #include "normalization.h"
 #include "product.h"
+#include "recurrent.h"
 #include "transpose.h"
 #include "winograd.h"
 #include "winograd_lines.h"
@@ -30,6 +31,7 @@ constexpr Kernel kKernels[] = {
     {"blocks", block_product},
     {"attention", attention},
     {"normalization", layer_normalization},
+    {"lstm", lstm},
     {"softmax", softmax},
     {"transpose", transpose},
 };

@@ -31,8 +31,8 @@ struct Layer {
           panel_rows(w.shape[2]),
           width(w.shape[3]) {
         require(size_of(w) > 0 && x.shape[kAxes] > 0, "it has no weights");
-        const bool is_vectors = width % kLanes == 0 && width <= kWidestPanel * kLanes;
-        require(by_column ? width == 1 : is_vectors, "its weights were packed for another kernel");
+        require(by_column ? width == 1 : is_panel_width(width),
+                "its weights were packed for another kernel");
         inputs = x.shape[kAxes] / groups;
         outputs = y.shape[kAxes] / groups;
         require(inputs * groups == x.shape[kAxes] && outputs * groups == y.shape[kAxes],

@@ -19,6 +19,10 @@ constexpr int tile_rows(Index vectors) {
     return vectors == 1 ? 8 : 12 / static_cast<int>(vectors);
 }
 
+constexpr bool is_panel_width(Index width) {
+    return width > 0 && width % kLanes == 0 && width <= kWidestPanel * kLanes;
+}
+
 // A tile's rows. Each reads `runs` stretches of `length` words, at the same offsets.
 struct Rows {
     const Word* inputs[kMostRows];

@@ -25,7 +25,7 @@ INLINE void transpose_quads(const float* from, Index from_stride, float* to, Ind
     Quad rows[4];
     UNROLLED for (int i = 0; i < 4; ++i) rows[i] =
         load<Quad>(from + (lesser(i, kRows - 1) * from_stride));
-    UNROLLED for (int i = 0; i < 2; ++i) {
+    UNROLLED for (Index i = 0; i < 2; ++i) {
         const Quad even = i == 0 ? zipped<0>(rows[0], rows[2]) : zipped<2>(rows[0], rows[2]);
         const Quad odd = i == 0 ? zipped<0>(rows[1], rows[3]) : zipped<2>(rows[1], rows[3]);
         store(to + (2 * i * to_stride), zipped<0>(even, odd));

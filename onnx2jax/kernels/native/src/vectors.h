@@ -23,7 +23,11 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED  // or that build takes minutes
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 namespace onnx2jax {
 namespace {
@@ -148,8 +152,11 @@ INLINE Floats clipped(Floats x, float low, float high) {
     return at_most(at_least(x, all(low)), all(high));
 }
 
+// NOLINTNEXTLINE(misc-redundant-expression)
+INLINE Ints is_nan(Floats x) { return x != x; }
+
 // A NaN in either wins.
-INLINE Floats larger(Floats a, Floats b) { return b != b ? b : at_least(a, b); }
+INLINE Floats larger(Floats a, Floats b) { return is_nan(b) ? b : at_least(a, b); }
 
 INLINE Floats magnitude(Floats x) { return same_bits<Floats>(same_bits<Bits>(x) & 0x7fffffffU); }
 
