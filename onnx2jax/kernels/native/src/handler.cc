@@ -1,6 +1,9 @@
 // The one handler that XLA calls. Its attributes name the kernel.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -35,6 +38,18 @@ Tensor tensor_of(const ffi::AnyBuffer& buffer) {
     return tensor;
 }
 
+// XLA maps a large program's temporaries afresh in each call. Small pages would fault one by one.
+void ask_for_large_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
+#ifdef MADV_HUGEPAGE
+    constexpr std::size_t kLargePage = std::size_t{2} << 20;
+    void* start = result.untyped_data();
+    std::size_t size = result.size_bytes();
+    if (size >= 2 * kLargePage && std::align(kLargePage, kLargePage, start, size) != nullptr) {
+        madvise(start, size - (size % kLargePage), MADV_HUGEPAGE);
+    }
+#endif
+}
+
 void schedule(void* pool, void (*work)(void*), void* argument) {
     static_cast<ffi::ThreadPool*>(pool)->Schedule([=] { work(argument); });
 }
@@ -58,6 +73,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
         auto buffer = results.get<ffi::AnyBuffer>(index);
         if (!buffer.has_value()) return refused("a result is no tensor");
         tensors[count++] = tensor_of(**buffer);
+        ask_for_large_pages(**buffer);
     }
     const Call call{{tensors, count},
                     {integers.begin(), static_cast<Index>(integers.size())},
