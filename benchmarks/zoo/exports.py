@@ -109,17 +109,22 @@ def encoder(
     return write
 
 
-def export_mobilenet(out: Path) -> None:
-    import torch
-    import transformers
+def seeded_classifier(family: str, opset: int = 17, **settings: Any) -> Callable[[Path], None]:
+    """An architecture at its usual size, with random weights."""
 
-    torch.manual_seed(0)
-    config = transformers.MobileNetV2Config(num_labels=1000)
-    model = transformers.MobileNetV2ForImageClassification(config)
-    example = imagenet_feeds(default_rng(1), 2)
-    model.train()(torch.from_numpy(example["pixel_values"]))  # sets the batch norms' statistics
-    axes = {"pixel_values": {0: "batch"}, "logits": {0: "batch"}}
-    torch_export(out, model, example, axes, ["logits"], opset=17, dynamo=False)
+    def write(out: Path) -> None:
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{family}Config")(num_labels=1000, **settings)
+        model = getattr(transformers, f"{family}ForImageClassification")(config)
+        example = imagenet_feeds(default_rng(1), 2)
+        model.train()(torch.from_numpy(example["pixel_values"]))  # sets the batch norms' statistics
+        axes = {"pixel_values": {0: "batch"}, "logits": {0: "batch"}}
+        torch_export(out, model, example, axes, ["logits"], opset=opset, dynamo=opset > 17)
+
+    return write
 
 
 def export_whisper(out: Path) -> None:

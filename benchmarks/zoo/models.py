@@ -22,6 +22,7 @@ class Model:
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
+EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
 
 MODELS: dict[str, Model] = {
     "resnet50": Model(
@@ -170,7 +171,7 @@ MODELS: dict[str, Model] = {
         "Strings in, string labels out.",
     ),
     "mobilenet": Model(
-        Export(exports.export_mobilenet),
+        Export(exports.seeded_classifier("MobileNetV2")),
         feeds.imagenet_feeds,
         "Inverted residuals, with padding computed from shapes. The weights are random.",
     ),
@@ -200,5 +201,40 @@ MODELS: dict[str, Model] = {
         feeds.wave_feeds,
         "Strided 1-D convolutions, a grouped one of 128 taps, then a transformer.",
         atol=1e-3,
+    ),
+    "convnext": Model(
+        Export(exports.seeded_classifier("ConvNext", 20)),
+        feeds.imagenet_feeds,
+        "7x7 depthwise convolutions, and LayerNorm over channels. The weights are random.",
+    ),
+    "efficientnet": Model(
+        Export(exports.seeded_classifier("EfficientNet", **EFFICIENTNET_B0)),
+        feeds.imagenet_feeds,
+        "Squeeze-and-excitation, SiLU, and 5x5 depthwise convolutions. The weights are random.",
+    ),
+    "regnet": Model(
+        Export(exports.seeded_classifier("RegNet")),
+        feeds.imagenet_feeds,
+        "Grouped 3x3 convolutions. The weights are random.",
+    ),
+    "swin": Model(
+        Export(exports.seeded_classifier("Swin")),
+        feeds.imagenet_feeds,
+        "Attention within shifted windows. The weights are random.",
+    ),
+    "segformer": Model(
+        Export(exports.seeded_classifier("Segformer")),
+        feeds.imagenet_feeds,
+        "Attention to pooled keys, between convolutions. The weights are random.",
+    ),
+    "mobilevit": Model(
+        Export(exports.seeded_classifier("MobileViT", image_size=224)),
+        feeds.imagenet_feeds,
+        "Inverted residuals around small transformers. The weights are random.",
+    ),
+    "mpnet": Model(
+        Export(exports.encoder("sentence-transformers/all-mpnet-base-v2", feeds.token_feeds, 17)),
+        feeds.token_feeds,
+        "A text encoder with relative position biases in every layer.",
     ),
 }
