@@ -48,6 +48,8 @@ class Ledger:
         self._traced: dict[int, jax.Array] = {}
         self._symbols: dict[int, Size] = {}
         self._complete: set[frozenset[int]] = set()
+        # The places of the formulas that samples may misjudge, with no program to fall back on.
+        self._undecided: set[int] = set()
 
     def symbol(self, hint: int, capacity: int) -> Size:
         return self._symbol(samples.of_symbol(len(self.places), hint, capacity), capacity, False)
@@ -77,7 +79,10 @@ class Ledger:
             self._made[key] = made
             self.places.append(made)
             self.steps.append(step)
-            self._merge(made)
+            if self._may_be_missed(made, operands) or self._undecided.intersection(places):
+                self._undecided.add(made.place)
+            else:
+                self._merge(made)
         return self.simplified(self._made[key])
 
     def simplified(self, size: Size) -> Dim:
@@ -85,7 +90,7 @@ class Ledger:
         if size.place in self._settled:
             return simplified(self._settled[size.place])
         values = size.samples[self._valid[int(size.late)]]
-        if (values == values[0]).all():
+        if (values == values[0]).all() and size.place not in self._undecided:
             self.guard(size, values[0].item())
             return values[0].item()
         return size
@@ -204,6 +209,15 @@ class Ledger:
                 step.function(*(x.samples if isinstance(x, Size) else x for x in operands))
             )
 
+    def _may_be_missed(self, made: Size, operands: Sequence[Dim]) -> bool:
+        """Whether it compares counts that pass each other between the samples."""
+        is_comparison = made.samples.dtype == bool and len(operands) == 2
+        if not (made.late and is_comparison) or made.roots in self._complete:
+            return False
+        a, b = (samples_of(x)[self._valid[1]] for x in operands)
+        answers = made.samples[self._valid[1]]
+        return bool((a < b).any() and (a > b).any() and (answers == answers[0]).all())
+
     def _merge(self, size: Size) -> None:
         """Let an earlier size stand for a new one, so that formulas do not pile up."""
         if self.simplified(size) is not size:
@@ -217,6 +231,7 @@ class Ledger:
                 and other.samples.dtype == size.samples.dtype
                 and other.late <= size.late
                 and other.place not in self._settled
+                and other.place not in self._undecided
                 and (other.samples == size.samples)[valid].all()
             ):
                 self.guard(size, other)

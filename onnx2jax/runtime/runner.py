@@ -14,7 +14,7 @@ from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
-from onnx2jax.runtime.buckets.dimensions import check_names, warmup_shapes
+from onnx2jax.runtime.buckets.dimensions import check_names, warm_up_ranges
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
@@ -99,9 +99,12 @@ class Runner:
         self, feeds: Mapping[str, Any], weights: WeightSource, ranges: Mapping[str, Iterable[int]]
     ) -> None:
         """Compile for the feeds, or for each bucket that the named dimensions' `ranges` reach."""
-        for example in warmup_shapes(self.module, feeds, ranges):
+
+        def compile_for(example: dict[str, Any]) -> None:
             with self._calling(example, weights, None) as (inputs, target):
                 self._executor(feeds).warm_up(inputs, weights, target, ranges.keys())
+
+        warm_up_ranges(self.module, feeds, ranges, compile_for)
 
     def derived(self, rewrite: Callable[[Module], Module]) -> "Runner":
         """A runner of a rewrite of the optimised module, for the same weights and compile cache.

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import onnx2jax
 from onnx2jax.cli import main
 from onnx2jax.kernels.native import library
+from onnx2jax.runtime.trace_store import STORE
 from tests.kit import (
     assert_matches,
     check,
@@ -101,7 +102,7 @@ def quantized_convolution(zero):
     return make(21, body, {"x": rand(2, 6, 5, 7)}, {**grid, **weight, "zeros": np.int8([zero] * 5)})
 
 
-def dynamic_product(dtype):
+def dynamic_product(dtype, zero=3):
     """With 7-bit weights, on which onnxruntime does not saturate."""
     body = """q, step, offset = DynamicQuantizeLinear(x)
         sums = MatMulInteger(q, codes, offset, zero)
@@ -111,7 +112,7 @@ def dynamic_product(dtype):
     weight = {
         "codes": randint(19, 7, dtype=dtype) // 2,
         "scale": f32(0.01),
-        "zero": np.array(3, dtype),
+        "zero": np.array(zero, dtype),
     }
     return make(21, body, {"x": rand(2, 5, 19)}, weight)
 
@@ -156,6 +157,31 @@ def test_each_kernel_serves_its_operator(name):
     case = build()
     assert method in methods(case)
     check(case, jit=True, kernels="native")
+
+
+def test_a_stored_trace_serves_no_other_zero_point(tmp_path, monkeypatch):
+    monkeypatch.setattr(STORE, "folder", tmp_path)
+    for zero in (128, 110):
+        check(dynamic_product("uint8", zero))
+    assert any(tmp_path.iterdir())
+
+
+def test_a_deep_layer_of_real_numbers_does_not_overflow():
+    body = """q = QuantizeLinear(x, step, zero)
+        r = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear(codes, step, zero)
+        y = MatMul(r, w)"""
+    weight = {"codes": np.full((40_000, 2), 250, "u1"), "step": f32(1), "zero": np.array(0, "u1")}
+    case = make(21, body, {"x": np.full((1, 40_000), 250, "f4")}, weight)
+    np.testing.assert_allclose(load(case)(case.feeds)["y"], 40_000 * 250**2, 1e-3)
+
+
+@needs_library
+def test_a_causal_convolution_keeps_later_inputs_from_earlier_results():
+    x = rand(1, 128, 200)
+    model = load(node("Conv", {"x": x}, {"w": rand(128, 128, 3)}, pads=[2, 0]))
+    spoiled = np.where(np.arange(200) >= 30, np.nan, x)
+    np.testing.assert_array_equal(model(spoiled)["y"][..., :30], model(x)["y"][..., :30])
 
 
 @needs_library

@@ -414,3 +414,30 @@ def test_speech_of_a_new_length_needs_no_compile():
         got = model(zoo.inputs("piper", variant)).values()
         zoo.assert_close("piper", got, zoo.reference("piper", variant))
     assert model.cache_info().misses == compiles
+
+
+def test_a_warm_up_moves_related_dimensions_together():
+    body = "k = Concat<axis=0>(past, new)\n y = Mul(k, mask)"
+    feeds, dims = {"past": rand(3), "new": rand(1), "mask": rand(4)}, {"past": ["p"], "mask": ["t"]}
+    model = load(make(17, body, feeds, dims=dims))
+    with pytest.raises(OperatorError, match="range to each dimension"):
+        model.warmup(feeds, ranges={"p": range(3, 20)})
+    model.warmup(feeds, ranges={"p": range(3, 20), "t": range(4, 21)})
+    compiled = model.cache_info().misses
+    for past in range(3, 20):
+        assert model(rand(past), rand(1), rand(past + 1))["y"].shape == (past + 1,)
+    assert model.cache_info().misses == compiled
+
+
+def test_a_warm_up_says_what_it_cannot_pad():
+    case = make(17, "y = Det(x)", {"x": rand(3, 3)}, dims={"x": ["n", "n"]})
+    with pytest.warns(Onnx2JaxWarning, match="still compile.*Det"):
+        load(case).warmup(case.feeds, ranges={"n": range(3, 5)})
+
+
+def test_slight_work_is_widened_to_all_sizes_seen():
+    dims = {"a": ["n"], "b": ["m"]}
+    model = load(make(17, "y = Concat<axis=0>(a, b)", {"a": rand(2), "b": rand(2)}, dims=dims))
+    for sizes in [(60, 2), (2, 60), (3, 5), (50, 3), (3, 50), (20, 20), (40, 9), (60, 60)]:
+        model(*map(rand, sizes))
+    assert kinds(model)[1] <= 2

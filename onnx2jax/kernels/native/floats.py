@@ -60,7 +60,14 @@ def _quickest(layer: Layer) -> str:
             costs[f"winograd_squares_{side}"] = cost
     cells, size, apart = (x[layer.axes[-1]] for x in (window.shape, results, window.dilations))
     depth = depth // cells * -(-cells // 3)
-    if window.strides[layer.axes[-1]] == 1 and cells > 2 and depth <= _DEEPEST_LINE:
+    # Its rounding would let a causal layer's inputs reach earlier results.
+    is_causal = window.pads[layer.axes[-1]][0] >= (cells - 1) * apart
+    if (
+        window.strides[layer.axes[-1]] == 1
+        and cells > 2
+        and depth <= _DEEPEST_LINE
+        and not is_causal
+    ):
         lines = size // (4 * apart) * apart + min(size % (4 * apart), apart)
         costs["winograd_lines"] = _cost_of_points(layer, 6, positions // size * lines, depth)
     return min(costs, key=costs.__getitem__)

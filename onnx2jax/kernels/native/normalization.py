@@ -10,6 +10,8 @@ from onnx2jax.kernels.native import library
 
 # XLA fuses a small one with its neighbours, which saves more than the kernel does.
 _FEWEST_ELEMENTS = 4096
+# The kernels add up a row in order, which would lose digits in a longer one.
+_LONGEST_ROW = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ def _supports(job: Normalization) -> bool:
     return (
         library.takes(job.x, *factors)
         and job.x.size >= _FEWEST_ELEMENTS
+        and math.prod(row) <= _LONGEST_ROW
         and all(x is None or x.shape == row for x in factors)
     )
 
@@ -53,5 +56,5 @@ def _softmax(x: jax.Array) -> jax.Array:
 SOFTMAX = Kernel[jax.Array](
     "native",
     _softmax,
-    lambda x: library.takes(x) and x.size >= _FEWEST_ELEMENTS and x.shape[-1] >= 32,
+    lambda x: library.takes(x) and x.size >= _FEWEST_ELEMENTS and 32 <= x.shape[-1] <= _LONGEST_ROW,
 )

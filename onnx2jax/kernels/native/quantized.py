@@ -1,5 +1,6 @@
 """The native kernels that read quantised weights as they are."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -42,6 +43,8 @@ def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
 def _takes_integers(job: IntegerLayer) -> bool:
     layer = job.layer
     fits = layer.is_usual and layer.groups == 1 and layer.dtype in ("i1", "u1")
+    # Only the operators of a dynamic layer define their sums to wrap around.
+    fits = fits and (job.grid is None or math.prod(layer.shape) // layer.outputs * 255**2 < 2**31)
     return fits and (job.is_symmetric or layer.window is None)
 
 

@@ -81,7 +81,12 @@ def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) 
 
     # The values must depend on the callback, or XLA would drop it.
     failed = lax.cond(reached, on_host, lambda: reached)
-    guarded: list[Any] = jax.tree.map(lambda x: jnp.where(failed, jnp.zeros_like(x), x), values)
+
+    def tied(x: jax.Array) -> jax.Array:
+        # Without the barrier, XLA would drop the choice where `x` is known to be zeros too.
+        return jnp.where(failed, lax.optimization_barrier(jnp.zeros((), x.dtype)), x)
+
+    guarded: list[Any] = jax.tree.map(tied, values)
     return guarded
 
 

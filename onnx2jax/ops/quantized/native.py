@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
 from onnx2jax.kernels.table import NATIVE_INTEGERS
 from onnx2jax.lowering import Context, Tensor, Weight
@@ -14,8 +13,7 @@ from onnx2jax.ops.dispatch import natively
 
 def in_integers(
     ctx: Context,
-    layer: Layer,
-    grid: tuple[float, int] | None,
+    job: IntegerLayer,
     weight: tuple[Tensor, Tensor, Tensor | None],
     scaled: tuple[int, int],
     plain: Callable[[Context], jax.Array],
@@ -25,11 +23,9 @@ def in_integers(
     factors = [scale] if zero is None else [scale, zero]
     if block_size or not all(isinstance(x, Weight) for x in (codes, *factors)):
         return plain(ctx)
-    by_output = axis % codes.ndim == (0 if layer.transposed else 1)
-    shapes = [(), (1,), *[(layer.outputs,)] * by_output]
+    by_output = axis % codes.ndim == (0 if job.layer.transposed else 1)
+    shapes = [(), (1,), *[(job.layer.outputs,)] * by_output]
     has_usual_types = scale.dtype == np.float32 and (zero is None or zero.dtype == codes.dtype)
     if not has_usual_types or any(x.shape not in shapes for x in factors):
         return plain(ctx)
-    stored = zero.value if isinstance(zero, Weight) else 0
-    job = IntegerLayer(layer, grid, bool(np.all(stored == (128 if codes.dtype == "u1" else 0))))
     return natively(ctx, NATIVE_INTEGERS, job, codes, *factors, plain=plain)

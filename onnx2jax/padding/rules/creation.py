@@ -68,6 +68,7 @@ def one_hot(call: Call) -> Any:
     # A negative index counts from the true depth, and one that is still negative matches nothing.
     room, places = capacity(depth), x.array.astype(dtypes.canonical(np.int64))
     places = jnp.where(places < 0, places + traced(depth), places)
+    places = jnp.where(jnp.isnan(x.array), room, places)
     [y] = call.run(indices=jnp.where(places < 0, room, places), depth=np.array(room))
     return Padded.of(y, (*x.shape[:axis], depth, *x.shape[axis:]))
 

@@ -9,12 +9,14 @@ from onnx2jax import dtypes
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import ELEMENTWISE, Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import data_of, no_rule
-from onnx2jax.padding.sizes import Size, require, smaller
-from onnx2jax.padding.values import Padded, Sized, broadcast
+from onnx2jax.padding.sizes import Size, require, same, smaller
+from onnx2jax.padding.values import Padded, Sized, broadcast, product
 
 
 @rule(ELEMENTWISE)
 def elementwise(call: Call) -> Any:
+    for bound in call.inputs[1:] if call.node.is_op("Clip") else ():
+        same(1 if bound is None else product(bound.shape), 1)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
     return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
 

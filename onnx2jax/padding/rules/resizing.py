@@ -24,6 +24,7 @@ from onnx2jax.padding.sizes import (
     larger,
     require,
     smaller,
+    traced,
 )
 from onnx2jax.padding.values import Padded
 
@@ -148,7 +149,7 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
     taps = method.taps(scale)
     if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:
         raise NoRule("has no rule for antialiasing by a scale that varies so widely", sizes)
-    taps = capacity(taps)  # the spare ones get a weight of zero
+    needed, taps = taps, capacity(taps)
 
     def table(part: int, dtype: Any) -> Any:
         if not varies:
@@ -163,6 +164,13 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         exact = dtypes.canonical(np.float32 if x.dtype.itemsize < 4 else np.float64)
         wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else exact
         weights = table(1, wide).reshape(taps, -1, *[1] * (x.ndim - at - 1))
-        return sum(part.astype(wide) * weight for part, weight in zip(parts, weights, strict=True))
+        terms = [part.astype(wide) * weight for part, weight in zip(parts, weights, strict=True)]
+        # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
+        if isinstance(needed, Size):
+            terms = [jnp.where(tap < traced(needed), term, 0) for tap, term in enumerate(terms)]
+        if not isinstance(scale, Size):
+            return sum(terms)
+        unchanged = jnp.take(stored, np.arange(capacity(resized)), at, mode="clip")
+        return jnp.where(traced(scale == 1), unchanged.astype(wide), sum(terms))
 
     return x.along(axis, resized, blended)

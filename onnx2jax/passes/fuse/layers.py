@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from onnx2jax.ir import Node
 from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.native.quantized import IntegerLayer
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.math.products import product
@@ -66,6 +67,7 @@ def dense(
     dynamic: bool = False,
     scaled: tuple[int, int] = (0, 0),
     grid: tuple[float, int] | None = None,
+    symmetric: bool = False,
     steps: tuple[Node, ...] = (),
 ) -> jax.Array:
     """With `scale`, `w` holds codes. `x` then may lie on a `grid`, or be quantised if `dynamic`."""
@@ -80,7 +82,8 @@ def dense(
     if scale is None or w.ndim != 2 or not (dynamic or grid):
         return plain(ctx)
     layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
-    return in_integers(ctx, layer, grid, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
+    job = IntegerLayer(layer, grid, symmetric)
+    return in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
 @lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"))
@@ -95,18 +98,20 @@ def conv(
     *,
     scaled: tuple[int, int] = (0, 0),
     grid: tuple[float, int] | None = None,
+    symmetric: bool = False,
     steps: tuple[Node, ...] = (),
     **attributes: Any,
 ) -> ChannelsLast:
     added = None if residual is None else ctx.channels_last(residual)
-    layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps, x.dtype), **attributes)
+    layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps), **attributes)
 
     def plain(ctx: Context) -> jax.Array:
         return convolve(ctx, layer, _real_weight(ctx, w, scale, zero, scaled))
 
     if scale is None or grid is None or ctx.options.conv != "auto":
         return ChannelsLast(plain(ctx))
-    return ChannelsLast(in_integers(ctx, layer, grid, (w, scale, zero), scaled, plain))
+    job = IntegerLayer(layer, grid, symmetric)
+    return ChannelsLast(in_integers(ctx, job, (w, scale, zero), scaled, plain))
 
 
 def _real_weight(

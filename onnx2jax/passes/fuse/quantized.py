@@ -24,6 +24,13 @@ def _as_weight(part: Matched) -> Weight | str:
     return part.name if part.known is None else Weight.stored(part.known, part.name)
 
 
+def _is_symmetric(codes: Matched, zero: Matched) -> bool:
+    """A lowering may not look: a stored trace serves all weights of one form."""
+    stored = zero.module.constants.get(zero.name) if zero.name else 0
+    value = stored.value if isinstance(stored, Weight) else stored
+    return bool(np.all(value == (128 if codes.type.dtype == np.uint8 else 0)))
+
+
 @rewrite
 def dynamic_dense(x: Expression, w: Expression, scale: Expression) -> Rule:
     """Apart, the nodes would pass a gradient only through the scale of `x`."""
@@ -33,7 +40,8 @@ def dynamic_dense(x: Expression, w: Expression, scale: Expression) -> Rule:
     def dense(match: Match) -> Expression:
         parts = match[w], match[scale], match.value(match[sums].node.input(3))
         weight, *factors = map(_as_weight, parts)
-        return ours.Dense(x, weight, "", "", *factors, dynamic=True)
+        symmetric = _is_symmetric(parts[0], parts[2])
+        return ours.Dense(x, weight, "", "", *factors, dynamic=True, symmetric=symmetric)
 
     return op.Cast(sums, to=TensorProto.FLOAT) * codes.output(1) * scale, dense
 
@@ -64,7 +72,9 @@ def integer_layer(x: Expression, scale: Expression) -> Rule:
     def marked(match: Match) -> Expression:
         grid = grid_of(match[x].node, match)
         match.require(grid and match[scale].name, "its input and weight are not both 8-bit codes")
-        return as_layer(match[layer].node, grid=grid)
+        node = match[layer].node
+        symmetric = _is_symmetric(match.value(node.input(1)), match.value(node.input(5)))
+        return as_layer(node, grid=grid, symmetric=symmetric)
 
     return layer, marked
 

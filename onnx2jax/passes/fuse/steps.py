@@ -39,7 +39,10 @@ _GELUS: dict[object, list[tuple[float, ...]]] = {
 
 
 def epilogue(
-    bias: jax.Array | None, residual: jax.Array | None, steps: Sequence[Node], dtype: DType
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    steps: Sequence[Node],
+    dtype: DType | None = None,
 ) -> Epilogue:
     def step(node: Node) -> Step:
         native = _NATIVE[node.op_type](node.attribute) if node.op_type in _NATIVE else ()

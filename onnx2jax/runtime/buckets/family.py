@@ -22,7 +22,8 @@ from onnx2jax.runtime.target import with_these_settings
 
 # Calls in one cell may need different programs, as on the two sides of an If.
 _MOST_VARIANTS = 4
-_WIDEST = 3
+# A bucket is widened if that at most multiplies its work by this, or leaves it slight.
+_WIDEST, _SLIGHT_WORK = 3, 1 << 20
 # A call that must wait for a compile has up to this many smaller buckets compiled beside its own,
 _MOST_COMPANIONS = 3
 # if its program's tensors hold this many elements. Padding costs a smaller one next to nothing.
@@ -81,7 +82,14 @@ class Family:
         own = self.cell(history, ladders.coarse)
         highs = (ladders.coarse(history.high[place]) for place, *_ in own.symbols)
         wide = own.with_capacities([*highs])
-        return wide if math.prod(wide.capacities) <= _WIDEST * math.prod(own.capacities) else own
+        alike = (key for cell, key in self.held.copy() if cell.symbols == own.symbols)
+        program = next(filter(None, map(self.cache.peek, alike)), None)
+        if program is None or program.formulas is None:
+            is_cheap = math.prod(wide.capacities) <= _WIDEST * math.prod(own.capacities)
+        else:
+            work = program.formulas.work
+            is_cheap = work(wide.capacities) <= max(_WIDEST * work(own.capacities), _SLIGHT_WORK)
+        return wide if is_cheap else own
 
     def build(
         self, request: Request, layout: Layout, choose: Callable[[], Cell], history: History | None

@@ -21,6 +21,7 @@ from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.support import background
+from onnx2jax.support.warning import warn
 
 _MOST_FAMILIES = 1024
 _GROWING = 4  # calls in a row, each larger than the last
@@ -80,7 +81,10 @@ class Buckets:
         layout, family = found
         also = [place for place, names in enumerate(family.names) if {*names} & {*dimensions}]
         choose = partial(family.cell, History().after(layout.numbers), ladders.coarse, also)
-        return family.build(request, layout, choose, None) is not None
+        served = family.build(request, layout, choose, None)
+        if obstacle := next(filter(None, map(family.rigid.get, also)), None):
+            warn(f"calls within the ranges will still compile for new shapes, because {obstacle}.")
+        return served is not None
 
     def obstacles(self) -> list[str]:
         """Why some sizes have turned out to need exact programs."""
@@ -92,6 +96,8 @@ class Buckets:
     def _find(self, request: Request) -> tuple[Layout, Family] | None:
         target = request.target
         if self._module.options.shapes == "exact" or target.traced or not target.is_one_device:
+            return None
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # they would check the padding
             return None
         if (layout := Layout.of(request)) is None:
             return None
