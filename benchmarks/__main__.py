@@ -19,18 +19,21 @@ DEFAULT = (
     *("resnet50", "resnet50:2", "minilm", "minilm:2", "yolo", "ppocr_det", "ppocr_rec", "vit"),
     *("whisper_encoder", "basic_pitch", "magika"),
 )
+FASTER = "the faster"
 
 
 def measure(label: str, args: argparse.Namespace) -> Result:
     name, _, variant = label.partition(":")
     feeds, check = zoo.inputs(name, int(variant or 0)), partial(zoo.assert_close, name)
     path = str(zoo.path(name))
-    return benchmark(load(path), path, feeds, check, rounds=args.rounds, startup=args.startup)
+    model, how = load(path, kernels=args.kernels), {"rounds": args.rounds, "startup": args.startup}
+    return benchmark(model, path, feeds, check, **how, kernels=args.kernels)
 
 
 def ratios(result: Result) -> dict[str, float]:
     """Each peer's time over ours: above 1 we are faster."""
-    return {name: x / result.seconds[OURS] for name, x in result.seconds.items() if name != OURS}
+    found = {name: x / result.seconds[OURS] for name, x in result.seconds.items() if name != OURS}
+    return {**found, FASTER: min(found.values())} if found else {}
 
 
 def print_startup(results: dict[str, Result], runtimes: list[str]) -> None:
@@ -53,6 +56,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("models", nargs="*", default=DEFAULT, metavar="NAME[:VARIANT]")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--kernels", choices=("auto", "xla"), default="auto")
     parser.add_argument("--startup", action="store_true", help="also first results and memory")
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="an image; needs matplotlib")
@@ -72,13 +76,14 @@ def main() -> int:
     overhead = call_overhead()
     print(f"{machine()}\nMatrix products peak at {peak / 1e9:.0f} GFLOP/s.")
     print(f"A cached call costs {overhead * 1e6:.0f} µs more than a bare jitted function.")
-    print_header("Model", "ms", "Share of peak", *(f"Against {name}" for name in others))
+    rivals = [*others, FASTER] if len(others) > 1 else others
+    print_header("Model", "ms", "Share of peak", *(f"Against {name}" for name in rivals))
     for label, result in results.items():
         seconds, against = result.seconds[OURS], ratios(result)
-        cells = (f"{against[name]:.2f}" if name in against else "" for name in others)
+        cells = (f"{against[name]:.2f}" if name in against else "" for name in rivals)
         print_row(label, f"{seconds * 1e3:.2f}", f"{result.flops / seconds / peak:.0%}", *cells)
     speeds = {label: ratios(result) for label, result in results.items()}
-    columns = ([row[name] for row in speeds.values() if name in row] for name in others)
+    columns = ([row[name] for row in speeds.values() if name in row] for name in rivals)
     print_row(
         "geometric mean",
         "",
