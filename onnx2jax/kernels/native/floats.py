@@ -1,7 +1,7 @@
 """The native kernels for layers of floats: when each applies, and how it packs its weight.
 
 The batch has no say in either, so that all batches share the packing. Costs count multiplications
-of vectors, for one image.
+of vectors, for one image and one group.
 """
 
 import math
@@ -35,19 +35,19 @@ def _is_float(layer: Layer) -> bool:
 
 def _cost(layer: Layer, rows: int, depth: int) -> float:
     """Of a product. Fetching a vector of weights takes as long as `lanes` rows, partly at once."""
-    return depth * _vectors(layer.outputs) * (max(rows, _lanes()) + _lanes() / 2)
+    return depth * _vectors(layer.outputs // layer.groups) * (max(rows, _lanes()) + _lanes() / 2)
 
 
 def _cost_of_points(layer: Layer, points: int, pieces: int, depth: int) -> float:
     transforms = _READING * _vectors(layer.inputs) * (depth // layer.inputs)
-    transforms += _WRITING * _vectors(layer.outputs)
+    transforms += _WRITING * _vectors(layer.outputs // layer.groups)
     return points * (_cost(layer, pieces, depth) + pieces * transforms)
 
 
 def _quickest(layer: Layer) -> str:
-    """The kernel that costs least, for a convolution without groups."""
+    """The kernel that costs least for a convolution."""
     window, results = layer.window, layer.results[1:-1]
-    if not _is_float(layer) or layer.groups > 1 or window is None:
+    if not _is_float(layer) or window is None:
         return ""
     depth, positions = math.prod(layer.shape[1:]), math.prod(results)
     costs = {"product": _cost(layer, positions, depth)}
@@ -107,6 +107,10 @@ def _sum_pool(layer: Layer) -> jax.Array:
     return layer.run("channelwise", jnp.ones(shape, np.float32))
 
 
+def _width(layer: Layer) -> int:
+    return packing.panel_width(layer.outputs // layer.groups)
+
+
 def _panels(layer: Layer, width: int) -> Packing:
     options = {"groups": layer.groups, "transposed": layer.transposed, "width": width}
     return Packing(packing.panels, options)
@@ -117,7 +121,7 @@ def _winograd(name: str, recipe: Callable[..., jax.Array], **options: int) -> Ke
         "native_winograd",
         lambda layer, w: layer.run(name, w),
         lambda layer: _quickest(layer) == name,
-        lambda layer: Packing(recipe, {**options, "width": packing.panel_width(layer.outputs)}),
+        lambda layer: Packing(recipe, {**options, "groups": layer.groups, "width": _width(layer)}),
     )
 
 
@@ -140,7 +144,7 @@ PRODUCT = Kernel[Layer](
     "native",
     lambda layer, w: layer.run("product", w),
     _is_float,
-    lambda layer: _panels(layer, packing.panel_width(layer.outputs // layer.groups)),
+    lambda layer: _panels(layer, _width(layer)),
 )
 MAX_POOL = Kernel[Layer]("native", lambda layer: layer.run("max_pool", library.absent()), _is_pool)
 SUM_POOL = Kernel[Layer]("native", _sum_pool, _is_pool)

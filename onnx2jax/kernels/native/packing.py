@@ -55,24 +55,24 @@ def _transform(side: int) -> NDArray:
     return np.vstack([nodes[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
 
 
-def _at_points(transform: NDArray, taps: jax.Array, width: int) -> jax.Array:
+def _at_points(transform: NDArray, taps: jax.Array, groups: int, width: int) -> jax.Array:
     """Panels with a matrix for each point, from (outputs, taps, ...)."""
-    given = _panels(lax.collapse(taps, 1)[None], width)[0]
-    given = given.reshape(len(given), taps.shape[1], -1)
+    given = _panels(taps.reshape(groups, len(taps) // groups, -1), width)
+    given = given.reshape(groups * given.shape[1], taps.shape[1], -1)
     points = jnp.matmul(transform.astype(np.float32), given, precision="highest")
-    return points.reshape(1, len(points), -1, width)
+    return points.reshape(groups, len(points) // groups, -1, width)
 
 
-def winograd_squares(w: jax.Array, *, side: int, width: int) -> jax.Array:
+def winograd_squares(w: jax.Array, *, side: int, groups: int, width: int) -> jax.Array:
     taps = lax.collapse(w, 2).swapaxes(1, 2)
-    return _at_points(np.kron(_transform(side), _transform(side)), taps, width)
+    return _at_points(np.kron(_transform(side), _transform(side)), taps, groups, width)
 
 
-def winograd_lines(w: jax.Array, *, width: int) -> jax.Array:
+def winograd_lines(w: jax.Array, *, groups: int, width: int) -> jax.Array:
     """Along the last axis that has several taps."""
     cells = [size for size in w.shape[2:] if size > 1][-1]
     threes = _padded(w.reshape(*w.shape[:2], -1, cells), 3, 3).reshape(*w.shape[:2], -1, 3)
-    return _at_points(_transform(4), threes.transpose(0, 3, 2, 1), width)
+    return _at_points(_transform(4), threes.transpose(0, 3, 2, 1), groups, width)
 
 
 def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:

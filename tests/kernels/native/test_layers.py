@@ -66,14 +66,14 @@ def channelwise(rng):
 
 def squares(rng):
     window = drawing.window(rng, 2, (3,), (1,), (1,))
-    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS))
+    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS), pick(rng, 1, 1, 3))
 
 
 def lines(rng):
     window = drawing.window(rng, pick(rng, 1, 2, 3), cells=(1, 2, 3))
     last = {"shape": pick(rng, 3, 4, 5, 7, 11), "strides": 1, "dilations": pick(rng, 1, 1, 3)}
     window = replace(window, **{name: (*getattr(window, name)[:-1], x) for name, x in last.items()})
-    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS))
+    return convolution(rng, window, pick(rng, *COUNTS), pick(rng, *COUNTS), pick(rng, 1, 1, 3))
 
 
 def plain(layer, w):

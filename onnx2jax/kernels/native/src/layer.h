@@ -45,6 +45,14 @@ struct Layer {
         return static_cast<const Word*>(w.data) + (first * width);
     }
 
+    // Where a group's channels start at a position.
+    [[nodiscard]] const float* input(Index position, Index group) const {
+        return floats_of(x) + (position * x.shape[kAxes]) + (group * inputs);
+    }
+    [[nodiscard]] Index result_at(Index position, Index group) const {
+        return (position * y.shape[kAxes]) + (group * outputs);
+    }
+
     // The columns of some panels, among those of their group.
     [[nodiscard]] Range columns(Range some) const {
         return {some.begin * width, lesser(some.end * width, outputs)};

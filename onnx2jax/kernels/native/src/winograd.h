@@ -1,8 +1,8 @@
 // Convolution with fewer products, by Winograd's method.
 //
-// A `Form` divides the results into `count()` pieces. It `read`s a piece's inputs as `kPoints` rows
-// that lie `apart`, each `depth()` long. Each point has a matrix of its own, and a panel holds one
-// after the other. From the rows' products, the form then `write`s the piece.
+// A `Form` divides a `group`'s results into `count()` pieces. It `read`s a piece's inputs as
+// `kPoints` rows that lie `apart`, each `depth()` long. Each point has a matrix of its own, and a
+// panel holds one after the other. From the rows' products, the form then `write`s the piece.
 #pragma once
 
 #include "layer.h"
@@ -39,7 +39,7 @@ void winograd_block(const Form& form, Range some_pieces, Range panels) {
     for (Index index = panels.begin; index < panels.end; ++index) {
         const Range outputs = layer.columns({index, index + 1});
         const Index columns = rounded_up(outputs.size(), kLanes);
-        const Word* weights = layer.panel(0, index);
+        const Word* weights = layer.panel(form.group, index);
         for (Index point = 0; point < Form::kPoints; ++point, weights += depth * width) {
             const auto next = same_bits<std::uintptr_t>(weights + (depth * width));
             Panel panel{weights, width, 0, columns, false, nullptr, next, step};
@@ -60,7 +60,6 @@ template <class Form>
 void winograd(const Call& call) {
     require_counts(call, kResult + 1, kWindowIntegers);
     const Layer layer(call, Type::kFloat32);
-    require(layer.groups == 1, "it has groups");
     const Form form(layer);
     require(layer.window.cells() <= size_of(layer.w) &&
                 layer.panel_rows == Form::kPoints * form.depth(),
@@ -72,24 +71,24 @@ void winograd(const Call& call) {
     const Index tiles =
         within(Index{64} * 1024 / per_tile, form.depth() > 64 ? 3 : 2, kWinogradTiles);
     const Index count = form.count();
-    const Index vectors = pieces(layer.outputs, kLanes);
-    const Index tasks = task_count(call, count * layer.panel_rows * vectors);
+    const Index work = layer.groups * count * layer.panel_rows * pieces(layer.outputs, kLanes);
+    const Index threads = lesser(task_count(call, work), call.pool.threads);
     const Index all_tiles = pieces(count, tile);
     Index blocks = pieces(all_tiles, tiles);
-    if (blocks > 1)
-        blocks = lesser(rounded_up(blocks, lesser(tasks, call.pool.threads)), all_tiles);
+    if (blocks > 1) blocks = lesser(rounded_up(blocks, threads), all_tiles);
     // Tasks that split the panels each transform the inputs.
-    const Index wanted = lesser(tasks, Index{blocks > 1 ? 2 : 1} * call.pool.threads);
-    const Index parts = lesser(pieces(wanted, blocks), layer.panels);
-    const auto run = [&](Index task) {
-        const Range some = share(all_tiles, task / parts, blocks);
-        const Range own{count * some.begin / all_tiles, count * some.end / all_tiles};
-        winograd_block(form, own, share(layer.panels, task % parts, parts));
-    };
-    in_shares(call, blocks * parts, count * layer.panel_rows * vectors / blocks / parts,
-              [&](Range some) {
-                  for (Index task = some.begin; task < some.end; ++task) run(task);
-              });
+    const Index wanted = (blocks > 1 ? 2 : 1) * threads;
+    const Index parts = lesser(pieces(wanted, blocks * layer.groups), layer.panels);
+    const Index tasks = layer.groups * blocks * parts;
+    in_shares(call, tasks, work / tasks, [&](Range some) {
+        Form own = form;
+        for (Index task = some.begin; task < some.end; ++task) {
+            own.group = task / parts / blocks;
+            const Range block = share(all_tiles, task / parts % blocks, blocks);
+            winograd_block(own, {count * block.begin / all_tiles, count * block.end / all_tiles},
+                           share(layer.panels, task % parts, parts));
+        }
+    });
 }
 
 }  // namespace

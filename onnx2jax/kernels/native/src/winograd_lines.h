@@ -14,6 +14,7 @@ struct Lines {
     static constexpr Index kPoints = kSide + 2;
     const Layer& layer;
     const Axis& width;
+    Index group = 0;
     Index threes, per_row;
 
     explicit Lines(const Layer& given)
@@ -52,9 +53,9 @@ struct Lines {
                         const Index x = width.start(place.at[3]) + ((tap + j) * width.dilation);
                         const bool counts = has_row && x >= 0 && x < width.size &&
                                             tap + j < width.cells + kSide - 1;
-                        cells[j] = counts ? floats_of(layer.x) +
-                                                ((first + window.cell_at(z, y, tap + j)) * inputs)
-                                          : zeros;
+                        cells[j] = counts
+                                       ? layer.input(first + window.cell_at(z, y, tap + j), group)
+                                       : zeros;
                     }
                     for_vectors(
                         inputs, [&](Index at, Index lanes) __attribute__((always_inline)) {
@@ -74,13 +75,13 @@ struct Lines {
 
     void write(const Place& place, Range outputs, const float* points, Index apart) const {
         const Index results = length(place);
-        const Index step = width.dilation * layer.outputs;
-        float* y =
-            floats_of(layer.y) + (layer.window.result_at(place) * layer.outputs) + outputs.begin;
+        const Index step = width.dilation * layer.y.shape[kAxes];
+        float* y = floats_of(layer.y) + layer.result_at(layer.window.result_at(place), group) +
+                   outputs.begin;
+        const Index column = (group * layer.outputs) + outputs.begin;
         for_vectors(
             outputs.size(), [&](Index at, Index lanes) __attribute__((always_inline)) {
-                const Floats bias =
-                    layer.bias ? load(layer.bias + outputs.begin + at, lanes) : Floats{};
+                const Floats bias = layer.bias ? load(layer.bias + column + at, lanes) : Floats{};
                 transform_back<kSide>([&](int j) { return load(points + (j * apart) + at); },
                                       [&](int j, Floats value) {
                                           if (j < results)
@@ -91,10 +92,11 @@ struct Lines {
 
     void finish(const Place& place, Range outputs) const {
         const Index results = length(place);
-        const Index together = outputs.size() == layer.outputs && width.dilation == 1 ? results : 1;
+        const Index together =
+            outputs.size() == layer.y.shape[kAxes] && width.dilation == 1 ? results : 1;
         for (Index j = 0; j < results; j += together) {
             const Index first =
-                (layer.window.result_at(place) + (j * width.dilation)) * layer.outputs;
+                layer.result_at(layer.window.result_at(place) + (j * width.dilation), group);
             layer.epilogue.finish(first + outputs.begin, together * outputs.size());
         }
     }

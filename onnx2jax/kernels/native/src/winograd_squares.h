@@ -12,6 +12,7 @@ struct Squares {
     static constexpr Index kPatch = kSide + 2;
     static constexpr Index kPoints = kPatch * kPatch;
     const Layer& layer;
+    Index group = 0;
     Index rows, columns;
 
     explicit Squares(const Layer& given)
@@ -47,8 +48,7 @@ struct Squares {
             for (Index j = 0; j < kPatch; ++j) {
                 const Index x = width.start(place.at[3]) + j;
                 const bool inside = y >= 0 && y < height.size && x >= 0 && x < width.size;
-                cells[i][j] =
-                    inside ? floats_of(layer.x) + ((first + (i * width.room) + j) * inputs) : zeros;
+                cells[i][j] = inside ? layer.input(first + (i * width.room) + j, group) : zeros;
             }
         }
         for_vectors(
@@ -72,9 +72,9 @@ struct Squares {
     void write(const Place& place, Range outputs, const float* points, Index apart) const {
         const Index height = lesser(kSide, layer.window.axes[2].results - place.at[2]);
         const Index width = lesser(kSide, layer.window.axes[3].results - place.at[3]);
-        const Index channels = layer.outputs;
+        const Index channels = layer.y.shape[kAxes];
         const Index row_stride = layer.window.axes[3].result_room * channels;
-        const Index first = layer.window.result_at(place) * channels;
+        const Index first = layer.result_at(layer.window.result_at(place), group);
         for_vectors(
             outputs.size(), [&](Index column, Index lanes) __attribute__((always_inline)) {
                 const Index at = outputs.begin + column;
@@ -84,7 +84,8 @@ struct Squares {
                     transform_back<kSide>([&](int j) { return load(from + (j * apart)); },
                                           [&](int j, Floats value) { half[i][j] = value; });
                 }
-                const Floats bias = layer.bias ? load(layer.bias + at, lanes) : Floats{};
+                const Floats bias =
+                    layer.bias ? load(layer.bias + (group * layer.outputs) + at, lanes) : Floats{};
                 float* y = floats_of(layer.y) + first + at;
                 UNROLLED for (int j = 0; j < kSide; ++j) {
                     if (j == width) break;
@@ -102,10 +103,10 @@ struct Squares {
         Place place = corner;
         const Index bottom = lesser(place.at[2] + kSide, layer.window.axes[2].results);
         const Index width = lesser(kSide, layer.window.axes[3].results - place.at[3]);
-        const Index together = outputs.size() == layer.outputs ? width : 1;
+        const Index together = outputs.size() == layer.y.shape[kAxes] ? width : 1;
         for (; place.at[2] < bottom; ++place.at[2]) {
             for (Index j = 0; j < width; j += together) {
-                const Index first = (layer.window.result_at(place) + j) * layer.outputs;
+                const Index first = layer.result_at(layer.window.result_at(place) + j, group);
                 layer.epilogue.finish(first + outputs.begin, together * outputs.size());
             }
         }
