@@ -14,7 +14,7 @@ struct Weighted {
     const float *weights, *bias;
     Index stride;
 
-    [[nodiscard]] INLINE Floats start(Index channel, Index lanes) const {
+    [[nodiscard]] INLINE Floats added(Index channel, Index lanes) const {
         return bias ? load(bias + channel, lanes) : Floats{};
     }
     [[nodiscard]] INLINE Floats weight(Index cell, Index channel) const {
@@ -46,7 +46,7 @@ struct Largest {
     static constexpr bool kSweeps = true;
     static constexpr float kMargin = -kInfinity;
 
-    static INLINE Floats start(Index /*channel*/, Index /*lanes*/) { return all(-kInfinity); }
+    static INLINE Floats added(Index /*channel*/, Index /*lanes*/) { return all(-0.0F); }
     static INLINE Floats weight(Index /*cell*/, Index /*channel*/) { return Floats{}; }
     static INLINE Floats combine(Floats peak, Floats x, Floats /*w*/) { return larger(peak, x); }
 };
@@ -75,8 +75,7 @@ struct Channelwise {
         const Index step = width.dilation * channels;
         Floats sums[kPositions][kVectors];
         UNROLLED for (int j = 0; j < kVectors; ++j) {
-            const Floats start = reduction.start(channel + (j * kLanes), lanes);
-            UNROLLED for (int i = 0; i < kPositions; ++i) sums[i][j] = start;
+            UNROLLED for (int i = 0; i < kPositions; ++i) sums[i][j] = all(Reduction::kMargin);
         }
         for (Index z = stretch.zs.begin; z < stretch.zs.end; ++z) {
             for (Index row = stretch.ys.begin; row < stretch.ys.end; ++row) {
@@ -96,7 +95,9 @@ struct Channelwise {
         }
         UNROLLED for (int i = 0; i < kPositions; ++i) {
             float* to = y + ((stretch.result + i) * channels) + channel;
-            UNROLLED for (int j = 0; j < kVectors; ++j) store(to + (j * kLanes), sums[i][j], lanes);
+            UNROLLED for (int j = 0; j < kVectors; ++j)
+                store(to + (j * kLanes),
+                      sums[i][j] + reduction.added(channel + (j * kLanes), lanes), lanes);
         }
     }
 
@@ -118,9 +119,8 @@ struct Channelwise {
     INLINE void sweep(const Stretch& stretch, Index count, Index channel, Index lanes) const {
         constexpr int kInputs = ((kSwept - 1) * kStride) + kCells;
         const Index apart = channels;
-        const Floats start = reduction.start(channel, lanes);
         Floats sums[kSwept];
-        UNROLLED for (int i = 0; i < kSwept; ++i) sums[i] = start;
+        UNROLLED for (int i = 0; i < kSwept; ++i) sums[i] = all(Reduction::kMargin);
         const Index row_step = window.cell_at(0, 1, 0) * apart;
         Index first = (stretch.input * apart) + (stretch.ys.begin * row_step) + channel;
         for (Index row = stretch.ys.begin; row < stretch.ys.end; ++row, first += row_step) {
@@ -140,9 +140,10 @@ struct Channelwise {
                 }
             }
         }
+        const Floats added = reduction.added(channel, lanes);
         float* to = y + (stretch.result * apart) + channel;
         UNROLLED for (int i = 0; i < kSwept; ++i, to += apart) {
-            if (kWhole || i < count) store(to, sums[i], lanes);
+            if (kWhole || i < count) store(to, sums[i] + added, lanes);
         }
     }
 

@@ -95,8 +95,9 @@ private:
         const Index depth = chunk.depth();
         const Index row = weights_.stored_row(chunk.first);
         const Index next_row = weights_.stored_row(chunk.first + depth);
-        const float* bias = weights_.bias() ? weights_.bias() + (group * layer_.outputs) : nullptr;
         const bool completes = chunk.first + depth == patches_.depth();
+        const float* bias =
+            completes && weights_.bias() ? weights_.bias() + (group * layer_.outputs) : nullptr;
         // Between them, the tiles fetch the weights that come next.
         const Index step =
             fetches ? lesser(pieces((next_row - row) * layer_.width * 4, tiles.size * depth),
@@ -172,7 +173,7 @@ struct ColumnWeights : FloatWeights {
         UNROLLED for (int i = 0; i < kMostRows; ++i) {
             if (i == rows.count) break;
             auto* y = same_bits<float*>(rows.outputs[i] + panel.first);
-            *y = sum_of_lanes(sums[i]) + (panel.resumes ? *y : bias);
+            *y = sum_of_lanes(sums[i]) + (panel.resumes ? *y : 0) + bias;
         }
     }
 };

@@ -38,7 +38,7 @@ struct Panel {
     Index stride;
     // Which of the outputs it gives.
     Index first, columns;
-    // The sums start from the outputs if it `resumes`, and otherwise from the bias, or zero.
+    // The sums gain what the outputs hold if it `resumes`, and then the bias if there is one.
     bool resumes;
     const float* bias;
     // Memory to fetch meanwhile, and how many bytes to go on by for each row.
@@ -59,21 +59,18 @@ INLINE Vector broadcast(const Word* word) {
     }
 }
 
+INLINE Floats plus(Floats a, Floats b) { return a + b; }
+// Integer sums wrap around.
+INLINE Ints plus(Ints a, Ints b) {
+    return same_bits<Ints>(same_bits<Bits>(a) + same_bits<Bits>(b));
+}
+
 template <class Vector, int kRows, int kVectors>
 void multiply_tile(const Rows& rows, const Panel& panel) {
     const Index last_lanes = panel.columns - ((kVectors - 1) * kLanes);
     Vector sums[kRows][kVectors];
-    UNROLLED for (int j = 0; j < kVectors; ++j) {
-        const Index lanes = j + 1 < kVectors ? kLanes : last_lanes;
-        const Index column = panel.first + (j * kLanes);
-        if (panel.resumes) {
-            UNROLLED for (int i = 0; i < kRows; ++i) {
-                sums[i][j] = load<Vector>(rows.outputs[i] + column, lanes);
-            }
-        } else {
-            const Vector start = panel.bias ? load<Vector>(panel.bias + column, lanes) : Vector{};
-            UNROLLED for (int i = 0; i < kRows; ++i) sums[i][j] = start;
-        }
+    UNROLLED for (int i = 0; i < kRows; ++i) {
+        UNROLLED for (int j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
     }
     const Word* inputs[kRows];
     UNROLLED for (int i = 0; i < kRows; ++i) inputs[i] = rows.inputs[i];
@@ -114,6 +111,19 @@ void multiply_tile(const Rows& rows, const Panel& panel) {
         _Pragma("GCC unroll 1") for (; k < end; ++k) step(k, false);
     }
     const Index first = panel.first;
+    // These come last, so that small products are not rounded at the size of a large bias.
+    UNROLLED for (int j = 0; j < kVectors; ++j) {
+        const Index lanes = j + 1 < kVectors ? kLanes : last_lanes;
+        const Index column = first + (j * kLanes);
+        if (panel.resumes) {
+            UNROLLED for (int i = 0; i < kRows; ++i) sums[i][j] =
+                plus(sums[i][j], load<Vector>(rows.outputs[i] + column, lanes));
+        }
+        if (panel.bias) {
+            const auto bias = load<Vector>(panel.bias + column, lanes);
+            UNROLLED for (int i = 0; i < kRows; ++i) sums[i][j] = plus(sums[i][j], bias);
+        }
+    }
     if (last_lanes == kLanes) {
         UNROLLED for (int i = 0; i < kRows; ++i) {
             Word* to = rows.outputs[i] + first;
