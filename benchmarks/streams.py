@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -60,8 +61,13 @@ def timed(run: Runner, inputs: Sequence[Feeds]) -> tuple[list[float], list[list]
     return seconds, outputs
 
 
-def race(name: str, picks: Sequence[int], turns: Sequence[int]) -> tuple[np.ndarray, int]:
-    """Each call's seconds in both runtimes, ours first, and the number of our compiles."""
+def race(
+    name: str, picks: Sequence[int], turns: Sequence[int], mismatches: list[str]
+) -> tuple[np.ndarray, int]:
+    """Each call's seconds in both runtimes, ours first, and the number of our compiles.
+
+    Each output that is outside the model's tolerance adds to `mismatches`.
+    """
     (make, shapes), rng = STREAMS[name], np.random.default_rng(1)
     session = onnx2jax.InferenceSession(zoo.path(name))
     peer = open_peer("onnxruntime", str(zoo.path(name)), gpu=False)
@@ -71,14 +77,17 @@ def race(name: str, picks: Sequence[int], turns: Sequence[int]) -> tuple[np.ndar
         theirs, wanted = timed(peer, inputs)
         ours, outputs = timed(lambda given: session.run(None, given), inputs)
         for got, want in zip(outputs, wanted, strict=True):
-            zoo.assert_close(name, got, want)
+            try:
+                zoo.assert_close(name, got, want)
+            except AssertionError as error:
+                mismatches.append(" ".join(str(error).split())[:300])
         seconds.extend(zip(ours, theirs, strict=True))
     return np.array(seconds).T, session._loaded.cache_info().misses  # noqa: SLF001
 
 
-def distinct(name: str, seed: int) -> float:
+def distinct(name: str, seed: int, mismatches: list[str]) -> float:
     picks = np.random.default_rng(seed).choice(len(STREAMS[name][1]), WARM + TIMED, replace=False)
-    (ours, theirs), compiles = race(name, picks, [WARM, *[TURN] * (TIMED // TURN)])
+    (ours, theirs), compiles = race(name, picks, [WARM, *[TURN] * (TIMED // TURN)], mismatches)
     speed, extra = theirs[WARM:].sum() / ours[WARM:].sum(), (ours - theirs)[:WARM].sum()
     means = ", ".join(f"{1000 * x[WARM:].mean():.1f}" for x in (ours, theirs))
     print_row(
@@ -87,16 +96,18 @@ def distinct(name: str, seed: int) -> float:
     return speed
 
 
-def repeating(name: str, seed: int) -> None:
+def repeating(name: str, seed: int, mismatches: list[str]) -> None:
     """Some shapes are far more common than others, as in a server's traffic."""
     rng, count = np.random.default_rng(seed), len(STREAMS[name][1])
     odds = rng.permutation(1 / np.arange(1, count + 1))
-    seconds, compiles = race(name, rng.choice(count, LONG, p=odds / odds.sum()), [100] * 20)
+    seconds, compiles = race(
+        name, rng.choice(count, LONG, p=odds / odds.sum()), [100] * 20, mismatches
+    )
     cells = (", ".join(f"{1000 * pick(x):,.1f}" for x in seconds) for pick in (np.median, np.max))
     print_row(name, str(compiles), *cells)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.streams", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"of {', '.join(STREAMS)}")
     parser.add_argument("--seed", type=int, default=0, help="of the order of the shapes")
@@ -105,15 +116,19 @@ def main() -> None:
     if unknown := {*args.names} - {*STREAMS}:
         parser.error(f"unknown {sorted(unknown)}; choose from {', '.join(STREAMS)}")
     names = args.names or [*STREAMS]
+    mismatches: list[str] = []
     print(machine())
     print_header("Model", "First call, s", "Warm-up, in first calls", "Compiles", "ms", "Speed")
-    speeds = [distinct(name, args.seed) for name in names]
+    speeds = [distinct(name, args.seed, mismatches) for name in names]
     print_row("geometric mean", "", "", "", "", f"{statistics.geometric_mean(speeds):.2f}")
     if not args.short:
         print_header(f"{LONG:,} calls", "Compiles", "Median, ms", "Slowest, ms")
         for name in (name for name in names if name in REPEATING):
-            repeating(name, args.seed)
+            repeating(name, args.seed, mismatches)
+    for mismatch in mismatches:
+        print(mismatch, file=sys.stderr)
+    return bool(mismatches)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
