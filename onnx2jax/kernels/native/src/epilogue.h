@@ -86,7 +86,7 @@ private:
             case Operation::kSwish:
                 return each([=](Floats x) { return gated(x, x * a); });
             case Operation::kHardSwish:
-                return each([=](Floats x) { return x * clipped(x + 3, 0, 6) * (1.0F / 6); });
+                return each([=](Floats x) { return x * (clipped(x + 3, 0, 6) * (1.0F / 6)); });
             case Operation::kGelu:
                 return each([=](Floats x) { return gelu(x); });
             case Operation::kGeluByTanh:
