@@ -8,6 +8,7 @@ import pytest
 
 import onnx2jax
 from benchmarks import zoo
+from tests.kit import optimized
 from tests.test_zoo import TRACEABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS")
@@ -92,12 +93,14 @@ def test_lowers_for_accelerators_without_cpu_tactics(name, platform):
     import onnx
 
     feeds = zoo.inputs(name, 1)
-    frozen = onnx2jax.load(zoo.path(name)).freeze(feeds)
-    traced = jax.jit(lambda model, feeds: model(feeds)).trace(frozen, feeds)
+    loaded = onnx2jax.load(zoo.path(name))
+    traced = jax.jit(lambda model, feeds: model(feeds)).trace(loaded.freeze(feeds), feeds)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     ops = [node.op_type for node in onnx.load(zoo.path(name), load_external_data=False).graph.node]
     convolutions = sum(op in ("Conv", "ConvTranspose", "QLinearConv") for op in ops)
-    assert text.count("stablehlo.convolution") == convolutions
+    # One whose result a Where may discard is traced again for its derivatives. XLA drops that.
+    twice = sum(x.op_type == "Conv" and x.discardable for x in optimized(loaded).graph.nodes)
+    assert text.count("stablehlo.convolution") == convolutions + twice
     assert "callback" not in text
     # Only a narrowing Cast needs a barrier on every platform.
     assert text.count("optimization_barrier") <= ops.count("Cast")
