@@ -161,8 +161,9 @@ def _pack(weights: tuple[Weight, ...], leaves: list[jax.Array]) -> list[jax.Arra
 
 def _pack_on_host(weights: tuple[Weight, ...], leaves: list[Any]) -> list[jax.Array] | None:
     """None if it takes XLA, or if an accelerator would be quicker."""
-    if jax.default_backend() != "cpu" or not all(isinstance(x, np.ndarray) for x in leaves):
+    if jax.default_backend() != "cpu" or any(getattr(x, "committed", False) for x in leaves):
         return None
+    leaves = [*map(np.asarray, leaves)]  # so that a param rounds alike before and after a save
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
     recipes = jax.make_jaxpr(partial(_pack, weights))(types)
     return packed_on_host(recipes, leaves) if runs_in_numpy(recipes) else None

@@ -12,8 +12,8 @@ import pytest
 from jax.test_util import check_grads
 
 import onnx2jax.ops
+from onnx2jax.api.model import parts
 from onnx2jax.lowering import INTERNAL, registry
-from onnx2jax.reading.loading import read_model
 from tests.kit import bools, f32, i32, i64, load, make, node, rand
 from tests.test_official import cases, plain
 
@@ -148,10 +148,8 @@ def pytest_generate_tests(metafunc):
 def test_gradient_matches_finite_differences(name):
     proto, feeds = samples()[name]
     proto = onnx.ModelProto.FromString(proto.SerializeToString())
-    graph = read_model(proto).graph
-    static = {
-        x for n in graph.nodes for x in registry.lookup(n).inputs_in(registry.lookup(n).static, n)
-    }
+    nodes = parts(onnx2jax.load(proto))[0].module.graph.nodes
+    static = {x for n in nodes for x in n.inputs_in(n.lowering.static)}
     rng, varied = np.random.default_rng(0), {}
     for value in proto.graph.input:
         if is_float32(x := feeds[value.name]) and value.name not in static:

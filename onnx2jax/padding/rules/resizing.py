@@ -165,6 +165,8 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else exact
         weights = table(1, wide).reshape(taps, -1, *[1] * (x.ndim - at - 1))
         terms = [part.astype(wide) * weight for part, weight in zip(parts, weights, strict=True)]
+        if not dtypes.is_float(x.dtype):
+            return sum(terms)
         # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
         if isinstance(needed, Size):
             terms = [jnp.where(tap < traced(needed), term, 0) for tap, term in enumerate(terms)]
