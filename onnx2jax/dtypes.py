@@ -1,5 +1,6 @@
 """ONNX element types as NumPy dtypes, and the rules for 64-bit values."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +36,7 @@ def is_integer(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(np.dtype(dtype), jnp.integer)
 
 
+@cache  # each call asks, and NumPy spells a name out anew each time
 def is_float6(dtype: DTypeLike) -> bool:
     """Whether this is one of the 6-bit floats, for which XLA has no working kernels."""
     return np.dtype(dtype).name.startswith("float6_")
