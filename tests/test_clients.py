@@ -53,7 +53,7 @@ def test_magika_identifies_the_same_types(monkeypatch, tmp_path):
     picture = io.BytesIO()
     page().save(picture, "png")
     contents = {
-        "python": (ROOT / "onnx2jax/model.py").read_bytes(),
+        "python": (ROOT / "onnx2jax/api/model.py").read_bytes(),
         "markdown": (ROOT / "README.md").read_bytes(),
         "toml": (ROOT / "pyproject.toml").read_bytes(),
         "json": json.dumps([{"id": i, "name": f"item {i}"} for i in range(40)]).encode(),

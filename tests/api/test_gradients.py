@@ -28,6 +28,7 @@ NO_GRADIENT = """
 """
 # They need their values while tracing, or round them. Quantised pairs have a test of their own.
 ROUNDING = ("Quantize", "Dequantize", "QLinear", "Integer", ".QGemm", ".QAttention", "NBits")
+ROUNDING += ("Bnb4", ".QEmbed")
 ON_HOST = "Range Unique"
 
 
