@@ -24,7 +24,7 @@ CAUSES = {
     ],
     "the expansion takes the log of a sum that has rounded to 1, but more is expected": [
         f"logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
-        for bits in (16, 32, 64)
+        for bits in (32, 64)
         for axis in (0, 1, -1)
         for version in ("", "_ver18")
     ],
