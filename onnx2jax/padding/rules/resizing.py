@@ -164,8 +164,8 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         exact = dtypes.canonical(np.float32 if x.dtype.itemsize < 4 else np.float64)
         wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else exact
         weights = table(1, wide).reshape(taps, -1, *[1] * (x.ndim - at - 1))
-        terms = [part.astype(wide) * weight for part, weight in zip(parts, weights, strict=True)]
-        if not dtypes.is_float(x.dtype):
+        terms: Any = (p.astype(wide) * weight for p, weight in zip(parts, weights, strict=True))
+        if not dtypes.is_float(call["x"].dtype):  # a choice could round a tie the other way
             return sum(terms)
         # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
         if isinstance(needed, Size):
