@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +22,7 @@ INSTRUCTION_SETS = {
 FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-math-errno -fPIC -fvisibility=hidden -pthread"
 
 
+@cache
 def library_name() -> str:
     """It holds a digest of the sources, so that a library built from older ones is never loaded."""
     sources = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])
