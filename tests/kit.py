@@ -7,17 +7,31 @@ import jax
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from packaging.version import Version
 
 import onnx2jax
 from onnx2jax.api.model import parts
+from onnx2jax.reading import protos
 from tests.verifying import assert_types_hold
 
 I64_MAX = 2**63 - 1
 I64_MIN = -(2**63)
 NAN = float("nan")
 INF = float("inf")
+NEWEST_ORACLE = "1.32"  # this onnxruntime loads every model that a test gives it
+
+
+def is_older(package, version):
+    return Version(package.__version__) < Version(version)
+
+
+def needs(package, version):
+    """Marks a test whose model or oracle the oldest supported onnx or onnxruntime lacks."""
+    reason = f"needs {package.__name__} {version}"
+    return pytest.mark.skipif(is_older(package, version), reason=reason)
 
 
 @dataclass
@@ -89,7 +103,7 @@ def make(
     for name, value in (consts or {}).items():
         is_proto = isinstance(value, onnx.TensorProto)
         graph.initializer.append(value if is_proto else numpy_helper.from_array(value, name))
-    inferred = onnx.shape_inference.infer_shapes(model).graph
+    inferred = protos.inferred(model)
     known = {v.name: v.type for v in [*inferred.output, *inferred.value_info] if v.HasField("type")}
     for output in graph.output:
         if not output.HasField("type"):
@@ -121,9 +135,14 @@ def run_onnxruntime(case: Case) -> list:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    runner = ort.InferenceSession(
-        case.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    try:
+        runner = ort.InferenceSession(
+            case.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except Exception as error:  # its failures share no base class
+        if is_older(ort, NEWEST_ORACLE):
+            pytest.skip(f"onnxruntime {ort.__version__} cannot load the model: {error}")
+        raise
     return runner.run([output.name for output in case.model.graph.output], case.feeds)
 
 
@@ -179,9 +198,8 @@ def node(op_type, feeds, consts=None, *, opset=21, outputs="y", inputs=None, cas
 
 
 def _attribute_text(attribute):
-    carrier = helper.make_node("Op", [], [])
-    carrier.attribute.append(attribute)
-    text = onnx.printer.to_text(carrier)
+    carrier = onnx.GraphProto(node=[onnx.NodeProto(op_type="Op", attribute=[attribute])])
+    text = onnx.printer.to_text(carrier)  # onnx 1.20 prints no single node
     return text[text.index("<") + 1 : text.rindex(">")]
 
 

@@ -43,7 +43,7 @@ EXPECTED_FAILURES = {f"test_{name}": cause for cause, names in CAUSES.items() fo
 @cache
 def cases():
     with warnings.catch_warnings(action="ignore"):  # they overflow on purpose
-        return {case.name: case for case in collect_testcases()}
+        return {case.name: case for case in collect_testcases(None)}
 
 
 def pytest_generate_tests(metafunc):

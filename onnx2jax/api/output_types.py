@@ -13,6 +13,7 @@ from onnx2jax import dtypes
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir import Options, ValueSpec
+from onnx2jax.reading import protos
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.warning import warn
@@ -65,9 +66,7 @@ def _sources(
     bare = onnx.ModelProto()
     bare.CopyFrom(proto)
     bare.graph.ClearField("value_info")  # it is often stale, so it is the last resort
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        inferred = onnx.shape_inference.infer_shapes(bare).graph.output
-        yield {x.name: x.type for x in inferred if x.HasField("type")}
+    yield {x.name: x.type for x in protos.inferred(bare).output if x.HasField("type")}
     for run in (False, True):  # only a run tells the rank of what follows a NonZero, say
         for sizes in _TRIAL_SIZES:
             yield _tried(file, tuple(pending), sizes, run)

@@ -18,6 +18,7 @@ from onnx2jax.lowering import budget, discarding
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
+from onnx2jax.support import compat
 
 #: Computes a node's outputs from its inputs.
 Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
@@ -106,7 +107,7 @@ def _in_numpy(
     try:
         with np.errstate(all="ignore"):
             return [_settle(output) for output in _call(node, entry, inputs, ctx)]
-    except (TypeError, jax.errors.InconclusiveDimensionOperation):
+    except (TypeError, compat.InconclusiveDimensionOperation):
         if not any(map(kinds.is_symbolic, inputs)):  # symbolic sizes support only part of NumPy
             raise
     return None

@@ -5,11 +5,19 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from onnx2jax.errors import LoadError
 
-_ADDRESS = re.compile(r"hf://|(?i:https?://(www\.)?(huggingface|hf)\.co/)")
+# huggingface_hub parses these only from 1.18 on, and Optimum needs a version before 1.0.
+_SITE = r"(?i:https?://(?:www\.)?(?:huggingface|hf)\.co/)"
+_REPO = r"(?!buckets/)(?:(?P<kind>model|dataset|space|kernel)s/)?+(?P<repo>[^/@]+/[^/@]+)"
+_REVISION = r"(?P<revision>(?>refs/(?:pr|convert)/[^/]+|[^/]+))"
+_ADDRESS = re.compile(f"hf://|{_SITE}")
+_NAMED = re.compile(f"hf://{_REPO}(?:@{_REVISION})?/(?P<path>[^/].*)")
+_PAGE = re.compile(
+    f"{_SITE}{_REPO}/(?:blame|blob|raw|resolve|tree)/{_REVISION}/(?P<path>[^/?#][^?#]*)(?:[?#].*)?"
+)
 
 
 def is_address(name: str) -> bool:
@@ -25,17 +33,16 @@ class HubFile:
 
     @classmethod
     def parse(cls, address: str) -> "HubFile":
-        hint = (
-            "Write hf://org/repo/file, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx, or "
-            "paste the address of the file's page."
-        )
-        try:
-            uri = _client().parse_hf_uri(address)
-        except ValueError as error:
-            raise LoadError(f"{address!r} does not name a file. {hint} {error}") from error
-        if not uri.path_in_repo or uri.type == "bucket":
-            raise LoadError(f"{address!r} does not name a file in a repository. {hint}")
-        return cls(uri.type, uri.id, PurePosixPath(uri.path_in_repo), uri.revision)
+        found = _NAMED.fullmatch(address) or _PAGE.fullmatch(address)
+        if not found:
+            raise LoadError(
+                f"{address!r} does not name a file in a repository. Write hf://org/repo/file, as "
+                "in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx, or paste the address of the "
+                "file's page."
+            )
+        path = unquote(found["path"]) if found.re is _PAGE else found["path"]
+        revision = found["revision"] and unquote(found["revision"])
+        return cls(found["kind"] or "model", found["repo"], PurePosixPath(path), revision)
 
     def sibling(self, location: str) -> "HubFile":
         return replace(self, path=self.path.parent / posixpath.normpath(location))
@@ -65,11 +72,6 @@ def _client() -> ModuleType:
         raise LoadError(
             "loading from hf:// needs huggingface_hub. Run `pip install huggingface_hub`."
         ) from error
-    if not hasattr(huggingface_hub, "parse_hf_uri"):
-        raise LoadError(
-            "loading from hf:// needs huggingface_hub 1.18 or later. Run "
-            "`pip install --upgrade huggingface_hub`."
-        )
     return huggingface_hub
 
 

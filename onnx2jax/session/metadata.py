@@ -1,7 +1,6 @@
 """A model's inputs, outputs and metadata, in onnxruntime's terms."""
 
 from collections.abc import Container
-from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
@@ -57,9 +56,7 @@ def describe(file: ModelFile) -> Description:
     declared = (*graph.input, *graph.output, *graph.value_info)
     symbols = {dim.dim_param for value in declared for dim in _dims(value.type)} - {""}
     inputs = [_node_arg(protos.text(value.name), value.type, symbols) for value in graph.input]
-    # Like onnxruntime, fill in what the file leaves open about its outputs.
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        graph = onnx.shape_inference.infer_shapes(proto).graph
+    graph = protos.inferred(proto)  # like onnxruntime, fill in what the file leaves open
     values = (*graph.value_info, *graph.input, *graph.output)
     types = {protos.text(value.name): value.type for value in values}
     for spec in file.outputs:  # the options of `load` can add some

@@ -1,7 +1,15 @@
 """What differs between the supported versions of JAX."""
 
+from typing import Any
+
 import jax
+import jax.extend.core
 from jax.extend.backend import get_backend
+
+_ERRORS: Any = (
+    jax.errors if hasattr(jax.errors, "InconclusiveDimensionOperation") else jax.extend.core
+)
+InconclusiveDimensionOperation: type[Exception] = _ERRORS.InconclusiveDimensionOperation
 
 
 def embeds_closed_over_arrays() -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-
 from onnx2jax.api.exporting import diagnosis, numbers, operands
 from onnx2jax.api.exporting.indices import IndexRanges
 from onnx2jax.api.exporting.refusals import Blame
@@ -14,6 +12,7 @@ from onnx2jax.lowering import Context, NeedsHost, is_known
 from onnx2jax.lowering.evaluate import Run
 from onnx2jax.lowering.symbolic.constraints import Constraints
 from onnx2jax.lowering.symbolic.sizes import Attempt, NeedsFixedSize, Retrace, is_satisfiable
+from onnx2jax.support import compat
 
 # JAX's comparisons slow down with the number of bounds.
 _MOST_BOUNDS = 24
@@ -64,7 +63,7 @@ class Supervisor:
         except Exception as error:
             if constraints := diagnosis.cure(self._attempt, node, inputs, run, error):
                 raise Retrace(constraints) from None
-            if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+            if isinstance(error, compat.InconclusiveDimensionOperation):
                 raise NeedsFixedSize(str(error).splitlines()[0]) from error
             raise
 

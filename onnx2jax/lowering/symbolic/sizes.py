@@ -13,6 +13,7 @@ from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.lowering.symbolic.constraints import Constraints, is_typical
 from onnx2jax.lowering.symbolic.formulas import Formula, parse
 from onnx2jax.lowering.symbolic.minima import least
+from onnx2jax.support import compat
 
 #: An integer, or one of JAX's symbolic dimensions.
 Size: TypeAlias = Any
@@ -132,7 +133,7 @@ def is_at_least(size: Size, bound: Size) -> bool:
         return True
     try:
         return bool(size >= bound)
-    except jax.errors.InconclusiveDimensionOperation:
+    except compat.InconclusiveDimensionOperation:
         return False
 
 
