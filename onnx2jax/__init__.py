@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from onnx2jax.api.persistent_cache import enable_persistent_cache
     from onnx2jax.generation import generate
     from onnx2jax.lowering.registry import register_op
-    from onnx2jax.session import InferenceSession
+    from onnx2jax.session import InferenceSession, patch_onnxruntime
 
 __all__ = [
     "DynamicShapeError",
@@ -42,6 +42,7 @@ __all__ = [
     "enable_persistent_cache",
     "generate",
     "load",
+    "patch_onnxruntime",
     "register_op",
 ]
 
@@ -53,6 +54,7 @@ _LAZY = {
     "enable_persistent_cache": "api.persistent_cache",
     "generate": "generation",
     "load": "api.loading",
+    "patch_onnxruntime": "session",
     "register_op": "lowering.registry",
 }
 

@@ -2,19 +2,24 @@
 
 import copy
 import inspect
+import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from onnx2jax.api.loading import load
 from onnx2jax.api.model import parts
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
+from onnx2jax.session.additions import refuse_adapters, with_added_weights
+from onnx2jax.session.binding import IOBinding
+from onnx2jax.session.kinship import akin
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import (
     CPU,
@@ -25,12 +30,14 @@ from onnx2jax.session.providers import (
     checked_request,
     choose_provider,
     is_decided,
+    named_device,
 )
 from onnx2jax.session.results import to_numpy
+from onnx2jax.session.values import OrtValue, dtype_of, placed, unwrapped, wrapped
 from onnx2jax.support import forks
 from onnx2jax.support.warning import warn
 
-_LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
+LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
 _ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
@@ -40,13 +47,17 @@ class InferenceSession:
     Args:
         path_or_bytes: Anything that `onnx2jax.load` takes.
         sess_options: onnxruntime's `SessionOptions`. `enable_profiling` and the entry
-            "session.disable_cpu_ep_fallback" apply. The rest are ignored, even weights given
-            with `add_initializer` or `add_external_initializers`, which cannot be read back.
+            "session.disable_cpu_ep_fallback" apply. So do weights that were added while
+            `patch_onnxruntime` was in force; others cannot be read back. The rest are ignored.
         providers: Names or `(name, options)` pairs. The first that JAX has a device for is used,
             and otherwise the CPU. The default is JAX's default device.
         provider_options: A dict for each name in `providers`. Only `device_id` has an effect.
         kwargs: Options of `onnx2jax.load`, such as `shapes` and `buckets`.
     """
+
+    _model_path: str | None = None
+    _model_bytes: bytes | None = None
+    _profiling_start_time_ns = 0
 
     def __init__(
         self,
@@ -65,9 +76,16 @@ class InferenceSession:
         self._choice: Provider | Request
         self._place(providers, provider_options)
         _warn_of_ignored(sess_options, kwargs)
-        self._loaded = load(path_or_bytes, **{k: kwargs[k] for k in kwargs.keys() & _LOAD_OPTIONS})
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._model_path = os.fspath(path_or_bytes)
+        elif isinstance(path_or_bytes, bytes):
+            self._model_bytes = path_or_bytes
+        source = with_added_weights(path_or_bytes, sess_options, kwargs.get("limits"))
+        self._loaded = load(source, **{k: kwargs[k] for k in kwargs.keys() & LOAD_OPTIONS})
         self._names = [spec.name for spec in self._loaded.outputs]
         self._profiling = bool(getattr(sess_options, "enable_profiling", False))
+        if self._profiling:
+            self._profiling_start_time_ns = time.time_ns()
         self._last_feeds: dict[str, Any] | None = None
 
     def run(
@@ -77,15 +95,41 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or with None all of them, as NumPy arrays, lists and dicts."""
-        names, feeds = self._selected(output_names), self._feeds(input_feed)
-        if getattr(run_options, "terminate", False):
-            raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
-        forks.check()
-        with jax.default_device(self._provider.device):
-            outputs = self._loaded(feeds)
-        if self._profiling:
-            self._last_feeds = feeds
-        return [to_numpy(outputs[name]) for name in names]
+        return [to_numpy(x) for x in self._computed(output_names, input_feed, run_options)]
+
+    def run_with_ort_values(
+        self,
+        output_names: Iterable[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        """Like `run`, but each output is an `OrtValue` that stays on the device."""
+        outputs = self._computed(output_names, input_dict_ort_values, run_options)
+        return [wrapped(x) for x in jax.block_until_ready(outputs)]
+
+    def io_binding(self) -> IOBinding:
+        """An empty set of bound inputs and outputs, for `run_with_iobinding`."""
+        return akin(IOBinding)(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Compute the bound outputs from the bound inputs."""
+        if not isinstance(iobinding, IOBinding):
+            raise InputError(
+                f"iobinding must come from this session's io_binding(), but it is {iobinding!r}."
+            )
+        iobinding._run(partial(self._computed, run_options=run_options))  # noqa: SLF001
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        """Zeros on a device, to update or to bind."""
+        zeros = np.zeros(shape, dtype_of(element_type))
+        return wrapped(placed(zeros, named_device(device_type, device_id)))
 
     def run_async(
         self,
@@ -128,7 +172,7 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The provider in use, and then the CPU's."""
-        return list(self.get_provider_options())
+        return list(dict.fromkeys((self._provider.name, CPU)))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options that each of `get_providers()` was given."""
@@ -152,6 +196,12 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         """Does nothing, like `disable_fallback`."""
 
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Does nothing: as with a provider's other options, JAX has no counterpart."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Does nothing: no graph is ever captured."""
+
     def end_profiling(self) -> str:
         """Profile the last run again, and give the name of its timeline's file.
 
@@ -166,6 +216,18 @@ class InferenceSession:
             self._loaded.profile(feeds).save_trace(path)
         return path
 
+    def get_profiling_start_time_ns(self) -> int:
+        """When the session was made, if it was made with `enable_profiling`, and otherwise 0."""
+        return self._profiling_start_time_ns
+
+    # Libraries read these private attributes of onnxruntime's sessions, as they do `_model_path`.
+    _inputs_meta = property(get_inputs)
+    _outputs_meta = property(get_outputs)
+    _overridable_initializers = property(get_overridable_initializers)
+    _model_meta = property(get_modelmeta)
+    _providers = property(get_providers)
+    _provider_options = property(get_provider_options)
+
     @cached_property
     def _description(self) -> Description:
         return describe(parts(self._loaded)[0].file)
@@ -175,6 +237,21 @@ class InferenceSession:
         if not isinstance(self._choice, Provider):
             self._choice = self._chosen(self._choice)
         return self._choice
+
+    def _computed(
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any
+    ) -> list[Any]:
+        names, feeds = self._selected(output_names), self._feeds(input_feed)
+        if run_options is not None:
+            refuse_adapters(run_options)
+            if getattr(run_options, "terminate", False):
+                raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
+        forks.check()
+        with jax.default_device(self._provider.device):
+            outputs = self._loaded(feeds)
+        if self._profiling:
+            self._last_feeds = feeds
+        return [outputs[name] for name in names]
 
     def _place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
         request = checked_request(providers, options)
@@ -209,7 +286,9 @@ class InferenceSession:
                 f"{type(input_feed).__name__}. get_inputs() has the names."
             )
         # To onnxruntime, None is an input left out, so an initializer keeps its default.
-        return {name: value for name, value in input_feed.items() if value is not None}
+        return {
+            name: x for name, given in input_feed.items() if (x := unwrapped(given)) is not None
+        }
 
 
 def _is_set(sess_options: Any, entry: str) -> bool:
@@ -221,7 +300,7 @@ def _is_set(sess_options: Any, entry: str) -> bool:
 
 def _warn_of_ignored(sess_options: Any, kwargs: Mapping[str, Any]) -> None:
     """These are the settings whose user would otherwise wait for an effect."""
-    known = _LOAD_OPTIONS | _ONNXRUNTIME_OPTIONS
+    known = LOAD_OPTIONS | _ONNXRUNTIME_OPTIONS
     for name in kwargs:
         if name not in known:
             warn(f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}")

@@ -115,12 +115,12 @@ def _type_string(proto: onnx.TypeProto) -> str:
             return f"seq({_type_string(proto.sequence_type.elem_type)})"
         case "map_type":
             key, value = proto.map_type.key_type, proto.map_type.value_type
-            return f"map({_element(key)},{_type_string(value)})"
+            return f"map({element_name(key)},{_type_string(value)})"
         case "sparse_tensor_type":
-            return f"sparse_tensor({_element(proto.sparse_tensor_type.elem_type)})"
-    return f"tensor({_element(proto.tensor_type.elem_type)})"
+            return f"sparse_tensor({element_name(proto.sparse_tensor_type.elem_type)})"
+    return f"tensor({element_name(proto.tensor_type.elem_type)})"
 
 
-def _element(code: int) -> str:
+def element_name(code: int) -> str:
     known = code in onnx.TensorProto.DataType.values()
     return str(onnx.TensorProto.DataType.Name(code)).lower() if known else "undefined"

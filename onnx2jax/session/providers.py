@@ -97,6 +97,19 @@ def has_device(backend: str, index: int) -> bool:
         return False
 
 
+def named_device(device_type: str, device_id: int) -> Any:
+    """The device that I/O binding means by these. onnxruntime calls AMD's GPUs "cuda" too."""
+    backend = "gpu" if device_type == "cuda" else device_type
+    index = 0 if backend == "cpu" else device_id
+    if index < 0 or not has_device(backend, index):
+        raise InputError(f"JAX has no device {device_type}:{device_id}. It has {jax.devices()}.")
+    return jax.local_devices(backend=backend)[index]
+
+
+def device_type_of(device: Any) -> str:
+    return "cuda" if device.platform == "gpu" else str(device.platform)
+
+
 def _only_cpu() -> bool:
     platforms = jax.config.jax_platforms
     return bool(platforms == "cpu" if platforms else not _has_plugins())

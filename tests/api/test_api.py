@@ -34,6 +34,7 @@ MEMBERS = {
         "load(source, *, outputs=None, kernels='auto', conv='auto', precision='highest', "
         "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), "
         "cache_size=128, limits=None)",
+        "patch_onnxruntime(**load_options)",
         "register_op(op_type, *, domain='', since=1, until=None, static=())",
     ],
     onnx2jax.backend: [
@@ -61,6 +62,8 @@ MEMBERS = {
     onnx2jax.InferenceSession: [
         "__init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, "
         "**kwargs)",
+        "create_ortvalue_from_shape_and_type(self, shape, element_type, device_type, device_id=0, "
+        "vendor_id=-1)",
         "disable_fallback(self)",
         "enable_fallback(self)",
         "end_profiling(self)",
@@ -68,11 +71,17 @@ MEMBERS = {
         "get_modelmeta(self)",
         "get_outputs(self)",
         "get_overridable_initializers(self)",
+        "get_profiling_start_time_ns(self)",
         "get_provider_options(self)",
         "get_providers(self)",
         "get_session_options(self)",
+        "io_binding(self)",
+        "release_captured_graph(self, graph_annotation_id=0)",
         "run(self, output_names, input_feed, run_options=None)",
         "run_async(self, output_names, input_feed, callback, user_data, run_options=None)",
+        "run_with_iobinding(self, iobinding, run_options=None)",
+        "run_with_ort_values(self, output_names, input_dict_ort_values, run_options=None)",
+        "set_ep_dynamic_options(self, options)",
         "set_providers(self, providers=None, provider_options=None)",
     ],
     ValueSpec: ["name", "dtype", "shape", "kind", "optional"],

@@ -18,7 +18,22 @@ import pytest
 from onnx2jax import InferenceSession, InputError, LoadError, Onnx2JaxError, Onnx2JaxWarning
 from onnx2jax.runtime.request import Request
 from onnx2jax.session import providers
-from tests.kit import Case, assert_matches, bools, expected, f16, f32, f64, i64, rand, strings, u8
+from tests.kit import (
+    NEWEST_ORACLE,
+    Case,
+    assert_matches,
+    bools,
+    expected,
+    f16,
+    f32,
+    f64,
+    i64,
+    is_older,
+    needs,
+    rand,
+    strings,
+    u8,
+)
 from tests.models import encoder, mlp
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -128,8 +143,9 @@ def test_methods_take_onnxruntimes_arguments():
         ]
 
     for name in ["__init__", *(name for name in vars(InferenceSession) if name[0] != "_")]:
-        ours, theirs = getattr(InferenceSession, name), getattr(ort.InferenceSession, name)
-        assert arguments(ours) == arguments(theirs), name
+        if hasattr(ort.InferenceSession, name) or not is_older(ort, NEWEST_ORACLE):
+            ours, theirs = getattr(InferenceSession, name), getattr(ort.InferenceSession, name)
+            assert arguments(ours) == arguments(theirs), name
 
 
 @pytest.mark.parametrize("names", [[], ["best"], ("best", "hidden", "best")])
@@ -319,6 +335,10 @@ def test_settings_that_would_be_missed_warn():
         assert session(options).get_session_options() is options
     with pytest.warns(Onnx2JaxWarning, match="'provider' is ignored. Did you mean 'providers'"):
         session(provider=[CPU])
+
+
+@needs(ort, "1.23")
+def test_added_providers_warn():
     (options := ort.SessionOptions()).add_provider(CPU, {})
     with pytest.warns(Onnx2JaxWarning, match="providers added to sess_options are ignored"):
         session(options)

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -24,10 +25,18 @@ def _session_options(ort: Any) -> Any:
     return options
 
 
+def _session(ort: Any, *args: Any, **kwargs: Any) -> Any:
+    """onnxruntime's own, even while `patch_onnxruntime` has wrapped its constructor."""
+    theirs = ort.capi.onnxruntime_inference_collection.InferenceSession
+    session = object.__new__(theirs)
+    inspect.unwrap(theirs.__init__)(session, *args, **kwargs)
+    return session
+
+
 def _onnxruntime(ort: Any, path: str, gpu: bool) -> Runner:
     fastest_first = ort.get_available_providers() if gpu else ["CPUExecutionProvider"]
     providers = [name for name in fastest_first if "Azure" not in name]
-    session = ort.InferenceSession(path, _session_options(ort), providers)
+    session = _session(ort, path, _session_options(ort), providers)
     return lambda feeds: list(session.run(None, feeds))
 
 
@@ -73,7 +82,7 @@ def run_as_written(path: str, feeds: Mapping[str, Any], names: Sequence[str]) ->
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1  # with more, the order of sums breaks a forest's exact ties
     try:
-        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+        session = _session(ort, path, options, ["CPUExecutionProvider"], enable_fallback=0)
         return dict(zip(names, session.run(list(names), plain_feeds(feeds)), strict=True))
     except Exception as error:  # its failures share no base class
         raise ComparisonError(f"onnxruntime cannot run the model: {str(error).strip()}") from error

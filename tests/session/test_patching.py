@@ -1,0 +1,264 @@
+"""`patch_onnxruntime`, and the options that only it can see."""
+
+import copy
+import pickle
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from onnxruntime import InferenceSession, IOBinding
+
+import onnx2jax
+from onnx2jax import InputError, Onnx2JaxError, UnsupportedOpError, patch_onnxruntime
+from onnx2jax.tools.comparison import peers
+from tests.kit import assert_matches, bools, f32, f64, i64, make, needs
+
+CASE = make(
+    18, "h = Add(x, w)\n y = Mul(h, v)", {"x": f32([1, 2])}, {"w": f32([3, 4]), "v": f32([1, 2])}
+)
+MODEL, FEEDS, WANT = CASE.model.SerializeToString(), CASE.feeds, [f32([4, 12])]
+value_of = ort.OrtValue.ortvalue_from_numpy
+
+
+def is_ours(session):
+    return isinstance(session, onnx2jax.InferenceSession)
+
+
+@pytest.fixture
+def patched():
+    with patch_onnxruntime():
+        yield
+
+
+class Doubling(InferenceSession):
+    def __init__(self, model):
+        self.factor = 2
+        super().__init__(model, providers=["CPUExecutionProvider"])
+
+    def run(self, names, feeds):
+        return [self.factor * y for y in super().run(names, feeds)]
+
+
+class WithoutSuper(InferenceSession):
+    def __init__(self, model):
+        InferenceSession.__init__(self, model)
+
+    def run(self, names, feeds):
+        return [
+            len(InferenceSession.get_inputs(self)) * 2 * InferenceSession.run(self, names, feeds)[0]
+        ]
+
+
+class Reloading(Doubling):
+    def __getstate__(self):
+        return {"model": self._model_bytes}
+
+    def __setstate__(self, state):
+        self.__init__(state["model"])
+
+
+def test_sessions_are_ours_only_within_the_block():
+    classes = (InferenceSession, IOBinding, ort.SessionOptions, ort.RunOptions)
+    members, before = [dict(vars(x)) for x in classes], InferenceSession(MODEL)
+    with patch_onnxruntime():
+        during = InferenceSession(path_or_bytes=MODEL)
+        assert isinstance(before, ort.InferenceSession)
+        assert type(before.io_binding()) is IOBinding
+    after = InferenceSession(MODEL)
+    assert [is_ours(x) for x in (before, during, after)] == [False, True, False]
+    assert isinstance(during, InferenceSession)
+    assert [dict(vars(x)) for x in classes] == members
+    for session in (before, during, after):
+        assert_matches(CASE, session.run(None, FEEDS), WANT)
+
+
+def test_latest_patch_chooses_the_options_and_any_may_end_first():
+    def outputs():
+        return [arg.name for arg in InferenceSession(MODEL).get_outputs()]
+
+    with patch_onnxruntime(outputs=["h"]) as outer:
+        with patch_onnxruntime():
+            assert outputs() == ["y"]
+        assert outputs() == ["h"]
+        with patch_onnxruntime(outputs=["y", "h"]):
+            outer.close()
+            assert outputs() == ["y", "h"]
+    assert not is_ours(InferenceSession(MODEL))
+
+
+@pytest.mark.parametrize("kind", [Doubling, WithoutSuper, Reloading])
+def test_subclass_keeps_its_methods(kind):
+    with patch_onnxruntime():
+        session = kind(MODEL)
+    for one in (session, pickle.loads(pickle.dumps(session))):
+        assert is_ours(one)
+        assert isinstance(one, kind)
+        assert_matches(CASE, one.run(None, FEEDS), [2 * WANT[0]])
+
+
+@pytest.mark.usefixtures("patched")
+def test_session_can_be_copied():
+    assert_matches(CASE, copy.deepcopy(InferenceSession(MODEL)).run(None, FEEDS), WANT)
+
+
+@pytest.mark.usefixtures("patched")
+def test_onnxruntimes_binding_class_gives_ours():
+    session = InferenceSession(MODEL)
+    for binding in (IOBinding(session), session.io_binding()):
+        assert isinstance(binding, IOBinding)
+        binding.bind_cpu_input("x", FEEDS["x"])
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        assert_matches(CASE, binding.copy_outputs_to_cpu(), WANT)
+
+
+def test_private_attributes_are_onnxruntimes(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    names = "_model_path _model_bytes _providers _provider_options _inputs_meta _outputs_meta"
+    for source in (path, MODEL):
+        theirs = InferenceSession(source, providers=["CPUExecutionProvider"])
+        with patch_onnxruntime():
+            ours = InferenceSession(source)
+        for name in names.split():
+            got, want = getattr(ours, name), getattr(theirs, name)
+            assert [*map(str, got)] == [*map(str, want)] if isinstance(want, list) else got == want
+        assert ours._model_meta.graph_name == theirs._model_meta.graph_name
+        assert isinstance(ours.get_session_options(), ort.SessionOptions)
+        assert ours.get_profiling_start_time_ns() == theirs.get_profiling_start_time_ns()
+
+
+@pytest.mark.usefixtures("patched")
+def test_what_we_cannot_do_is_our_error_with_the_way_out():
+    model = make(18, "y = custom.Unheard(x)", FEEDS).model.SerializeToString()
+    with pytest.raises(UnsupportedOpError, match=r"(?s)Unheard.*before the patch"):
+        InferenceSession(model)
+    with pytest.raises(Onnx2JaxError, match=r"get_tuning_results.*outside patch_onnxruntime"):
+        InferenceSession(MODEL).get_tuning_results()
+
+
+def test_bad_patches_change_nothing(monkeypatch):
+    with pytest.raises(InputError, match=r"no option 'shape'\. Did you mean 'shapes'"):
+        patch_onnxruntime(shape="padded")
+    with monkeypatch.context() as context:
+        context.setitem(sys.modules, "onnxruntime", None)
+        with pytest.raises(Onnx2JaxError, match="pip install onnxruntime"):
+            patch_onnxruntime()
+    assert not is_ours(InferenceSession(MODEL))
+
+
+@pytest.mark.usefixtures("patched")
+def test_comparisons_still_get_onnxruntime(tmp_path):
+    """It has this operator, and we do not."""
+    case = make(
+        18,
+        "y = com.microsoft.MurmurHash3<positive=0>(x)",
+        {"x": np.int32([3])},
+        outputs="int32[1] y",
+    )
+    onnx.save(case.model, path := str(tmp_path / "model.onnx"))
+    with pytest.raises(UnsupportedOpError):
+        InferenceSession(path)
+    [hashed] = peers.open_peer("onnxruntime", path, gpu=False)(case.feeds)
+    assert hashed == peers.run_as_written(path, case.feeds, ["y"])["y"] == 847579505
+
+
+def both(model, fill, feeds=FEEDS):
+    """Our results and onnxruntime's, from the same options."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with patch_onnxruntime():
+        kept = fill(options)  # onnxruntime does not keep the values alive
+        ours = InferenceSession(model, options)
+    results = [x.run(None, feeds) for x in (ours, InferenceSession(model, options))]
+    del kept
+    return results
+
+
+def adding(method, **arrays):
+    def fill(options):
+        values = {name: value_of(array) for name, array in arrays.items()}
+        if method == "add_initializer":
+            for item in values.items():
+                options.add_initializer(*item)
+        else:
+            options.add_external_initializers([*values], [*values.values()])
+        return values
+
+    return fill
+
+
+def test_added_initializers_replace_weights_of_any_kind():
+    body = """
+        c = Constant<value = float[2] {1, 1}>()
+        s = Constant<value_float = 1.0>()
+        g = Gather(w, order)
+        b = If(flag) <
+            then_branch = t () => (float[2] r) <float[2] inner = {0, 0}> { r = Add(g, inner) },
+            else_branch = e () => (float[2] q) { q = Neg(g) }>
+        y = Sum(x, c, s, b)"""
+    feeds = {**FEEDS, "flag": bools(True)}
+    case = make(18, body, feeds, {"w": f32([3, 4]), "order": i64([0, 1])})
+    new = {"w": f32([10, 20]), "order": i64([1, 0]), "c": f32([100, 200]), "s": f32(1000)}
+    fill = adding("add_initializer", **new, inner=f32([1e4, 2e4]), of_another_model=f32([1]))
+    got, want = both(case.model.SerializeToString(), fill, feeds)
+    assert_matches(case, got, want)
+    assert got[0].tolist() == [11121, 21212]
+
+
+@pytest.fixture
+def external(tmp_path):
+    """The path of the model, with each weight in a file of its name."""
+    model, path = onnx.ModelProto.FromString(MODEL), tmp_path / "model.onnx"
+    onnx.save(
+        model, path, save_as_external_data=True, size_threshold=0, all_tensors_to_one_file=False
+    )
+    (tmp_path / "w").unlink()
+    return path
+
+
+def test_external_initializers_need_no_file(external):
+    got, want = both(external, adding("external", w=f32([5, 6])))
+    assert_matches(CASE, got, want)
+    assert got[0].tolist() == [6, 16]
+
+
+@needs(ort, "1.32")
+def test_external_files_in_memory(external):
+    files = {"w": f32([5, 6]).tobytes(), "v": f32([2, 2]).tobytes()}
+
+    def fill(options):
+        options.add_external_initializers_from_files_in_memory([*files], [*files.values()], [8, 8])
+
+    got, want = both(external.read_bytes(), fill)
+    assert_matches(CASE, got, want)
+    assert got[0].tolist() == [12, 16]
+
+
+@pytest.mark.parametrize(
+    ("fill", "message"),
+    [
+        (adding("add_initializer", w=f64([5, 6])), r"'w' is float32\[2\].*take float64\[2\]"),
+        (adding("external", w=f32([5])), r"'w' is float32\[2\].*take float32\[1\]"),
+        (adding("external", ww=f32([5, 6])), "given 'ww'.*no such initializer. Did you mean 'w'"),
+    ],
+)
+def test_added_weights_must_fit(fill, message):
+    with pytest.raises(InputError, match=message):
+        both(MODEL, fill)
+
+
+@pytest.mark.usefixtures("patched")
+def test_adapters_are_refused(tmp_path):
+    file, adapter, options = ort.AdapterFormat(), ort.LoraAdapter(), ort.RunOptions()
+    file.set_parameters(parameters := {"w": value_of(f32([5, 6]))})
+    file.export_adapter(path := str(tmp_path / "lora.onnx_adapter"))
+    adapter.Load(path)
+    options.add_active_adapter(adapter)
+    model = onnx.ModelProto.FromString(MODEL)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [2]))
+    session = InferenceSession(model.SerializeToString())
+    with pytest.raises(Onnx2JaxError, match=r"active adapter.*parameters as inputs"):
+        session.run(None, FEEDS, options)
+    assert_matches(CASE, session.run(None, FEEDS | parameters), [f32([6, 16])])
