@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from onnx2jax import passes
 from onnx2jax.runtime import runner, target
+from tests.accelerators import pretend_gpu
 from tests.verifying import verified
 
 passes.PIPELINE[:] = map(verified, passes.PIPELINE)
@@ -31,15 +32,26 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     about = "xla: run as if that were the default"
     parser.addoption("--kernels", choices=("auto", "xla"), default="auto", help=about)
+    about = "choose kernels as for a GPU, and run them on the CPU"
+    parser.addoption("--pretend-gpu", action="store_true", help=about)
     about = "run tests/kernels/native on a build with sanitisers, or on one for ARM in qemu"
     parser.addoption("--native-driver", choices=("sanitized", "arm"), help=about)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: holds for the CPU's code path alone")
     default = config.getoption("--kernels")
     runner.with_kernels = lambda chosen, kernels: target.with_kernels(
         chosen, default if kernels == "auto" else kernels
     )
+
+
+@pytest.fixture(autouse=True)
+def _as_for_a_gpu(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--pretend-gpu"):
+            pretend_gpu(patch)
+        yield
 
 
 @pytest.fixture

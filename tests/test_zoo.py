@@ -5,14 +5,15 @@ import pytest
 
 import onnx2jax
 from benchmarks import zoo
+from tests.accelerators import assert_suits_accelerators, pretend_gpu, record_programs
 
 DOWNLOADED = ("minilm", "yolo", "ppocr_rec", "silero_vad_v5")
-# The rest have strings, or shapes that depend on their inputs' values.
-TRACEABLE = (
-    *("resnet50", "resnet50_dynamo", "vit", "yolo", "ppocr_det", "ppocr_rec", "minilm"),
-    *("whisper_encoder", "basic_pitch", "magika", "minilm_fp16", "distilgpt2_kv"),
-    *("resnet50_qdq", "minilm_int8", "minilm_fused"),
+# These have strings, or shapes that depend on their inputs' values.
+STAGED = (
+    *("distilgpt2_loop", "smollm2_q4", "silero_vad", "silero_vad_v5", "piper", "kokoro"),
+    *("kokoro_nophase", "sklearn_forest", "sklearn_tfidf"),
 )
+TRACEABLE = tuple(name for name in zoo.MODELS if name not in STAGED)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS")
 
@@ -30,6 +31,20 @@ def test_direct_call_matches_onnxruntime(name):
     for variant in zoo.VARIANTS:
         outputs = model(zoo.inputs(name, variant))
         zoo.assert_close(name, outputs.values(), zoo.reference(name, variant))
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_accelerators_programs_match_onnxruntime_and_lower_for_tpu(name, monkeypatch):
+    pretend_gpu(monkeypatch)
+    programs = record_programs(monkeypatch)
+    outputs = onnx2jax.load(zoo.path(name))(zoo.inputs(name))
+    zoo.assert_close(name, outputs.values(), zoo.reference(name))
+    assert programs
+    with jax.enable_x64(True):
+        for function, arguments in programs:
+            lowered = function.trace(*arguments).lower(lowering_platforms=("tpu",))
+            assert_suits_accelerators(lowered.as_text(debug_info=True))
 
 
 NOISY = pytest.mark.xfail(

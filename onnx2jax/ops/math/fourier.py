@@ -71,12 +71,22 @@ def stft(
     starts = jnp.arange((total - length) // step + 1) * step
     frame_at = partial(lax.dynamic_slice_in_dim, samples, slice_size=length, axis=1)
     frames = jax.vmap(frame_at, out_axes=1)(starts)
-    if ctx.platform == "cpu":
-        # In float32, a quiet bin can cancel to exactly 0 + 0i. Exporters write a phase as
-        # atan(imag / real), which is then NaN.
+    if ctx.platform == "cpu":  # where it is cheap to give quiet bins their true phases
         frames = frames.astype(dtypes.canonical(np.result_type(frames.dtype, np.float64)))
     frames = frames if window is None else frames * window
-    return _forward(frames, None, 2, onesided).astype(signal.dtype)
+    spectra = _forward(frames, None, 2, onesided)
+    return (_off_zero(spectra) if spectra.dtype == jnp.float32 else spectra).astype(signal.dtype)
+
+
+def _off_zero(spectra: jax.Array) -> jax.Array:
+    """The spectra, with the smallest normal number in place of a bin that has cancelled to 0 + 0i.
+
+    In float32 a quiet bin often does. Exporters write a phase as atan(imag / real), which would
+    then be NaN. A silent frame keeps its zeros.
+    """
+    zero = (spectra == 0).all(-1, keepdims=True)
+    cancelled = zero & ~zero.all(-2, keepdims=True)
+    return spectra + jnp.where(cancelled, np.array([np.finfo(np.float32).tiny, 0], np.float32), 0)
 
 
 def _check_fixed(length: int) -> None:

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -51,6 +52,16 @@ def test_mel_weight_matrix(bands, length):
     check(node("MelWeightMatrix", {}, sizes | {"low": f32(20), "high": f32(8000)}))
 
 
+def test_float32_stft_gives_every_bin_of_a_sound_a_phase():
+    signal = f32([1, 1, 1, 1, 0, 0, 0, 0]).reshape(1, 8, 1)
+    case = node("STFT", {"signal": signal}, {"step": i64(4), "window": np.ones(4, np.float32)})
+    [[sound, silence]] = np.asarray(jax.jit(load(case))(case.feeds)["y"])
+    np.testing.assert_array_equal(sound[:, 1] / sound[:, 0], 0)
+    np.testing.assert_array_equal((sound**2).sum(-1), [16, 0, 0])
+    assert not silence.any()
+
+
+@pytest.mark.cpu_only
 def test_stft_keeps_a_quiet_bin_from_cancelling_to_zero():
     feeds = {"signal": np.array([1, -1, 2**-30, 0], np.float32).reshape(1, 4, 1)}
     case = node("STFT", feeds, {"step": i64(4), "window": np.ones(4, np.float32)})
