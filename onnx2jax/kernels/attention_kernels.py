@@ -7,6 +7,7 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.attention import batched, by_queries, softmax_times
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.kernel import Kernel
@@ -23,7 +24,8 @@ class Attention:
     #: Whether to divide by the scale.
     divide: bool
     kept: jax.Array | None
-    fill: jax.Array | None
+    #: A NumPy array if it is known while tracing.
+    fill: jax.Array | NDArray | None
     bias: jax.Array | None
     #: Whether a query gives zeros if the bias masks all its keys.
     clears: bool
@@ -33,6 +35,11 @@ class Attention:
         q, k = self.query.shape, self.transposed_key.shape
         others = (x.shape for x in (self.scale, self.kept, self.fill, self.bias) if x is not None)
         return jnp.broadcast_shapes((*q[:-1], 1), (*k[:-2], 1, k[-1]), *others)
+
+
+def broadcasts(shape: tuple[int, ...], scores: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(scores), strict=False)
+    return len(shape) <= len(scores) and all(ours in (1, theirs) for ours, theirs in sizes)
 
 
 def _in_blocks(attend: Callable[[Attention, Block], jax.Array]) -> Callable[[Attention], jax.Array]:

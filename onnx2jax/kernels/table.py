@@ -2,6 +2,7 @@
 
 from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
+from onnx2jax.kernels import cudnn
 from onnx2jax.kernels import dense_kernels as dense
 from onnx2jax.kernels.native import attention as native_attention
 from onnx2jax.kernels.native import floats, moving, normalization, quantized, recurrent
@@ -28,6 +29,8 @@ CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX,), "im2col": (conv.IM2COL,
 PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
 
 ATTENTION = (attention.LIBRARY, attention.PLAIN)
+# Where cuDNN is in use, this comes before the above. It may decline a job.
+CUDNN_ATTENTION = (cudnn.ATTENTION,)
 
 # Where native kernels are in use, these come before the above. They may all decline a job.
 NATIVE_CONVOLUTION = (

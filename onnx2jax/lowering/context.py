@@ -39,6 +39,8 @@ class Context:
     deciding: Collection[str] = frozenset()
     #: Whether to use the native kernels on CPU.
     native: bool = False
+    #: Whether to use cuDNN's attention on an NVIDIA GPU.
+    cudnn: bool = False
     #: The program's own inputs.
     arguments: Sequence[Any] = ()
     #: Under padding: the true sizes of the node's job, if its rule gives them.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
+from jax import lax
 
 from onnx2jax.kernels.kernel import Job, Kernel
 from onnx2jax.kernels.kinks import straight_through
@@ -53,6 +54,19 @@ def natively(
     return ctx.by_platform(
         cpu=lambda: straight_through(twin, _run(ctx, kernel, job, weights)), other=lambda: twin
     )
+
+
+def by_cudnn(ctx: Context, table: Sequence[Kernel[Job]], job: Job, twin: jax.Array) -> jax.Array:
+    """On an NVIDIA GPU, the result of the first kernel that supports the job. Else it is `twin`."""
+    allowed = ctx.cudnn and ctx.options.kernels != "xla"
+    kernel = next((kernel for kernel in table if allowed and kernel.supports(job)), None)
+    if kernel is None:
+        return twin
+
+    def fused() -> jax.Array:
+        return straight_through(twin, _run(ctx, kernel, job, ()).astype(twin.dtype))
+
+    return fused() if ctx.platform else lax.platform_dependent(cuda=fused, default=lambda: twin)
 
 
 def _packed(

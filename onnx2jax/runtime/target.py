@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -35,6 +36,8 @@ class Target(NamedTuple):
     placement: Sharding | None
     #: Whether the native kernels are used.
     native: bool = False
+    #: Whether cuDNN's attention may be used, in a program for an NVIDIA GPU.
+    cudnn: bool = False
 
     @property
     def is_one_device(self) -> bool:
@@ -51,22 +54,42 @@ def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:
             elif sharding is None and _is_placed(array):
                 sharding = array.sharding
     if traced:
-        return Target(True, dtypes.x64_enabled(), None, None)
+        # A caller's jit may split the program over GPUs, and give no sign of it while tracing.
+        cudnn = len(_nvidia_gpus()) <= 1 and _allows_cudnn()
+        return Target(True, dtypes.x64_enabled(), None, None, cudnn=cudnn)
     if sharding is None:
         default = jax.config.jax_default_device
         if default is None:
-            return Target(False, True, jax.default_backend(), None)
+            return _direct(jax.default_backend(), None)
         sharding = make_single_device_sharding(
             jax.local_devices(backend=default)[0] if isinstance(default, str) else default
         )
     if isinstance(sharding, NamedSharding):
         sharding = NamedSharding(sharding.mesh, PartitionSpec())
-    return Target(False, True, next(iter(sharding.device_set)).platform, sharding)
+    return _direct(next(iter(sharding.device_set)).platform, sharding)
+
+
+def _direct(platform: str, placement: Sharding | None) -> Target:
+    is_one_gpu = platform == "gpu" and (placement is None or placement.num_devices == 1)
+    return Target(False, True, platform, placement, cudnn=is_one_gpu and _allows_cudnn())
+
+
+def _allows_cudnn() -> bool:
+    """Its attention needs the Ampere generation or a later one."""
+    return not _PLAIN.get() and all(float(gpu.compute_capability) >= 8 for gpu in _nvidia_gpus())
+
+
+@cache
+def _nvidia_gpus() -> list[Any]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:  # JAX has no such platform
+        return []
 
 
 @contextmanager
 def in_plain_jax() -> Iterator[None]:
-    """For a trace whose result may be stored or run elsewhere: no native kernel is part of it."""
+    """For a trace whose result may be stored or run elsewhere: no custom call is part of it."""
     token = _PLAIN.set(True)
     try:
         yield

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.attention_kernels import Attention
+from onnx2jax.kernels.attention_kernels import Attention, broadcasts
 from onnx2jax.kernels.kernel import Kernel
 from onnx2jax.kernels.native import library
 from onnx2jax.support.extent import Extent
@@ -53,9 +53,7 @@ def _supports(job: Heads) -> bool:
 
 
 def _fits(shape: tuple[int, ...], scores: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(shape), reversed(scores), strict=False)
-    broadcasts = len(shape) <= len(scores) and all(ours in (1, theirs) for ours, theirs in sizes)
-    return broadcasts and math.prod(shape) <= _LARGEST_MASK
+    return broadcasts(shape, scores) and math.prod(shape) <= _LARGEST_MASK
 
 
 def _run(job: Heads) -> jax.Array:

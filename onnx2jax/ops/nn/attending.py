@@ -1,19 +1,21 @@
-"""Attention for the operators that do it whole, by the native kernel where that applies."""
+"""Attention for the operators that do it whole, by a fused kernel where one applies."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.dtypes import DType
 from onnx2jax.kernels.attention import Attended, attention
 from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.native.attention import Heads
-from onnx2jax.kernels.table import NATIVE_ATTENTION
+from onnx2jax.kernels.table import CUDNN_ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import Context
-from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.dispatch import by_cudnn, natively
 
 
 def attend(
@@ -31,12 +33,23 @@ def attend(
     """As `kernels.attention.attention`. The keys and values may come from a cache."""
     result = attention(query, key, value, scale=scale, bias=bias, allowed=allowed, **unusual)
     is_usual = all(x is None or (isinstance(x, float) and x == 0) for x in unusual.values())
-    if not (ctx.native and is_usual):
+    if not ((ctx.native or ctx.cudnn) and is_usual):
         return result
-    factor, fill = jnp.float32(scale), jnp.float32(-np.inf)
+    factor, fill = jnp.float32(scale), np.array(-np.inf, np.float32)
     kept = allowed(Block(None, query.shape[2]))
     if kept is not None and bias is not None:  # no bias may count where a key is not allowed
         bias = jnp.where(kept, bias, 0)
-    job = Heads(Attention(query, key.mT, value, factor, False, kept, fill, bias, True), cached)
-    output = natively(ctx, NATIVE_ATTENTION, job, plain=lambda _: result.output)
-    return result._replace(output=output)
+    job = Attention(query, key.mT, value, factor, False, kept, fill, bias, True)
+    output = natively(ctx, NATIVE_ATTENTION, Heads(job, cached), plain=lambda _: result.output)
+    dtype = jnp.promote_types(key.dtype, value.dtype)  # an operator may have widened the query
+    return result._replace(output=in_half_precision(ctx, job, dtype, output))
+
+
+def in_half_precision(ctx: Context, job: Attention, dtype: DType, twin: jax.Array) -> jax.Array:
+    """The job's result from cuDNN where that applies, and else `twin`. The file says `dtype`."""
+    if dtype == jnp.float32 and ctx.options.precision == "bfloat16":
+        dtype = jnp.dtype(jnp.bfloat16)
+    if not ctx.cudnn or dtype not in (jnp.float16, jnp.bfloat16):
+        return twin
+    q, k, v = (x.astype(dtype) for x in (job.query, job.transposed_key, job.value))
+    return by_cudnn(ctx, CUDNN_ATTENTION, replace(job, query=q, transposed_key=k, value=v), twin)

@@ -7,8 +7,9 @@ from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
-from onnx2jax.lowering import INTERNAL, Context, lowering
+from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
 from onnx2jax.ops.dispatch import natively, run_kernel
+from onnx2jax.ops.nn.attending import in_half_precision
 from onnx2jax.passes.patterns import Expression, Match, Rule, op, ours, rewrite
 
 
@@ -37,7 +38,6 @@ def attention(
         match.require(over_keys, "its softmax is not known to be over the last axis")
         are_matrices = all((match[x].type.rank or 0) >= 2 for x in (q, k, v))
         match.require(are_matrices, "its operands are not known to have two axes or more")
-        match.require(match.module.options.precision != "bfloat16", "it multiplies in bfloat16")
         flags = {"divide": divided, "hide": hidden, "clear_nan": cleared}
         attributes = {name: bool(match[part].name) for name, part in flags.items()}
         return ours.Attention(q, k, v, scale, mask, fill, bias, **attributes)
@@ -45,7 +45,7 @@ def attention(
     return op.MatMul(cleared | softmax, value), fused
 
 
-@lowering("Attention", domain=INTERNAL)
+@lowering("Attention", domain=INTERNAL, raw=("fill",))
 def fused_attention(
     ctx: Context,
     query: jax.Array,
@@ -53,7 +53,7 @@ def fused_attention(
     value: jax.Array,
     scale: jax.Array | None = None,
     mask: jax.Array | None = None,
-    fill: jax.Array | None = None,
+    fill: Tensor | None = None,
     bias: jax.Array | None = None,
     *,
     divide: bool,
@@ -63,11 +63,12 @@ def fused_attention(
     """A score is `fill` where the mask is true if it is to `hide`, and else where it is false."""
     q, k, v = map(widened, (query, transposed_key, value))
     kept = ~mask if hide and mask is not None else mask
-    job = Attention(q, k, v, scale, divide, kept, fill, bias, clear_nan)
+    job = Attention(q, k, v, scale, divide, kept, ctx.plain(fill), bias, clear_nan)
     # Here, one key head can only serve several query heads by broadcasting.
     kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
     heads = Heads(job, extent=ctx.extent)
     y = natively(ctx, kernels, heads, plain=lambda ctx: run_kernel(ctx, ATTENTION, job))
+    y = in_half_precision(ctx, job, query.dtype, y)
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
         y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
     return y.astype(query.dtype)
