@@ -1,14 +1,19 @@
 """`onnx2jax.load`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from onnx2jax.api.cutting import cut
 from onnx2jax.api.model import Model
+from onnx2jax.api.selecting import choose_params
 from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir.limits import EXHAUSTION, Limits, reason
 from onnx2jax.ir.options import ConvChoice, Kernels, Options, Precision, Shapes
+from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading.loading import read_model
+from onnx2jax.reading.paths import find_paths
 from onnx2jax.reading.sources import Source
 from onnx2jax.runtime.target import check_kernels
 
@@ -16,7 +21,11 @@ from onnx2jax.runtime.target import check_kernels
 def load(
     source: Source,
     *,
+    inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
+    trainable: Iterable[str] | None = None,
+    untrainable: Iterable[str] | None = None,
+    checkpoint: bool = False,
     kernels: Kernels = "auto",
     conv: ConvChoice = "auto",
     precision: Precision = "highest",
@@ -32,7 +41,13 @@ def load(
 
     Args:
         source: A path, bytes, a binary file object, a `ModelProto`, or "hf://org/repo/file.onnx".
+        inputs: Any tensors of the main graph, to start from. After them come those of its own
+            inputs that the model still needs.
         outputs: Any tensors of the main graph, in place of its outputs. The rest is pruned.
+        trainable: Patterns, as for `Model.select`, of the only weights that are to be `params`.
+            One that matches none of the default ones may name other constants, such as a scalar.
+        untrainable: Patterns of weights that are not to be `params`, whatever `trainable` says.
+        checkpoint: Recompute block by block in the backward pass, which saves memory.
         kernels: "auto" uses the native CPU kernels in direct calls, if they are installed. "xla"
             never does. "native" requires them, and uses them under `jit`, `vmap` and `grad` too.
         conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
@@ -58,6 +73,8 @@ def load(
         UnsupportedOpError: Some nodes cannot be run. The error lists them all.
     """
     options = Options(
+        inputs=_items("inputs", () if inputs is None else inputs),
+        checkpoint=checkpoint,
         outputs=None if outputs is None else _items("outputs", outputs),
         kernels=kernels,
         conv=conv,
@@ -75,7 +92,16 @@ def load(
     )
     check_kernels(kernels)
     try:
-        return Model(Structure(read_model(source, options.limits), options))
+        file = read_model(source, options.limits)
+        if trainable is not None or untrainable is not None:
+            params = choose_params(
+                make_module(cut(file, options), options),
+                find_paths(file),
+                None if trainable is None else _items("trainable", trainable),
+                _items("untrainable", () if untrainable is None else untrainable),
+            )
+            options = replace(options, params=params)
+        return Model(Structure(file, options))
     except EXHAUSTION as error:
         raise LoadError(f"cannot load the model: {reason(error)}") from error
 

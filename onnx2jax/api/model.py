@@ -1,7 +1,7 @@
 """The `Model` that `onnx2jax.load` returns."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +9,11 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes, profiling
-from onnx2jax.api import display, exporting, saving
+from onnx2jax.api import display, exporting, saving, selecting
 from onnx2jax.api.frozen import FrozenModel, freeze
+from onnx2jax.api.resizing import resize
 from onnx2jax.api.structure import Structure
+from onnx2jax.api.summary import Summary, tree
 from onnx2jax.errors import InputError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
@@ -56,21 +58,52 @@ class Model:
     @property
     def params(self) -> dict[str, jax.Array]:
         """The trainable float weights, under their ONNX names and in ONNX layout."""
-        names, replaced = self._module.params, self._replaced
-        kept = self._runner.params.arrays(name for name in names if name not in replaced)
-        return {name: kept[name] if name in kept else replaced[name] for name in names}
+        return self._params(self._module.params)
 
     def with_params(self, params: Mapping[str, Any]) -> "Model":
         """A model with some or all `params` replaced. It shares this one's compiled programs."""
-        if not isinstance(params, Mapping):
-            raise InputError(
-                f"params must map names to arrays, as Model.params does, but it is a "
-                f"{type(params).__name__}."
-            )
-        checked = {name: self._checked_param(name, value) for name, value in params.items()}
+        checked = {name: self._checked_param(name, x) for name, x in _by_name(params).items()}
         # NumPy arrays are copied, so that a later write to one cannot change the model.
         owned = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in checked.items()}
         return Model(self._structure, {**self._replaced, **owned})
+
+    def select(self, pattern: str) -> dict[str, jax.Array]:
+        """The `params` whose name or dotted path matches, such as "*.layer.5.*".
+
+        The wildcards are those of `fnmatch`, and the path of a module stands for all that is in
+        it. Raises `InputError` if nothing matches, and warns of a param that modules share.
+        """
+        return self._params(selecting.select(pattern, self._module, self._structure.paths))
+
+    def summary(self, /, *args: Any, **kwargs: Any) -> Summary:
+        """The tree of the source model's modules, with operators, output tensors and params.
+
+        With inputs, which may be `jax.ShapeDtypeStruct`s, the shapes are those of such a call.
+        """
+        shapes = self.resolved_shapes(*args, **kwargs) if args or kwargs else {}
+        return Summary(tree(self._structure.file, self._module, self._structure.paths, shapes))
+
+    def patched(self, patches: Mapping[str, Callable[[jax.Array], Any]]) -> "Model":
+        """A model that passes each named tensor through its function, and goes on with the result.
+
+        A function must keep the shape. It runs in every call, or in every trace of one, and may
+        close over traced values. The model cannot be saved or pickled.
+        """
+        if not isinstance(patches, Mapping) or not all(map(callable, patches.values())):
+            raise InputError(
+                'patches must map the names of tensors to functions, as in {"h": lambda h: 2 * h}.'
+            )
+        return Model(self._structure.patched(patches), self._replaced)
+
+    def resized(self, params: Mapping[str, Any]) -> "Model":
+        """A model with some `params` replaced by ones of other shapes, such as a new head.
+
+        Its outputs' shapes follow. Any other constant, such as a BatchNorm's statistics, can be
+        named too. Raises `InputError` if the shapes do not fit together.
+        """
+        structure = resize(self._structure, _by_name(params))
+        changed = self._runner.params.changed(self._replaced)
+        return Model(structure, {name: x for name, x in changed.items() if name not in params})
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng_key: Any = None, **kwargs: Any
@@ -134,8 +167,9 @@ class Model:
         """
         if self._weights.traced:
             raise InputError("the params are being traced. Save outside jax.jit and jax.grad.")
+        self._structure.refuse_patches("saved")
         saving.save(
-            self._structure.file, self._replaced, self._module.options.outputs, path, external_data
+            self._structure.whole, self._replaced, self._module.options, path, external_data
         )
 
     def export(
@@ -181,6 +215,11 @@ class Model:
         checked = {name: self._checked_param(name, value) for name, value in changed.items()}
         return WeightCache(self._runner.weights, checked) if checked else self._runner.weights
 
+    def _params(self, names: Collection[str]) -> dict[str, jax.Array]:
+        replaced = self._replaced
+        kept = self._runner.params.arrays(name for name in names if name not in replaced)
+        return {name: kept[name] if name in kept else replaced[name] for name in names}
+
     def _checked_param(self, name: str, value: Any) -> Any:
         weight = self._module.params.get(name)
         if weight is None:
@@ -191,9 +230,19 @@ class Model:
             found = f"{value.dtype}{list(value.shape)}" if is_array else type(value).__name__
             raise InputError(
                 f"param {name!r} must be {weight.dtype}{list(weight.shape)}, but it is {found}. "
-                "Params keep the layout that they have in the ONNX file."
+                "Params keep the layout that they have in the ONNX file; Model.resized gives them "
+                "other shapes."
             )
         return value
+
+
+def _by_name(params: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(params, Mapping):
+        raise InputError(
+            f"params must map names to arrays, as Model.params does, but it is a "
+            f"{type(params).__name__}."
+        )
+    return params
 
 
 def parts(model: Model) -> tuple[Structure, WeightSource]:

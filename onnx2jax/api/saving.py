@@ -1,40 +1,36 @@
 """Writing a model back to ONNX with new weights."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from onnx2jax import dtypes
 from onnx2jax.api import data_files
-from onnx2jax.api.output_types import declare_outputs
+from onnx2jax.api.cutting import cut_proto
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
+from onnx2jax.ir import Options
 from onnx2jax.reading import formats, protos, tensors, text_forms
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.reading.selection import select_in_proto
 from onnx2jax.support import files
 
 _PROTOBUF_LIMIT = formats.MOST_BYTES - 2**20
 _TEXT_GROWTH = 8  # at most, in characters for each byte of a tensor
-_INLINE_BYTES = 1024  # shape inference cannot read external tensors, and reads only small ones
 _ALIGNMENT = 4096  # so that readers can map each tensor
 
 
 def save(
     file: ModelFile,
     params: Mapping[str, Any],
-    outputs: Iterable[str] | None,
+    options: Options | None,
     path: str | os.PathLike[str],
     external_data: bool | None,
 ) -> None:
-    """Write `file` with `params` replaced and, if they were chosen, with other `outputs`."""
+    """Write `file` with `params` replaced, and cut as the `options` say."""
     target = Path(path).expanduser().absolute()
-    proto = file.contents.proto()
     arrays, form = file.contents.arrays, text_forms.of_suffix(target.suffix)
     replaced = _replacements(file, params)
     size = len(file.contents.skeleton) + sum(array.nbytes for array in arrays)
@@ -42,13 +38,12 @@ def save(
     if not fits and external_data is False:
         raise InputError(f"{size:,} bytes do not fit in one ONNX file. Allow external_data.")
 
-    def value(tensor: onnx.TensorProto) -> NDArray:
-        original = tensors.attached(tensor, arrays)
+    def value(original: NDArray) -> NDArray:
         return np.asarray(replaced.get(id(original), original), original.dtype)
 
     def write_data(data: BinaryIO) -> None:
         for tensor in large:
-            _append(tensor, value(tensor), data)
+            _append(tensor, value(tensors.attached(tensor, arrays)), data)
 
     def write_model() -> None:
         with files.replacing(target) as stream:
@@ -56,13 +51,9 @@ def save(
                 form.written(proto, repr(str(target))) if form else proto.SerializeToString()
             )
 
-    for tensor in protos.tensors(proto):
-        original = tensors.attached(tensor, arrays)
-        if original.dtype == dtypes.STRING or original.nbytes < _INLINE_BYTES:
-            _store_inline(tensor, value(tensor))
-    if outputs is not None:
-        select_in_proto(proto, list(outputs))
-        declare_outputs(proto, file)
+    proto = file.contents.light_proto(value)
+    if options is not None:
+        cut_proto(proto, file, options)
     large = [x for x in protos.tensors(proto) if x.data_location == onnx.TensorProto.EXTERNAL]
     # The data goes to a new file, so the old model stays whole until the new one replaces it.
     with data_files.tidying(target) as folder:
@@ -73,7 +64,7 @@ def save(
                 write_model()
         else:
             for tensor in large:
-                _store_inline(tensor, value(tensor))
+                tensors.store_inline(tensor, value(tensors.attached(tensor, arrays)))
             write_model()
 
 
@@ -89,24 +80,8 @@ def _replacements(file: ModelFile, params: Mapping[str, Any]) -> dict[int, Any]:
     return {id(file.constants[name]): value for name, value in params.items()}
 
 
-def _store_inline(tensor: onnx.TensorProto, array: NDArray) -> None:
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
-    if array.dtype == dtypes.STRING:
-        tensor.string_data.extend(numpy_helper.from_array(array).string_data)
-    else:
-        tensor.raw_data = bytes(_raw(array))
-
-
 def _append(tensor: onnx.TensorProto, array: NDArray, data: BinaryIO) -> None:
     """The tensor's first entry, its location, is left for when the file has a name."""
     data.write(bytes(-data.tell() % _ALIGNMENT))
     tensor.external_data.add(key="offset", value=str(data.tell()))
-    tensor.external_data.add(key="length", value=str(data.write(_raw(array))))
-
-
-def _raw(array: NDArray) -> memoryview:
-    """Without a copy where possible, since one tensor may be larger than any proto."""
-    if dtypes.bits(array.dtype) < 8:
-        return memoryview(numpy_helper.from_array(array).raw_data)
-    return array.ravel().view(np.uint8).data
+    tensor.external_data.add(key="length", value=str(data.write(tensors.raw(array))))

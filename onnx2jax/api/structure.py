@@ -1,46 +1,81 @@
 """All of a model but the values of its params. It is the static part of the model's pytree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from onnx2jax.errors import LoadError
+from onnx2jax.api.cutting import cut
+from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir import Limits, Options, Weight
 from onnx2jax.passes.prepare import make_module
-from onnx2jax.passes.prepare.bounds import apply_bounds
+from onnx2jax.passes.prepare.patches import Patches
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
-from onnx2jax.reading.selection import select_outputs
+from onnx2jax.reading.paths import Paths, find_paths
+from onnx2jax.reading.selection import check_tensors
 from onnx2jax.runtime.fingerprint import digest
 from onnx2jax.runtime.runner import Runner
+from onnx2jax.support.text import first_few
 
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2  # the first had fewer options
 
 
 class Structure:
     """Two are equal if, given the same params, their models compute the same in every call."""
 
     def __init__(self, file: ModelFile, options: Options) -> None:
-        if options.outputs is not None:
-            file = select_outputs(file, options.outputs)
-        self.file = apply_bounds(file, options.bounds)
+        self.whole = file
+        #: The part between the chosen inputs and outputs.
+        self.file = cut(file, options)
         self.module = make_module(self.file, options)
         self.runner = Runner(self.module)
+
+    @cached_property
+    def paths(self) -> Paths:
+        return find_paths(self.whole)
+
+    def patched(self, patches: Patches) -> "Structure":
+        """With these after its own patches. It shares this one's weights and programs."""
+        if not patches:
+            return self
+        check_tensors(self.file.graph.pruned(), patches)
+        earlier = self.runner.patches
+        chained = {x: _chained(earlier[x], patches[x]) for x in patches if x in earlier}
+        structure = object.__new__(Structure)  # copy.copy would go through __reduce__
+        vars(structure).update(vars(self))
+        structure.runner = self.runner.patched({**earlier, **patches, **chained})
+        return structure
+
+    def refuse_patches(self, action: str) -> None:
+        if names := list(self.runner.patches):
+            raise InputError(
+                f"a patched model cannot be {action}, because its patches for "
+                f"{first_few(names, 3)} are Python functions. Use the model from before `patched`, "
+                "or `export` this one."
+            )
 
     def __eq__(self, other: object) -> bool:
         if self is other or not isinstance(other, Structure) or hash(self) != hash(other):
             return self is other
-        return self._identity == other._identity
+        if self._patch_ids != other._patch_ids:
+            return False
+        return self.module is other.module or self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash((len(self.module.graph.nodes), self.module.graph.outputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.refuse_patches("pickled")
         contents, options = self.file.contents, asdict(self.module.options)
         return restore, (_PICKLE_FORMAT, contents.skeleton, contents.arrays, options)
 
     def __deepcopy__(self, memo: object) -> "Structure":
         return self
+
+    @property
+    def _patch_ids(self) -> dict[str, int]:
+        """A patch may be any callable, such as a module whose `==` compares arrays."""
+        return {name: id(function) for name, function in self.runner.patches.items()}
 
     @cached_property
     def _identity(self) -> tuple[object, ...]:
@@ -53,6 +88,10 @@ class Structure:
         signature = module.signature.specs, module.signature.outputs
         lowerings = [node.lowering for node in module.graph.walk()]
         return digest(module.graph, constants, signature), lowerings, module.options
+
+
+def _chained(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: second(first(x))
 
 
 def restore(

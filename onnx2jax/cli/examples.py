@@ -9,6 +9,7 @@ OVERVIEW = """\
 INSPECT = """\
   onnx2jax inspect model.onnx
   onnx2jax inspect model.onnx --dim batch=8 --dim sequence=128 --shapes
+  onnx2jax inspect model.onnx --tree
   onnx2jax inspect model.onnx --optimized
 
 It traces the model, but neither compiles nor runs it.

@@ -6,13 +6,16 @@ from dataclasses import asdict
 import jax
 
 from onnx2jax.api.structure import Structure
+from onnx2jax.api.summary import Summary, tree
 from onnx2jax.cli import description, exits
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.inputs import completed_inputs
 from onnx2jax.cli.loading import start_loading
 from onnx2jax.ir import Limits, Options
 from onnx2jax.kernels.native.library import library
+from onnx2jax.passes.prepare import unchecked_module
 from onnx2jax.reading.loading import read_model
+from onnx2jax.reading.paths import find_paths
 from onnx2jax.support.text import printable
 from onnx2jax.tools.inspection.inventory import take_inventory
 from onnx2jax.tools.inspection.optimization import describe_optimization
@@ -39,6 +42,9 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
         "native_kernels": not library().absence,
     }
     text = description.describe(file, feeds, inventory, dimensions, traced, with_nodes=args.shapes)
+    if args.tree:
+        root = tree(file, unchecked_module(file, options), find_paths(file), traced.shapes)
+        data["tree"], text = root.to_dict(), f"{Summary(root)}\n\n{text}"
     if remark := library().remark:
         text = f"{text}\n\n{printable(remark)}"
     if args.optimized and not inventory.unsupported:

@@ -53,6 +53,8 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
     arguments.add_inputs(parser, generates=False)
     add = parser.add_argument
     add("--shapes", action="store_true", help="list the shape of each node's result")
+    about = "show the source model's modules, with their operators, tensors and params"
+    add("--tree", action="store_true", help=about)
     about = "list the nodes after fusion, and what did not fuse"
     add("--optimized", action="store_true", help=about)
 

@@ -30,6 +30,10 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     shapes: Shapes = "auto"
     kernels: Kernels = "auto"
+    inputs: tuple[str, ...] = ()
+    #: The constants that `trainable` and `untrainable` chose. None for the default ones.
+    params: tuple[str, ...] | None = None
+    checkpoint: bool = False
 
     def __post_init__(self) -> None:
         kinds = {"conv": ConvChoice, "precision": Precision, "shapes": Shapes, "kernels": Kernels}
@@ -49,6 +53,8 @@ class Options:
                 raise InputError(
                     f"the buckets of {name!r} must be positive sizes, but are {sizes}."
                 )
+        if not isinstance(self.checkpoint, bool | np.bool_):
+            raise InputError(f"checkpoint must be True or False, but it is {self.checkpoint!r}.")
         if self.outputs == ():
             raise InputError("outputs is empty. Name at least one tensor, or leave it out.")
 

@@ -70,7 +70,7 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
         for value, name, role in zip(inputs, node.inputs, roles, strict=True)
     ]
     read = [index for index, role in enumerate(roles) if role not in entry.shape_only]
-    if not node.subgraphs:
+    if not (node.subgraphs or entry.calls_back):
         if ctx.eager and not any(map(_is_traced, inputs)):
             inputs = [ctx.known(x) if index in read else x for index, x in enumerate(inputs)]
         if all(kinds.is_known(inputs[index]) for index in read):

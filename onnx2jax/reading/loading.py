@@ -1,12 +1,12 @@
 """From a source to a `ModelFile`: frozen nodes, constants and a signature."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import STRING, NDArray
 from onnx2jax.errors import LoadError
 from onnx2jax.ir import Graph, ValueSpec
 from onnx2jax.ir.limits import DEFAULT_LIMITS, LimitExceeded, Limits
@@ -17,6 +17,7 @@ from onnx2jax.reading.specs import value_spec
 from onnx2jax.support.warning import warn
 
 _MOST_RETRIES = 100
+_SMALL_BYTES = 1024
 _NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}  # what the lowerings were written against
 
 
@@ -30,6 +31,15 @@ class Contents:
 
     def proto(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(self.skeleton)
+
+    def light_proto(self, value: Callable[[NDArray], NDArray] = lambda x: x) -> onnx.ModelProto:
+        """With the `value` of each small tensor in it. ONNX's shape inference reads no others."""
+        proto = self.proto()
+        for tensor in protos.tensors(proto):
+            array = tensors.attached(tensor, self.arrays)
+            if array.dtype == STRING or array.nbytes < _SMALL_BYTES:
+                tensors.store_inline(tensor, value(array))
+        return proto
 
     @property
     def nbytes(self) -> int:

@@ -1,8 +1,9 @@
-"""Reading what a file declares of an input or an output."""
+"""What a file declares of an input or an output."""
 
 from dataclasses import replace
 
 import onnx
+from onnx import helper
 
 from onnx2jax import dtypes
 from onnx2jax.ir import ValueSpec
@@ -14,6 +15,15 @@ _PLACEHOLDERS = {"", "?", "-1", "*", "None"}
 
 def value_spec(value: onnx.ValueInfoProto) -> ValueSpec:
     return _spec(protos.text(value.name), value.type)
+
+
+def value_info(spec: ValueSpec) -> onnx.ValueInfoProto:
+    """The reverse, for anything but a map, whose keys a spec does not describe."""
+    element = 0 if spec.dtype is None else dtypes.to_onnx(spec.dtype)
+    kind = helper.make_tensor_type_proto(element, spec.shape)
+    kind = helper.make_sequence_type_proto(kind) if spec.kind == "sequence" else kind
+    kind = helper.make_optional_type_proto(kind) if spec.optional else kind
+    return helper.make_value_info(spec.name, kind)
 
 
 def _spec(name: str, proto: onnx.TypeProto) -> ValueSpec:

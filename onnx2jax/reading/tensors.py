@@ -1,4 +1,4 @@
-"""Moving tensor data out of a `ModelProto` and into NumPy."""
+"""Moving tensor data out of a `ModelProto` into NumPy, and back."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,6 +42,23 @@ def attached(tensor: TensorProto, arrays: Sequence[NDArray]) -> NDArray:
     if tensor.data_location == TensorProto.EXTERNAL:
         return arrays[int(tensor.external_data[0].value)]
     return numpy_helper.to_array(tensor)
+
+
+def store_inline(tensor: TensorProto, array: NDArray) -> None:
+    """Put data back into a tensor that `detach` has taken it from."""
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    if array.dtype == dtypes.STRING:
+        tensor.string_data.extend(numpy_helper.from_array(array).string_data)
+    else:
+        tensor.raw_data = bytes(raw(array))
+
+
+def raw(array: NDArray) -> memoryview:
+    """Without a copy where possible, since one tensor may be larger than any proto."""
+    if dtypes.bits(array.dtype) < 8:
+        return memoryview(numpy_helper.from_array(array).raw_data)
+    return array.ravel().view(np.uint8).data
 
 
 def _densify(graph: protos.Body, attributes: list[AttributeProto], reader: "_Reader") -> None:

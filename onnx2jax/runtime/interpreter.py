@@ -5,13 +5,48 @@ from typing import Any
 import jax
 
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Context
+from onnx2jax.lowering import ChannelsLast, Context
 from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.runtime.blocks import blocks
 
 
 def interpret(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
-    """The graph's outputs. `values` holds its inputs and captures, and gains every result."""
+    """The graph's outputs. `values` holds its inputs and captures, and gains its results."""
+    if ctx.options.checkpoint and ctx.platform is None:  # a direct call has no derivatives
+        for block in blocks(graph):
+            values.update(_recomputed(block, values, ctx))
+    else:
+        _run(graph, values, ctx)
+    return [values[name] for name in graph.outputs]
+
+
+def _run(graph: Graph, values: dict[str, Any], ctx: Context) -> None:
     for node in graph.nodes:
         with jax.named_scope(node.label):
             values.update(evaluate(node, values, ctx))
-    return [values[name] for name in graph.outputs]
+
+
+def _recomputed(block: Graph, values: dict[str, Any], ctx: Context) -> dict[str, Any]:
+    """The block's outputs. Only the arrays among them go through JAX; known values stay known."""
+    results: dict[str, Any] = {}
+
+    def arrays() -> dict[str, Any]:
+        inner = {name: values[name] for name in block.captures}
+        _run(block, inner, ctx)
+        results.update((name, inner[name]) for name in block.outputs)
+        return dict(jax.tree.map(_array_in, results))
+
+    traced = jax.checkpoint(arrays)()
+    return dict(jax.tree.map(_with_array, results, traced))
+
+
+def _array_in(value: Any) -> jax.Array | None:
+    if isinstance(value, ChannelsLast):
+        return value.stored
+    return value if isinstance(value, jax.Array) else None
+
+
+def _with_array(value: Any, array: jax.Array | None) -> Any:
+    if array is None:
+        return value
+    return ChannelsLast(array) if isinstance(value, ChannelsLast) else array

@@ -102,7 +102,8 @@ class Planner:
         groups: dict[int, list[Node]] = defaultdict(list)
         for node in self.graph.nodes:
             fetched = [name for name in self._needs(node) if name not in static]
-            on_host = node in self.found_host or (node.lowering.host and bool(fetched))
+            entry = node.lowering
+            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(fetched))
             depth = max((depths.get(name, 0) + (name in fetched) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)

@@ -1,17 +1,19 @@
 """Running a module. The runner owns the caches, and is all that changes after a load."""
 
+import copy
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from onnx2jax import passes
 from onnx2jax.ir import RNG_KEY, Module, Signature
 from onnx2jax.ir.inference import with_inputs
+from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
 from onnx2jax.runtime.buckets.dimensions import check_names, warm_up_ranges
@@ -22,10 +24,18 @@ from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
-from onnx2jax.runtime.shortcuts import Shortcuts, plain_form
+from onnx2jax.runtime.shortcuts import Shortcuts, is_tracing, plain_form
 from onnx2jax.runtime.target import Target, choose_target, with_kernels
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
+
+
+class _Variant(NamedTuple):
+    """What about a call changes the module that it runs."""
+
+    #: A default that is overridden is no constant.
+    overridden: frozenset[str] = frozenset()
+    patched: frozenset[str] = frozenset()
 
 
 class Runner:
@@ -43,7 +53,10 @@ class Runner:
         self.params = Params(module.params)
         self._advice = Advice(module)
         self._shortcuts = Shortcuts(self.programs)
-        self._executors = {frozenset[str](): Executor(optimize(module), self.programs)}
+        #: The caller's functions, by the names of the tensors that they change.
+        self.patches: Patches = {}
+        self._optimize = optimize
+        self._executors = {_Variant(): Executor(optimize(module), self.programs)}
         self._lock = threading.Lock()
 
     @property
@@ -55,7 +68,7 @@ class Runner:
     ) -> OrderedDict[str, Any]:
         """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
         forks.check()
-        is_plain = not (weights.traced or weights.placed) and rng_key is None
+        is_plain = not (weights.traced or weights.placed or self.patches) and rng_key is None
         form = plain_form(given) if is_plain else None
         try:
             if outputs := self._shortcuts.run(form, given, weights):
@@ -81,7 +94,7 @@ class Runner:
         """Outputs by name. Each exact program that runs is added to `launched`."""
         compiled, executor = self.programs.misses, self._executor(feeds)
         recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
-        if recorded and not self.module.is_random:
+        if recorded and not (self.module.is_random or self.patches):
             checkifying.show_nodes(executor, feeds, weights)
         with self._calling(feeds, weights, rng_key) as (inputs, target):
             values = executor.run(inputs, weights, target, launched, may_pad=may_pad)
@@ -113,34 +126,44 @@ class Runner:
         """
         options = replace(self.module.options, shapes="exact", buckets={}, donate=())
         module = replace(rewrite(self.optimized), signature=Signature((), (), ()), options=options)
-        return Runner(module, lambda optimized: optimized, self.programs)
+        return Runner(module, lambda optimized: optimized, self.programs).patched(self.patches)
+
+    def patched(self, patches: Patches) -> "Runner":
+        """One with these patches in place of its own. It shares all of this one's caches."""
+        runner = copy.copy(self)
+        runner.patches = patches
+        return runner
 
     def _executor(self, feeds: Mapping[str, Any]) -> Executor:
-        """A default that is overridden is no constant, so each set of them has its own module."""
         defaults = self.module.defaults
         overridden = defaults.intersection(feeds) if defaults else defaults
-        if overridden not in self._executors:
+        variant = _Variant(overridden, frozenset(self.patches))
+        if variant not in self._executors:
             with self._lock:
-                module = passes.optimize(with_inputs(self.module, overridden))
-                self._executors.setdefault(overridden, Executor(module, self.programs))
-        return self._executors[overridden]
+                module = with_patches(with_inputs(self.module, overridden), variant.patched)
+                self._executors.setdefault(variant, Executor(self._optimize(module), self.programs))
+        return self._executors[variant]
 
     @contextmanager
     def _calling(
         self, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
     ) -> Iterator[tuple[Mapping[str, Any], Target]]:
-        """Choose the target and set JAX up for it. A random model's key joins the inputs."""
+        """Choose the target and set JAX up for it. A random key and patches join the inputs."""
         forks.check()
         forks.note_run()
-        target = choose_target((*feeds.values(), rng_key, *weights.placed), traced=weights.traced)
+        # A patch may close over traced values, which no argument shows.
+        traced = weights.traced or (bool(self.patches) and is_tracing())
+        target = choose_target((*feeds.values(), rng_key, *weights.placed), traced=traced)
         if weights.held is None:  # a frozen model has only the packings of plain JAX
             target = with_kernels(target, self.module.options.kernels)
-        key = {RNG_KEY: key_data(rng_key, traced=target.traced)} if self.module.is_random else {}
+        inputs = {**feeds, **as_input(self.patches)}
+        if self.module.is_random:
+            inputs[RNG_KEY] = key_data(rng_key, traced=target.traced)
         try:
             if target.traced:
-                yield {**feeds, **key}, target
+                yield inputs, target
             else:
                 with jax.core.eval_context(), jax.enable_x64(True):
-                    yield {**feeds, **key}, target
+                    yield inputs, target
         except FAILURES as error:
             raise explained(error, self.module, feeds) from error.__cause__

@@ -8,7 +8,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx2jax.support.text import printable, shortened
+from onnx2jax.support.text import aligned, printable, shortened
 
 _LONGEST = 60
 _CELL = "padding:2px 10px;white-space:nowrap"
@@ -60,6 +60,20 @@ def folded(label: str, part: str) -> str:
     return f'<details><summary style="cursor:pointer">{_text(label)}</summary>{part}</details>'
 
 
+def nested(label: str, part: str) -> str:
+    """As `folded`, for a level of a tree. Its label is never shortened."""
+    return (
+        f'<details><summary style="cursor:pointer">{_whole(label)}</summary>'
+        f'<div style="margin-left:1.2em">{part}</div></details>'
+    )
+
+
+def listing(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned rows of names that a reader may want to copy, so they are never shortened."""
+    lines = "\n".join(map(_whole, aligned(rows)))
+    return f'<pre style="margin:2px 0">{lines}</pre>'
+
+
 def _content(cell: str | Bar) -> str:
     if isinstance(cell, str):
         return _text(cell)
@@ -69,3 +83,7 @@ def _content(cell: str | Bar) -> str:
 
 def _text(text: str) -> str:
     return html.escape(shortened(printable(text), _LONGEST))
+
+
+def _whole(text: str) -> str:
+    return html.escape(printable(text))

@@ -31,12 +31,16 @@ def in_bytes(size: int) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: int) -> str:
+    return "\n".join(aligned([header, *rows], numeric))
+
+
+def aligned(rows: Sequence[Sequence[str]], numeric: int = 0) -> list[str]:
     """The first `numeric` columns are aligned to the right, and the rest to the left."""
-    lines = [list(map(printable, row)) for row in (header, *rows)]
+    lines = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 
-    def aligned(row: Sequence[str]) -> str:
+    def line(row: Sequence[str]) -> str:
         cells = enumerate(zip(row, widths, strict=True))
         return "  ".join(c.rjust(w) if i < numeric else c.ljust(w) for i, (c, w) in cells).rstrip()
 
-    return "\n".join(map(aligned, lines))
+    return list(map(line, lines))

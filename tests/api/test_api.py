@@ -31,7 +31,8 @@ MEMBERS = {
         "enable_persistent_cache(directory)",
         "generate(model, input_ids, max_new_tokens=32, *, attention_mask=None, temperature=None, "
         "top_k=None, top_p=None, rng_key=None, stop_tokens=(), pad_token=None, on_token=None)",
-        "load(source, *, outputs=None, kernels='auto', conv='auto', precision='highest', "
+        "load(source, *, inputs=None, outputs=None, trainable=None, untrainable=None, "
+        "checkpoint=False, kernels='auto', conv='auto', precision='highest', "
         "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), "
         "cache_size=128, limits=None)",
         "patch_onnxruntime(**load_options)",
@@ -52,6 +53,10 @@ MEMBERS = {
         "dynamic_dims(self, /, *args, **kwargs)",
         "export(self, *, dims=None, platforms=None)",
         "freeze(self, /, *args, **kwargs)",
+        "patched(self, patches)",
+        "resized(self, params)",
+        "select(self, pattern)",
+        "summary(self, /, *args, **kwargs)",
         "profile(self, /, *args, **kwargs)",
         "resolved_shapes(self, /, *args, **kwargs)",
         "save(self, path, *, external_data=None)",

@@ -5,6 +5,7 @@ import pytest
 
 from onnx2jax import DynamicShapeError
 from onnx2jax.runtime.weight_cache import WeightCache
+from tests.encoders import LAYER_SIZE, classifier
 from tests.kit import f32, i64, load, make, node, rand, strings
 from tests.models import convnet, encoder, mlp
 
@@ -131,3 +132,20 @@ def test_an_input_of_unknown_rank_leaves_shapes_unknown(cli):
     assert "input 'x' cannot be made up; give it with --input" in cli("inspect", None).out
     np.save("x.npy", rand(3))
     assert cli("inspect", None, "--json", "-i", "x.npy").json["shapes"]["y"] == [3]
+
+
+def test_tree_has_the_modules_even_if_a_node_cannot_run(cli):
+    case, _ = classifier()
+    text = cli("inspect", case, "--tree", "--dim", "batch=3", "--dim", "length=5").out
+    assert f"encoder.layer.1: {LAYER_SIZE:,} params" in text
+    assert "float32[3, 2, 5, 5]" in text
+    case.model.graph.node[-1].op_type = "Unheard"
+    result = cli("inspect", case, "--tree", "--json")
+    embeddings, encoder, head = result.json["tree"]["modules"]
+    assert (result.code, embeddings["path"], encoder["params"]) == (1, "embeddings", 2 * LAYER_SIZE)
+    assert head["tensors"][-1] == {
+        "role": "Unheard",
+        "name": "logits",
+        "type": "float32[batch, 3]",
+        "remark": "",
+    }

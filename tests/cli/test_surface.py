@@ -14,7 +14,7 @@ from tests.kit import Case, make, node, rand
 RUNNING = "--cache-dir --conv --kernels --precision"
 INPUTS = "--dim --input -i --value"
 FLAGS = {
-    "inspect": f"{INPUTS} --shapes",
+    "inspect": f"{INPUTS} --shapes --tree",
     "run": f"{RUNNING} {INPUTS} --seed --save -o",
     "check": f"{RUNNING} {INPUTS} --seed --atol --rtol",
     "profile": f"{RUNNING} {INPUTS} --seed --trace",

@@ -2,7 +2,7 @@
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax.errors import InputError
-from onnx2jax.ir import Module, Options
+from onnx2jax.ir import Graph, Module, Options
 from onnx2jax.ir.feeds import Signature, suggestion
 from onnx2jax.ir.inference import infer_types
 from onnx2jax.lowering.registry import bind
@@ -16,6 +16,15 @@ from onnx2jax.reading.loading import ModelFile
 def make_module(file: ModelFile, options: Options) -> Module:
     graph = bind(file.graph)
     check_supported(graph)
+    return _prepared(graph, file, options)
+
+
+def unchecked_module(file: ModelFile, options: Options) -> Module:
+    """For its types and params alone, so it may have nodes that cannot run."""
+    return _prepared(bind(file.graph), file, options)
+
+
+def _prepared(graph: Graph, file: ModelFile, options: Options) -> Module:
     signature = Signature(file.inputs, file.outputs, required=graph.inputs)
     for name in options.donate:
         if name not in signature.specs:

@@ -1,0 +1,105 @@
+"""Choosing params by patterns over their names and paths."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from onnx2jax.errors import InputError
+from onnx2jax.ir import Module
+from onnx2jax.reading.paths import Home, Paths
+from onnx2jax.reading.scopes import enclosing, owner
+from onnx2jax.support.text import first_few
+from onnx2jax.support.warning import warn
+
+_MOST_SHOWN = 3
+
+
+def select(pattern: str, module: Module, paths: Paths) -> list[str]:
+    """The names of the params that match."""
+    found = _matching(pattern, module.params, paths)
+    if not found:
+        raise _no_match(pattern, module, paths)
+    _warn_of_sharing([name for name in found if len(_modules(paths.homes[name])) > 1], paths)
+    return found
+
+
+def choose_params(
+    module: Module, paths: Paths, trainable: Iterable[str] | None, untrainable: Iterable[str]
+) -> tuple[str, ...]:
+    """The names of the constants that are to be params. `module` has the default ones."""
+    chosen = set(module.params) if trainable is None else _chosen(trainable, module, paths)
+    chosen -= _chosen(untrainable, module, paths)
+    return tuple(name for name in module.constants if name in chosen)
+
+
+def _chosen(patterns: Iterable[str], module: Module, paths: Paths) -> set[str]:
+    chosen: set[str] = set()
+    for pattern in patterns:
+        # A pattern for a layer's params must not take its epsilon and its statistics too.
+        found = _matching(pattern, module.params, paths) or [
+            name for name in module.constants if _fits(pattern, _names(name, paths))
+        ]
+        if not found:
+            raise _no_match(pattern, module, paths)
+        chosen.update(found, module.constants.keys() & {pattern})
+
+    def is_chosen(home: Home) -> bool:
+        return any(_fits(pattern, _spellings(home)) for pattern in patterns)
+
+    homes = {name: paths.homes[name] for name in module.params if name in chosen}
+    split = [name for name in homes if len(set(map(is_chosen, homes[name]))) > 1]
+    _warn_of_sharing(split, paths)
+    return chosen
+
+
+def _matching(pattern: str, names: Iterable[str], paths: Paths) -> list[str]:
+    if not isinstance(pattern, str):
+        raise InputError(
+            f'a pattern must be a string such as "*.layer.5.*", but it is {pattern!r}.'
+        )
+    return [name for name in names if _fits(pattern, _addresses(name, paths))]
+
+
+def _addresses(name: str, paths: Paths) -> Iterator[str]:
+    yield name
+    yield from (text for home in paths.homes[name] for text in _spellings(home))
+
+
+def _names(name: str, paths: Paths) -> list[str]:
+    """Its name in the file, and those that it had in the source model."""
+    return [name, *(str(home) for home in paths.homes[name] if owner(name))]
+
+
+def _spellings(home: Home) -> list[str]:
+    return [*enclosing(home.module), str(home)]
+
+
+def _fits(pattern: str, texts: Iterable[str]) -> bool:
+    return any(text == pattern or fnmatchcase(text, pattern) for text in texts)
+
+
+def _modules(homes: Iterable[Home]) -> set[str]:
+    return {home.module for home in homes}
+
+
+def _no_match(pattern: str, module: Module, paths: Paths) -> InputError:
+    known = {text for name in module.params for text in _addresses(name, paths)}
+    nearest = difflib.get_close_matches(pattern.strip("*."), known, _MOST_SHOWN, cutoff=0)
+    offer = f"The nearest paths are {first_few(nearest, _MOST_SHOWN)}." if known else "It has none."
+    chosen = "" if module.options.params is None else " that the model was loaded to train"
+    return InputError(
+        f"the pattern {pattern!r} matches no param{chosen}. {offer} Model.summary shows all paths."
+    )
+
+
+def _warn_of_sharing(names: Collection[str], paths: Paths) -> None:
+    if not names:
+        return
+    first, *others = names
+    homes = first_few(list(map(str, paths.homes[first])), _MOST_SHOWN)
+    more = f" It did the same with {first_few(others, _MOST_SHOWN)}." if others else ""
+    warn(
+        f"the exporter has shared the tensor {first!r} between modules, as {homes}.{more} A shared "
+        "tensor is one param, so changing it changes each of its modules. Exporters share tensors "
+        "that are tied, and ones that happen to be equal, such as new biases."
+    )

@@ -1,0 +1,93 @@
+"""Where each of a file's nodes and constants was in the model that it was exported from."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx2jax.ir import Node
+from onnx2jax.reading.loading import ModelFile
+from onnx2jax.reading.scopes import Read, enclosing, node_paths, owner
+
+# A weight is still itself after these.
+_CARRIERS = ("Identity", "Cast", "Transpose")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "Normalization")
+
+
+class Home(NamedTuple):
+    """A constant's place: a module, and its name there."""
+
+    module: str
+    leaf: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.leaf}" if self.module else self.leaf
+
+
+@dataclass(frozen=True)
+class Paths:
+    #: For each node's outputs, the path of its module.
+    modules: Mapping[str, str]
+    #: For each constant, first its own. It has more if modules share it.
+    homes: Mapping[str, tuple[Home, ...]]
+
+
+def find_paths(file: ModelFile) -> Paths:
+    reads = _reads(file)
+    paths = node_paths(file, reads)
+    parents = {parent for path in paths.values() for parent in enclosing(path)[:-1]}
+    uses: defaultdict[tuple[str, str], list[Home]] = defaultdict(list)
+    for node, found in reads.items():
+        for read in found:
+            shape = file.constants[read.constant].shape
+            leaf = paths[node] and _role(node, read.place, shape)
+            uses[read.constant, read.alias].append(Home(paths[node], leaf or read.alias))
+    # A local function's constant has a name for each call.
+    homes: defaultdict[int, list[Home]] = defaultdict(list)
+    for name, array in file.constants.items():
+        homes[id(array)] += _own(name)
+    for (name, alias), readers in uses.items():
+        homes[id(file.constants[name])] += _homes(alias, readers, parents)
+    return Paths(
+        {name: path for node, path in paths.items() for name in node.outputs},
+        {
+            name: tuple(dict.fromkeys(homes[id(array)])) or (Home("", name),)
+            for name, array in file.constants.items()
+        },
+    )
+
+
+def _reads(file: ModelFile) -> dict[Node, list[Read]]:
+    carried = {name: (name, name) for name in file.constants}
+    reads: dict[Node, list[Read]] = {}
+    for node in file.graph.walk():
+        found = [Read(i, *carried[x]) for i, x in enumerate(node.inputs) if x in carried]
+        if found and node.operator in _CARRIERS:
+            [(_, constant, alias)], [output] = found[:1], node.outputs[:1]
+            carried[output] = constant, output if node.operator == "Identity" else alias
+        reads[node] = [] if node.operator in (*_CARRIERS, "Shape", "Size") else found
+    return reads
+
+
+def _role(node: Node, place: int, shape: tuple[int, ...]) -> str | None:
+    """What PyTorch calls a layer's input."""
+    if node.op_type.endswith(_LAYERS):
+        return {1: "weight", 2: "bias"}.get(place)
+    if sum(size > 1 for size in shape) == 1 and node.op_type in ("Add", "Mul"):
+        return "bias" if node.op_type == "Add" else "weight"
+    return "weight" if (node.op_type, place) == ("Gather", 0) else None
+
+
+def _own(name: str) -> list[Home]:
+    return [Home(module, name[len(module) + 1 :])] if (module := owner(name)) else []
+
+
+def _homes(alias: str, readers: list[Home], parents: set[str]) -> Iterator[Home]:
+    if not (module := owner(alias)):
+        yield from readers
+        return
+    yield from _own(alias)
+    # A module may hand its weight to others. It is also theirs only if they are layers around it.
+    if len({reader.module for reader in readers}) > 1:
+        others = parents.union(enclosing(module))
+        yield from (x for x in readers if x.leaf != alias and x.module not in others)

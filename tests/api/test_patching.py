@@ -1,0 +1,138 @@
+"""Changing tensors on their way."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.api.surgery import check_patch
+from tests.encoders import FEEDS, classifier, logits_by_hand
+from tests.kit import assert_matches, expected, f32, i64, load, make, rand
+from tests.models import convnet, mlp
+
+CASE = mlp()
+X = CASE.feeds["x"]
+W1, B1, W2, B2 = rand(8, 4), rand(8), rand(8, 3), rand(3)
+
+
+def by_hand(change, x=X):
+    return jnp.tanh(change(x @ W1.T + B1)) @ W2 + B2
+
+
+def close(got, want):
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", [classifier(layers=1)[0], convnet()], ids=["encoder", "convnet"])
+def test_a_patch_equals_an_edited_graph(case):
+    check_patch(case)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [jax.jit, jax.grad, lambda f: jax.jit(jax.grad(f)), lambda f: lambda s: jax.vmap(f)(s * X[0])],
+    ids=["jit", "grad", "jit-grad", "vmap"],
+)
+def test_a_patch_may_close_over_traced_values(transform):
+    model = load(CASE)
+    got = transform(lambda s: model.patched({"h": lambda h: h * s})(X)["y"].sum())(0.5)
+    close(got, transform(lambda s: by_hand(lambda h: h * s).sum())(0.5))
+
+
+def test_one_of_three_merged_products_can_be_patched():
+    case, state = classifier(layers=1)
+    model, path = load(case, checkpoint=True), "encoder.layer.0.attention.value"
+
+    def ours(shift, params):
+        patch = {"/encoder/layer.0/attention/value/Add_output_0": lambda v: v + shift}
+        return model.patched(patch).apply(params, FEEDS)["logits"].sum()
+
+    def theirs(shift):
+        return logits_by_hand(state, lambda at, y: y + shift if at == path else y).sum()
+
+    close(jax.jit(jax.grad(ours))(rand(16), model.params), jax.jit(jax.grad(theirs))(rand(16)))
+
+
+def test_inputs_weights_and_outputs_can_be_patched():
+    patches = {"x": lambda x: 2 * x, "b1": jnp.zeros_like, "y": lambda y: -y}
+    close(load(CASE).patched(patches)(X)["y"], -by_hand(lambda h: h - B1, 2 * X))
+
+
+def test_a_patch_reaches_subgraphs_and_shapes():
+    body = """s = Shape(x)
+        y = If(c) <then_branch = t () => (float[?, ?] p) { p = Reshape(x, s) },
+                   else_branch = e () => (float[?, ?] q) { q = Neg(x) }>"""
+    case = make(17, body, {"x": rand(2, 3), "c": np.array(True)})
+    model = load(case).patched({"x": lambda x: x + 1, "s": lambda s: s[::-1]})
+    close(model(case.feeds)["y"], rand(2, 3).reshape(3, 2) + 1)
+
+
+def test_patches_add_up_and_leave_the_model_alone():
+    model = load(CASE)
+    model(X)
+    twice = model.patched({"h": lambda h: h + 1}).patched({"h": lambda h: h * 3})
+    close(twice(X)["y"], by_hand(lambda h: (h + 1) * 3))
+    assert_matches(CASE, list(model(X).values()), expected(CASE))
+
+
+def test_another_function_costs_no_compile_and_sees_true_shapes():
+    model, seen = load(CASE, shapes="padded"), []
+    model.patched({"h": lambda h: h})(X)
+    compiled = model.cache_info().misses
+    model.patched({"h": lambda h: seen.append(h) or h})(X)
+    close(seen[0], X @ W1.T + B1)
+    assert model.cache_info().misses == compiled
+
+
+def test_a_patch_runs_with_the_callers_types():
+    def noisy(h):
+        return h + jax.random.normal(jax.random.key(0), h.shape)
+
+    close(load(CASE).patched({"h": noisy})(X)["y"], by_hand(noisy))
+
+
+def test_a_patch_survives():
+    model = load(CASE).patched({"h": jnp.abs})
+    want, call = by_hand(jnp.abs), jax.jit(lambda model, x: model(x)["y"])
+    close(model.with_params({"b2": B2 + 1})(X)["y"], want + 1)
+    close(call(model, X), want)
+    close(call(model.patched({"y": jnp.negative}), X), -want)
+    close(call(model.freeze(X), X), want)
+    close(model.resized({"w2": W2[:, :2], "b2": B2[:2]})(X)["y"], want[:, :2])
+    close(jax.export.deserialize(model.export().serialize()).call(X[:2])["y"], want[:2])
+
+
+def test_saving_and_pickling_refuse_a_patch(tmp_path):
+    model = load(CASE).patched({"h": jnp.abs})
+    with pytest.raises(onnx2jax.InputError, match="cannot be saved, because its patches for 'h'"):
+        model.save(tmp_path / "model.onnx")
+    with pytest.raises(onnx2jax.InputError, match="cannot be pickled, because its patches for 'h'"):
+        pickle.dumps(model)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("patches", "message"),
+    [
+        ({"hh": abs}, "no tensor 'hh'. Did you mean 'h'"),
+        ({"h": f32(1)}, "must map the names of tensors to functions"),
+        ({"h": lambda h: h[0]}, r"for 'h' must give .* float32\[5, 8\], but it gave float32\[8\]"),
+        ({"h": lambda h: None}, "but it gave NoneType"),
+    ],
+)
+def test_bad_patches_are_named(patches, message):
+    with pytest.raises(onnx2jax.InputError, match=message):
+        load(CASE).patched(patches)(X)
+
+
+def test_floats_do_not_become_integers():
+    case = make(17, "y = Neg(x)", {"x": i64([2**40, 3])})
+    assert load(case).patched({"x": lambda x: x + 1})(case.feeds)["y"].tolist() == [
+        -(2**40) - 1,
+        -4,
+    ]
+    with pytest.raises(onnx2jax.InputError, match=r"int64\[2\], but it gave float64\[2\]"):
+        load(case).patched({"x": lambda x: x / 2})(case.feeds)

@@ -1,0 +1,64 @@
+"""Params of other shapes."""
+
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.api.surgery import check_resize
+from tests.encoders import WIDTH, classifier
+from tests.kit import f32, load, rand
+from tests.models import convnet, mlp
+
+
+@pytest.mark.parametrize("classes", [1, 5])
+def test_a_new_head(classes, tmp_path):
+    new = {"w2": rand(8, classes), "b2": rand(classes)}
+    check_resize(mlp(), tmp_path, new)
+    assert load(mlp()).resized(new).outputs[0].shape == ("batch", classes)
+
+
+def test_a_larger_vocabulary(tmp_path):
+    case, state = classifier("dynamo", layers=1)
+    case.feeds = {**case.feeds, "ids": case.feeds["ids"] + 15}
+    table = np.concatenate([state["embeddings.weight"], rand(5, WIDTH)])
+    check_resize(case, tmp_path, {"embeddings.weight": table})
+
+
+def test_statistics_follow_a_narrower_convolution():
+    model = load(convnet(), outputs=["n"])
+    new = {name: x[:2] for name, x in model.params.items()}
+    with pytest.raises(onnx2jax.InputError, match=r"BatchNormalization.*'mean' and 'variance'"):
+        model.resized(new)
+    narrow = model.resized({**new, "mean": rand(4, seed=2)[:2], "variance": f32([1, 2])})
+    assert narrow.params.keys() == new.keys()
+    feeds = convnet().feeds
+    np.testing.assert_allclose(narrow(feeds)["n"], model(feeds)["n"][:, :2], atol=1e-5)
+
+
+def test_other_params_and_the_cut_stay():
+    model = load(mlp(), inputs=["a"]).with_params({"b2": f32([1, 2, 3])})
+    resized = model.resized({"w2": rand(8, 3, seed=1)})
+    want = rand(2, 8) @ rand(8, 3, seed=1) + f32([1, 2, 3])
+    np.testing.assert_allclose(resized(rand(2, 8))["y"], want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        ({"w2": rand(8, 5)}, r"'w2' from \(8, 3\) to \(8, 5\): node 'y' .*\[3\].* reads 'b2'"),
+        ({"w2": rand(7, 3)}, r"node 'p' \(MatMul.*float32\[7, 3\].* reads 'w2'"),
+        ({"w2": rand(8, 1)}, r"would broadcast 'p' from \(2, 1\) to \(2, 3\). It reads 'b2'"),
+        ({"b1": rand(1)}, r"would broadcast 'b1' from \(1,\) to \(2, 8\)"),
+        ({"w2": rand(8)}, r"rank of the old one, float32\[8, 3\], but it is float32\[8\]"),
+        ({"w22": rand(8)}, "unknown param 'w22'. Did you mean 'w2'"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_named(new, message):
+    with pytest.raises(onnx2jax.InputError, match=message):
+        load(mlp()).resized(new)
+
+
+def test_traced_values_are_refused():
+    with pytest.raises(onnx2jax.InputError, match="'b2' is being traced"):
+        jax.jit(lambda b: load(mlp()).resized({"b2": b}))(rand(3))
