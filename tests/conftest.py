@@ -11,6 +11,7 @@ from onnx2jax import passes
 from onnx2jax.runtime import runner, target
 from tests.accelerators import pretend_gpu
 from tests.verifying import verified
+from tests.versions import skip_what_is_beyond
 
 passes.PIPELINE[:] = map(verified, passes.PIPELINE)
 
@@ -52,6 +53,10 @@ def _as_for_a_gpu(request):
         if request.config.getoption("--pretend-gpu"):
             pretend_gpu(patch)
         yield
+
+
+def pytest_runtest_setup(item):
+    skip_what_is_beyond(item)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What tests need: tiny models from ONNX text, the oracles, and `check`, which compares."""
 
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -7,31 +8,19 @@ import jax
 import numpy as np
 import onnx
 import onnxruntime as ort
-import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from packaging.version import Version
 
 import onnx2jax
 from onnx2jax.api.model import parts
 from onnx2jax.reading import protos
 from tests.verifying import assert_types_hold
+from tests.versions import asking
 
 I64_MAX = 2**63 - 1
 I64_MIN = -(2**63)
 NAN = float("nan")
 INF = float("inf")
-NEWEST_ORACLE = "1.32"  # this onnxruntime loads every model that a test gives it
-
-
-def is_older(package, version):
-    return Version(package.__version__) < Version(version)
-
-
-def needs(package, version):
-    """Marks a test whose model or oracle the oldest supported onnx or onnxruntime lacks."""
-    reason = f"needs {package.__name__} {version}"
-    return pytest.mark.skipif(is_older(package, version), reason=reason)
 
 
 @dataclass
@@ -84,7 +73,8 @@ def make(
     or else are float.
     `functions` is the text of model-local functions in the domain "local".
     """
-    ir_version = max(4, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+    known = min(opset, onnx.defs.onnx_opset_version())
+    ir_version = max(4, helper.find_min_ir_version_for([helper.make_opsetid("", known)]))
     imports = f'"" : {opset}'
     for domain, version in {"ai.onnx.ml": ml_opset, "com.microsoft": 1, "custom": 1}.items():
         if f"{domain}." in body:
@@ -135,19 +125,16 @@ def run_onnxruntime(case: Case) -> list:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    try:
+    with asking(ort):
         runner = ort.InferenceSession(
             case.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
-    except Exception as error:  # its failures share no base class
-        if is_older(ort, NEWEST_ORACLE):
-            pytest.skip(f"onnxruntime {ort.__version__} cannot load the model: {error}")
-        raise
-    return runner.run([output.name for output in case.model.graph.output], case.feeds)
+        return runner.run([output.name for output in case.model.graph.output], case.feeds)
 
 
 def run_reference(case: Case) -> list:
-    with np.errstate(all="ignore"):
+    with asking(onnx), np.errstate(all="ignore"):
+        assert protos.opsets(case.model).get("", 0) <= onnx.defs.onnx_opset_version()
         return ReferenceEvaluator(case.model).run(None, case.feeds)
 
 
@@ -200,7 +187,10 @@ def node(op_type, feeds, consts=None, *, opset=21, outputs="y", inputs=None, cas
 def _attribute_text(attribute):
     carrier = onnx.GraphProto(node=[onnx.NodeProto(op_type="Op", attribute=[attribute])])
     text = onnx.printer.to_text(carrier)  # onnx 1.20 prints no single node
-    return text[text.index("<") + 1 : text.rindex(">")]
+    text = text[text.index("<") + 1 : text.rindex(">")]
+    if attribute.type in (attribute.FLOAT, attribute.FLOATS):  # and would read 2.0 back as an int
+        return re.sub(r"(?<=[ [,])-?\d+(?=[],]|$)", r"\g<0>.0", text)
+    return text
 
 
 def load(case: Case, **options):

@@ -108,7 +108,9 @@ def _dtype_rule(
         return None
     schema: Any = onnx.defs.get_schema(op_type, opset, domain)
     formal = schema.outputs[min(output, len(schema.outputs) - 1)]
-    if len(formal.types) == 1 and (only := min(formal.types)).startswith("tensor("):
+    allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+    types = allowed.get(formal.type_str, [formal.type_str])  # onnx 1.20 fails on `formal.types`
+    if len(types) == 1 and (only := types[0]).startswith("tensor("):
         return dtypes.from_onnx(onnx.TensorProto.DataType.Value(only[7:-1].upper()))
     alike = (i for i, given in enumerate(schema.inputs) if given.type_str == formal.type_str)
     return tuple(alike) if formal.is_homogeneous else None

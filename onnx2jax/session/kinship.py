@@ -10,7 +10,7 @@ from onnx2jax.errors import Onnx2JaxError
 T = TypeVar("T")
 
 
-def akin(ours: type[T]) -> type[T]:
+def akin(ours: Callable[..., T]) -> Callable[..., T]:
     """The class, joined with onnxruntime's of that name if the program has imported it."""
     theirs = getattr(sys.modules.get("onnxruntime"), ours.__name__, None)
     return joined(ours, theirs, theirs) if isinstance(theirs, type) else ours

@@ -12,6 +12,14 @@ _ERRORS: Any = (
 InconclusiveDimensionOperation: type[Exception] = _ERRORS.InconclusiveDimensionOperation
 
 
+def erf(x: jax.Array) -> jax.Array:
+    """Before 0.10.2, XLA's may stop short of 1, so that GELU of a large negative is not 0."""
+    y = jax.lax.erf(x)
+    if jax.__version_info__ >= (0, 10, 2) or x.dtype.itemsize > 4:
+        return y
+    return jax.numpy.where(abs(x) < 4, y, jax.numpy.sign(x))
+
+
 def embeds_closed_over_arrays() -> bool:
     """Whether `jax.jit` copies the arrays that a function closes over into its program."""
     return not getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)

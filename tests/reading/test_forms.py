@@ -9,12 +9,15 @@ from onnx2jax.reading.loading import read_model
 from tests.kit import f32, load, make, rand
 from tests.models import mlp
 from tests.reading.files import assert_runs, refusal
+from tests.versions import is_old
 
 pytestmark = pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 each_form = pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt"])
 
 
 def as_text(model, form):
+    if form == "onnxtxt" and is_old(onnx):
+        pytest.skip(f"onnx {onnx.__version__} prints floats to six digits")
     return onnx.serialization.registry.get(form).serialize_proto(model).decode()
 
 

@@ -13,7 +13,7 @@ from onnxruntime import InferenceSession, IOBinding
 import onnx2jax
 from onnx2jax import InputError, Onnx2JaxError, UnsupportedOpError, patch_onnxruntime
 from onnx2jax.tools.comparison import peers
-from tests.kit import assert_matches, bools, f32, f64, i64, make, needs
+from tests.kit import assert_matches, bools, f32, f64, i64, make
 
 CASE = make(
     18, "h = Add(x, w)\n y = Mul(h, v)", {"x": f32([1, 2])}, {"w": f32([3, 4]), "v": f32([1, 2])}
@@ -224,7 +224,6 @@ def test_external_initializers_need_no_file(external):
     assert got[0].tolist() == [6, 16]
 
 
-@needs(ort, "1.32")
 def test_external_files_in_memory(external):
     files = {"w": f32([5, 6]).tobytes(), "v": f32([2, 2]).tobytes()}
 

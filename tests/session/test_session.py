@@ -19,7 +19,6 @@ from onnx2jax import InferenceSession, InputError, LoadError, Onnx2JaxError, Onn
 from onnx2jax.runtime.request import Request
 from onnx2jax.session import providers
 from tests.kit import (
-    NEWEST_ORACLE,
     Case,
     assert_matches,
     bools,
@@ -28,13 +27,12 @@ from tests.kit import (
     f32,
     f64,
     i64,
-    is_older,
-    needs,
     rand,
     strings,
     u8,
 )
 from tests.models import encoder, mlp
+from tests.versions import is_old
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -143,7 +141,7 @@ def test_methods_take_onnxruntimes_arguments():
         ]
 
     for name in ["__init__", *(name for name in vars(InferenceSession) if name[0] != "_")]:
-        if hasattr(ort.InferenceSession, name) or not is_older(ort, NEWEST_ORACLE):
+        if hasattr(ort.InferenceSession, name) or not is_old(ort):
             ours, theirs = getattr(InferenceSession, name), getattr(ort.InferenceSession, name)
             assert arguments(ours) == arguments(theirs), name
 
@@ -337,7 +335,6 @@ def test_settings_that_would_be_missed_warn():
         session(provider=[CPU])
 
 
-@needs(ort, "1.23")
 def test_added_providers_warn():
     (options := ort.SessionOptions()).add_provider(CPU, {})
     with pytest.warns(Onnx2JaxWarning, match="providers added to sess_options are ignored"):

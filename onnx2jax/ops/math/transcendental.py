@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import lowering
+from onnx2jax.support import compat
 
 
 def _unary(op_type: str, function: Callable[[jax.Array], jax.Array], since: int = 1) -> None:
@@ -39,4 +39,4 @@ _unary("Atanh", jnp.arctanh, since=9)
 @lowering("Erf", since=9, elementwise=True)
 def erf(x: jax.Array) -> jax.Array:
     # Before opset 13, integers were allowed.
-    return lax.erf(x if dtypes.is_float(x.dtype) else x.astype(jnp.float32)).astype(x.dtype)
+    return compat.erf(x if dtypes.is_float(x.dtype) else x.astype(jnp.float32)).astype(x.dtype)

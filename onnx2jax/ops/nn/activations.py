@@ -13,6 +13,7 @@ from onnx2jax.kernels.kinks import saturate
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import require
+from onnx2jax.support import compat
 
 Activation = Callable[..., jax.Array]
 
@@ -99,7 +100,7 @@ def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
         # (1 + tanh(u)) / 2 is the logistic function of 2u, which keeps the small values exact.
         return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     # jax.nn.gelu goes through erfc, which costs several times as much as erf.
-    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+    return 0.5 * x * (1 + compat.erf(x * math.sqrt(0.5)))
 
 
 @_activation("Softplus")

@@ -1,13 +1,12 @@
 import jax
 import ml_dtypes as ml
 import numpy as np
-import onnx
 import pytest
 from onnx import TensorProto as T
 from onnx import helper
 
 import onnx2jax
-from tests.kit import INF, NAN, check, f32, f64, i32, i64, load, make, needs, node, strings, u8
+from tests.kit import INF, NAN, check, f32, f64, i32, i64, load, make, node, strings, u8
 
 FLOAT8 = [T.FLOAT8E4M3FN, T.FLOAT8E4M3FNUZ, T.FLOAT8E5M2, T.FLOAT8E5M2FNUZ]
 SWEEP = f32([0, -0.0, 1e-4, 0.26, 0.75, -1.0625, 2.5, -5, 7.7, 250, 465, -1e5, INF, -INF])
@@ -32,7 +31,6 @@ def test_float8(to, saturate):
     check_both_paths(x, to, T.FLOAT, attributes=f", saturate={saturate}", oracle="reference")
 
 
-@needs(onnx, "1.24")
 @pytest.mark.parametrize("name", ["FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2"])
 def test_floats_without_infinity_always_saturate(name):
     to = T.DataType.Value(name)
@@ -40,7 +38,6 @@ def test_floats_without_infinity_always_saturate(name):
     check_both_paths(SWEEP, to, T.FLOAT, opset=28, attributes=", saturate=0", oracle=[want] * 2)
 
 
-@needs(onnx, "1.24")
 def test_float6_inputs_outputs_and_large_weights():
     weight = np.resize(SWEEP, 2000).astype(ml.float6_e2m3fn)
     body = f"a = Cast<to=1>(x)\n b = Cast<to=1>(w)\n s = Sub(a, b)\n y = Cast<to={T.FLOAT6E3M2}>(s)"

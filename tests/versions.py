@@ -1,0 +1,53 @@
+"""The tests that the oldest supported onnx and onnxruntime cannot judge."""
+
+from contextlib import contextmanager
+
+import onnx
+import onnxruntime
+import pytest
+from packaging.version import Version
+
+#: From these versions on, nothing is skipped.
+COMPLETE = {onnx: "1.24", onnxruntime: "1.32"}
+
+#: Parts of the ids of the tests that need more than an older release has, or that it gets wrong.
+BEYOND = {
+    onnx: [
+        "float6_",
+        "test_floats_without_infinity_always_saturate",  # float6 too
+        "ops/nn/test_attention.py::test_attention",  # its reference has no windows
+        "test_function_bodies.py::test_omitted_input",  # it does not define the operator
+        "test_support_table_matches_the_registry",
+    ],
+    onnxruntime: [
+        "test_group_query_attention_options[window]",
+        "test_skip_normalizations",  # it gives no mean
+        "test_stft_of_a_complex_signal",
+        "test_binary_tree_classifier_with_one_score[True-LOGISTIC",  # it skips the logistic
+        "[reverse-sequence]",  # it leaves a sequence of length 0 unwritten
+        "test_tfidf_vectorizer",
+        "test_external_files_in_memory",
+        "test_added_providers_warn",
+    ],
+}
+
+
+def is_old(package):
+    return Version(package.__version__) < Version(COMPLETE[package])
+
+
+def skip_what_is_beyond(item):
+    for package in filter(is_old, BEYOND):
+        if any(part in item.nodeid for part in BEYOND[package]):
+            pytest.skip(f"it needs {package.__name__} {COMPLETE[package]}")
+
+
+@contextmanager
+def asking(oracle):
+    """An old oracle that fails has no answer to compare ours with."""
+    try:
+        yield
+    except Exception as error:
+        if is_old(oracle):
+            pytest.skip(f"{oracle.__name__} {oracle.__version__} cannot run the model: {error}")
+        raise
