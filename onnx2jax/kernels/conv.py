@@ -1,18 +1,17 @@
 """Ways to convolve. All take x as (N, ..., C), and the kernel as `channels_last` or `as_rows`."""
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels import loops
 from onnx2jax.kernels.matmul import matmul, times_rows_on_cpu
 from onnx2jax.kernels.window import Window
-
-Method: TypeAlias = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
 
 
 def direct(
@@ -63,17 +62,41 @@ def rows_of_patches(x: jax.Array, window: Window) -> jax.Array:
 
 def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Shifted multiply-adds, for one input channel per group."""
-    outputs = kernel.shape[-1]
-    if outputs != groups:
-        x = jnp.repeat(x, outputs // groups, axis=-1)
-    wide = dtypes.accumulator(x.dtype)
-    # Without the barrier, XLA recomputes the previous layer's activation for every tap.
-    taps = window.taps(lax.optimization_barrier(window.padded(x)))
-    rows = kernel.reshape(len(taps), outputs).astype(wide)
+    padded, rows = _by_channel(x, kernel, window, groups)
+    taps = window.taps(padded)
     y = taps[0] * rows[0]
     for index in range(1, len(taps)):
         y += taps[index] * rows[index]
     return y.astype(x.dtype)
+
+
+def depthwise_in_a_loop(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For the kernel's gradient, which is then seven times as fast: XLA would store every tap."""
+    padded, rows = _by_channel(x, kernel, window, groups)
+    sizes = (n - span + 1 for n, span in zip(padded.shape[1:-1], window.spans, strict=True))
+    reach = (padded.shape[0], *sizes, padded.shape[-1])
+    starts = np.pad(np.multiply(window.cells, window.dilations), ((0, 0), (1, 1))).astype(np.int32)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def term(start: jax.Array, row: jax.Array) -> jax.Array:
+        tap = lax.dynamic_slice(padded, list(start), reach)
+        return lax.slice(tap, (0,) * tap.ndim, reach, (1, *window.strides, 1)) * row
+
+    zeros = jnp.zeros_like(window.tap(padded, window.cells[0]), rows.dtype)
+    y, _ = loops.scan(lambda y, cell: (y + term(*cell), None), zeros, (jnp.asarray(starts), rows))
+    return y.astype(x.dtype)
+
+
+def _by_channel(
+    x: jax.Array, kernel: jax.Array, window: Window, groups: int
+) -> tuple[jax.Array, jax.Array]:
+    """The padded image with a channel for each output, and the kernel with a row for each cell."""
+    outputs = kernel.shape[-1]
+    if outputs != groups:
+        x = jnp.repeat(x, outputs // groups, axis=-1)
+    rows = kernel.reshape(len(window.cells), outputs).astype(dtypes.accumulator(x.dtype))
+    # Without the barrier, XLA recomputes the previous layer's activation for every tap.
+    return lax.optimization_barrier(window.padded(x)), rows
 
 
 def channels_last(w: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels import conv, grouped, matmul, narrow, winograd
+from onnx2jax.kernels.derivatives import Method, differentiated
 from onnx2jax.kernels.kernel import Kernel, Packing
 from onnx2jax.kernels.window import Window
 
@@ -65,7 +66,7 @@ class Convolution:
 
 def _kernel(
     name: str,
-    method: conv.Method,
+    method: Method,
     recipe: Callable[..., jax.Array],
     supports: Callable[[Convolution], object],
     *,
@@ -86,6 +87,15 @@ def _patch_size(c: Convolution) -> int:
 
 def _groups(c: Convolution) -> dict[str, int]:
     return {"groups": c.groups}
+
+
+def _with_bundled_gradients(method: Method, order: tuple[int, ...]) -> Method:
+    """`order` turns the method's packing into that of `grouped.one_by_one`."""
+
+    def bundled(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+        return grouped.bundled(x, kernel.transpose(order), window, groups)
+
+    return differentiated(method, by_image=bundled, by_kernel=bundled)
 
 
 def _tile(c: Convolution) -> int:
@@ -119,7 +129,7 @@ IM2COL = replace(
 )
 DEPTHWISE = _kernel(
     "depthwise",
-    conv.depthwise,
+    differentiated(conv.depthwise, by_image=conv.depthwise, by_kernel=conv.depthwise_in_a_loop),
     conv.channels_last,
     lambda c: c.groups > 1 and c.inputs == 1 and c.window.is_unrolled,
 )
@@ -129,14 +139,14 @@ POINTWISE_BY_ROWS = _kernel(
 POINTWISE = _kernel("matmul", conv.im2col, conv.channels_last, lambda c: c.cells == 1)
 INTERLEAVED = _kernel(
     "interleaved",
-    grouped.interleaved,
+    _with_bundled_gradients(grouped.interleaved, (3, 0, 1, 2)),
     grouped.by_lane,
     lambda c: c.is_grouped and c.inputs * c.cells <= 72 and c.groups >= 8,
     packing=_groups,
 )
 BATCHED = _kernel(
     "batched",
-    grouped.batched,
+    _with_bundled_gradients(grouped.batched, (0, 2, 1, 3)),
     grouped.by_group,
     lambda c: c.is_grouped and c.inputs <= 32 and c.cells <= 25 and c.is_unstrided,
     packing=_groups,

@@ -5,10 +5,13 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from onnx2jax.kernels import conv
 from onnx2jax.kernels.window import Window
+
+_BUNDLE = 32  # channels, from which on XLA's convolution runs at full speed
 
 
 def by_lane(w: jax.Array, *, groups: int) -> jax.Array:
@@ -54,6 +57,16 @@ def separate(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
     kernels = kernel.reshape(groups, *window.shape, *kernel.shape[2:])
     parts = enumerate(jnp.split(x, groups, axis=-1))
     return jnp.concatenate([conv.direct(part, kernels[i], window, 1) for i, part in parts], -1)
+
+
+def bundled(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For the gradients of narrow groups: `separate`, with several on each kernel's diagonal."""
+    _, cells, inputs, outputs = kernel.shape
+    size = max(n for n in range(1, max(_BUNDLE // inputs, 1) + 1) if groups % n == 0)
+    blocks = kernel.reshape(groups // size, size, cells, inputs, 1, outputs).swapaxes(1, 2)
+    diagonal = jnp.where(np.eye(size, dtype=bool)[:, None, :, None], blocks, 0)
+    wide = diagonal.reshape(groups // size, cells, size * inputs, size * outputs)
+    return separate(x, wide, window, groups // size)
 
 
 def by_patches(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

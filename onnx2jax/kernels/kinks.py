@@ -58,7 +58,21 @@ def _saturate(x: jax.Array) -> jax.Array:
 _saturate.defjvps(lambda dx, _, x: jnp.where((x > 0) & (x < 1), dx, 0))
 
 
+@jax.custom_jvp
+def _rectify(x: jax.Array) -> jax.Array:
+    """Relu. Its slope comes from its result, which the next layer's gradient keeps anyway."""
+    return jnp.maximum(x, 0)
+
+
+@_rectify.defjvp
+def _rectify_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> _Pair:
+    # Without the barrier, XLA keeps the input too, and computes the result again from it.
+    y = jax.lax.optimization_barrier(rectify(*primals))
+    return y, jnp.where(y > 0, tangents[0], 0)
+
+
 magnitude, at_least, at_most, saturate = map(_jit, (_magnitude, _at_least, _at_most, _saturate))
+rectify = _jit(_rectify)
 
 
 @jax.custom_jvp

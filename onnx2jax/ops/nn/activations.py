@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.kinks import saturate
+from onnx2jax.kernels.kinks import rectify, saturate
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import require
@@ -34,7 +34,7 @@ def _activation(op_type: str, since: int = 1) -> Callable[[Activation], Activati
 
 @lowering("Relu", elementwise=True)
 def relu(x: jax.Array) -> jax.Array:
-    return jax.nn.relu(x)
+    return rectify(x)
 
 
 @_activation("LeakyRelu")

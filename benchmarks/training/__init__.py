@@ -1,0 +1,1 @@
+"""A training step beside eager PyTorch's: `python -m benchmarks.training`."""
