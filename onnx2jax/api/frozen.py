@@ -28,6 +28,7 @@ class _Layout:
     structure: Structure
     names: tuple[str, ...]
     weights: tuple[Weight, ...] = field(compare=False)
+    apart: bool
 
 
 class FrozenModel:
@@ -62,7 +63,9 @@ class FrozenModel:
 
     @cached_property
     def _weights(self) -> "_Packed":
-        return _Packed(dict(zip(self._layout.weights, self._arrays, strict=True)))
+        return _Packed(
+            dict(zip(self._layout.weights, self._arrays, strict=True)), self._layout.apart
+        )
 
 
 jax.tree_util.register_pytree_node(
@@ -76,12 +79,13 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
     """With the packed weights that a traced call takes, and those that other sizes may need."""
     forks.check()
     runner, used = structure.runner, StandIns()
+    used.apart = source.apart
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
     with jax.enable_x64(dtypes.x64_enabled() or not source.traced), in_plain_jax():
         key = jax.random.key(0)
         jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
-        weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized, used.seen)]))
-        layout = _Layout(structure, tuple(weight.name for weight in weights), weights)
+        weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized_for(used), used.seen)]))
+        layout = _Layout(structure, tuple(weight.name for weight in weights), weights, used.apart)
         return FrozenModel(layout, source.arrays(weights, None))
 
 
@@ -106,8 +110,8 @@ def _spare(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
 
 
 class _Packed(WeightSource):
-    def __init__(self, arrays: dict[Weight, jax.Array]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: dict[Weight, jax.Array], apart: bool) -> None:
+        self._arrays, self.apart = arrays, apart
         self.traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
         self.held = frozenset(arrays)
 

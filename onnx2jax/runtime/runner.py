@@ -36,6 +36,7 @@ class _Variant(NamedTuple):
     #: A default that is overridden is no constant.
     overridden: frozenset[str] = frozenset()
     patched: frozenset[str] = frozenset()
+    params_apart: bool = False
 
 
 class Runner:
@@ -61,7 +62,10 @@ class Runner:
 
     @property
     def optimized(self) -> Module:
-        return self._executor({}).module
+        return self.optimized_for(self.weights)
+
+    def optimized_for(self, weights: WeightSource) -> Module:
+        return self._executor({}, weights).module
 
     def call(
         self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any
@@ -92,7 +96,7 @@ class Runner:
         may_pad: bool = True,
     ) -> OrderedDict[str, Any]:
         """Outputs by name. Each exact program that runs is added to `launched`."""
-        compiled, executor = self.programs.misses, self._executor(feeds)
+        compiled, executor = self.programs.misses, self._executor(feeds, weights)
         recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
         if recorded and not (self.module.is_random or self.patches):
             checkifying.show_nodes(executor, feeds, weights)
@@ -115,7 +119,7 @@ class Runner:
 
         def compile_for(example: dict[str, Any]) -> None:
             with self._calling(example, weights, None) as (inputs, target):
-                self._executor(feeds).warm_up(inputs, weights, target, ranges.keys())
+                self._executor(feeds, weights).warm_up(inputs, weights, target, ranges.keys())
 
         warm_up_ranges(self.module, feeds, ranges, compile_for)
 
@@ -134,14 +138,15 @@ class Runner:
         runner.patches = patches
         return runner
 
-    def _executor(self, feeds: Mapping[str, Any]) -> Executor:
+    def _executor(self, feeds: Mapping[str, Any], weights: WeightSource) -> Executor:
         defaults = self.module.defaults
         overridden = defaults.intersection(feeds) if defaults else defaults
-        variant = _Variant(overridden, frozenset(self.patches))
+        variant = _Variant(overridden, frozenset(self.patches), weights.apart)
         if variant not in self._executors:
             with self._lock:
                 module = with_patches(with_inputs(self.module, overridden), variant.patched)
-                self._executors.setdefault(variant, Executor(self._optimize(module), self.programs))
+                module = self._optimize(replace(module, params_apart=variant.params_apart))
+                self._executors.setdefault(variant, Executor(module, self.programs))
         return self._executors[variant]
 
     @contextmanager

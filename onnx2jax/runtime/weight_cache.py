@@ -36,6 +36,9 @@ class WeightSource(ABC):
     traced: bool
     #: One of them that the user has put on a device. Like an input, it decides where a call runs.
     placed: Sequence[jax.Array] = ()
+    #: Whether to keep from joining params, as those of Q, K and V. Traced ones would be copied in
+    #: every call, and sharded ones would have to move between devices.
+    apart: bool = False
     #: The packed weights that it is limited to. None if it can make any.
     held: frozenset[Weight] | None = None
 
@@ -57,7 +60,9 @@ class WeightCache(WeightSource):
         self._params = params or {}
         self.traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
         concrete = (x for x in self._params.values() if not isinstance(x, jax.core.Tracer))
-        self.placed = [x for x in concrete if getattr(x, "committed", False)][:1]
+        placed = [x for x in concrete if getattr(x, "committed", False)]
+        self.placed = placed[:1]
+        self.apart = self.traced or not all(x.sharding.is_fully_replicated for x in placed)
         self.packers: dict[tuple[Weight, ...], Any] = parent.packers if parent else {}
         self._arrays: dict[tuple[Weight, bool, Sharding | None], jax.Array] = {}
         self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]

@@ -10,7 +10,7 @@ import pytest
 import onnx2jax
 from tests.api.surgery import check_patch
 from tests.encoders import FEEDS, classifier, logits_by_hand
-from tests.kit import assert_matches, expected, f32, i64, load, make, rand
+from tests.kit import assert_matches, expected, f32, i64, load, make, optimized, rand
 from tests.models import convnet, mlp
 
 CASE = mlp()
@@ -85,6 +85,14 @@ def test_another_function_costs_no_compile_and_sees_true_shapes():
     model.patched({"h": lambda h: seen.append(h) or h})(X)
     close(seen[0], X @ W1.T + B1)
     assert model.cache_info().misses == compiled
+
+
+def test_patched_models_share_their_packed_weights():
+    model = load(convnet())
+    first, second = (optimized(model.patched({name: abs})).constants for name in ("g", "u"))
+    folded = [name for name, x in first.items() if getattr(x, "recipe", None)]
+    assert folded
+    assert all(first[name] is second[name] for name in folded)
 
 
 def test_a_patch_runs_with_the_callers_types():

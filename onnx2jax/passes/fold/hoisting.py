@@ -1,8 +1,7 @@
 """Taking nodes that read only constants out of the graph."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -76,21 +75,40 @@ def _results(node: Node, constants: dict[str, Any], options: Options) -> dict[st
     return None
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    """A node's output. A model is optimised anew for each set of patches, and equal recipes then
+    give the same weight, which is stored once."""
+
+    output: str
+    key: Hashable
+    node: Node = field(compare=False)
+    known: dict[str, Any] = field(compare=False)
+    weights: tuple[str, ...] = field(compare=False)
+    ctx: Context = field(compare=False)
+
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        values = {**self.known, **dict(zip(self.weights, arrays, strict=True))}
+        with self.ctx.options.tracing(None):
+            array = self.ctx.array(evaluate(self.node, values, self.ctx)[self.output])
+        if not isinstance(array, jax.Array):
+            raise NeedsHost("gives no tensor")
+        return array
+
+
 def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[str, Weight] | None:
     weights = {name: value for name, value in inputs.items() if isinstance(value, Weight)}
     if any(weight.depth >= _LONGEST_CHAIN for weight in weights.values()):
         return None
 
-    def recipe(output: str, *arrays: jax.Array) -> jax.Array:
-        values = {**inputs, **dict(zip(weights, arrays, strict=True))}
-        with ctx.options.tracing(None):
-            array = ctx.array(evaluate(node, values, ctx)[output])
-        if not isinstance(array, jax.Array):
-            raise NeedsHost("gives no tensor")
-        return array
-
     operands = list(weights.values())
-    results = {name: derive(partial(recipe, name), operands, name) for name in node.outputs if name}
+    known = {name: x for name, x in inputs.items() if name not in weights}
+    contents = tuple((x.shape, x.dtype, x.tobytes()) for x in known.values())
+    key = (node.lowering, node.inputs, repr(node.attributes), contents)
+    results = {
+        name: derive(_Recipe(name, key, node, known, tuple(weights), ctx), operands, name)
+        for name in filter(None, node.outputs)
+    }
     # A broadcast is cheaper to redo in each call than to keep.
     read = sum(getattr(inputs[name], "size", 0) for name in node.inputs if name)
     return results if all(weight.size <= read for weight in results.values()) else None
