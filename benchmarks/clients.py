@@ -57,7 +57,8 @@ def piper() -> Callable[[str], Any]:
 
     source: Any = zoo.MODELS["piper"].source
     voice = PiperVoice.load(zoo.path("piper"), hf_hub_download(source.repo, f"{source.file}.json"))
-    silent = SynthesisConfig(noise_scale=0, noise_w_scale=0)  # so that the results can be compared
+    # Without noise and unscaled, the results can be compared at the model's tolerance.
+    silent = SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False)
     return lambda text: [chunk.audio_float_array for chunk in voice.synthesize(text, silent)]
 
 

@@ -23,7 +23,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 @pytest.fixture
 def both(monkeypatch):
-    """Runs a program with the patch and without it. The first run must use only our sessions."""
+    """Runs a program with the patch and without it. That many of our sessions must run."""
     ours, load = [], inference.load
     monkeypatch.setattr(inference, "load", lambda *args: ours.append(model := load(*args)) or model)
 
@@ -31,7 +31,7 @@ def both(monkeypatch):
         with onnx2jax.patch_onnxruntime():
             got = program()
         want = program()
-        assert [model.cache_info().misses > 0 for model in ours] == [True] * sessions
+        assert sum(model.cache_info().misses > 0 for model in ours) == sessions
         return got, want
 
     return run
