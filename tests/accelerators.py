@@ -44,4 +44,5 @@ def assert_suits_accelerators(text):
     """Of StableHLO with its locations, or of compiled HLO."""
     assert set(re.findall(r"method=(\w+)", text)) <= METHODS
     assert not re.findall(r'(?:custom_call @|custom_call_target=")\w*(?:callback|onnx2jax)', text)
-    assert not re.findall(r"\b(?:f64|c128)\[|[<x]f64>", text)
+    # In StableHLO a Python literal is a float64 scalar, which compiling folds away.
+    assert not re.findall(r"\b(?:f64|c128)\[|xf64>|complex<f64>", text)

@@ -48,9 +48,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _as_for_a_gpu(request):
+def _code_path(request):
+    pretends = request.config.getoption("--pretend-gpu")
+    if "cpu_only" in request.keywords and (pretends or jax.default_backend() != "cpu"):
+        pytest.skip("it holds for the CPU's code path alone")
     with pytest.MonkeyPatch.context() as patch:
-        if request.config.getoption("--pretend-gpu"):
+        if pretends:
             pretend_gpu(patch)
         yield
 

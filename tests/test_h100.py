@@ -1,0 +1,132 @@
+"""Compiling for an H100 on a machine without one. `tests/h100` installs the plugin and runs this."""
+
+import re
+from collections import Counter
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import onnx2jax
+from benchmarks import zoo
+from tests.accelerators import assert_suits_accelerators, pretend_gpu, record_programs
+from tests.kit import operators
+from tests.test_zoo import STAGED, TRACEABLE
+
+pytestmark = pytest.mark.h100
+
+H100 = """
+    platform_name: "CUDA"  device_description_str: "H100"
+    dnn_version_info { major: 9 minor: 12 }  runtime_version { major: 13 }
+    gpu_device_info {
+        cuda_compute_capability { major: 9 }
+        core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+        threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+        registers_per_core_limit: 65536  registers_per_block_limit: 65536
+        shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+        shared_memory_per_core: 233472
+        block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+        memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84929347584
+    }"""
+CONVOLUTION, PRODUCT, ATTENTION = "__cudnn$conv", "__cublas", "__cudnn$fmha"
+
+
+@pytest.fixture(scope="module")
+def h100():
+    jax.devices()  # loads the plugin
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(topology.devices), ("gpu",)), jax.P())
+
+
+@pytest.fixture
+def compiled(h100):
+    """Compiles a jitted function and checks the result. It gives the count of each kind of call."""
+
+    def compiled(function, *arguments):
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=h100), arguments
+        )
+        lowered = function.lower(*types)
+        # On a GPU, XLA times each product in Triton and in cuBLAS. Here it would assume Triton.
+        options = {"xla_gpu_enable_triton_gemm": False}
+        if ATTENTION in lowered.as_text():  # cuDNN needs the driver to load the kernel it makes
+            options = {"xla_gpu_experimental_disable_binary_libraries": True}
+        text = lowered.compile(options).as_text()
+        assert_suits_accelerators(text)
+        calls = re.findall(r'custom_call_target="(__cudnn\$conv|__cudnn\$fmha|__cublas)', text)
+        return Counter(calls + re.findall(r" (exponential|convolution)\(", text))
+
+    with jax.enable_x64(True):  # as in a direct call; otherwise no float64 could show
+        yield compiled
+
+
+def jitted_call(model, feeds):
+    return jax.jit(lambda model, feeds: model(feeds)), model.freeze(feeds), feeds
+
+
+@pytest.mark.parametrize("name", TRACEABLE)
+def test_model_compiles_to_the_vendors_kernels(name, compiled):
+    model = onnx2jax.load(zoo.path(name))
+    calls, ops = compiled(*jitted_call(model, zoo.inputs(name, 1))), Counter(operators(model))
+    assert bool(calls[CONVOLUTION]) == bool(ops["onnx2jax.Conv"])
+    assert not calls["convolution"]
+    assert calls[PRODUCT] or calls[ATTENTION] or not ops["onnx2jax.Dense"]
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_each_stage_of_a_model_compiles(name, compiled, monkeypatch):
+    with monkeypatch.context() as patch:
+        pretend_gpu(patch)
+        programs = record_programs(patch)
+        onnx2jax.load(zoo.path(name))(zoo.inputs(name))
+    assert programs
+    for function, arguments in programs:
+        assert not compiled(function, *arguments)["convolution"]
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "layers"),
+    [
+        ("minilm_fp16", "highest", 6),
+        ("minilm", "bfloat16", 6),
+        ("minilm_fused", "bfloat16", 6),
+        ("vit", "bfloat16", 12),
+        ("minilm", "fast", 0),
+    ],
+)
+def test_half_precision_attention_is_cudnns(name, precision, layers, compiled):
+    model = onnx2jax.load(zoo.path(name), precision=precision)
+    calls = compiled(*jitted_call(model, zoo.inputs(name, 1)))
+    assert calls[ATTENTION] == layers
+    assert bool(calls["exponential"]) == (not layers)  # the plain form is gone
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("minilm", PRODUCT), ("minilm_fp16", ATTENTION), ("ppocr_rec", CONVOLUTION)]
+)
+def test_padded_program_compiles(name, kind, compiled, monkeypatch):
+    pretend_gpu(monkeypatch)
+    programs, feeds = record_programs(monkeypatch, compiles=False), zoo.inputs(name, 2)
+    onnx2jax.load(zoo.path(name), shapes="padded").warmup(feeds)
+    [(function, arguments)] = programs
+    assert len(arguments) == len(feeds) + 2  # the weights come first, and the true sizes last
+    assert compiled(function, *arguments)[kind]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("resnet18", CONVOLUTION), ("minilm", PRODUCT), ("minilm_fp16", ATTENTION)]
+)
+def test_gradient_compiles(name, kind, compiled):
+    model = onnx2jax.load(zoo.path(name))
+
+    def loss(params, feeds):
+        return sum((y**2).sum() for y in model.apply(params, feeds).values())
+
+    assert compiled(jax.jit(jax.grad(loss)), model.params, zoo.inputs(name, 1))[kind]
+
+
+def test_mapped_attention_is_one_call_for_each_layer(compiled):
+    model = onnx2jax.load(zoo.path("minilm_fp16"))
+    feeds = {name: x[:, None] for name, x in zoo.inputs("minilm_fp16", 1).items()}
+    assert compiled(jax.jit(jax.vmap(model.apply, (None, 0))), model.params, feeds)[ATTENTION] == 6
