@@ -1,4 +1,4 @@
-"""Compiling for an H100 on a machine without one. `tests/h100` installs the plugin and runs this."""
+"""Compiling for an H100 without one. `tests/h100` installs the plugin and runs this."""
 
 import re
 from collections import Counter
