@@ -184,6 +184,15 @@ def test_a_call_that_must_wait_has_smaller_buckets_compiled_beside_its_own(monke
     assert kinds(model) == (2, 4)
 
 
+def test_a_model_that_is_slow_to_compile_has_the_next_bucket_ready(monkeypatch):
+    monkeypatch.setattr(family, "_WORTH_A_SPARE", 0)
+    model = centred()
+    feed(model, 100, 20, 250)
+    assert kinds(model) == (2, 2)
+    feed(model, 257, 384)
+    assert kinds(model) == (2, 2)
+
+
 def test_a_frequent_shape_gets_its_exact_program_without_a_foreground_compile():
     model, compiles = centred(), []
     with jax.default_device(jax.devices()[0]):  # as in a session

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnx2jax.padding import NoRule, Solution
+from onnx2jax.padding import Formulas, NoRule, Solution
 from onnx2jax.runtime.buckets import ladders, programs
 from onnx2jax.runtime.buckets.companions import companions
 from onnx2jax.runtime.buckets.ladders import Ladder
@@ -28,6 +28,8 @@ _WIDEST, _SLIGHT_WORK = 3, 1 << 20
 _MOST_COMPANIONS = 3
 # if its program's tensors hold this many elements. Padding costs a smaller one next to nothing.
 _WORTH_COMPANIONS = 1 << 22
+# With this many nodes a compile takes seconds, so the next larger bucket is compiled ahead too.
+_WORTH_A_SPARE = 200
 
 
 class Cost(NamedTuple):
@@ -87,14 +89,13 @@ class Family:
         if program is None or program.formulas is None:
             is_cheap = math.prod(wide.capacities) <= _WIDEST * math.prod(own.capacities)
         else:
-            work = program.formulas.work
-            is_cheap = work(wide.capacities) <= max(_WIDEST * work(own.capacities), _SLIGHT_WORK)
+            is_cheap = _costs_little_more(wide, own, program.formulas)
         return wide if is_cheap else own
 
     def build(
         self, request: Request, layout: Layout, choose: Callable[[], Cell], history: History | None
     ) -> Served | None:
-        """Compile for the cell that `choose` gives. With a history, for smaller ones too."""
+        """Compile for the cell that `choose` gives. With a history, for its neighbours too."""
         while (cell := choose()).symbols:
             try:
                 return self._build(request, layout, cell, history)
@@ -119,7 +120,7 @@ class Family:
                 draft = programs.drafted(request, layout, cell, hints, variant)
                 if history is None or variant:
                     return draft.compiled()
-                return self._with_companions(request, layout, cell, draft, history)
+                return self._with_companions(request, layout, cell, hints, draft, history)
 
             program = self._keep(key, cell, compiled, started)
             if served := _served(key, cell, program, layout.numbers):
@@ -127,20 +128,34 @@ class Family:
         return None
 
     def _with_companions(
-        self, request: Request, layout: Layout, cell: Cell, draft: programs.Draft, history: History
+        self,
+        request: Request,
+        layout: Layout,
+        cell: Cell,
+        hints: Numbers,
+        draft: programs.Draft,
+        history: History,
     ) -> Program:
         """XLA compiles each program in a thread while Python traces the next."""
         formulas, info = draft.trace.formulas, self.cache.info()
-        if formulas is None or formulas.work(cell.capacities) < _WORTH_COMPANIONS:
+        assert formulas is not None
+        others: list[tuple[Cell, Numbers]] = []  # each with sizes that it must serve
+        if formulas.work(cell.capacities) >= _WORTH_COMPANIONS:
+            held = [other for other, _ in self.held.copy()]
+            smaller = itertools.islice(companions(cell, held, history, formulas), _MOST_COMPANIONS)
+            others += [(other, other.capacities) for other in smaller]
+        spare = cell.with_capacities([ladders.coarse(size + 1) for size in cell.capacities])
+        is_slow = len(request.module.graph.nodes) >= _WORTH_A_SPARE
+        if is_slow and _costs_little_more(spare, cell, formulas):
+            others.append((spare, hints))
+        if not (others := others[: max(info.maxsize - info.currsize - 1, 0)]):
             return draft.compiled()
-        room = max(min(_MOST_COMPANIONS, info.maxsize - info.currsize - 1), 0)
-        held = [other for other, _ in self.held.copy()]
-        with ThreadPoolExecutor(1 + _MOST_COMPANIONS) as pool:
+        with ThreadPoolExecutor(1 + len(others)) as pool:
             own = pool.submit(with_these_settings(draft.compiled))
-            for other in itertools.islice(companions(cell, held, history, formulas), room):
+            for other, sizes in others:
                 started = time.perf_counter()
                 with suppress(Exception):  # nothing depends on it
-                    traced = programs.drafted(request, layout, other, other.capacities, 0)
+                    traced = programs.drafted(request, layout, other, sizes, 0)
                     key = layout.family, other, 0
                     pool.submit(
                         with_these_settings(self._keep), key, other, traced.compiled, started
@@ -158,6 +173,11 @@ class Family:
 
     def _ladder(self, place: int, ladder: Ladder) -> Ladder:
         return ladders.chosen(self.chosen[place], ladder) if place in self.chosen else ladder
+
+
+def _costs_little_more(wide: Cell, cell: Cell, formulas: Formulas) -> bool:
+    most = max(_WIDEST * formulas.work(cell.capacities), _SLIGHT_WORK)
+    return formulas.work(wide.capacities) <= most
 
 
 def _served(key: Hashable, cell: Cell, program: Program, numbers: Numbers) -> Served | None:
