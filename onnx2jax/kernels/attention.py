@@ -37,11 +37,13 @@ def attention(
     sink: jax.Array | None = None,
     softcap: float = 0.0,
     softmax_dtype: dtypes.DType | None = None,
+    times: Callable[..., jax.Array] | None = None,
 ) -> Attended:
     """Several query heads may share a key head. A row with no key allowed gives zeros.
 
     `bias` broadcasts to (batch, query heads, queries, keys). So does the mask that `allowed` makes
     for a block of queries. `sink` is one more score for each head, which has no value.
+    `times(left, keys or values, turned=)` takes the place of the two products.
     """
     batch, heads, queries, features = query.shape
     shared, keys = key.shape[1:3]
@@ -52,8 +54,9 @@ def attention(
     def attend(block: Block) -> Attended:
         rows, mask = heads // shared * block.size, allowed(block)
         grouped = block.of(query).astype(wide).reshape(batch, shared, rows, features) * scale
-        scores = jnp.einsum("bhqf,bhkf->bhqk", grouped, key.astype(wide))
-        scores = scores.reshape(batch, heads, block.size, keys)
+        scores = (times or _times)(grouped, key, turned=True).reshape(
+            batch, heads, block.size, keys
+        )
         capped = jnp.tanh(scores / softcap) * softcap if softcap else scores
         biased = capped if bias is None else capped + block.of(bias).astype(wide)
         if mask is not None:
@@ -63,7 +66,8 @@ def attention(
             flat = capped.reshape(batch, shared, rows, keys)
             output = softmax_times(flat, value.astype(wide), block)
         else:
-            output = weights.reshape(batch, shared, rows, keys) @ value.astype(wide)
+            flat = weights.reshape(batch, shared, rows, keys)
+            output = (times or _times)(flat, value, turned=False)
         output = output.reshape(batch, heads, block.size, value.shape[-1])
         if sink is not None:
             total = jax.nn.logsumexp(biased, -1, keepdims=True)
@@ -78,6 +82,11 @@ def attention(
         return (whole if block.start is None else attend(block)).output
 
     return whole._replace(output=by_queries(output, whole.scores.shape))
+
+
+def _times(left: jax.Array, rows: jax.Array, *, turned: bool) -> jax.Array:
+    rows = rows.astype(left.dtype)
+    return jnp.einsum("bhqf,bhkf->bhqk", left, rows) if turned else left @ rows
 
 
 def by_queries(attend: Callable[[Block], jax.Array], scores: tuple[int, ...]) -> jax.Array:

@@ -5,7 +5,7 @@ from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import cudnn
 from onnx2jax.kernels import dense_kernels as dense
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import floats, moving, normalization, quantized, recurrent
+from onnx2jax.kernels.native import filled, floats, moving, normalization, quantized, recurrent
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -47,6 +47,7 @@ NATIVE_BLOCKS = (quantized.BLOCKS,)
 NATIVE_MAX_POOL = (floats.MAX_POOL,)
 NATIVE_SUM_POOL = (floats.SUM_POOL,)
 NATIVE_ATTENTION = (native_attention.ATTENTION,)
+NATIVE_FILLED = (filled.PRODUCT,)
 NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
 NATIVE_SOFTMAX = (normalization.SOFTMAX,)
 NATIVE_TRANSPOSE = (moving.TRANSPOSE,)

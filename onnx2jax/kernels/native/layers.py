@@ -19,6 +19,8 @@ from onnx2jax.support.extent import Extent
 
 _SPATIAL_AXES = 3
 _LARGEST_WINDOW = 1 << 20
+# So few rows wait for their weights, so skipping the padded ones would gain little.
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -83,18 +85,21 @@ class Layer:
         bias_fits = epilogue.bias is None or _is_of(epilogue.bias, (self.outputs,))
         operations, count = _native_steps(epilogue, shape) if bias_fits else ([], 0)
         adds = any(step[0] == Operation.RESIDUAL for step in operations)
+        sizes = self._sizes()
         operands = [
             self.x.reshape(self._five(self.x.shape)),
             w,
             epilogue.bias if bias_fits and epilogue.bias is not None else library.absent(),
             lax.collapse(epilogue.residual, 0) if adds else library.absent(),  # type: ignore[arg-type]
-            self._sizes(),
+            library.absent(np.int32) if sizes is None else sizes,
         ]
         results = [library.floats(self._five(shape))]
         results += [jax.ShapeDtypeStruct((room,), np.int32)] * bool(room)
         numbers = [number for step in operations for number in (*step, 0, 0, 0)[:4]]
         geometry = _geometry(self.window, self.axes)
-        y = library.call(kernel, operands, results, [*geometry, *integers], numbers)
+        # True sizes are those of one item, and so is the range that 8-bit layers find.
+        stackable = () if sizes is not None or room else (0, 3) if adds else (0,)
+        y = library.call(kernel, operands, results, [*geometry, *integers], numbers, stackable)
         rest = Epilogue(None if bias_fits else epilogue.bias, epilogue.steps[count:])
         return rest(y.reshape(shape))
 
@@ -108,9 +113,10 @@ class Layer:
     def _five(self, shape: Sequence[int]) -> tuple[int, ...]:
         return *self._four(shape[:-1]), shape[-1]
 
-    def _sizes(self) -> Any:
-        if self.extent is None or self.x.ndim > _SPATIAL_AXES + 2:
-            return library.absent(np.int32)
+    def _sizes(self) -> jax.Array | None:
+        is_small = self.window is None and math.prod(self.x.shape[:-1]) <= _FEW_ROWS
+        if self.extent is None or is_small or self.x.ndim > _SPATIAL_AXES + 2:
+            return None
         sizes = (*self._four(self.extent.inputs), *self._four(self.extent.results))
         return jnp.array(sizes, np.int32)
 

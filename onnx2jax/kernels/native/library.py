@@ -81,19 +81,25 @@ def call(
     results: Sequence[jax.ShapeDtypeStruct],
     integers: Sequence[int] = (),
     floats: Sequence[float] = (),
+    stackable: Sequence[int] = (),
 ) -> jax.Array:
     """The kernel's first result. The others are room for it to work in.
 
     It has no derivative: under a transformation, the caller adds that of the twin.
+
+    Under `vmap` it runs for one item after another. But if they differ only in the `stackable`
+    operands, whose first axes run over independent rows as the result's does, it runs once for all.
     """
     with np.errstate(over="ignore"):  # a bound may be beyond float32
         numbers = np.array(floats, np.float32)
-    outputs: Sequence[jax.Array] = jax.ffi.ffi_call(TARGET, results, vmap_method="sequential")(
+    outputs: Sequence[jax.Array] = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims")(
         *lax.stop_gradient(list(operands)),
         instruction_set=instruction_set().name,
         kernel=kernel,
         integers=np.array(integers, np.int64),
         floats=numbers,
+        rank=np.int64(results[0].ndim),
+        stackable=np.int64(sum(1 << at for at in (*stackable, len(operands)))),
     )
     return outputs[0]
 

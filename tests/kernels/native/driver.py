@@ -55,7 +55,7 @@ class Driver:
 
         return call
 
-    def _send(self, operands, results, *, instruction_set, kernel, integers, floats):
+    def _send(self, operands, results, *, instruction_set, kernel, integers, floats, **_):
         def listed(x):
             return np.int64(x.size).tobytes() + x.tobytes()
 

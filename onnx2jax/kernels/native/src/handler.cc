@@ -30,12 +30,46 @@ Type type_of(const ffi::AnyBuffer& buffer) {
     }
 }
 
-Tensor tensor_of(const ffi::AnyBuffer& buffer) {
-    const auto shape = buffer.dimensions();
-    if (shape.size() > kMostAxes) return {nullptr, Type::kOther, 0, {}};
-    Tensor tensor{buffer.untyped_data(), type_of(buffer), static_cast<int>(shape.size()), {}};
-    std::copy(shape.begin(), shape.end(), tensor.shape);
-    return tensor;
+// Under vmap, every tensor gains the same leading axes, with size 1 where the items share it.
+struct Mapped {
+    Tensor item{nullptr, Type::kOther, 0, {}};
+    const Index* sizes = nullptr;
+    Index items = 1, bytes = 0;
+
+    Mapped() = default;
+    Mapped(const ffi::AnyBuffer& buffer, std::size_t axes) {
+        const auto shape = buffer.dimensions();
+        if (shape.size() < axes || shape.size() - axes > kMostAxes) return;
+        item = {buffer.untyped_data(), type_of(buffer), static_cast<int>(shape.size() - axes), {}};
+        sizes = shape.begin();
+        std::copy(sizes + axes, shape.end(), item.shape);
+        for (std::size_t axis = 0; axis < axes; ++axis) items *= sizes[axis];
+        bytes = static_cast<Index>(buffer.size_bytes()) / std::max<Index>(items, 1);
+    }
+
+    // The item that goes with this one of the result's.
+    [[nodiscard]] Tensor at(Index index, const Mapped& result, std::size_t axes) const {
+        Index offset = 0;
+        for (Index stride = bytes; sizes != nullptr && axes-- > 0; stride *= sizes[axes]) {
+            offset += index % result.sizes[axes] % sizes[axes] * stride;
+            index /= result.sizes[axes];
+        }
+        Tensor found = item;
+        found.data = static_cast<char*>(item.data) + offset;
+        return found;
+    }
+};
+
+// Makes one job of all items, if they differ in just the tensors whose bits are set in `stackable`.
+void stack(Mapped* tensors, Index count, Index stackable, Index items) {
+    const auto is_stacked = [&](Index at) { return (stackable >> at & 1) != 0; };
+    for (Index at = 0; at < count; ++at) {
+        if (tensors[at].items != (is_stacked(at) ? items : 1)) return;
+    }
+    for (Index at = 0; at < count; ++at) {
+        tensors[at].item.shape[0] *= tensors[at].items;
+        tensors[at].items = 1;
+    }
 }
 
 // XLA maps a large program's temporaries afresh in each call. Small pages would fault one by one.
@@ -56,31 +90,43 @@ void schedule(void* pool, void (*work)(void*), void* argument) {
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view instruction_set, std::string_view kernel,
-                  ffi::Span<const Index> integers, ffi::Span<const float> floats) {
+                  ffi::Span<const Index> integers, ffi::Span<const float> floats, Index rank,
+                  Index stackable) {
     const std::string name(kernel);
     const auto refused = [&](const char* reason) {
         return ffi::Error::InvalidArgument("onnx2jax's kernel '" + name + "' failed: " + reason);
     };
     if (operands.size() + results.size() > kMostTensors) return refused("it has too many operands");
-    Tensor tensors[kMostTensors];
+    auto first = results.get<ffi::AnyBuffer>(0);
+    if (!first.has_value()) return refused("it has no result");
+    const std::size_t axes = (*first)->dimensions().size() - rank;
+    Mapped mapped[kMostTensors];
     Index count = 0;
     for (std::size_t index = 0; index < operands.size(); ++index) {
         auto buffer = operands.get<ffi::AnyBuffer>(index);
         if (!buffer.has_value()) return refused("an operand is no tensor");
-        tensors[count++] = tensor_of(*buffer);
+        mapped[count++] = Mapped(*buffer, axes);
     }
     for (std::size_t index = 0; index < results.size(); ++index) {
         auto buffer = results.get<ffi::AnyBuffer>(index);
         if (!buffer.has_value()) return refused("a result is no tensor");
-        tensors[count++] = tensor_of(**buffer);
+        mapped[count++] = Mapped(**buffer, axes);
         ask_for_large_pages(**buffer);
     }
+    const Mapped& result = mapped[operands.size()];
+    if (result.items > 1) stack(mapped, count, stackable, result.items);
+    Tensor tensors[kMostTensors];
     const Call call{{tensors, count},
                     {integers.begin(), static_cast<Index>(integers.size())},
                     {floats.begin(), static_cast<Index>(floats.size())},
                     {std::max(static_cast<int>(pool.num_threads()), 1), &pool, schedule}};
-    const char* reason = run(std::string(instruction_set).c_str(), name.c_str(), call);
-    return reason == nullptr ? ffi::Error::Success() : refused(reason);
+    const std::string instructions(instruction_set);
+    for (Index item = 0; item < result.items; ++item) {
+        for (Index at = 0; at < count; ++at) tensors[at] = mapped[at].at(item, result, axes);
+        const char* reason = run(instructions.c_str(), name.c_str(), call);
+        if (reason != nullptr) return refused(reason);
+    }
+    return ffi::Error::Success();
 }
 
 XLA_FFI_DEFINE_HANDLER(kHandler, handle,
@@ -91,7 +137,9 @@ XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                            .Attr<std::string_view>("instruction_set")
                            .Attr<std::string_view>("kernel")
                            .Attr<ffi::Span<const Index>>("integers")
-                           .Attr<ffi::Span<const float>>("floats"));
+                           .Attr<ffi::Span<const float>>("floats")
+                           .Attr<Index>("rank")
+                           .Attr<Index>("stackable"));
 
 }  // namespace
 }  // namespace onnx2jax

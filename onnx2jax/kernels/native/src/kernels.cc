@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "blocks.h"
 #include "channelwise.h"
+#include "filled.h"
 #include "integers.h"
 #include "normalization.h"
 #include "product.h"
@@ -30,6 +31,7 @@ constexpr Kernel kKernels[] = {
     {"integers", integer_convolution},
     {"blocks", block_product},
     {"attention", attention},
+    {"filled", filled_product},
     {"normalization", layer_normalization},
     {"lstm", lstm},
     {"softmax", softmax},

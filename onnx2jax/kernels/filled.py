@@ -1,0 +1,76 @@
+"""Buffers of which only the first rows are filled, such as a decoder's keys and values.
+
+Writing to one and multiplying by one cost what its filled rows do, and not what its capacity does.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.kernels.vmapping import largest
+
+#: The rows that one turn of a loop reads.
+BLOCK = 128
+
+
+def written(buffer: jax.Array, rows: jax.Array, start: Any, axis: int) -> jax.Array:
+    """The buffer with `rows` from `start` on. Those that do not fit are dropped."""
+    if rows.shape[axis] == 1:
+        places, rows = start, rows.squeeze(axis)
+    else:
+        places = start + jnp.arange(rows.shape[axis], dtype=np.int32)
+    at = buffer.at[(*[slice(None)] * axis, places)]
+    # Without the barrier, XLA writes a copy for each shape in which the result is read.
+    held: jax.Array = lax.optimization_barrier(
+        at.set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
+    )
+    return held
+
+
+class Product(NamedTuple):
+    """`left @ buffer`, or `left @ buffer.mT` if it is `turned`. Unfilled rows count as zeros."""
+
+    #: (heads, rows, features) if it is turned, and else (heads, rows, capacity).
+    left: jax.Array
+    #: (heads, capacity, features).
+    buffer: jax.Array
+    #: How many of the buffer's rows are filled.
+    length: jax.Array
+    turned: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.left.shape[:2], self.buffer.shape[1 if self.turned else 2]
+
+
+def at_once(job: Product) -> jax.Array:
+    return _of_rows(job, 0, job.buffer.shape[1], 0)
+
+
+def by_blocks(job: Product) -> jax.Array:
+    """It stops after the last filled block, and so it has no derivative."""
+    job = job._replace(left=lax.stop_gradient(job.left), buffer=lax.stop_gradient(job.buffer))
+
+    def with_block(index: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * BLOCK, job.buffer.shape[1] - BLOCK)
+        if job.turned:
+            return lax.dynamic_update_slice_in_dim(y, _of_rows(job, start, BLOCK, 0), start, 2)
+        return y + _of_rows(job, start, BLOCK, index * BLOCK)  # the last may overlap
+
+    count = (largest(job.length) + BLOCK - 1) // BLOCK
+    y: jax.Array = lax.fori_loop(0, count, with_block, jnp.zeros(job.shape, job.left.dtype))
+    return y
+
+
+def _of_rows(job: Product, start: Any, count: int, first: Any) -> jax.Array:
+    """The product with `count` rows from `start` on, of which those before `first` do not count."""
+    places = start + jnp.arange(count, dtype=np.int32)
+    counts = (places >= first) & (places < job.length)
+    rows = lax.dynamic_slice_in_dim(job.buffer, start, count, 1).astype(job.left.dtype)
+    rows = jnp.where(counts[:, None], rows, 0)
+    if job.turned:
+        return jnp.einsum("hqf,hkf->hqk", job.left, rows)
+    return jnp.where(counts, lax.dynamic_slice_in_dim(job.left, start, count, 2), 0) @ rows
