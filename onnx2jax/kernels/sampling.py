@@ -35,7 +35,8 @@ def cubic_taps(x: jax.Array) -> Taps:
 
 def cubic_near(distance: Points, a: float) -> Points:
     """Keys' filter, for distances up to 1."""
-    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    weights: Points = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return weights
 
 
 def cubic_far(distance: Points, a: float) -> Points:

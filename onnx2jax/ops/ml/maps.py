@@ -47,7 +47,7 @@ def cast_map(
     x: dict[int, Array], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
 ) -> Array:
     kinds: dict[str, type] = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
-    dtype = np.dtype(choose("cast_to", cast_to, kinds))
+    dtype: np.dtype = np.dtype(choose("cast_to", cast_to, kinds))
     _check_keys(x, int)
     keys = sorted(x)
     values = _values({key: x[key] for key in keys})

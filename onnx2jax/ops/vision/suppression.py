@@ -76,7 +76,7 @@ def _ranked(scores: NDArray, listed: NDArray, first_box: NDArray) -> NDArray:
     table = _table(keys, places, listed.shape, last)
     table.sort(axis=1)
     offsets = first_box - np.arange(len(scores)) * scores.shape[1]
-    return np.where(table == last, -1, (table & 0xFFFFFFFF) + offsets[:, None])
+    return np.asarray(np.where(table == last, -1, (table & 0xFFFFFFFF) + offsets[:, None]))
 
 
 def _table(values: NDArray, places: NDArray, shape: tuple[int, ...], fill: int = -1) -> NDArray:
