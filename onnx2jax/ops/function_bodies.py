@@ -1,7 +1,7 @@
 """Running an operator as the ONNX function that defines it, where it has no lowering of its own.
 
-The losses and CausalConvWithState work this way, as will any operator with a body that a later
-release of onnx adds. A body may depend on the input types, so it is built while tracing.
+The losses work this way, as will any operator with a body that a later release of onnx adds. A
+body may depend on the input types, so it is built while tracing.
 """
 
 from collections.abc import Mapping, Sequence

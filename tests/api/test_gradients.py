@@ -28,7 +28,7 @@ NO_GRADIENT = """
 """
 # They need their values while tracing, or round them. Quantised pairs have a test of their own.
 ROUNDING = ("Quantize", "Dequantize", "QLinear", "Integer", ".QGemm", ".QAttention", "NBits")
-ROUNDING += ("Bnb4", ".QEmbed")
+ROUNDING += ("Bnb4", ".QEmbed", ".QMoE")
 ON_HOST = "Range Unique"
 
 
@@ -86,6 +86,27 @@ def by_hand():
         contrib("MultiHeadAttention", tokens, tokens, tokens, num_heads=2, unidirectional=1),
         contrib("GroupQueryAttention", tokens, (1, 3, 4), (1, 3, 4), i32([2]), i32(3), **grouped),
         contrib("RotaryEmbedding", tokens, i64([0]), (4, 2), (4, 2), num_heads=2),
+        contrib(
+            "MRotaryEmbedding",
+            tokens,
+            i64([[[0, 1, 2]]] * 3),
+            (4, 4),
+            (4, 4),
+            mrope_section=[2, 1, 1],
+        ),
+        contrib("MoE", (3, 4), (3, 2), (2, 6, 4), (2, 6), (2, 4, 6), activation_type="silu"),
+        contrib(
+            "LinearAttention",
+            tokens,
+            tokens,
+            tokens,
+            q_num_heads=2,
+            kv_num_heads=2,
+            update_rule="linear",
+        ),
+        contrib("CausalConvWithState", tokens, (3, 1, 2), (3,), (1, 3, 1), activation="silu"),
+        contrib("LinearAttentionGate", tokens, (8,), (8,)),
+        contrib("GatedRMSNorm", tokens, (4,), tokens),
         contrib("EmbedLayerNormalization", i32([[1, 0]]), i32([[0, 1]]), *[(2, 4)] * 3, (4,), (4,)),
         contrib("SkipLayerNormalization", tokens, tokens, (8,), (8,), (8,)),
         contrib("SkipSimplifiedLayerNormalization", tokens, tokens, (8,)),
@@ -161,12 +182,6 @@ def test_gradient_matches_finite_differences(name):
                 x + (-nudge if name in ("Acos", "Asin", "Atanh") else nudge)
             )
     model = onnx2jax.load(proto)
-    # This one's definition rounds to float32 whatever its inputs are.
-    steps = (
-        {"eps": 1e-2, "rtol": 2e-3, "atol": 2e-3}
-        if name == "CausalConvWithState"
-        else {"eps": 1e-7}
-    )
 
     def function(varied):
         outputs = model({**feeds, **varied}, rng_key=jax.random.key(0))
@@ -174,7 +189,7 @@ def test_gradient_matches_finite_differences(name):
 
     with jax.enable_x64(True):
         assert jax.eval_shape(function, varied)
-        check_grads(jax.jit(function), (varied,), order=1, **steps)
+        check_grads(jax.jit(function), (varied,), order=1, eps=1e-7)
 
 
 @pytest.mark.official

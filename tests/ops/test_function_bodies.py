@@ -19,12 +19,6 @@ def test_optional_output():
     check_transformed(node("SoftmaxCrossEntropyLoss", FEEDS, opset=12, outputs="y, log_prob"))
 
 
-def test_omitted_input():
-    feeds, consts = {"x": rand(2, 3, 2), "past": rand(2, 3, 4)}, {"w": rand(3, 1, 3)}
-    options = {"inputs": "x, w, , past", "outputs": "y, state", "case": {"oracle": "reference"}}
-    check(node("CausalConvWithState", feeds, consts, opset=29, dilation=2, **options))
-
-
 def test_unknown_attribute_is_named():
     case = node("SoftmaxCrossEntropyLoss", FEEDS, smoothing=0.1)
     with pytest.raises(OperatorError, match="unknown attribute 'smoothing'"):

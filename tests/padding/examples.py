@@ -857,6 +857,64 @@ ATTENTION = [
             kv_num_heads=1,
         ).outputs(3)
     ),
+    E(
+        ms.GroupQueryAttention(
+            f32[1, m, 32],
+            None,
+            None,
+            f32[1, 1, 3, 8],
+            f32[1, 1, 3, 8],
+            op.Cast([m + k - 1], to=INT32),
+            op.Cast(m + k, to=INT32),
+            num_heads=2,
+            kv_num_heads=1,
+            local_window_size=2,
+            sliding_window_cache=1,
+        )
+    ),
+    E(
+        ms.MoE(rows, f32[n * m, 3], f32[3, 2, 4], None, f32[3, 4, 2], k=2),
+        ms.QMoE(
+            f32[m, 4],
+            f32[m, 3],
+            _bytes[3, 4, 4],
+            f32[3, 4],
+            None,
+            _bytes[3, 4, 4],
+            f32[3, 4],
+            activation_type="relu",
+            expert_weight_bits=8,
+        ),
+    ),
+    E(
+        op.LinearAttention(
+            rows,
+            rows,
+            rows,
+            f32[n, 2, 2, 2],
+            f32[n, m, 2],
+            f32[n, m, 2],
+            q_num_heads=2,
+            kv_num_heads=2,
+        ).outputs(2),
+        opset=27,
+    ),
+    E(
+        ms.LinearAttention(
+            f32[n, m, 2], f32[n, m, 2], rows, q_num_heads=1, kv_num_heads=2, update_rule="linear"
+        ).outputs(2)
+    ),
+    E(op.CausalConvWithState(line, f32[2, 1, 3], f32[2], f32[n, 2, 2]).outputs(2), opset=27),
+    E(ms.CausalConvWithState(rows, f32[4, 1, 3], channels_last=1).outputs(2)),
+    E(
+        ms.LinearAttentionGate(rows, f32[4], f32[4], rows).outputs(2),
+        ms.GatedRMSNorm(rows, f32[2], rows),
+    ),
+    E(
+        ms.MRotaryEmbedding(
+            rows, i64[3, n, m].within(0, 9), f32[9, 2], f32[9, 2], mrope_section=[1, 0, 1]
+        )
+    ),
     E(rows * f32[m, 4] + _turned * f32[1, m, 4]),
     E(
         op.RotaryEmbedding(_queries, f32[5, 2], f32[5, 2], op.Cast(_ids, to=INT64)),

@@ -1,5 +1,6 @@
 """GroupQueryAttention. Each sequence fills its cache from row 0, and `seqlens_k` says how far."""
 
+from dataclasses import replace
 from functools import reduce
 
 import jax
@@ -9,13 +10,15 @@ import numpy as np
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
+from onnx2jax.kernels.filled import written
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
 from onnx2jax.lowering.symbolic.sizes import allow_empty
-from onnx2jax.ops.attributes import choose
-from onnx2jax.ops.contrib.kv_cache import appended, to_capacity
+from onnx2jax.ops.attributes import choose, require
+from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 from onnx2jax.ops.nn.attending import attend
+from onnx2jax.support.extent import Extent
 
 
 @lowering(
@@ -48,6 +51,7 @@ def group_query_attention(
     num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    in_place: bool = False,
     k_norm_epsilon: float | None = None,
     k_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
@@ -62,16 +66,16 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[jax.Array, ...]:
-    if sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
+    """`in_place` is ours: the past has room for the new rows, and all sequences are alike."""
+    if {k_quant_type, v_quant_type} != {"NONE"}:
         raise ValueError(
-            "a quantised or evicting cache is not supported. Export the model without "
-            "k_quant_type, v_quant_type and sliding_window_cache"
+            "a quantised cache is not supported. Export the model without k_quant_type and "
+            "v_quant_type"
         )
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("it needs seqlens_k and total_sequence_length")
-    if (
-        isinstance(total_sequence_length, np.ndarray) and total_sequence_length.ndim != 2
-    ):  # otherwise it has been through CacheCapacity already
+    # Otherwise it has been through `separate_cache_capacities` already.
+    if isinstance(total_sequence_length, np.ndarray) and total_sequence_length.ndim < 2:
         total_sequence_length = cache_capacity(total_sequence_length, past_key)
     capacity = total_sequence_length.shape[0]
     if past_key is not None:
@@ -98,9 +102,21 @@ def group_query_attention(
         k = k if k.shape[2] == 0 else rotated(k, places, cos_cache, sin_cache, rotary_interleaved)
     if k.shape[2] == 0:  # the layer reads another layer's cache, which has the new rows already
         starts = ends
-    k, v = appended(past_key, k, starts, capacity), appended(past_value, v, starts, capacity)
-
-    keys = jnp.arange(capacity, dtype=jnp.int32)
+    keys = jnp.arange(capacity, dtype=jnp.int32)[None]
+    pairs = (past_key, k), (past_value, v)
+    if sliding_window_cache:
+        window = Window.of(past_key, local_window_size, starts, ends)
+        keys, (k, v) = window.positions(k.shape[2]), (window.joined(*pair) for pair in pairs)
+    elif in_place and past_key is not None and past_value is not None:
+        k, v = written(past_key, k, starts[0, 0], 2), written(past_value, v, starts[0, 0], 2)
+        ctx = replace(ctx, extent=Extent((ends[0, 0],), ()))
+    else:
+        k, v = (appended(*pair, starts, capacity) for pair in pairs)
+    keys = keys[:, None, None]
+    if attention_bias is not None and sliding_window_cache:
+        attention_bias = jnp.take_along_axis(attention_bias, keys, 3, mode="clip")
+    elif attention_bias is not None:
+        attention_bias = to_capacity(attention_bias, capacity)
 
     def allowed(queries: Block) -> jax.Array:
         behind = queries.of(positions[:, None, :, None]) - keys
@@ -118,11 +134,14 @@ def group_query_attention(
         v,
         cached=True,
         scale=scale or q.shape[-1] ** -0.5,
-        bias=None if attention_bias is None else to_capacity(attention_bias, capacity),
+        bias=attention_bias,
         allowed=allowed,
         sink=jnp.zeros((), q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink,
         softcap=softcap,
     )
+    if sliding_window_cache:
+        require("qk_output", qk_output, (0,))
+        k, v = window.kept(k), window.kept(v)
     scores = jnp.where(result.biased == -jnp.inf, 0, result.biased)
     step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [result.probabilities]})
     return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(result.output), k, v, *step))

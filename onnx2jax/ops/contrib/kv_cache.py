@@ -1,9 +1,13 @@
 """Key and value buffers of shape (batch, heads, capacity, features) that are partly filled."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.padding import resized
+
+_NEVER = 2**30  # the position of a row that holds nothing
 
 
 def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity: int) -> jax.Array:
@@ -21,6 +25,52 @@ def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity:
     if past is None or past.shape[2] == 0:
         return rows
     return jnp.where(offsets < 0, resized(past, capacity, 2), rows)
+
+
+class Window(NamedTuple):
+    """A buffer that drops old positions to make room. `starts` and `ends` are (batch, 1)."""
+
+    capacity: int
+    #: How many positions it drops at a time.
+    step: int
+    starts: jax.Array
+    ends: jax.Array
+
+    @staticmethod
+    def of(past: jax.Array | None, size: int, starts: jax.Array, ends: jax.Array) -> "Window":
+        capacity = 0 if past is None else past.shape[2]
+        if not 0 < size <= capacity:
+            raise ValueError(
+                f"sliding_window_cache needs a past of at least local_window_size rows, which is "
+                f"{size}, but it has {capacity}"
+            )
+        return Window(capacity, capacity - size + 1, starts, ends)
+
+    def positions(self, count: int) -> jax.Array:
+        """Those of the past's rows, and then of `count` new ones."""
+        old = self._held(self.starts)
+        new = self.starts + jnp.arange(count, dtype=jnp.int32)
+        return jnp.concatenate([jnp.where(old < self.starts, old, _NEVER), new], 1)
+
+    def joined(self, past: jax.Array | None, new: jax.Array) -> jax.Array:
+        """The rows at those positions, with zeros for the unused ones."""
+        if past is None or past.size == 0:  # a file may leave the number of features open
+            past = jnp.zeros((*new.shape[:2], self.capacity, new.shape[3]), new.dtype)
+        is_used = self.positions(new.shape[2]) < self.ends
+        return jnp.where(is_used[:, None, :, None], jnp.concatenate([past, new], 2), 0)
+
+    def kept(self, joined: jax.Array) -> jax.Array:
+        """The buffer after this step."""
+        held = self._held(self.ends)
+        old, new = held - self._held(self.starts)[:, :1], held - self.starts + self.capacity
+        rows = jnp.where(held < self.starts, old, new)[:, None, :, None]
+        taken = jnp.take_along_axis(joined, rows, 2, mode="clip")
+        return jnp.where((held < self.ends)[:, None, :, None], taken, 0)
+
+    def _held(self, total: jax.Array) -> jax.Array:
+        """The position of each row, after `total` tokens."""
+        dropped = -(jnp.minimum(self.capacity - total, 0) // self.step) * self.step
+        return dropped + jnp.arange(self.capacity, dtype=jnp.int32)
 
 
 def to_capacity(x: jax.Array, capacity: int) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.table import CUDNN_ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import Context
 from onnx2jax.ops.dispatch import by_cudnn, natively
+from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
 
 
 def attend(
@@ -30,7 +32,18 @@ def attend(
     allowed: Callable[[Block], jax.Array | None],
     **unusual: Any,
 ) -> Attended:
-    """As `kernels.attention.attention`. The keys and values may come from a cache."""
+    """As `kernels.attention.attention`. The keys and values may come from a cache.
+
+    If the context has an extent, it is the number of keys that are filled, and `allowed` must
+    forbid the others.
+    """
+    if ctx.extent is not None:
+        [length] = ctx.extent.inputs
+        if query.shape[1] * query.shape[2] <= FEW_ROWS * key.shape[1]:
+            unusual["times"] = partial(times_filled, ctx, length)
+        else:
+            is_filled = jnp.arange(key.shape[2], dtype=np.int32)[:, None] < length
+            key, value = (jnp.where(is_filled, x, 0) for x in (key, value))
     result = attention(query, key, value, scale=scale, bias=bias, allowed=allowed, **unusual)
     is_usual = all(x is None or (isinstance(x, float) and x == 0) for x in unusual.values())
     if not ((ctx.native or ctx.cudnn) and is_usual):

@@ -65,9 +65,8 @@ def standard(call: Call) -> Any:
     # The mask now says all that these did.
     said = {"is_causal": 0, "left_window_size": -1, "right_window_size": -1}
     unused = dict.fromkeys(("past_key", "past_value", "nonpad_kv_seqlen"))
-    y, *others = call.run(
-        q=q, k=k.masked(0, [2]), v=v.masked(0, [2]), attn_mask=mask, **said, **unused
-    )
+    call = call.sized([keys], ()) if 2 in k.padded_axes else call
+    y, *others = call.run(q=q, k=k, v=v, attn_mask=mask, **said, **unused)
     y = Padded.of(y, (*q.shape[:3], v.shape[3]))
     if packed:
         y = call.op("Transpose", y, perm=(0, 2, 1, 3))

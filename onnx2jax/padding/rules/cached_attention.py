@@ -110,17 +110,21 @@ def group_query(call: Call) -> Any:
         broadcasts_to(call["position_ids"].shape, (batch, queries))
     if call["attention_bias"] is not None:
         broadcasts_to(call["attention_bias"].shape[:-1], (batch, call["num_heads"], queries))
-    changes = {name: _cleared(call, name) for name in (*inputs, *pasts)}
+    changes = {name: _cleared(call, name) for name in inputs}
+    changes |= {name: call[name] if call["in_place"] else _cleared(call, name) for name in pasts}
     changes["attention_bias"] = masked(call["attention_bias"], 0, [-1])
-    changes["total_sequence_length"] = call["total_sequence_length"]
-    changes |= _positions(call, simplified(queries), keys := call["total_sequence_length"].shape[0])
+    changes["total_sequence_length"] = total = call["total_sequence_length"]
+    changes |= _positions(call, simplified(queries))
+    if call["sliding_window_cache"]:
+        keys = fixed(total.shape[2]) if pasts else 0
+    else:
+        call.doubt((changes["seqlens_k"] < traced(keys := total.shape[0])).all())
     return _results(call.run(**changes), batch, queries, keys)
 
 
-def _positions(call: Call, queries: Dim, keys: Dim) -> dict[str, Any]:
+def _positions(call: Call, queries: Dim) -> dict[str, Any]:
     """The inputs that place the new rows, which the lowering would work out from their room."""
     last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
-    call.doubt((last < traced(keys)).all())
     ids, counts = call["position_ids"], call["query_seqlens"]
     if counts is None:
         counts = jnp.minimum(last + 1, traced(queries))

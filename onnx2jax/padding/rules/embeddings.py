@@ -16,7 +16,7 @@ def rotary(call: Call) -> Any:
     return carried(call.run(**{name: call[name] for name in names}), shape)
 
 
-@rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+@rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")
 def rotary_embedding(call: Call) -> Any:
     shape, ids = call["x"].shape, call["position_ids"]
     rows, names = (shape[0], shape[-2]), ["cos", "sin"] if ids is None else ["position_ids"]
@@ -24,6 +24,8 @@ def rotary_embedding(call: Call) -> Any:
         for name in names:
             require(call[name].ndim == 3)
             broadcasts_to(call[name].shape, (*rows, fixed(call[name].shape[-1])))
+    elif call.node.op_type == "MRotaryEmbedding":
+        broadcasts_to(ids.shape, (3, *rows))
     elif ids.ndim == 2 or call.node.is_op("RotaryEmbedding"):
         require(ids.ndim == 2)
         broadcasts_to(ids.shape, rows)

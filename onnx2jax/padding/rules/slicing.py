@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.sizes import (
@@ -94,6 +95,10 @@ def concat(call: Call) -> Any:
         return Padded.of(call.run_on([x.data for x in tensors])[0], total)
     layout, stored = call.ctx.stored(*(x.data for x in tensors))
     at, start = layout.axis(axis), tensors[0].shape[axis]
+    if len(stored) == 2 and stored[0].shape[at] == capacity(simplified(total[axis])):
+        # It has room, as a decoder's cache does, so XLA can write in place.
+        filled = written(jnp.asarray(stored[0]), jnp.asarray(stored[1]), traced(start), at)
+        return Padded.of(layout.wrap(filled), total)  # type: ignore[arg-type]
     widths = [(0, sum(x.shape[at] for x in stored[1:]) * (i == at)) for i in range(len(shape))]
     joined = jnp.pad(stored[0], widths)
     for x, part in zip(tensors[1:], stored[1:], strict=True):  # each covers the last one's padding

@@ -26,9 +26,12 @@ def _separated(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if node.is_op("com.microsoft.GroupQueryAttention") and node.input(_TOTAL):
             inputs = list(node.inputs)
-            inputs[_TOTAL] = f"{node.outputs[0]} <capacity>"
-            operands = (node.inputs[_TOTAL], node.inputs[_PAST_KEY])
-            yield make_node("onnx2jax.CacheCapacity", operands, [inputs[_TOTAL]], replacing=[node])
+            if node.attribute("sliding_window_cache") and node.input(_PAST_KEY):
+                inputs[_TOTAL] = node.inputs[_PAST_KEY]  # the total sizes nothing
+            else:
+                inputs[_TOTAL] = rows = f"{node.outputs[0]} <capacity>"
+                operands = (node.inputs[_TOTAL], node.inputs[_PAST_KEY])
+                yield make_node("onnx2jax.CacheCapacity", operands, [rows], replacing=[node])
             operator = "onnx2jax.GroupQueryAttention"
             node = make_node(operator, inputs, node.outputs, node.attributes, replacing=[node])
         yield node

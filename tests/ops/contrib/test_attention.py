@@ -180,6 +180,19 @@ STEPS = {
 }
 
 
+@pytest.mark.parametrize(("lengths", "new"), [([7], 7), ([3, 9], 1), ([11], 3), ([6, 12], 1)])
+def test_sliding_window_cache(lengths, new):
+    bias = {"added": rand(1, 4, new, max(lengths))}
+    window = {"local_window_size": 3, "sliding_window_cache": 1}
+    case = grouped(lengths, new, 5, ANGLES | bias, do_rotary=1, **window)
+    (y, *got), (wanted_y, *want) = load(case)(case.feeds).values(), expected(case)
+    np.testing.assert_allclose(y, wanted_y, atol=1e-5)
+    for row, length in enumerate(lengths):
+        held = length - 3 * max(-((5 - length) // 3), 0)  # the other rows are unspecified
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_allclose(ours[row, :, :held], theirs[row, :, :held], atol=1e-5)
+
+
 @pytest.mark.parametrize("step", STEPS)
 def test_group_query_attention(step):
     check(grouped(*STEPS[step], ANGLES, do_rotary=1))
@@ -272,7 +285,7 @@ def test_group_query_attention_under_jit_and_grad():
         (projecting({"mask": np.ones((2, 1, 4, 4), np.int32)}), "mask of shape"),
         (beam_step(np.zeros((3, 1, 6), np.int32)), "cache_indirection must be"),
         (grouped([5], 1, 8, k_quant_type="PER_TENSOR"), "quantised"),
-        (grouped([5], 1, 8, sliding_window_cache=1), "sliding_window_cache"),
+        (grouped([5], 1, 8, sliding_window_cache=1), "at least local_window_size rows"),
     ],
 )
 def test_unsupported_forms_are_refused(case, message):

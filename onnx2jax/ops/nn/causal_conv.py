@@ -1,0 +1,39 @@
+"""CausalConvWithState: a convolution of each channel over its own past."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import Context, lowering
+from onnx2jax.ops.attributes import require
+
+
+@lowering("CausalConvWithState", since=27)
+def causal_conv_with_state(
+    ctx: Context,
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    past_state: jax.Array | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[jax.Array, jax.Array]:
+    require("activation", activation, ("none", "silu", "swish"))
+    batch, channels, length = x.shape
+    if weight.shape[:-1] != (channels, 1):
+        raise ValueError(f"its weight must be ({channels}, 1, taps), but it is {weight.shape}")
+    shape = batch, channels, (weight.shape[2] - 1) * dilation
+    if past_state is not None and past_state.shape != shape:
+        raise ValueError(f"its past_state must be {shape}, but it is {past_state.shape}")
+    joined = jnp.concatenate(
+        [jnp.zeros(shape, x.dtype) if past_state is None else past_state, x], 2
+    )
+    y = jnp.zeros_like(widened(x)) + (0 if bias is None else widened(bias)[:, None])
+    for tap in range(weight.shape[2]):
+        start = tap * dilation
+        y += widened(joined[..., start : start + length]) * widened(weight[..., tap])
+    y = y if activation == "none" else jax.nn.silu(y)
+    end = length if ctx.extent is None else ctx.extent.inputs[0]
+    return y.astype(x.dtype), lax.dynamic_slice_in_dim(joined, end, shape[2], 2)
