@@ -213,6 +213,16 @@ def export_smollm2(out: Path) -> None:
             shutil.move(file, out.parent)
 
 
+def export_t5_decoder(out: Path) -> None:
+    from optimum.exporters.onnx import main_export
+
+    with tempfile.TemporaryDirectory() as tmp:
+        main_export(
+            "google-t5/t5-small", tmp, "text2text-generation-with-past", do_validation=False
+        )
+        shutil.move(os.path.join(tmp, "decoder_model_merged.onnx"), out)
+
+
 def quantize_resnet(out: Path, resnet: Path) -> None:
     from onnxruntime import quantization as q
 

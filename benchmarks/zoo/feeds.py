@@ -86,6 +86,22 @@ def decoder_feeds(rng: Rng, v: int, layers: int, heads: int, positions: bool) ->
     return feeds
 
 
+def merged_feeds(rng: Rng, v: int, layers: int, heads: int, source: int, masked: bool) -> Feeds:
+    batch, new, past = [(1, 4, 0), (1, 1, 9), (2, 1, 21)][v]  # a first step, then later ones
+    feeds = {
+        "input_ids": rng.integers(256, 8000, (batch, new)),
+        "encoder_hidden_states": normal(rng, 0.2, batch, source, heads * 64),
+        "use_cache_branch": np.array([past > 0]),
+    }
+    if masked:
+        feeds["encoder_attention_mask"] = np.ones((batch, source), np.int64)
+    for name in cache_names("past_key_values", layers):
+        layer, _, part = name.rpartition(".")
+        for side, rows in (("decoder", past), ("encoder", past and source)):
+            feeds[f"{layer}.{side}.{part}"] = normal(rng, 0.5, batch, heads, rows, 64)
+    return feeds
+
+
 def prompt_feeds(rng: Rng, v: int) -> Feeds:
     ids = [464, 3139, 286, 4881, 318, 262, 1748, 286][: (5, 3, 8)[v]]  # The capital of France is...
     return {"input_ids": np.array([ids], np.int64), "max_new_tokens": np.array((16, 3, 24)[v])}

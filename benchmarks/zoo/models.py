@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.zoo import exports, feeds
 from benchmarks.zoo.feeds import Feeds, Rng
-from benchmarks.zoo.sources import Export, Hub, Wheel
+from benchmarks.zoo.sources import OPTIMUM, Export, Hub, Wheel
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,18 @@ MODELS: dict[str, Model] = {
         feeds.whisper_feeds,
         "Conv1d, then attention over 1500 positions.",
         atol=2e-3,
+    ),
+    "whisper_decoder": Model(
+        Hub("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx", "b81258b0e8ac"),
+        lambda rng, v: feeds.merged_feeds(rng, v, layers=4, heads=6, source=1500, masked=False),
+        "An If between the first step, which is variant 0, and the later ones.",
+        atol=1e-3,
+    ),
+    "t5_decoder": Model(
+        Export(exports.export_t5_decoder, environment=OPTIMUM),
+        lambda rng, v: feeds.merged_feeds(rng, v, layers=6, heads=8, source=40, masked=True),
+        "Merged as whisper_decoder is, with relative position biases.",
+        atol=1e-3,
     ),
     "silero_vad": Model(
         Wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx", "f6f4407b41e0"),

@@ -11,7 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-REQUIREMENTS = Path(__file__).resolve().with_name("requirements-export.txt")
+
+@dataclass(frozen=True)
+class Environment:
+    """The packages that a recipe needs."""
+
+    requirements: str  # a file in this folder
+    variable: str  # it may name an interpreter that has them
+
+
+USUAL = Environment("requirements-export.txt", "ONNX2JAX_ZOO_PYTHON")
+OPTIMUM = Environment("requirements-optimum.txt", "ONNX2JAX_ZOO_OPTIMUM_PYTHON")
 
 
 @dataclass(frozen=True)
@@ -46,10 +56,11 @@ class Wheel:
 
 @dataclass(frozen=True)
 class Export:
-    """A recipe that runs in the export environment as `write(out, *paths_of_needs)`."""
+    """A recipe that runs in its environment as `write(out, *paths_of_needs)`."""
 
     write: Callable[..., None]
     needs: tuple[str, ...] = ()
+    environment: Environment = USUAL
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> None:
@@ -69,13 +80,14 @@ def base_python() -> str:
     raise RuntimeError("fetching needs pip, in this interpreter or in python3.11 on PATH")
 
 
-def export_python(cleanup: contextlib.ExitStack) -> str:
-    """An interpreter with the export requirements, in a venv that `cleanup` deletes."""
-    if python := os.environ.get("ONNX2JAX_ZOO_PYTHON"):
+def export_python(environment: Environment, cleanup: contextlib.ExitStack) -> str:
+    """An interpreter with its requirements, in a venv that `cleanup` deletes."""
+    if python := os.environ.get(environment.variable):
         return python
     print("creating a throwaway export environment", file=sys.stderr)
     venv = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="zoo-export-")))
     run(base_python(), "-m", "venv", venv)
     python = str(venv / ("Scripts" if os.name == "nt" else "bin") / "python")
-    run(python, "-m", "pip", "install", "--no-compile", "-r", REQUIREMENTS)
+    requirements = Path(__file__).resolve().with_name(environment.requirements)
+    run(python, "-m", "pip", "install", "--no-compile", "-r", requirements)
     return python

@@ -8,10 +8,12 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks.zoo.decoders import DECODERS
 from benchmarks.zoo.models import MODELS
-from benchmarks.zoo.sources import Export, export_python, run
+from benchmarks.zoo.sources import Environment, Export, export_python, run
 
 _PROJECT = Path(__file__).resolve().parents[2]
+SOURCES = {name: model.source for name, model in MODELS.items()} | DECODERS
 
 
 def location(name: str) -> Path:
@@ -27,27 +29,28 @@ def path(name: str) -> Path:
 
 
 def fetch(names: Iterable[str]) -> None:
-    """Fetch what is missing. All the exports share one throwaway environment."""
-    wanted = [n for name in names for n in (*getattr(MODELS[name].source, "needs", ()), name)]
-    python = ""
+    """Fetch what is missing. Exports with the same requirements share a throwaway venv."""
+    wanted = [n for name in names for n in (*getattr(SOURCES[name], "needs", ()), name)]
+    pythons: dict[Environment, str] = {}
     with contextlib.ExitStack() as cleanup:
         for name in dict.fromkeys(wanted):
             if not location(name).exists():
-                if isinstance(MODELS[name].source, Export):
-                    python = python or export_python(cleanup)
+                environment = getattr(SOURCES[name], "environment", None)
+                if environment and environment not in pythons:
+                    pythons[environment] = export_python(environment, cleanup)
                 print(f"fetching {name}", file=sys.stderr)
-                _install(name, python)
+                _install(name, pythons.get(environment, ""))
 
 
 def export(name: str, out: str) -> None:
     """Run a model's recipe. This is what the export environment calls."""
-    source = MODELS[name].source
+    source = SOURCES[name]
     assert isinstance(source, Export)
     source.write(Path(out), *map(location, source.needs))
 
 
 def _install(name: str, python: str) -> None:
-    source, target = MODELS[name].source, location(name)
+    source, target = SOURCES[name], location(name)
     root = target.parent.parent
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=root) as tmp:
