@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from onnx2jax.api.loading import load
     from onnx2jax.api.model import Model
     from onnx2jax.api.persistent_cache import enable_persistent_cache
-    from onnx2jax.generation import generate
+    from onnx2jax.generation import Decoder, generate
     from onnx2jax.lowering.registry import register_op
     from onnx2jax.session import InferenceSession, patch_onnxruntime
 
 __all__ = [
+    "Decoder",
     "DynamicShapeError",
     "FrozenModel",
     "InferenceSession",
@@ -52,6 +53,7 @@ _LAZY = {
     "FrozenModel": "api.frozen",
     "InferenceSession": "session",
     "enable_persistent_cache": "api.persistent_cache",
+    "Decoder": "generation",
     "generate": "generation",
     "load": "api.loading",
     "patch_onnxruntime": "session",

@@ -1,52 +1,53 @@
 """`onnx2jax generate`."""
 
 import argparse
-import json
 import re
 import secrets
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from onnx2jax.cli import exits
+from onnx2jax.cli.checkpoint import Checkpoint
 from onnx2jax.cli.console import Progress, Report
-from onnx2jax.cli.loading import load_model, require_hub_for
-from onnx2jax.errors import InputError
+from onnx2jax.cli.loading import load_model
 from onnx2jax.generation import generate
-from onnx2jax.reading.hub import HubFile, is_address, local_path
 from onnx2jax.support.text import printable
-
-_TOKENIZER = "tokenizer.json"
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("tokenizers", "generate")
-    model = load_model(args, progress)
-    tokenizer = _tokenizer(args.tokenizer or _beside(args.model))
-    prompt = _encoded(tokenizer, args.prompt)
-    stops = [_token(tokenizer, text) for text in args.stop]
-    sampling = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
-    if any(value is not None for value in sampling.values()):
+    model, files = load_model(args, progress), Checkpoint(args.model, args.tokenizer)
+    prompt = files.chat(args.prompt) if args.chat else files.encoded(args.prompt)
+    stops = [files.token(text, "--stop") for text in args.stop]
+    ends = files.end_tokens() if args.chat or args.stop_at_eos else []
+    options = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
+    if any(value is not None for value in options.values()):
         seed = secrets.randbits(32) if args.seed is None else args.seed
-        sampling["rng_key"] = jax.random.key(seed % 2**32)
-    text = _Text(tokenizer, prompt)
+        options["rng_key"] = jax.random.key(seed % 2**32)
+    options |= {"repetition_penalty": args.repetition_penalty, "stop_tokens": [*stops, *ends]}
+    text, echo = _Text(files.tokenizer, prompt, ends), "" if args.chat else args.prompt
 
     def show(tokens: Any) -> None:
+        times.append(time.perf_counter())
         shown = text.add(int(tokens[0]))
         if not args.json:
             progress.end()
-            print(_harmless(args.prompt * (len(text.tokens) == 1) + shown), end="", flush=True)
+            print(_harmless(echo * (len(text.tokens) == 1) + shown), end="", flush=True)
 
     progress("compiling and generating")
-    started = time.perf_counter()
-    generate(model, prompt, args.max_new_tokens, stop_tokens=stops, on_token=show, **sampling)
-    seconds = time.perf_counter() - started
+    times = [time.perf_counter()]
+    generate(model, prompt, args.max_new_tokens, on_token=show, **options)
+    seconds = time.perf_counter() - times[0]
+    # The first two steps compile.
+    gaps = np.diff(times[2:] if len(times) > 3 else times)
+    rate = 1 / float(np.median(gaps)) if gaps.size else 0.0
     data = {"prompt_tokens": prompt, "tokens": text.tokens, "text": text.decoded()}
-    rest = _harmless(text.decoded()[text.shown :] if text.tokens else args.prompt)
-    timing = f"{len(text.tokens)} tokens in {seconds:.1f} s, with compiling"
-    return Report({**data, "seconds": seconds}, rest, remark=timing)
+    rest = _harmless(text.decoded()[text.shown :] if text.tokens else echo)
+    timing = f"{len(text.tokens)} tokens at {rate:.1f} tokens/s; {seconds:.1f} s with compiling"
+    return Report({**data, "seconds": seconds, "tokens_per_second": rate}, rest, remark=timing)
 
 
 def _harmless(text: str) -> str:
@@ -57,14 +58,15 @@ def _harmless(text: str) -> str:
 class _Text:
     """New tokens as text. A token alone may lose its leading space, or be part of a character."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer, self._prompt = tokenizer, prompt
+    def __init__(self, tokenizer: Any, prompt: list[int], hidden: list[int]) -> None:
+        self._tokenizer, self._prompt, self._hidden = tokenizer, prompt, hidden
         self._start = len(tokenizer.decode(prompt))
         self.tokens: list[int] = []
         self.shown = 0
 
     def decoded(self) -> str:
-        return str(self._tokenizer.decode(self._prompt + self.tokens)[self._start :])
+        tokens = [token for token in self.tokens if token not in self._hidden]
+        return str(self._tokenizer.decode(self._prompt + tokens)[self._start :])
 
     def add(self, token: int) -> str:
         """The characters that the token completes."""
@@ -72,41 +74,3 @@ class _Text:
         fresh = self.decoded().rstrip("\N{REPLACEMENT CHARACTER}")[self.shown :]
         self.shown += len(fresh)
         return fresh
-
-
-def _beside(model: str) -> str:
-    if is_address(model):
-        return HubFile.parse(model).address_at_root(_TOKENIZER)
-    # Hub repositories keep their models in onnx/, and the tokenizer above it.
-    for folder in Path(model).absolute().parents[:2]:
-        if (folder / _TOKENIZER).is_file():
-            return str(folder / _TOKENIZER)
-    raise InputError(f"there is no {_TOKENIZER} beside {model!r}. Name one with --tokenizer.")
-
-
-def _tokenizer(source: str) -> Any:
-    from tokenizers import Tokenizer
-
-    require_hub_for(source)
-    path = local_path(source)
-    try:
-        settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
-        # From version 1, only a compiled tokenizer encodes.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except Exception as error:  # the library raises nothing more specific
-        raise InputError(f"cannot read {source!r} as a {_TOKENIZER} file: {error}") from error
-
-
-def _encoded(tokenizer: Any, text: str, **options: bool) -> list[int]:
-    try:
-        return list(tokenizer.encode(text, **options).ids)
-    except Exception as error:  # a word outside its vocabulary, or bytes that are not UTF-8
-        raise InputError(f"the tokenizer cannot encode {text!r}: {error}") from error
-
-
-def _token(tokenizer: Any, text: str) -> int:
-    tokens = _encoded(tokenizer, text, add_special_tokens=False)
-    if len(tokens) != 1:
-        raise InputError(f"--stop takes one token, but {text!r} is {len(tokens)} tokens.")
-    return tokens[0]

@@ -93,7 +93,12 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     about = "sample from the likeliest tokens that add up to P"
     add("--top-p", type=float, metavar="P", help=about)
     add("--seed", type=int, help="for sampling (default: a new one each time)")
+    about = "make the tokens of the text so far less likely, if it is above 1"
+    add("--repetition-penalty", type=float, metavar="R", help=about)
     repeated(add, "--stop", "TOKEN", "a token that ends the text")
+    add("--stop-at-eos", action="store_true", help="end at the model's end-of-text token")
+    about = "send PROMPT as a message through the model's chat template, and print the reply"
+    add("--chat", action="store_true", help=about)
 
 
 def _export(parser: argparse.ArgumentParser) -> None:

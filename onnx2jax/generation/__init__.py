@@ -1,5 +1,10 @@
-"""Generating tokens with decoder-only language models."""
+"""Generating tokens with language models.
 
-from onnx2jax.generation.loop import generate
+A step is the model's graph under exact padding, traced for one sequence and mapped over the batch.
+So the graph sees each sequence alone and at its true length, whatever it does with that.
+"""
 
-__all__ = ["generate"]
+from onnx2jax.generation.decoder import Decoder
+from onnx2jax.generation.generating import generate
+
+__all__ = ["Decoder", "generate"]

@@ -1,131 +1,177 @@
-"""A model's two decoding steps, and the cache that passes between them."""
+"""`Decoder`."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from onnx2jax.api.model import Model, parts
-from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import OperatorError
-from onnx2jax.generation import steps
-from onnx2jax.generation.interface import Interface, refuse
-from onnx2jax.kernels.padding import resized
-from onnx2jax.runtime.runner import Runner
+from onnx2jax.errors import InputError
+from onnx2jax.generation import given
+from onnx2jax.generation.cache import SPOILED, Cache
+from onnx2jax.generation.engine import Engine
+from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
+from onnx2jax.generation.sequences import Sequences, capacity_for
 
-# Sizes are rounded up to a power of two, and to at least these, so that few programs serve all.
-_LEAST_PROMPT, _LEAST_CAPACITY = 16, 64
+_ROOM_TO_GROW = 32
 
 
 class Decoder:
-    """What all generation with one model shares. It serves any of the model's params."""
+    """A language model's steps as pure functions. It is a pytree of the model's params.
 
-    def __init__(self, model: Model) -> None:
-        self.interface = interface = Interface.of(model.inputs, model.outputs)
-        runner = parts(model)[0].runner
-        self.prompt = runner.derived(partial(steps.prompt_graph, interface))
-        self.token = runner.derived(partial(steps.token_graph, interface))
-        self.axes = tuple(slot.axis for slot in interface.slots)
-        in_place = steps.fills_in_place(interface, self.token.module.graph)
-        #: Whether the model is known to give a token the same position however it is padded.
-        self.trusted = in_place or "position_ids" in interface.inputs
+    Args:
+        model: It follows the convention that `generate` describes.
+        embed: For a model that takes `inputs_embeds`: the table of embeddings, or a model or a
+            function from ids of shape (batch, length) to theirs.
 
+    Raises:
+        InputError: The model does not follow the convention.
+    """
 
-_DECODERS: WeakKeyDictionary[Runner, Decoder] = WeakKeyDictionary()
+    def __init__(self, model: Model, *, embed: Any = None) -> None:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"model must come from onnx2jax.load, but it is a {type(model).__name__}."
+            )
+        self._model = model
+        self._embed = given.as_embedder(embed, Engine.of(parts(model)[0].runner).interface)
 
+    @property
+    def model(self) -> Model:
+        """The model, with this decoder's params."""
+        return self._model
 
-class Decoding:
-    """A batch of sequences in progress. `logits` are those for each one's next token."""
+    def prefill(
+        self,
+        input_ids: Any,
+        capacity: int | None = None,
+        *,
+        attention_mask: Any = None,
+        inputs: Any = None,
+    ) -> tuple[jax.Array, Cache]:
+        """The logits for each prompt's next token, as (batch, vocabulary), and a cache.
 
-    logits: jax.Array
-    _lengths: NDArray
-    _caches: list[jax.Array]
+        `capacity` is the most tokens that the cache has room for, those of the prompt included.
+        The other arguments are as for `generate`.
+        """
+        prompts = Prompts.of(input_ids, attention_mask)
+        longest = prompts.shown.shape[1] if is_traced(prompts.mask) else int(prompts.lengths.max())
+        if capacity is None:
+            capacity = capacity_for(longest + _ROOM_TO_GROW)
+        elif not isinstance(capacity, Integral) or capacity < longest:
+            raise InputError(
+                f"capacity must be a whole number that is at least the prompt's length, {longest}, "
+                f"but it is {capacity!r}. Under jax.jit, make it a static argument."
+            )
+        with stepping(self, (prompts.shown, prompts.mask, inputs)) as sequences:
+            return _public(
+                sequences, prompts.ids, *sequences.started(prompts, inputs, int(capacity))
+            )
 
-    def __init__(self, model: Model, prompts: Sequence[NDArray], new_tokens: int) -> None:
-        structure, self._weights = parts(model)
-        runner = structure.runner
-        self._decoder = _DECODERS.get(runner) or _DECODERS.setdefault(runner, Decoder(model))
-        self._decoder.interface.check_batch(len(prompts))
-        longest = max(map(len, prompts))
-        self._exact_width, self._exact_capacity = max(longest, 2), max(longest + new_tokens - 1, 2)
-        self._width = _rounded(longest, _LEAST_PROMPT)
-        self._capacity = _rounded(self._exact_capacity, _LEAST_CAPACITY)
-        if not self._decoder.trusted:
-            self._check_positions([prompt[:1] for prompt in prompts])
-        self._start(prompts)
+    def extend(self, cache: Cache, input_ids: Any) -> tuple[jax.Array, Cache]:
+        """The logits after these further tokens, and a new cache. The given one stays valid.
 
-    def append(self, tokens: NDArray) -> None:
-        """Add one token to each sequence."""
-        self._lengths = self._lengths + 1
-        try:
-            self.logits, *rows = self._step(tokens)
-        except OperatorError:  # a causal mask of fixed size may end before the rounded size does
-            self._capacity = self._exact_capacity
-            self._caches = _allocated(self._caches, self._capacity, self._decoder.axes)
-            self.logits, *rows = self._step(tokens)
-        # Donating the cache to the step itself makes XLA copy it.
-        self._caches = _written(self._caches, rows, self._lengths - 1, self._decoder.axes)
+        `input_ids` is (batch, count), or (batch,) for one token each. A direct call gives a full
+        cache more room. Under a transformation it cannot, and the logits are NaN from then on.
+        """
+        if not isinstance(cache, Cache):
+            raise InputError(
+                f"cache must come from prefill or extend, but it is a {type(cache).__name__}."
+            )
+        ids = token_ids("input_ids", input_ids, (0, 1, 2))
+        with stepping(self, (cache, ids)) as sequences:
+            cache, ids = _paired(sequences, cache, ids)
+            if not sequences.target.traced:
+                cache = replace(cache, lengths=np.asarray(cache.lengths, np.int32))
+                if SPOILED in cache.lengths:
+                    raise InputError(f"the cache is spoiled: {_causes(cache)}")
+                cache = sequences.copied(cache, cache.capacity)
+            return _public(sequences, ids, *sequences.extended(cache, ids))
 
-    def _step(self, tokens: NDArray) -> list[jax.Array]:
-        caches = {steps.cache_name(index): cache for index, cache in enumerate(self._caches)}
-        return self._run(self._decoder.token, tokens[:, None], caches)
+    def log_probs(
+        self, input_ids: Any, *, attention_mask: Any = None, inputs: Any = None
+    ) -> jax.Array:
+        """Of each token, given those before it, as (batch, length - 1).
 
-    def _start(self, prompts: Sequence[NDArray]) -> None:
-        self._lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        try:
-            self.logits, *rows = self._read(prompts)
-        except OperatorError:  # as in `append`
-            self._width = self._exact_width
-            self.logits, *rows = self._read(prompts)
-        self._caches = _allocated(rows, self._capacity, self._decoder.axes)
+        It is 0 for padding and for a prompt's first token. The arguments are as for `generate`.
+        """
+        prompts = Prompts.of(input_ids, attention_mask)
+        with stepping(self, (prompts.shown, prompts.mask, inputs)) as sequences:
+            return jnp.asarray(sequences.scored(prompts, inputs))
 
-    def _read(self, prompts: Sequence[NDArray]) -> list[jax.Array]:
-        tokens = np.stack([np.pad(row, (0, self._width - len(row)), "edge") for row in prompts])
-        pasts = {
-            slot.past.name: np.empty(slot.empty_shape(len(prompts)), slot.past.dtype)
-            for slot in self._decoder.interface.slots
-        }
-        return self._run(self._decoder.prompt, tokens, pasts)
-
-    def _run(self, runner: Runner, tokens: NDArray, caches: dict[str, Any]) -> list[jax.Array]:
-        feeds = {steps.TOKENS: tokens.astype(np.int32), steps.LENGTHS: self._lengths, **caches}
-        return list(runner.run(feeds, self._weights).values())
-
-    def _check_positions(self, firsts: Sequence[NDArray]) -> None:
-        """A token must get the same first-layer cache rows as a step as it gets in a prompt."""
-
-        def second_rows() -> list[NDArray]:
-            pairs = zip(self._caches[:2], self._decoder.axes, strict=False)
-            return [np.take(np.asarray(cache, np.float32), 1, axis) for cache, axis in pairs]
-
-        self._start([np.tile(first, 2) for first in firsts])
-        wanted = second_rows()
-        self._start(firsts)
-        self.append(np.concatenate(firsts))
-        for got, want in zip(second_rows(), wanted, strict=True):
-            # Dynamic quantisation moves the rows by a few percent.
-            if not np.linalg.norm(got - want) <= 0.1 * np.linalg.norm(want):
-                refuse("it lacks the input 'position_ids', and counts padding as positions")
-        self._decoder.trusted = True
+    def __repr__(self) -> str:
+        return f"onnx2jax.Decoder({self._model!r})"
 
 
-def _rounded(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
+def _flatten_with_keys(decoder: Decoder) -> tuple[tuple[Any, ...], None]:
+    key = jax.tree_util.GetAttrKey
+    return ((key("model"), decoder.model), (key("embed"), decoder._embed)), None  # noqa: SLF001
 
 
-@partial(jax.jit, static_argnames=("capacity", "axes"))
-def _allocated(rows: list[jax.Array], capacity: int, axes: tuple[int, ...]) -> list[jax.Array]:
-    return [resized(x, capacity, axis) for x, axis in zip(rows, axes, strict=True)]
+def _unflatten(_: None, children: Any) -> Decoder:
+    # JAX may pass any objects as leaves, so nothing is checked.
+    decoder = object.__new__(Decoder)
+    decoder._model, decoder._embed = children
+    return decoder
 
 
-@partial(jax.jit, static_argnames="axes", donate_argnames="caches")
-def _written(
-    caches: list[jax.Array], rows: list[jax.Array], places: NDArray, axes: tuple[int, ...]
-) -> list[jax.Array]:
-    return [
-        jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 1))(cache, row, places)
-        for cache, row, axis in zip(caches, rows, axes, strict=True)
-    ]
+jax.tree_util.register_pytree_with_keys(Decoder, _flatten_with_keys, _unflatten)
+
+
+@contextmanager
+def stepping(decoder: Decoder, arguments: Any, *, traced: bool = False) -> Iterator[Sequences]:
+    """With JAX set up for a direct call, unless some of the arguments are traced."""
+    (structure, weights), embed = parts(decoder.model), decoder._embed  # noqa: SLF001
+    target = structure.runner.target(jax.tree.leaves((arguments, embed)), weights, traced=traced)
+    with target.set_up():
+        yield Sequences(Engine.of(structure.runner), weights, embed, target)
+
+
+def check_vocabulary(ids: Any, logits: jax.Array) -> None:
+    if not is_traced(ids) and (highest := ids.max()) >= logits.shape[-1]:
+        raise InputError(
+            f"input_ids holds {highest}, but the model has only {logits.shape[-1]} tokens. Use the "
+            "tokenizer that it was trained with."
+        )
+
+
+def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
+    """With ids of shape (batch, count). One sequence forks into as many as there are rows."""
+    batch, slots = np.size(cache.lengths), sequences.engine.interface.slots
+    if np.ndim(cache.lengths) != 1 or not {*cache.states} <= {*slots} <= {
+        *cache.states,
+        *cache.context,
+    }:
+        raise InputError("the cache is not one of this model's. Pass what its prefill returned.")
+    if ids.ndim < 2:
+        ids = ids.reshape((1, -1) if batch == 1 else (-1, 1))
+    if ids.size == 0 or batch not in (1, len(ids)):
+        raise InputError(
+            f"the cache holds {batch} sequences, so input_ids must have the shape ({batch},) or "
+            f"({batch}, count), but it has {ids.shape}."
+        )
+    if batch != len(ids):
+        cache = jax.tree.map(lambda x: jnp.repeat(x, len(ids), 0), cache)
+    return cache, ids
+
+
+def _public(
+    sequences: Sequences, ids: Any, logits: jax.Array, cache: Cache
+) -> tuple[jax.Array, Cache]:
+    check_vocabulary(ids, logits)
+    if sequences.target.traced:
+        checkify.debug_check(jnp.all(cache.lengths != SPOILED), _causes(cache))
+    return logits, replace(cache, lengths=jnp.asarray(cache.lengths))
+
+
+def _causes(cache: Cache) -> str:
+    return (
+        f"the cache is full at its capacity of {cache.capacity} tokens, or the model does not take "
+        "that length or one of the token ids. Give prefill a larger capacity."
+    )

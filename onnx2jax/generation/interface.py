@@ -1,80 +1,164 @@
 """The convention that a decoder's inputs and outputs follow, and what is missing if they do not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any, Literal, NoReturn
 
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
 from onnx2jax.errors import InputError
-from onnx2jax.ir import ValueSpec
+from onnx2jax.ir import Module, ValueSpec
 from onnx2jax.support.text import first_few
 
-_PAST, _PRESENT = "past_key_values.", "present."
-_NEEDED = ("input_ids", "attention_mask")
-_OPTIONAL = ("position_ids", "use_cache_branch")
+IDS, EMBEDDINGS, MASK = "input_ids", "inputs_embeds", "attention_mask"
+POSITIONS = "position_ids", "cache_position"
+BRANCH, KEPT = "use_cache_branch", ("num_logits_to_keep", "logits_to_keep")
+#: They have an item for each position of an encoder's input.
+ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
 @dataclass(frozen=True)
-class CacheSlot:
-    """One tensor of the cache."""
+class Slot:
+    """One tensor of the cache. The batch is on its first axis."""
 
     past: ValueSpec
     present: str
-    #: The axis of the positions. The batch is on axis 0.
+    #: One that is growing gains a row for each token, and a fixed one keeps its shape. A cross one
+    #: has a row for each position of the encoder's input, and only the prompt computes it.
+    kind: Literal["growing", "fixed", "cross"]
+    #: The axis of the rows, unless it is fixed.
     axis: int
-
-    def empty_shape(self, batch: int) -> tuple[int, ...]:
-        """With no positions. Other sizes that the file leaves open are given as 0 too."""
-        sizes = (size if isinstance(size, int) else 0 for size in (self.past.shape or ())[1:])
-        return batch, *sizes
+    #: Ahead of the prompt, less the batch. Sizes that the file leaves open are 0.
+    first_shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Interface:
     inputs: dict[str, ValueSpec]
-    slots: tuple[CacheSlot, ...]
+    #: By the names of their inputs.
+    slots: dict[str, Slot]
 
     @staticmethod
-    def of(inputs: Sequence[ValueSpec], outputs: Sequence[ValueSpec]) -> "Interface":
-        given = {spec.name: spec for spec in inputs}
-        pasts = {name: spec for name, spec in given.items() if name.startswith(_PAST)}
-        presents = {name: _PRESENT + name.removeprefix(_PAST) for name in pasts}
-        results = {spec.name for spec in outputs}
-        problems = [f"it lacks the input {name!r}" for name in _NEEDED if name not in given]
-        if not pasts:
-            problems.append(f"it lacks inputs named '{_PAST}*'")
-        if absent := [name for name in ("logits", *presents.values()) if name not in results]:
-            problems.append(f"it lacks the output {first_few(absent, 3)}")
-        if unknown := [name for name in given if name not in (*_NEEDED, *_OPTIONAL, *pasts)]:
-            problems.append(f"there is no value to give its input {first_few(unknown, 3)}")
-        for name in given.keys() & _NEEDED:
-            if isinstance(length := (given[name].shape or (None,))[-1], int):
-                problems.append(f"its input {name!r} has the fixed length {length}")
-        if problems:
+    def of(module: Module) -> "Interface":
+        inputs = {spec.name: spec for spec in module.signature.required}
+        results = {spec.name for spec in module.signature.outputs}
+        presents = {name: _present(name, results) for name in inputs if name.startswith("past")}
+        if problems := [*_problems(inputs, presents, results)]:
             refuse("; ".join(problems))
-        slots = (CacheSlot(pasts[name], presents[name], _axis(pasts[name])) for name in pasts)
-        return Interface(given, tuple(slots))
+        windows = {
+            name: node.attribute("local_window_size")
+            for node in module.graph.walk()
+            if node.op_type == "GroupQueryAttention" and node.attribute("sliding_window_cache")
+            for name in node.inputs[3:5]
+        }
+        slots = {x: _slot(inputs[x], present, windows.get(x)) for x, present in presents.items()}
+        return Interface(inputs, slots)
 
-    def check_batch(self, batch: int) -> None:
-        fixed: Any = (self.inputs["input_ids"].shape or (None,))[0]
-        if isinstance(fixed, int) and fixed != batch:
-            raise InputError(
-                f"the model takes {fixed} prompts at a time, but there are {batch}. Give that "
-                "many, or export it with a dynamic batch."
-            )
+    @cached_property
+    def copies(self) -> int:
+        """A model with a fixed batch gets that many copies of each sequence."""
+        size = (self.inputs[IDS if IDS in self.inputs else EMBEDDINGS].shape or (None,))[0]
+        return size if isinstance(size, int) else 1
+
+    @cached_property
+    def others(self) -> dict[str, ValueSpec]:
+        """The inputs that the caller must give."""
+        ours = {IDS, EMBEDDINGS, MASK, *POSITIONS, BRANCH, *KEPT, *self.slots}
+        return {name: spec for name, spec in self.inputs.items() if name not in ours}
+
+    def has_batch(self, name: str) -> bool:
+        shape = self.inputs[name].shape
+        is_open = shape and (not isinstance(shape[0], int) or shape[0] == self.copies)
+        return bool(name in self.slots or shape is None or is_open)
+
+    def source_axis(self, name: str) -> int | None:
+        """The axis that runs over the encoder's positions, if the input has one."""
+        if slot := self.slots.get(name):
+            return slot.axis if slot.kind == "cross" else None
+        return 1 if name in (ENCODED, ENCODER_MASK) else None
+
+    def feeds(
+        self, tokens: Mapping[str, Any], start: Any, total: int, held: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """For one sequence that has `start` tokens already. No argument has a batch axis.
+
+        `tokens` has their ids and perhaps their embeddings, and `held` what a cache holds.
+        """
+        xp = np if isinstance(start, int) and isinstance(tokens[IDS], np.ndarray) else jnp
+        positions = start + xp.arange(len(tokens[IDS]), dtype=np.int32)
+        values = {**tokens, **held, MASK: xp.ones(total, np.int32)}
+        for name, slot in self.slots.items():
+            if name not in held:
+                values[name] = xp.zeros(slot.first_shape, np.float32)
+        feeds = {}
+        for name, spec in self.inputs.items():
+            if name in POSITIONS:  # there may be a set of them for each axis of a video
+                sizes = (
+                    n if isinstance(n, int) else self.copies for n in spec.shape or (None,) * 2
+                )
+                x = xp.broadcast_to(positions, (*[*sizes][:-1], len(positions)))
+            elif name not in values:
+                continue
+            elif self.has_batch(name):
+                x = xp.broadcast_to(values[name], (self.copies, *values[name].shape))
+            else:
+                x = values[name]
+            feeds[name] = x.astype(dtypes.canonical(spec.dtype or x.dtype))
+        return feeds
+
+    def settings(self, *, is_first: bool, kept: int) -> dict[str, Any]:
+        """The inputs that choose what the graph does. `kept` is how many logits are wanted."""
+        values = {BRANCH: not is_first, **dict.fromkeys(KEPT, kept)}
+        specs = (spec for name, spec in self.inputs.items() if name in values)
+        return {x.name: np.full((1,) * len(x.shape or ()), values[x.name], x.dtype) for x in specs}
 
 
 def refuse(problem: str) -> NoReturn:
     raise InputError(
-        f"the model cannot generate: {problem}. Export a decoder-only model with dynamic lengths "
-        f"that takes input_ids, attention_mask, position_ids and {_PAST}*, and gives logits and "
-        f"{_PRESENT}*, as optimum's task text-generation-with-past does."
+        f"the model cannot generate: {problem}. Export a decoder with dynamic lengths that takes "
+        "input_ids and past_key_values.*, and gives logits and present.*, as onnxruntime-genai's "
+        "builder and Optimum's tasks with past do. Of an encoder-decoder model, load "
+        "decoder_model_merged.onnx."
     )
 
 
-def _axis(past: ValueSpec) -> int:
-    open_axes = [i for i, size in enumerate(past.shape or ()) if i and not isinstance(size, int)]
-    if len(open_axes) == 1:
-        return open_axes[0]
-    if 2 not in open_axes:
-        refuse(f"its input {past.name!r}, {past}, has no dynamic axis for the positions")
-    return 2
+def _present(past: str, results: set[str]) -> str:
+    usual = "present" + past.removeprefix("past_key_values").removeprefix("past")
+    other = "present" + past.removeprefix("past")
+    return other if other in results else usual
+
+
+def _problems(
+    inputs: Mapping[str, ValueSpec], presents: Mapping[str, str], results: set[str]
+) -> Iterator[str]:
+    if IDS not in inputs and EMBEDDINGS not in inputs:
+        yield f"it lacks the input {IDS!r}"
+    if not presents:
+        yield "it lacks inputs named 'past_key_values.*'"
+    if absent := [name for name in ("logits", *presents.values()) if name not in results]:
+        yield f"it lacks the output {first_few(absent, 3)}"
+    for name in (IDS, EMBEDDINGS, MASK):
+        shape = inputs[name].shape if name in inputs else None
+        if shape and len(shape) != (rank := 3 if name == EMBEDDINGS else 2):
+            yield f"its input {name!r} has {len(shape)} axes, and not {rank}"
+        elif shape and isinstance(shape[1], int):
+            yield f"its input {name!r} has the fixed length {shape[1]}"
+
+
+def _slot(past: ValueSpec, present: str, window: int | None) -> Slot:
+    if not past.shape:
+        refuse(f"its input {past.name!r} has no declared shape")
+    sizes = [size if isinstance(size, int) else 0 for size in past.shape]
+    open_axes = [axis for axis, size in enumerate(past.shape) if axis and not isinstance(size, int)]
+    if window and len(sizes) == 4:
+        sizes[2], open_axes = sizes[2] or window, []
+    if not open_axes:
+        return Slot(past, present, "fixed", 0, tuple(sizes[1:]))
+    if len(open_axes) > 1 and 2 not in open_axes:
+        refuse(f"it is not clear which axis of its input {past.name!r}, {past}, has the positions")
+    is_cross = ".encoder." in past.name or "_cross" in past.name
+    axis = 2 if 2 in open_axes else open_axes[0]
+    return Slot(past, present, "cross" if is_cross else "growing", axis, tuple(sizes[1:]))

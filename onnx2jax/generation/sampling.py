@@ -1,7 +1,7 @@
 """Choosing the next token from logits."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,71 +10,89 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
+from onnx2jax.generation.prompts import is_traced
 
 #: Chosen for a sequence whose logits are not numbers.
 INVALID = -1
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampler:
+    """What is None is not applied. Without a key it is greedy."""
+
+    penalty: Any
     temperature: Any
-    top_k: Any
     top_p: Any
     key: Any
+    top_k: int | None = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        temperature, top_k, top_p = self.temperature, self.top_k, self.top_p
-        is_valid = isinstance(temperature, Real) and float(temperature) >= 0
-        if temperature is not None and not is_valid:
-            raise InputError(f"temperature must be 0 or more, but it is {temperature!r}.")
+    @staticmethod
+    def of(penalty: Any, temperature: Any, top_k: Any, top_p: Any, key: Any) -> "Sampler":
+        penalty = _number("repetition_penalty", penalty, lambda x: 0 < x < np.inf, "above 0")
+        temperature = _number("temperature", temperature, lambda x: x >= 0, "0 or more")
+        top_p = _number("top_p", top_p, lambda x: 0 < x <= 1, "above 0 and at most 1")
         if top_k is not None and not (isinstance(top_k, Integral) and int(top_k) > 0):
             raise InputError(f"top_k must be a positive integer, but it is {top_k!r}.")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < float(top_p) <= 1):
-            raise InputError(f"top_p must be above 0 and at most 1, but it is {top_p!r}.")
-        if self._is_greedy:
-            return
-        if self.key is None:
+        penalty = None if _is(penalty, 1) else penalty
+        if _is(temperature, 0) or all(x is None for x in (temperature, top_k, top_p, key)):
+            return Sampler(penalty, None, None, None, None)
+        if key is None:
             raise InputError("sampling needs a key. Pass rng_key=jax.random.key(seed).")
         try:
-            jax.random.fold_in(self.key, 0)
+            jax.random.fold_in(key, 0)
         except (TypeError, ValueError) as error:
             raise InputError(f"rng_key must be one key from jax.random.key: {error}") from error
+        temperature = np.float32(1) if temperature is None else temperature
+        top_p = None if _is(top_p, 1) else top_p
+        return Sampler(penalty, temperature, top_p, key, None if top_k is None else int(top_k))
 
-    def choose(self, logits: jax.Array, step: int) -> NDArray:
-        """A token for each sequence, from logits of shape (batch, 1, vocabulary)."""
-        if self._is_greedy:
-            return np.asarray(_greedy(logits))
-        temperature = np.float32(self.temperature or 1)
-        top_p = None if self.top_p in (None, 1) else np.float32(self.top_p)
-        return np.asarray(_sampled(logits, self.key, step, temperature, self.top_k, top_p))
+    @jax.jit
+    def penalized(self, logits: jax.Array, seen: Any) -> jax.Array:
+        """`seen` marks the tokens that each sequence has."""
+        lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
+        return jnp.where(seen, lowered, logits)
 
-    @property
-    def _is_greedy(self) -> bool:
-        options = (self.temperature, self.top_k, self.top_p, self.key)
-        return bool(self.temperature == 0) or all(option is None for option in options)
+    @jax.jit
+    def chosen(self, logits: jax.Array, step: Any) -> jax.Array:
+        """A token for each sequence, from logits of shape (batch, vocabulary)."""
+        tokens = _largest(logits) if self.key is None else self._sampled(logits, step)
+        return jnp.where(jnp.isnan(logits).any(-1), INVALID, tokens.astype(np.int32))
+
+    def _sampled(self, logits: jax.Array, step: Any) -> jax.Array:
+        scores = logits.astype(jnp.float32)
+        peak = scores.max(-1, keepdims=True)
+        scores = jnp.where(scores == peak, 0, scores - peak) / jnp.maximum(self.temperature, 1e-30)
+        if self.top_k is not None:
+            scores, tokens = lax.top_k(scores, min(self.top_k, scores.shape[-1]))
+        if self.top_p is not None:
+            scores = jnp.where(_nucleus(jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
+        chosen = jax.random.categorical(jax.random.fold_in(self.key, step), scores)
+        return (
+            chosen if self.top_k is None else jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
+        )
 
 
-@jax.jit
-def _greedy(logits: jax.Array) -> jax.Array:
-    return _checked(logits[:, 0].argmax(-1), logits)
+def _number(name: str, value: Any, is_valid: Callable[[float], bool], wanted: str) -> Any:
+    if value is None:
+        return None
+    if is_traced(value) and np.ndim(value) == 0:
+        return value.astype(np.float32)
+    is_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
+    if not (isinstance(value, Real) or is_array) or not is_valid(float(value)):
+        raise InputError(f"{name} must be {wanted}, but it is {value!r}.")
+    return np.float32(value)
 
 
-@partial(jax.jit, static_argnames="top_k")
-def _sampled(
-    logits: jax.Array, key: Any, step: Any, temperature: Any, top_k: int | None, top_p: Any
-) -> jax.Array:
-    scores = logits[:, 0].astype(jnp.float32)
-    scores = (scores - scores.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)
-    if top_k is not None:
-        scores, tokens = lax.top_k(scores, min(top_k, scores.shape[-1]))
-    if top_p is not None:
-        scores = jnp.where(_nucleus(jax.nn.softmax(scores), top_p), scores, -jnp.inf)
-    chosen = jax.random.categorical(jax.random.fold_in(key, step), scores)
-    if top_k is not None:
-        chosen = jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
-    return _checked(chosen, logits)
+def _is(value: Any, number: int) -> bool:
+    return not is_traced(value) and bool(value == number)
+
+
+def _largest(logits: jax.Array) -> jax.Array:
+    """As `argmax`, which XLA does not vectorise."""
+    places = lax.broadcasted_iota(np.int32, logits.shape, 1)
+    return jnp.where(logits == logits.max(-1, keepdims=True), places, logits.shape[1]).min(-1)
 
 
 def _nucleus(probabilities: jax.Array, mass: Any) -> jax.Array:
@@ -92,7 +110,3 @@ def _nucleus(probabilities: jax.Array, mass: Any) -> jax.Array:
 
     lowest: jax.Array = lax.fori_loop(0, 30, with_bit, jnp.zeros_like(ranks[:, :1]))
     return ranks >= lowest
-
-
-def _checked(tokens: jax.Array, logits: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(logits).any((1, 2)), INVALID, tokens)

@@ -6,7 +6,7 @@ positions along it needs a rule, which masks the padding and works out the resul
 
 from onnx2jax.padding import rules  # noqa: F401 - registers them
 from onnx2jax.padding.formulas import Formulas, Solution
-from onnx2jax.padding.interpreter import SOUND, WORDS, Bucket, Padder, interpret_with_bounds
+from onnx2jax.padding.interpreter import SOUND, WORDS, Bucket, Padder, Varies, interpret_with_bounds
 from onnx2jax.padding.sizes import NoRule
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "NoRule",
     "Padder",
     "Solution",
+    "Varies",
     "interpret_with_bounds",
 ]

@@ -2,10 +2,10 @@
 
 import math
 from collections import ChainMap, Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,13 +20,16 @@ from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import NoRule, Size, capacity, is_late
+from onnx2jax.padding.sizes import Dim, NoRule, Size, capacity, is_late
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
+from onnx2jax.padding.views import View
 from onnx2jax.passes.tune import late_errors
 
 #: A padded program's extra input, with its true sizes; and its extra output, which is false if the
 #: exact program must answer this call after all.
 WORDS, SOUND = "<sizes>", "<sound>"
+#: A symbol, or None for a size that is fixed. Or symbols whose sum it is, with all of its room.
+Varies: TypeAlias = int | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,14 @@ class Bucket:
 
     #: The largest value of each symbol.
     capacities: tuple[int, ...]
-    #: For an input's name, the symbol of each axis, or None where it is fixed.
-    axes: Mapping[str, tuple[int | None, ...]]
+    #: For an input's name, what each axis is.
+    axes: Mapping[str, tuple[Varies, ...]]
     #: The same for the items of the small inputs that decide shapes.
-    items: Mapping[str, tuple[int | None, ...]]
+    items: Mapping[str, tuple[Varies, ...]]
+    #: The symbols that keep their hints in every call.
+    held: frozenset[int] = frozenset()
+    #: The values that hold finite padding already, and that are too large to go over again.
+    buffers: Mapping[str, View] = field(default_factory=dict)
 
 
 class Padder:
@@ -48,10 +55,20 @@ class Padder:
         self._bucket, self._hints = bucket, hints
         self.formulas: Formulas | None = None
 
-    def interpret(self, graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
-        """`graph` has `WORDS` and `SOUND` among its inputs, and the latter as its last output."""
-        ledger = Ledger(values[WORDS])
-        symbols = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
+    def interpret(
+        self,
+        graph: Graph,
+        values: dict[str, Any],
+        ctx: Context,
+        check: Callable[[Mapping[str, Any]], None] = lambda values: None,
+    ) -> list[Any]:
+        """`graph` has `WORDS` and `SOUND` among its inputs, and the latter as its last output.
+
+        `check` sees all values with their true shapes, and may hold the program to more guards.
+        """
+        ledger = Ledger(values[WORDS], self._bucket.buffers)
+        symbols: list[Dim] = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
+        symbols = [self._hints[x.place] if x.place in self._bucket.held else x for x in symbols]
         for name, axes in self._bucket.axes.items():
             shape = _with_symbols(values[name].shape, axes, symbols)
             if name == RNG_KEY:  # the runtime does not know that its shape is fixed
@@ -63,6 +80,7 @@ class Padder:
             x = values[name]
             values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))
         run_nodes(graph, values, ctx, ledger)
+        check(values)
         tensors = Counter[tuple[int, ...]]()
         for x in (x for x in values.values() if isinstance(x, Padded)):
             sizes = [x.shape[axis] for axis in x.padded_axes if not is_late(x.shape[axis])]
@@ -127,7 +145,8 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
                 sizes = {name: counts[name] for name in node.inputs_in(node.lowering.static)}
                 results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
                 if ctx.platform is None:  # a direct call has no derivatives
-                    results = {name: _harmless(y) for name, y in results.items()}
+                    exposed = results.keys() - ledger.buffers
+                    results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
         except NoRule as obstacle:
             obstacle.node = obstacle.node or node
             raise
@@ -139,8 +158,14 @@ def _harmless(y: Any) -> Any:
     return y.masked(1) if isinstance(y, Padded) and dtypes.is_float(y.dtype) else y
 
 
-def _with_symbols(numbers: Any, places: tuple[int | None, ...], symbols: list[Size]) -> Any:
-    return tuple(n if at is None else symbols[at] for n, at in zip(numbers, places, strict=True))
+def _with_symbols(numbers: Any, places: tuple[Varies, ...], symbols: list[Dim]) -> Any:
+    def size(most: int, at: Varies) -> Dim:
+        if not isinstance(at, tuple):
+            return most if at is None else symbols[at]
+        total = sum(symbols[term] for term in at)
+        return total.ledger.with_capacity(total, most) if isinstance(total, Size) else total
+
+    return tuple(size(*pair) for pair in zip(numbers, places, strict=True))
 
 
 def _type(x: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ conclusion becomes a guard, which every call checks for its own sizes.
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,7 @@ from onnx2jax.ir import Node
 from onnx2jax.padding import samples
 from onnx2jax.padding.formulas import Step, Table
 from onnx2jax.padding.sizes import Dim, NoRule, Size, is_late, require, samples_of, simplified
+from onnx2jax.padding.views import View
 
 
 @dataclass(eq=False)
@@ -30,6 +31,8 @@ class Ledger:
 
     #: The program's argument that holds the tables.
     words: jax.Array | None = None
+    #: As in `Bucket`.
+    buffers: Mapping[str, View] = field(default_factory=dict)
     places: list[Dim] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -139,6 +142,12 @@ class Ledger:
             self._capacities[size.place] = max(int(values.max()), 1)
             require(size <= self._capacities[size.place])
         return self._capacities[size.place]
+
+    def with_capacity(self, size: Size, room: int) -> Size:
+        """The size, which gets exactly this room."""
+        require(size <= room)
+        self._capacities[size.place] = room
+        return size
 
     def traced(self, size: Dim) -> Any:
         """Its value within the program."""

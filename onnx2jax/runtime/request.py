@@ -65,13 +65,11 @@ class Request:
         constants = {name: self.module.constants[name] for name in stage.graph.captures}
         # The program outlives the call, and the caller may write to a pinned array afterwards.
         known = constants | jax.tree.map(np.copy, self.fixed)
-        held, native, cudnn = self.weights.held, target.native, target.cudnn
-        ctx = Context(
-            options, target.platform, held, deciding=stage.deciding, native=native, cudnn=cudnn
-        )
+        ctx = target.context(options, stage.deciding, self.weights.held)
         trace = partial(tracer, stage, known, self.traced, ctx)
         if target.platform and target.is_one_device and self.weights.held is None:
-            choices = options, variant, cudnn, native and (library_name(), instruction_set().name)
+            library = target.native and (library_name(), instruction_set().name)
+            choices = options, variant, target.cudnn, library
             return STORE.get(trace, known, self.traced, target.platform, stage, choices)
         return trace()
 

@@ -3,15 +3,13 @@
 import copy
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
-
 from onnx2jax import passes
-from onnx2jax.ir import RNG_KEY, Module, Signature
+from onnx2jax.ir import RNG_KEY, Module
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
@@ -40,24 +38,18 @@ class _Variant(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self,
-        module: Module,
-        optimize: Callable[[Module], Module] = passes.optimize,
-        programs: CompileCache[Program] | None = None,
-    ) -> None:
+    def __init__(self, module: Module) -> None:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
         check_names(module, "buckets", module.options.buckets)
-        self.programs = programs or CompileCache(module.options.cache_size)
+        self.programs = CompileCache[Program](module.options.cache_size)
         self.weights = WeightCache()
         self.params = Params(module.params)
         self._advice = Advice(module)
         self._shortcuts = Shortcuts(self.programs)
         #: The caller's functions, by the names of the tensors that they change.
         self.patches: Patches = {}
-        self._optimize = optimize
-        self._executors = {_Variant(): Executor(optimize(module), self.programs)}
+        self._executors = {_Variant(): Executor(passes.optimize(module), self.programs)}
         self._lock = threading.Lock()
 
     @property
@@ -123,14 +115,17 @@ class Runner:
 
         warm_up_ranges(self.module, feeds, ranges, compile_for)
 
-    def derived(self, rewrite: Callable[[Module], Module]) -> "Runner":
-        """A runner of a rewrite of the optimised module, for the same weights and compile cache.
-
-        Its inputs are not the user's, so it neither pads nor donates them.
-        """
-        options = replace(self.module.options, shapes="exact", buckets={}, donate=())
-        module = replace(rewrite(self.optimized), signature=Signature((), (), ()), options=options)
-        return Runner(module, lambda optimized: optimized, self.programs).patched(self.patches)
+    def target(
+        self, arguments: Iterable[Any], weights: WeightSource, *, traced: bool = False
+    ) -> Target:
+        """For a call that is about to run."""
+        forks.check()
+        forks.note_run()
+        # A patch may close over traced values, which no argument shows.
+        traced = traced or weights.traced or (bool(self.patches) and is_tracing())
+        target = choose_target((*arguments, *weights.placed), traced=traced)
+        # A frozen model has only the packings of plain JAX.
+        return with_kernels(target, self.module.options.kernels) if weights.held is None else target
 
     def patched(self, patches: Patches) -> "Runner":
         """One with these patches in place of its own. It shares all of this one's caches."""
@@ -145,7 +140,7 @@ class Runner:
         if variant not in self._executors:
             with self._lock:
                 module = with_patches(with_inputs(self.module, overridden), variant.patched)
-                module = self._optimize(replace(module, params_apart=variant.params_apart))
+                module = passes.optimize(replace(module, params_apart=variant.params_apart))
                 self._executors.setdefault(variant, Executor(module, self.programs))
         return self._executors[variant]
 
@@ -154,21 +149,12 @@ class Runner:
         self, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
     ) -> Iterator[tuple[Mapping[str, Any], Target]]:
         """Choose the target and set JAX up for it. A random key and patches join the inputs."""
-        forks.check()
-        forks.note_run()
-        # A patch may close over traced values, which no argument shows.
-        traced = weights.traced or (bool(self.patches) and is_tracing())
-        target = choose_target((*feeds.values(), rng_key, *weights.placed), traced=traced)
-        if weights.held is None:  # a frozen model has only the packings of plain JAX
-            target = with_kernels(target, self.module.options.kernels)
+        target = self.target((*feeds.values(), rng_key), weights)
         inputs = {**feeds, **as_input(self.patches)}
         if self.module.is_random:
             inputs[RNG_KEY] = key_data(rng_key, traced=target.traced)
         try:
-            if target.traced:
+            with target.set_up():
                 yield inputs, target
-            else:
-                with jax.core.eval_context(), jax.enable_x64(True):
-                    yield inputs, target
         except FAILURES as error:
             raise explained(error, self.module, feeds) from error.__cause__

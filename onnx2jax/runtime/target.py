@@ -1,6 +1,6 @@
 """Where and how one call runs, as read from its arguments."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -17,8 +17,10 @@ from jax.sharding import (
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
+from onnx2jax.ir import Options, Weight
 from onnx2jax.ir.options import Kernels
 from onnx2jax.kernels.native.library import library
+from onnx2jax.lowering import Context
 
 Result = TypeVar("Result")
 
@@ -42,6 +44,23 @@ class Target(NamedTuple):
     @property
     def is_one_device(self) -> bool:
         return not isinstance(self.placement, NamedSharding) and get_abstract_mesh().empty
+
+    def context(
+        self, options: Options, deciding: Collection[str], held: frozenset[Weight] | None = None
+    ) -> Context:
+        """For tracing a program."""
+        return Context(
+            options, self.platform, held, deciding=deciding, native=self.native, cudnn=self.cudnn
+        )
+
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
+        """A direct call has real 64-bit types, and stays out of any trace that is going on."""
+        if self.traced:
+            yield
+        else:
+            with jax.core.eval_context(), jax.enable_x64(True):
+                yield
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

@@ -27,16 +27,23 @@ ERRORS = {
 MEMBERS = {
     onnx2jax: [
         *ERRORS,
-        *["FrozenModel", "InferenceSession", "Model", "backend"],
+        *["Decoder", "FrozenModel", "InferenceSession", "Model", "backend"],
         "enable_persistent_cache(directory)",
         "generate(model, input_ids, max_new_tokens=32, *, attention_mask=None, temperature=None, "
-        "top_k=None, top_p=None, rng_key=None, stop_tokens=(), pad_token=None, on_token=None)",
+        "top_k=None, top_p=None, rng_key=None, stop_tokens=(), pad_token=None, on_token=None, "
+        "repetition_penalty=None, logits_processor=None, inputs=None, embed=None)",
         "load(source, *, inputs=None, outputs=None, trainable=None, untrainable=None, "
         "checkpoint=False, kernels='auto', conv='auto', precision='highest', "
         "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), "
         "cache_size=128, limits=None)",
         "patch_onnxruntime(**load_options)",
         "register_op(op_type, *, domain='', since=1, until=None, static=())",
+    ],
+    onnx2jax.Decoder: [
+        "model",
+        "extend(self, cache, input_ids)",
+        "log_probs(self, input_ids, *, attention_mask=None, inputs=None)",
+        "prefill(self, input_ids, capacity=None, *, attention_mask=None, inputs=None)",
     ],
     onnx2jax.backend: [
         "is_compatible(model, device='CPU', **options)",

@@ -19,7 +19,8 @@ FLAGS = {
     "check": f"{RUNNING} {INPUTS} --seed --atol --rtol",
     "profile": f"{RUNNING} {INPUTS} --seed --trace",
     "bench": f"{RUNNING} {INPUTS} --seed --atol --rtol --latency-only --rounds",
-    "generate": f"{RUNNING} --max-new-tokens -n --seed --stop --temperature --tokenizer --top-k "
+    "generate": f"{RUNNING} --chat --max-new-tokens -n --repetition-penalty --seed --stop "
+    "--stop-at-eos --temperature --tokenizer --top-k "
     "--top-p",
     "export": f"{RUNNING} --dim --output -o --platform",
 }

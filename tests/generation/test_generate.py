@@ -1,35 +1,26 @@
 """`generate`, against a plain onnxruntime loop over each prompt alone."""
 
 import gc
-import json
 import weakref
-from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import onnx2jax
-from benchmarks import zoo
-from benchmarks.generation import PROMPTS, with_onnxruntime
 from onnx2jax.api.model import parts
-from onnx2jax.cli import main
 from onnx2jax.generation.sampling import Sampler
-from tests.generation.decoders import POSITIONS, VOCABULARY, decoder
+from tests.generation.decoders import POSITIONS, VOCABULARY, decoder, loaded, oracle, wanted
 
 PROMPT, SHORT = [3, 14, 15, 9, 26, 5, 35, 8], [27, 18]
 
 
-@cache
-def loaded(style="given"):
-    return onnx2jax.load(decoder(style))
-
-
-def wanted(prompt, count, style="given"):
-    return with_onnxruntime(decoder(style).SerializeToString(), head_size=16)(prompt, count)
-
-
-@pytest.mark.parametrize("style", ["given", "summed", "merged", "grouped"])
+@pytest.mark.parametrize(
+    "style",
+    ["given", "summed", "computed", "merged", "grouped", "pruned", "two_tables", "sliding", "kept"],
+)
 def test_unequal_prompts_continue_as_each_does_alone(style):
     # The longer one fills its cache to the last row.
     got = onnx2jax.generate(loaded(style), [PROMPT, SHORT], 57)
@@ -37,9 +28,119 @@ def test_unequal_prompts_continue_as_each_does_alone(style):
     assert got.tolist() == [wanted(PROMPT, 57, style), [0] * 6 + wanted(SHORT, 57, style)]
 
 
+@pytest.mark.parametrize("style", ["computed", "two_tables"])
+def test_one_compiled_loop_gives_the_same_tokens(style):
+    @jax.jit
+    def run(model, ids, mask):
+        return onnx2jax.generate(model, ids, 20, attention_mask=mask)
+
+    got = run(
+        loaded(style), np.array([PROMPT, [0] * 6 + SHORT]), np.array([[1] * 8, [0] * 6 + [1] * 2])
+    )
+    assert got.tolist() == [wanted(PROMPT, 20, style), [0] * 6 + wanted(SHORT, 20, style)]
+
+
+def test_the_cache_grows(monkeypatch):
+    monkeypatch.setattr("onnx2jax.generation.loops._EXPECTED", 1)
+    assert onnx2jax.generate(loaded(), PROMPT, 90).tolist() == wanted(PROMPT, 90)
+
+
+def test_a_graph_that_cannot_be_padded_runs_at_its_true_lengths():
+    onnx2jax.register_op("Same", domain="custom")(lambda x: x)
+    model = onnx2jax.load(decoder("custom"), shapes="exact")
+    assert onnx2jax.generate(model, SHORT, 3).tolist() == wanted(SHORT, 3)
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"custom\.Same.*outside jax\.jit"):
+        jax.jit(lambda: onnx2jax.generate(model, SHORT, 3))()
+
+
+def test_a_patch_steers_the_tokens_and_has_gradients():
+    model = onnx2jax.load(decoder("given"), shapes="exact")
+
+    def steered(amount):
+        return model.patched({"logits": lambda x: x.at[..., 7].add(amount)})
+
+    assert onnx2jax.generate(steered(99.0), SHORT, 2).tolist() == [*SHORT, 7, 7]
+
+    def score(amount):
+        return onnx2jax.Decoder(steered(amount)).log_probs([[1, 7], [2, 7]])[0, 0]
+
+    assert jax.grad(score)(0.0) == pytest.approx(1 - np.exp(score(0.0)), abs=1e-5)
+
+
+def test_a_fixed_batch_takes_any_number_of_prompts():
+    got = onnx2jax.generate(onnx2jax.load(decoder("given", batch=2)), [PROMPT, SHORT, SHORT], 3)
+    assert got[:, -3:].tolist() == [wanted(x, 3)[-3:] for x in (PROMPT, SHORT, SHORT)]
+
+
+def test_a_model_may_take_embeddings():
+    model, table = onnx2jax.load(decoder("embedded")), loaded().params["wte"]
+    for embed in (table, lambda ids: table[ids]):
+        assert onnx2jax.generate(model, PROMPT, 5, embed=embed).tolist() == wanted(PROMPT, 5)
+    given = {"inputs_embeds": table[np.array([SHORT])]}
+    got = onnx2jax.generate(model, [0, 0], 5, embed=table, inputs=given)
+    assert got[2:].tolist() == wanted(SHORT, 5)[2:]
+    with pytest.raises(onnx2jax.InputError, match="Pass embed="):
+        onnx2jax.generate(model, PROMPT)
+
+
+def test_an_encoders_states_of_any_length_share_programs():
+    model = onnx2jax.load(decoder("cross"))
+    for length in (5, 30):
+        states = np.random.default_rng(length).normal(size=(2, length, 32)).astype(np.float32)
+        pairs = zip((PROMPT, SHORT), states, strict=True)
+        want = [oracle("cross")(x, 9, encoder_hidden_states=y[None])[-9:] for x, y in pairs]
+
+        def run(states):
+            inputs = {"encoder_hidden_states": states}
+            return onnx2jax.generate(model, [PROMPT, SHORT], 9, inputs=inputs)[:, -9:]
+
+        assert run(states).tolist() == want
+    assert model.cache_info().misses == 2
+    assert jax.jit(run)(states).tolist() == want
+    with pytest.raises(onnx2jax.InputError, match="its input 'encoder_hidden_states'"):
+        onnx2jax.generate(model, PROMPT)
+
+
+def test_a_key_gives_the_same_tokens_under_vmap_and_jit():
+    def sample(key):
+        options = {"top_k": 30, "top_p": 0.95, "repetition_penalty": 1.3, "stop_tokens": [3, 4, 5]}
+        return onnx2jax.generate(loaded(), PROMPT, 24, rng_key=key, pad_token=-7, **options)
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    direct = [sample(key).tolist() for key in keys]
+    assert min(map(len, direct)) < 32
+    assert jax.jit(jax.vmap(sample))(keys).tolist() == [x + [-7] * (32 - len(x)) for x in direct]
+
+
+def test_a_penalty_and_a_processor_change_the_logits():
+    def penalty(logits, tokens, length):
+        assert tokens.shape == (1, 20)
+        seen = (tokens[..., None] == jnp.arange(VOCABULARY)) & (jnp.arange(20) < length)[:, None]
+        return jnp.where(seen.any(1), jnp.where(logits < 0, logits * 9, logits / 9), logits)
+
+    want = onnx2jax.generate(loaded(), PROMPT, 12, repetition_penalty=9).tolist()
+    assert want != wanted(PROMPT, 12)
+
+    def run():
+        return onnx2jax.generate(loaded(), PROMPT, 12, logits_processor=penalty)
+
+    assert run().tolist() == jax.jit(run)().tolist() == want
+
+
+def test_a_compiled_loop_marks_failure_and_refuses_on_token():
+    run = jax.jit(checkify.checkify(lambda ids: onnx2jax.generate(loaded(), ids, POSITIONS)))
+    error, tokens = run(np.array(PROMPT))
+    assert "the logits are NaN" in error.get()
+    assert tokens.tolist() == wanted(PROMPT, 93) + [-1] * 7
+    with pytest.raises(onnx2jax.InputError, match="on_token cannot"):
+        jax.jit(lambda: onnx2jax.generate(loaded(), PROMPT, on_token=print))()
+
+
 def test_a_causal_mask_of_fixed_size_can_be_filled():
     model = onnx2jax.load(decoder("given", mask_size=12))
-    assert onnx2jax.generate(model, PROMPT, 4).tolist() == wanted(PROMPT, 4)
+    assert onnx2jax.generate(model, PROMPT, 5).tolist() == wanted(PROMPT, 5)
+    with pytest.raises(onnx2jax.OperatorError, match="with a sequence of 13 tokens"):
+        onnx2jax.generate(model, PROMPT, 6)
 
 
 def test_the_result_has_the_rank_of_the_prompt():
@@ -104,8 +205,8 @@ def test_sampling_follows_the_key():
     ],
 )
 def test_samples_have_the_right_distribution(temperature, top_k, top_p, weights):
-    logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (4000, 1, 1))
-    tokens = Sampler(temperature, top_k, top_p, jax.random.key(0)).choose(logits, 0)
+    logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (4000, 1))
+    tokens = Sampler.of(None, temperature, top_k, top_p, jax.random.key(0)).chosen(logits, 0)
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.25)
 
@@ -127,6 +228,11 @@ def test_samples_have_the_right_distribution(temperature, top_k, top_p, weights)
         ({"top_p": 1.5}, "top_p"),
         ({"rng_key": 0}, "rng_key"),
         ({"stop_tokens": "."}, "stop_tokens"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logits_processor": lambda logits, *_: logits[0]}, "must give logits of the shape"),
+        ({"inputs": {"position_ids": [[0]]}}, "sets the input 'position_ids' itself"),
+        ({"inputs": {"states": [0]}}, "no input 'states'"),
+        ({"embed": np.ones((2, 2))}, "embed is for a model that takes"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, message):
@@ -137,39 +243,12 @@ def test_bad_arguments_are_explained(arguments, message):
 @pytest.mark.parametrize(
     ("style", "names", "message"),
     [
-        ("given", {"attention_mask": "m"}, "lacks the input 'attention_mask'.*its input 'm'"),
+        ("given", {"attention_mask": "m"}, "no value to give its input 'm'"),
         ("given", {"past_key": "a", "past_value": "b"}, "lacks inputs named 'past_key_values"),
         ("given", {"logits": "y", "keys": "z"}, "lacks the output 'logits', 'present.0.key'"),
-        ("computed", {}, "lacks the input 'position_ids'"),
+        ("trimmed", {}, "'present.0.key' does not gain a row for each token"),
     ],
 )
 def test_a_model_that_does_not_fit_is_explained(style, names, message):
     with pytest.raises(onnx2jax.InputError, match=message):
         onnx2jax.generate(onnx2jax.load(decoder(style, names)), PROMPT)
-
-
-def test_the_command_line(tmp_path, capsys):
-    model = tmp_path / "model.onnx"
-    model.write_bytes(decoder("grouped").SerializeToString())
-    command = ["generate", str(model), "w27 w18", "-n", "4"]
-    assert main(command) == 2
-    assert "--tokenizer" in capsys.readouterr().err
-
-    vocabulary = {f"w{token}": token for token in range(VOCABULARY)}
-    description = {"model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"}}
-    description["pre_tokenizer"] = {"type": "Whitespace"}
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", **description}))
-    tokens = wanted(SHORT, 4, "grouped")
-    assert main(command) == 0
-    assert capsys.readouterr().out == " ".join(f"w{token}" for token in tokens) + "\n"
-    assert main([*command, "--json", "--top-k", "1", "--stop", f"w{tokens[2]}"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert (result["tokens"], result["text"]) == ([tokens[2]], f" w{tokens[2]}")
-
-
-@pytest.mark.zoo
-@pytest.mark.parametrize(("name", "count"), [("distilgpt2_kv", 48), ("smollm2_q4", 4)])
-def test_real_models_give_onnxruntimes_tokens(name, count):
-    path = str(zoo.path(name))
-    got = onnx2jax.generate(onnx2jax.load(path), PROMPTS[name], count)
-    assert got.tolist() == with_onnxruntime(path)(PROMPTS[name], count)

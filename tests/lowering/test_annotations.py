@@ -5,7 +5,6 @@ from typing import Union, get_args, get_origin
 
 import jax
 
-import onnx2jax.generation.lowerings  # noqa: F401
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Tensor
 from onnx2jax.lowering.registry import registered

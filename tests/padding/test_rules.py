@@ -4,7 +4,6 @@ import jax
 import pytest
 
 import onnx2jax
-import onnx2jax.generation.lowerings
 from onnx2jax.ir import RNG_KEY
 from onnx2jax.lowering.registry import registered
 from onnx2jax.ops.ml.prepared import PREPARERS
@@ -17,22 +16,19 @@ from tests.padding.examples import EXAMPLES, image, line, matrix, rows, vector
 
 #: The operators that have no rule, so that an input of theirs whose size varies is not padded.
 FALL_BACK = """
-    AffineGrid CausalConvWithState Col2Im Crop DeformConv DequantizePacked GroupedMatMul
-    LinearAttention MaxRoiPool Multinomial NegativeLogLikelihoodLoss Pack SequenceMap
+    AffineGrid Col2Im Crop DeformConv DequantizePacked GroupedMatMul
+    MaxRoiPool Multinomial NegativeLogLikelihoodLoss Pack SequenceMap
     SoftmaxCrossEntropyLoss TensorScatter Unpack ai.onnx.preview.FlexAttention
     ai.onnx.preview.training.Adagrad ai.onnx.preview.training.Adam
     ai.onnx.preview.training.Momentum BlackmanWindow HammingWindow HannWindow MelWeightMatrix
     onnx2jax.BoundedCompress onnx2jax.BoundedNonMaxSuppression onnx2jax.BoundedNonZero
     onnx2jax.BoundedRange onnx2jax.BoundedTopK onnx2jax.BoundedUnique
 """
-#: These need none. They run on the host, or read nothing that varies, or a pass replaces them, or
-#: they are part of `generate`, which has buckets of its own.
+#: These need none. They run on the host, or read nothing that varies, or a pass replaces them.
 NEED_NO_RULE = """
     StringConcat StringSplit ai.onnx.ml.CastMap ai.onnx.ml.ZipMap onnx2jax.PreparedOnHost
     RandomNormal RandomUniform SequenceEmpty onnx2jax.FoldedBias onnx2jax.FoldedKernel
-    onnx2jax.SliceAt com.microsoft.GroupQueryAttention
-    onnx2jax.AsDeclared onnx2jax.Flag onnx2jax.LastToken onnx2jax.NewRow onnx2jax.PastRows
-    onnx2jax.NodeKey onnx2jax.PromptInputs onnx2jax.TokenInputs
+    onnx2jax.SliceAt com.microsoft.GroupQueryAttention onnx2jax.NodeKey onnx2jax.Patch
 """
 
 RANDOM = E(

@@ -1,0 +1,201 @@
+"""The loop of `generate`: on the host for a direct call, and compiled under a transformation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import checkify
+from jax.sharding import Sharding
+
+from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import InputError
+from onnx2jax.generation.cache import Cache
+from onnx2jax.generation.decoder import Decoder, check_vocabulary, stepping
+from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
+from onnx2jax.generation.sampling import INVALID, Sampler
+from onnx2jax.generation.sequences import capacity_for
+from onnx2jax.ir import Weight
+from onnx2jax.kernels.vmapping import largest
+from onnx2jax.runtime.shortcuts import is_tracing
+from onnx2jax.runtime.weight_cache import WeightSource
+
+# A direct call makes room for this many new tokens at first, and for more when they come.
+_EXPECTED = 256
+
+
+@dataclass(frozen=True)
+class Task:
+    decoder: Decoder
+    prompts: Prompts
+    inputs: Any
+    count: int
+    sampler: Sampler
+    processor: Callable[[Any, Any, Any], Any] | None
+    stops: Any
+    pad: Any
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return (
+            self.prompts.shown,
+            self.prompts.mask,
+            self.inputs,
+            self.sampler,
+            self.stops,
+            self.pad,
+        )
+
+    def blank(self, xp: Any) -> Any:
+        """The result, with padding where the new tokens will be."""
+        return xp.pad(self.prompts.shown, [(0, 0), (0, self.count)], constant_values=self.pad)
+
+    def seen(self, vocabulary: int, xp: Any) -> Any:
+        """Which tokens the prompts have, if a penalty needs to know."""
+        if self.sampler.penalty is None:
+            return None
+        ids = self.prompts.ids
+        ids = xp.where(np.arange(ids.shape[1]) < self.prompts.lengths[:, None], ids, ids[:, :1])
+        return _marked(xp.zeros((len(ids), vocabulary), bool), ids)
+
+    def chosen(self, logits: jax.Array, tokens: Any, seen: Any, step: Any) -> jax.Array:
+        if seen is not None:
+            logits = self.sampler.penalized(logits, seen)
+        if self.processor is not None:
+            shape, length = logits.shape, self.prompts.shown.shape[1] + step
+            logits = self.processor(logits, jnp.array(tokens), length)
+            if np.shape(logits) != shape:
+                raise InputError(
+                    f"logits_processor must give logits of the shape that it gets, {shape}, but "
+                    f"it gives {np.shape(logits)}."
+                )
+        chosen: jax.Array = self.sampler.chosen(logits, step)
+        return chosen
+
+
+def is_transformed(task: Task) -> bool:
+    if not is_tracing():
+        return False
+    # Under jit every operation is traced. Under vmap, a function may close over a tracer.
+    if is_traced((task.arguments, lax.neg(0))) or task.processor is not None:
+        return True
+    with stepping(task.decoder, ()) as sequences:
+        return bool(sequences.target.traced)
+
+
+def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray:
+    prompts, start = task.prompts, task.prompts.shown.shape[1]
+    if task.count == 0:
+        return np.asarray(prompts.shown)
+    with stepping(task.decoder, task.arguments) as sequences:
+        capacity = capacity_for(int(prompts.lengths.max()) + min(task.count - 1, _EXPECTED))
+        logits, cache = sequences.started(prompts, task.inputs, capacity)
+    check_vocabulary(prompts.ids, logits)
+    tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1], np)
+    columns, ended = [], np.zeros(len(logits), bool)
+    for step in range(task.count):
+        chosen = np.asarray(task.chosen(logits, tokens, seen, step))
+        if (invalid := (chosen == INVALID) & ~ended).any():
+            raise InputError(
+                f"the logits for prompt {invalid.argmax()} are NaN after "
+                f"{prompts.lengths[invalid.argmax()] + step} tokens. If that is more than the "
+                "model has positions for, shorten the prompt or lower max_new_tokens."
+            )
+        columns.append(np.where(ended, np.int64(task.pad), chosen))
+        if on_token is not None:
+            on_token(columns[-1].copy())
+        ended |= np.isin(chosen, task.stops)
+        if ended.all() or step + 1 == task.count:
+            break
+        if tokens is not None:
+            tokens[:, start + step] = columns[-1]
+        ids = np.maximum(chosen, 0)[:, None]
+        seen = _marked(seen, ids)
+        # One that has ended must not outgrow the model's positions.
+        cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
+        with sequences.target.set_up():
+            logits, cache = sequences.extended(cache, ids)
+    return np.column_stack([prompts.shown, *columns])
+
+
+class _State(NamedTuple):
+    step: Any
+    tokens: jax.Array
+    #: The latest token of each sequence, as the model gets it.
+    ids: jax.Array
+    seen: Any
+    ended: jax.Array
+    cache: Cache
+
+
+def compiled(task: Task) -> jax.Array:
+    prompts, start = task.prompts, task.prompts.shown.shape[1]
+    task = replace(
+        task, inputs=lax.stop_gradient(task.inputs) if is_traced(task.inputs) else task.inputs
+    )
+    tokens: jax.Array = task.blank(jnp)
+    if task.count == 0:
+        return tokens
+
+    def after(logits: jax.Array, state: _State) -> _State:
+        chosen = task.chosen(lax.stop_gradient(logits), state.tokens, state.seen, state.step)
+        has_failed = (state.ids[:, 0] == INVALID) | ((chosen == INVALID) & ~state.ended)
+        column = jnp.where(has_failed, INVALID, jnp.where(state.ended, task.pad, chosen))
+        tokens = state.tokens.at[:, start + state.step].set(column.astype(state.tokens.dtype))
+        ids = jnp.where(has_failed, INVALID, jnp.maximum(chosen, 0))[:, None]
+        ended = state.ended | jnp.isin(chosen, task.stops)
+        return _State(state.step + 1, tokens, ids, _marked(state.seen, ids), ended, state.cache)
+
+    def advanced(state: _State) -> _State:
+        logits, cache = sequences.extended(state.cache, jnp.maximum(state.ids, 0))
+        return after(logits, state._replace(cache=lax.stop_gradient(cache)))
+
+    with stepping(task.decoder, (), traced=True) as sequences:
+        sequences = replace(sequences, weights=_Hoisted(sequences.weights))
+        logits, cache = sequences.started(prompts, task.inputs, start + max(task.count - 1, 1))
+        check_vocabulary(prompts.ids, logits)
+        ids, seen = jnp.zeros((len(tokens), 1), np.int32), task.seen(logits.shape[1], jnp)
+        state = _State(jnp.int32(0), tokens, ids, seen, ids[:, 0] != 0, lax.stop_gradient(cache))
+        state = after(logits, state)
+        if task.count > 1:
+            sequences.extended(state.cache, ids)  # it only packs the weights, ahead of the loop
+            state = lax.while_loop(
+                lambda state: (state.step < task.count) & largest(~state.ended), advanced, state
+            )
+    checkify.debug_check(
+        jnp.all(state.ids != INVALID),
+        "the logits are NaN. A token id may be too large, or the sequences may be longer than "
+        "the model has positions for.",
+    )
+    return state.tokens
+
+
+class _Hoisted(WeightSource):
+    """It remembers what it has packed, so that a loop does not pack it in every turn."""
+
+    traced = True
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source, self.apart = source, source.apart
+        self._packed: dict[Weight, jax.Array] = {}
+
+    def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
+        missing = [weight for weight in weights if weight not in self._packed]
+        arrays = self._source.arrays(missing, placement) if missing else []
+        for weight, x in zip(missing, arrays, strict=True):
+            self._packed[weight] = lax.stop_gradient(x) if is_traced(x) else x
+        return [self._packed[weight] for weight in weights]
+
+
+def _marked(seen: Any, ids: Any) -> Any:
+    if seen is None:
+        return None
+    rows = np.arange(len(ids))[:, None]
+    if arrays_for((seen, ids)) is np and isinstance(seen, np.ndarray):
+        seen = seen.copy()
+        seen[rows, ids] = True
+        return seen
+    return seen.at[rows, ids].set(True)

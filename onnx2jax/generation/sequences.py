@@ -1,0 +1,141 @@
+"""Starting, continuing and scoring sequences, directly or under a transformation."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.errors import InputError
+from onnx2jax.generation import given
+from onnx2jax.generation.cache import SPOILED, Cache, with_capacity
+from onnx2jax.generation.engine import Engine
+from onnx2jax.generation.interface import BRANCH, EMBEDDINGS, IDS
+from onnx2jax.generation.prompts import Prompts, arrays_for
+from onnx2jax.generation.steps import Form, Kind, Result, Row
+from onnx2jax.runtime.buckets import ladders
+from onnx2jax.runtime.target import Target
+from onnx2jax.runtime.weight_cache import WeightSource
+
+# A direct call pads a prompt to at least this, so that few programs serve all.
+_LEAST_WIDTH, _LEAST_CAPACITY = 16, 64
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """In a direct call, a cache's lengths are in NumPy, and the next step uses the cache up."""
+
+    engine: Engine
+    weights: WeightSource
+    embed: Any
+    target: Target
+
+    def started(self, prompts: Prompts, inputs: Any, capacity: int) -> tuple[jax.Array, Cache]:
+        result, context, source = self._first("prompt", prompts, inputs)
+        slots = self.engine.interface.slots
+        states = {name: x for name, x in result.slots.items() if slots[name].kind != "cross"}
+        context |= {name: x for name, x in result.slots.items() if name not in states}
+        lengths = prompts.lengths
+        if self.target.traced:
+            lengths = jnp.where(result.sound & (lengths <= capacity), lengths, SPOILED)
+        cache = Cache(lengths, states, context, capacity, source)
+        return result.values, self.copied(cache, capacity)
+
+    def scored(self, prompts: Prompts, inputs: Any) -> Any:
+        scores, _, sound = self._first("scores", prompts, inputs)[0]
+        if not self.target.traced and not np.all(sound):
+            raise InputError(
+                f"input_ids holds {prompts.ids.max()}, and the model has fewer tokens. Use the "
+                "tokenizer that it was trained with."
+            )
+        xp = arrays_for(scores)
+        scores = xp.asarray(scores)[:, : prompts.shown.shape[1] - 1]
+        missing = prompts.shown.shape[1] - 1 - scores.shape[1]
+        return prompts.in_their_places(xp.pad(scores, [(0, 0), (0, missing)]))
+
+    def extended(self, cache: Cache, ids: Any) -> tuple[jax.Array, Cache]:
+        """`ids` is (batch, count)."""
+        count = ids.shape[1]
+        # After the prompt, a merged decoder may have no causal mask.
+        if count > 1 and BRANCH in self.engine.interface.inputs:
+            return self._one_by_one(cache, ids)
+        width = count
+        if not self.target.traced:
+            if (needed := int(cache.lengths.max()) + count) > cache.capacity:
+                cache = self.copied(cache, capacity_for(needed))
+            width = count if count == 1 else _width_for(count)
+        # Under a transformation, a step that cannot fit spoils its sequences all the same.
+        if count >= cache.capacity:
+            logits, cache = self.extended(self.copied(cache, max(cache.capacity, 2)), ids[:, :1])
+            return logits * np.nan, replace(cache, lengths=jnp.full_like(cache.lengths, SPOILED))
+        tokens = self._embedded({IDS: _fitted(ids.astype(np.int32), width)})
+        new = np.full(len(ids), count, np.int32)
+        form = Form(width, cache.capacity, not self.target.traced and count > 1, bool(cache.source))
+        rows = Row(tokens, new, cache.lengths, cache.states, cache.context)
+        result = self.engine.run("more", form, rows, cache.source, self.weights, self.target)
+        lengths = cache.lengths + count
+        if self.target.traced:
+            lengths = jnp.where(result.sound, lengths, SPOILED)
+        return result.values, replace(cache, lengths=lengths, states=result.slots)
+
+    def copied(self, cache: Cache, capacity: int) -> Cache:
+        return with_capacity(cache, capacity, self.engine.interface)
+
+    def _one_by_one(self, cache: Cache, ids: Any) -> tuple[jax.Array, Cache]:
+        def step(cache: Cache, column: Any) -> tuple[Cache, None]:
+            return self.extended(cache, column[:, None])[1], None
+
+        if self.target.traced:
+            cache = lax.scan(step, cache, ids[:, :-1].T)[0]
+        else:
+            for column in ids[:, :-1].T:
+                cache = step(cache, column)[0]
+        return self.extended(cache, ids[:, -1:])
+
+    def _first(
+        self, kind: Kind, prompts: Prompts, inputs: Any
+    ) -> tuple[Result, dict[str, Any], int | None]:
+        """The result, and the context and source that a cache would have."""
+        interface, lengths = self.engine.interface, prompts.lengths
+        context = given.for_each_row(interface, given.checked(interface, inputs), len(lengths))
+        tokens = {IDS: prompts.ids}
+        if EMBEDDINGS in context:
+            if (shape := context[EMBEDDINGS].shape)[:2] != prompts.shown.shape:
+                raise InputError(
+                    f"{EMBEDDINGS!r} must have a row for each of input_ids, {prompts.shown.shape}, "
+                    f"but it has the shape {shape}."
+                )
+            tokens[EMBEDDINGS] = prompts.to_the_left(context.pop(EMBEDDINGS))
+        source, width = None, prompts.shown.shape[1]
+        if not self.target.traced:
+            context, source = given.with_padded_source(context)
+            context, width = jax.device_put(context), _width_for(int(lengths.max()))
+        tokens = self._embedded({name: _fitted(x, width) for name, x in tokens.items()})
+        is_ragged = prompts.mask is not None or not self.target.traced
+        form = Form(width, width, is_ragged, bool(source))
+        rows = Row(tokens, lengths, np.zeros(len(lengths), np.int32), {}, context)
+        result = self.engine.run(kind, form, rows, source, self.weights, self.target)
+        return result, context, source
+
+    def _embedded(self, tokens: dict[str, Any]) -> dict[str, Any]:
+        interface = self.engine.interface
+        if EMBEDDINGS in tokens or EMBEDDINGS not in interface.inputs:
+            return tokens
+        return tokens | {EMBEDDINGS: given.embedded(self.embed, tokens[IDS], interface)}
+
+
+def capacity_for(length: int) -> int:
+    return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+
+def _width_for(length: int) -> int:
+    return max(_LEAST_WIDTH, ladders.coarse(length))
+
+
+def _fitted(x: Any, width: int) -> Any:
+    if x.shape[1] == width:
+        return x
+    x = arrays_for(x).asarray(x)[:, :width]
+    return arrays_for(x).pad(x, [(0, 0), (0, width - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
