@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, MutableSequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -289,8 +289,15 @@ class _Call:
 
 
 def _narrowed(name: str, value: Any) -> Any:
+    def narrow(x: Any) -> Any:
+        # A JAX array is wide if the signature has made it so, as it does int32 token ids.
+        is_wide = isinstance(x, jax.Array) and x.dtype != dtypes.canonical(x.dtype)
+        if not (is_wide or isinstance(x, np.ndarray)):
+            return x
+        narrowed = dtypes.narrow(np.asarray(x), open_ends=False)  # an input's may be data
+        return jax.device_put(narrowed, x.sharding) if is_wide and x.committed else narrowed
+
     try:
-        narrow = partial(dtypes.narrow, open_ends=False)  # an input's may be data
-        return jax.tree.map(lambda x: narrow(x) if isinstance(x, np.ndarray) else x, value)
+        return jax.tree.map(narrow, value)
     except OverflowError as error:
         raise InputError(f"in {name!r}, {error}") from error

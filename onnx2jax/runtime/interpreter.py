@@ -8,6 +8,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import ChannelsLast, Context
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.runtime.blocks import blocks
+from onnx2jax.support import compat
 
 
 def interpret(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
@@ -36,7 +37,8 @@ def _recomputed(block: Graph, values: dict[str, Any], ctx: Context) -> dict[str,
         results.update((name, inner[name]) for name in block.outputs)
         return dict(jax.tree.map(_array_in, results))
 
-    traced = jax.checkpoint(arrays)()
+    operands = jax.tree.map(_array_in, [values[name] for name in block.captures])
+    traced = compat.checkpointed(arrays, jax.tree.leaves(operands))
     return dict(jax.tree.map(_with_array, results, traced))
 
 

@@ -1,5 +1,6 @@
 """What differs between the supported versions of JAX."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,6 +19,19 @@ def erf(x: jax.Array) -> jax.Array:
     if jax.__version_info__ >= (0, 10, 2) or x.dtype.itemsize > 4:
         return y
     return jax.numpy.where(abs(x) < 4, y, jax.numpy.sign(x))
+
+
+def checkpointed(function: Callable[[], Any], operands: Iterable[jax.Array]) -> Any:
+    """`jax.checkpoint(function)()`, for a function that closes over `operands`.
+
+    Before 0.11.1, XLA on CPU merges the second computation with the first, and so keeps all
+    that it would have kept. It cannot do so through a branch that depends on a value.
+    """
+    recomputed = jax.checkpoint(function)
+    x = next((x for x in operands if x.size), None)
+    if jax.__version_info__ >= (0, 11, 1) or jax.default_backend() != "cpu" or x is None:
+        return recomputed()
+    return jax.lax.cond(x[(0,) * x.ndim].astype(bool), recomputed, recomputed)
 
 
 def embeds_closed_over_arrays() -> bool:

@@ -12,7 +12,7 @@ import onnx2jax
 from benchmarks import zoo
 from onnx2jax.api.model import parts
 from tests.encoders import FEEDS, by_hand, classifier
-from tests.kit import f32, load, make, rand
+from tests.kit import expected, f32, load, make, rand
 from tests.models import convnet, encoder
 
 HIDDEN = "/encoder/layer.0/last/LayerNormalization_output_0"
@@ -54,6 +54,12 @@ def check_checkpoint(source, feeds):
 @pytest.mark.parametrize("case", [convnet(), encoder()], ids=["layouts", "shapes"])
 def test_checkpoint_keeps_the_gradients(case):
     check_checkpoint(case.model, case.feeds)
+
+
+def test_checkpoint_exports_for_any_size():
+    case = encoder()
+    exported = load(case, checkpoint=True).export()
+    np.testing.assert_allclose(exported.call(*case.feeds.values())["hidden"], expected(case)[0])
 
 
 def test_checkpoint_saves_memory():

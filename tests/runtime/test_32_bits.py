@@ -206,3 +206,10 @@ def test_array_that_the_callers_jit_holds_also_serves_a_direct_call():
     for _ in range(2):
         np.testing.assert_array_equal(model(ids)["y"], CONSTANTS["table"][ids])
     assert jax.jit(lambda x: x)(ids).dtype == np.int32
+
+
+def test_jit_may_close_over_jax_arrays_for_64_bit_inputs():
+    case = node("Gather", {"table": rand(4, 2), "ids": i64([3, 0])})
+    model, ids = load(case), jnp.array([3, 0])
+    y = jax.jit(lambda table: model(table, ids)["y"])(rand(4, 2))
+    np.testing.assert_array_equal(y, rand(4, 2)[[3, 0]])
