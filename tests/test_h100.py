@@ -68,7 +68,8 @@ def jitted_call(model, feeds):
 @pytest.mark.parametrize("name", TRACEABLE)
 def test_model_compiles_to_the_vendors_kernels(name, compiled):
     model = onnx2jax.load(zoo.path(name))
-    calls, ops = compiled(*jitted_call(model, zoo.inputs(name, 1))), Counter(operators(model))
+    # These inputs have several rows. XLA multiplies a single one without cuBLAS.
+    calls, ops = compiled(*jitted_call(model, zoo.inputs(name, 2))), Counter(operators(model))
     assert bool(calls[CONVOLUTION]) == bool(ops["onnx2jax.Conv"])
     assert not calls["convolution"]
     assert calls[PRODUCT] or calls[ATTENTION] or not ops["onnx2jax.Dense"]
@@ -130,3 +131,9 @@ def test_mapped_attention_is_one_call_for_each_layer(compiled):
     model = onnx2jax.load(zoo.path("minilm_fp16"))
     feeds = {name: x[:, None] for name, x in zoo.inputs("minilm_fp16", 1).items()}
     assert compiled(jax.jit(jax.vmap(model.apply, (None, 0))), model.params, feeds)[ATTENTION] == 6
+
+
+def test_jitted_model_still_runs_on_the_cpu_beside_the_plugin():
+    model, feeds = onnx2jax.load(zoo.path("minilm_fp16")), zoo.inputs("minilm_fp16")
+    outputs = jax.jit(model.apply)(model.params, feeds)
+    zoo.assert_close("minilm_fp16", outputs.values(), zoo.reference("minilm_fp16"))
