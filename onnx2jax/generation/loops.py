@@ -1,6 +1,7 @@
 """The loop of `generate`: on the host for a direct call, and compiled under a transformation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,11 +13,11 @@ from jax.experimental import checkify
 from jax.sharding import Sharding
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.generation.cache import Cache
 from onnx2jax.generation.decoder import Decoder, check_vocabulary, stepping
 from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
-from onnx2jax.generation.sampling import INVALID, Sampler
+from onnx2jax.generation.sampling import INVALID, Chosen, Sampler, marked
 from onnx2jax.generation.sequences import capacity_for
 from onnx2jax.ir import Weight
 from onnx2jax.kernels.vmapping import largest
@@ -53,15 +54,17 @@ class Task:
         """The result, with padding where the new tokens will be."""
         return xp.pad(self.prompts.shown, [(0, 0), (0, self.count)], constant_values=self.pad)
 
-    def seen(self, vocabulary: int, xp: Any) -> Any:
+    def seen(self, vocabulary: int) -> Any:
         """Which tokens the prompts have, if a penalty needs to know."""
         if self.sampler.penalty is None:
             return None
-        ids = self.prompts.ids
+        ids, xp = self.prompts.ids, arrays_for(self.prompts.ids)
         ids = xp.where(np.arange(ids.shape[1]) < self.prompts.lengths[:, None], ids, ids[:, :1])
-        return _marked(xp.zeros((len(ids), vocabulary), bool), ids)
+        if is_traced(ids):
+            return marked(jnp.zeros((len(ids), vocabulary), bool), ids)
+        return np.array([np.bincount(row, minlength=vocabulary) > 0 for row in ids])
 
-    def chosen(self, logits: jax.Array, tokens: Any, seen: Any, step: Any) -> jax.Array:
+    def chosen(self, logits: jax.Array, tokens: Any, seen: Any, step: Any) -> Chosen:
         if seen is not None:
             logits = self.sampler.penalized(logits, seen)
         if self.processor is not None:
@@ -72,7 +75,7 @@ class Task:
                     f"logits_processor must give logits of the shape that it gets, {shape}, but "
                     f"it gives {np.shape(logits)}."
                 )
-        chosen: jax.Array = self.sampler.chosen(logits, step)
+        chosen: Chosen = self.sampler.chosen(logits, step, seen)
         return chosen
 
 
@@ -94,10 +97,22 @@ def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray
         capacity = capacity_for(int(prompts.lengths.max()) + min(task.count - 1, _EXPECTED))
         logits, cache = sequences.started(prompts, task.inputs, capacity)
     check_vocabulary(prompts.ids, logits)
-    tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1], np)
+    tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1])
     columns, ended = [], np.zeros(len(logits), bool)
+
+    def extended(cache: Cache, ids: jax.Array) -> tuple[jax.Array, Cache]:
+        # One that has ended must not outgrow the model's positions.
+        cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
+        with sequences.target.set_up():
+            return sequences.extended(cache, ids)
+
     for step in range(task.count):
-        chosen = np.asarray(task.chosen(logits, tokens, seen, step))
+        pending, ids, seen = task.chosen(logits, tokens, seen, step)
+        # The next step is under way while the host looks at this one, though it may not be needed.
+        following = None
+        with suppress(Onnx2JaxError):
+            following = extended(cache, ids) if step + 1 < task.count else None
+        chosen = np.asarray(pending)
         if (invalid := (chosen == INVALID) & ~ended).any():
             raise InputError(
                 f"the logits for prompt {invalid.argmax()} are NaN after "
@@ -112,12 +127,7 @@ def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray
             break
         if tokens is not None:
             tokens[:, start + step] = columns[-1]
-        ids = np.maximum(chosen, 0)[:, None]
-        seen = _marked(seen, ids)
-        # One that has ended must not outgrow the model's positions.
-        cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
-        with sequences.target.set_up():
-            logits, cache = sequences.extended(cache, ids)
+        logits, cache = following or extended(cache, ids)
     return np.column_stack([prompts.shown, *columns])
 
 
@@ -141,13 +151,14 @@ def compiled(task: Task) -> jax.Array:
         return tokens
 
     def after(logits: jax.Array, state: _State) -> _State:
-        chosen = task.chosen(lax.stop_gradient(logits), state.tokens, state.seen, state.step)
+        logits = lax.stop_gradient(logits)
+        chosen, ids, seen = task.chosen(logits, state.tokens, state.seen, state.step)
         has_failed = (state.ids[:, 0] == INVALID) | ((chosen == INVALID) & ~state.ended)
         column = jnp.where(has_failed, INVALID, jnp.where(state.ended, task.pad, chosen))
         tokens = state.tokens.at[:, start + state.step].set(column.astype(state.tokens.dtype))
-        ids = jnp.where(has_failed, INVALID, jnp.maximum(chosen, 0))[:, None]
+        ids = jnp.where(has_failed[:, None], INVALID, ids)
         ended = state.ended | jnp.isin(chosen, task.stops)
-        return _State(state.step + 1, tokens, ids, _marked(state.seen, ids), ended, state.cache)
+        return _State(state.step + 1, tokens, ids, seen, ended, state.cache)
 
     def advanced(state: _State) -> _State:
         logits, cache = sequences.extended(state.cache, jnp.maximum(state.ids, 0))
@@ -157,7 +168,7 @@ def compiled(task: Task) -> jax.Array:
         sequences = replace(sequences, weights=_Hoisted(sequences.weights))
         logits, cache = sequences.started(prompts, task.inputs, start + max(task.count - 1, 1))
         check_vocabulary(prompts.ids, logits)
-        ids, seen = jnp.zeros((len(tokens), 1), np.int32), task.seen(logits.shape[1], jnp)
+        ids, seen = jnp.zeros((len(tokens), 1), np.int32), task.seen(logits.shape[1])
         state = _State(jnp.int32(0), tokens, ids, seen, ids[:, 0] != 0, lax.stop_gradient(cache))
         state = after(logits, state)
         if task.count > 1:
@@ -188,14 +199,3 @@ class _Hoisted(WeightSource):
         for weight, x in zip(missing, arrays, strict=True):
             self._packed[weight] = lax.stop_gradient(x) if is_traced(x) else x
         return [self._packed[weight] for weight in weights]
-
-
-def _marked(seen: Any, ids: Any) -> Any:
-    if seen is None:
-        return None
-    rows = np.arange(len(ids))[:, None]
-    if arrays_for((seen, ids)) is np and isinstance(seen, np.ndarray):
-        seen = seen.copy()
-        seen[rows, ids] = True
-        return seen
-    return seen.at[rows, ids].set(True)

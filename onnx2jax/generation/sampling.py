@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,15 @@ from onnx2jax.generation.prompts import is_traced
 
 #: Chosen for a sequence whose logits are not numbers.
 INVALID = -1
+
+
+class Chosen(NamedTuple):
+    #: One for each sequence.
+    tokens: jax.Array
+    #: The same as the model takes them: valid ones, in a column.
+    ids: jax.Array
+    #: For a penalty, which tokens each sequence now has.
+    seen: Any
 
 
 @jax.tree_util.register_dataclass
@@ -55,10 +64,12 @@ class Sampler:
         return jnp.where(seen, lowered, logits)
 
     @jax.jit
-    def chosen(self, logits: jax.Array, step: Any) -> jax.Array:
-        """A token for each sequence, from logits of shape (batch, vocabulary)."""
+    def chosen(self, logits: jax.Array, step: Any, seen: Any = None) -> Chosen:
+        """From logits of shape (batch, vocabulary)."""
         tokens = _largest(logits) if self.key is None else self._sampled(logits, step)
-        return jnp.where(jnp.isnan(logits).any(-1), INVALID, tokens.astype(np.int32))
+        tokens = jnp.where(jnp.isnan(logits).any(-1), INVALID, tokens.astype(np.int32))
+        ids = jnp.maximum(tokens, 0)[:, None]
+        return Chosen(tokens, ids, None if seen is None else marked(seen, ids))
 
     def _sampled(self, logits: jax.Array, step: Any) -> jax.Array:
         scores = logits.astype(jnp.float32)
@@ -72,6 +83,10 @@ class Sampler:
         return (
             chosen if self.top_k is None else jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
         )
+
+
+def marked(seen: jax.Array, ids: Any) -> jax.Array:
+    return seen.at[np.arange(len(ids))[:, None], ids].set(True)
 
 
 def _number(name: str, value: Any, is_valid: Callable[[float], bool], wanted: str) -> Any:

@@ -206,7 +206,7 @@ def test_sampling_follows_the_key():
 )
 def test_samples_have_the_right_distribution(temperature, top_k, top_p, weights):
     logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (4000, 1))
-    tokens = Sampler.of(None, temperature, top_k, top_p, jax.random.key(0)).chosen(logits, 0)
+    tokens = Sampler.of(None, temperature, top_k, top_p, jax.random.key(0)).chosen(logits, 0).tokens
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.25)
 

@@ -9,7 +9,7 @@ from onnx2jax.kernels.kernel import Kernel
 from onnx2jax.kernels.native import library
 
 # XLA fuses a small one with its neighbours, which saves more than the kernel does.
-_FEWEST_ELEMENTS = 4096
+_FEWEST_ELEMENTS = 256
 # The kernels add up a row in order, which would lose digits in a longer one.
 _LONGEST_ROW = 1 << 16
 

@@ -8,18 +8,18 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import standardize, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.nn.normalization import layer_normalization
+from onnx2jax.ops.nn.normalization import layer_normalization, rms_normalization
 from onnx2jax.ops.quantized.quantizing import dequantized
 
 
 @lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain
 def simplified_layer_normalization(
-    x: jax.Array, scale: jax.Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: Context, x: jax.Array, scale: jax.Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[jax.Array, jax.Array]:
     axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
     inverse = lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
     stash = dtypes.canonical(dtypes.from_onnx(stash_type))
-    return (x * inverse * scale).astype(scale.dtype), inverse.astype(stash)
+    return rms_normalization(ctx, x, scale, axis=axis, epsilon=epsilon), inverse.astype(stash)
 
 
 @lowering("SkipLayerNormalization", domain="com.microsoft")
@@ -40,6 +40,7 @@ def skip_layer_normalization(
 
 @lowering("SkipSimplifiedLayerNormalization", domain="com.microsoft")
 def skip_simplified_layer_normalization(
+    ctx: Context,
     x: jax.Array,
     skip: jax.Array,
     gamma: jax.Array,
@@ -48,7 +49,7 @@ def skip_simplified_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[jax.Array, ...]:
     total = _sum(x, skip, bias)
-    y, inverse = simplified_layer_normalization(total, gamma, epsilon=epsilon)
+    y, inverse = simplified_layer_normalization(ctx, total, gamma, epsilon=epsilon)
     return y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)
 
 

@@ -95,13 +95,7 @@ struct BlockWeights : FloatWeights {
                 totals[j] += sum * load(head + (j * kLanes));
             }
         }
-        const Range columns = layer.columns({index, index + 1});
-        UNROLLED for (int j = 0; j < kVectors; ++j) {
-            const Index at = columns.begin + (j * kLanes);
-            if (at >= columns.end) break;
-            const Floats bias = layer.bias ? load(layer.bias + at, columns.end - at) : Floats{};
-            store(y + at, totals[j] + bias, columns.end - at);
-        }
+        layer.store_row<kVectors>(totals, index, y);
     }
 
     void multiply_few(Range panels) const {

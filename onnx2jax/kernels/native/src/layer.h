@@ -53,6 +53,27 @@ struct Layer {
         return (position * y.shape[kAxes]) + (group * outputs);
     }
 
+    // Whether it is a dense layer with a single row.
+    [[nodiscard]] bool is_one_row() const {
+        bool is_plain = groups == 1 && size_of(x) == inputs && size_of(y) == outputs;
+        for (const Axis& axis : window.axes) {
+            is_plain = is_plain && axis.cells == 1 && axis.before == 0 && axis.size == 1;
+        }
+        return is_plain && window.positions() == 1;
+    }
+
+    // A panel's sums and their bias, into a row of the result.
+    template <int kVectors>
+    INLINE void store_row(const Floats* sums, Index index, float* row) const {
+        const Range own = columns({index, index + 1});
+        UNROLLED for (int j = 0; j < kVectors; ++j) {
+            const Index at = own.begin + (j * kLanes);
+            if (at >= own.end) break;
+            const Floats added = bias ? load(bias + at, own.end - at) : Floats{};
+            store(row + at, sums[j] + added, own.end - at);
+        }
+    }
+
     // The columns of some panels, among those of their group.
     [[nodiscard]] Range columns(Range some) const {
         return {some.begin * width, lesser(some.end * width, outputs)};

@@ -178,6 +178,46 @@ struct ColumnWeights : FloatWeights {
     }
 };
 
+// One row times a panel. It waits for memory, which serves several streams faster than one.
+template <int kVectors>
+void stream_panel(const Layer& layer, Index index) {
+    constexpr int kStreams = 4;
+    constexpr Index kWidth = kVectors * kLanes;
+    const float* x = floats_of(layer.x);
+    const Word* weights = layer.panel(0, index);
+    Floats sums[2][kVectors] = {};
+    const auto add = [&](Index row, int chain) __attribute__((always_inline)) {
+        UNROLLED for (int j = 0; j < kVectors; ++j) {
+            const Word* at = weights + (row * kWidth) + (j * kLanes);
+            if (j * kLanes % 16 == 0) {
+                __builtin_prefetch(same_bits<const void*>(same_bits<std::uintptr_t>(at) + 1024));
+            }
+            sums[chain][j] += x[row] * load(at);
+        }
+    };
+    const Index each = layer.inputs / kStreams;
+    for (Index row = 0; row < each; ++row) {
+        UNROLLED for (int i = 0; i < kStreams; ++i) add(row + (i * each), i % 2);
+    }
+    for (Index row = each * kStreams; row < layer.inputs; ++row) add(row, 0);
+    UNROLLED for (int j = 0; j < kVectors; ++j) sums[0][j] += sums[1][j];
+    layer.store_row<kVectors>(sums[0], index, floats_of(layer.y));
+}
+
+inline void one_row(const Call& call, const Layer& layer) {
+    in_shares(call, layer.panels, 4 * layer.inputs * (layer.width / kLanes), [&](Range panels) {
+        for (Index index = panels.begin; index < panels.end; ++index) {
+            const Index vectors = layer.width / kLanes;
+            if (vectors == 1) stream_panel<1>(layer, index);
+            if (vectors == 2) stream_panel<2>(layer, index);
+            if (vectors == 3) stream_panel<3>(layer, index);
+            if (vectors == 4) stream_panel<4>(layer, index);
+        }
+        const Range columns = layer.columns(panels);
+        layer.epilogue.finish(columns.begin, columns.size());
+    });
+}
+
 // A dense layer is a convolution with one cell.
 template <class Weights>
 void convolution(const Call& call) {
@@ -186,6 +226,7 @@ void convolution(const Call& call) {
     const Index cells = layer.window.cells();
     require(layer.panel_rows % cells == 0 && layer.panel_rows / cells == layer.inputs,
             "its weights do not fit its input");
+    if (__is_same(Weights, FloatWeights) && layer.is_one_row()) return one_row(call, layer);
     const auto* x = static_cast<const Word*>(layer.x.data);
     const Patches patches(layer.window, x, layer.x.shape[kAxes], layer.inputs, 0);
     const Weights weights{FloatWeights{layer}};
