@@ -51,7 +51,7 @@ def node_paths(file: ModelFile, reads: Mapping[Node, list[Read]]) -> dict[Node, 
             legacy[node] = tuple(filter(None, name.split("/")[:-1]))
         elif name:
             scopes = name.partition(";")[0].split("/")[:-1]  # TFLite lists all that it has fused
-            paths[node] = ".".join(x for x in scopes if not _TENSORFLOW_CALL.fullmatch(x))
+            paths[node] = ".".join(x for x in scopes if x and not _TENSORFLOW_CALL.fullmatch(x))
     paths |= _legacy_paths(legacy, reads)
     return _completed(nodes, paths, reads)
 
