@@ -11,7 +11,7 @@ from onnx2jax.reading.loading import ModelFile
 
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
 _TENSORFLOW_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
-_PATH = re.compile(r"([\w-]+(?:\.[\w-]+)*)\.[^\W\d][\w-]*")
+_PATH = re.compile(r"([\w-]+(?:\.[\w-]+)*)\.(?!tmp_)[^\W\d][\w-]*")  # Paddle's tmp_ are no weights
 
 _Scope: TypeAlias = tuple[str, ...]
 

@@ -153,12 +153,8 @@ class _Call:
             return outputs
 
     def run_with_bounds(self, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:
-        """As one program, in which a size that depends on values is padded to its bound."""
-        planner, values = self.executor.planner(graph), dict(inputs)
-        known = set(self._pin(planner, values))
-        stage = planner.uncut(frozenset(known))
-        self._run_compiled(stage, values, known, planner)
-        return self._results(graph, values)
+        """With each size that depends on values padded to its bound, in place of a cut."""
+        return self._run_plan(self.executor.planner(graph), dict(inputs), frozenset(), bounded=True)
 
     def _signature(
         self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]
@@ -175,11 +171,11 @@ class _Call:
         return graph, self.target, *parts
 
     def _run_plan(
-        self, planner: Planner, values: dict[str, Any], given: frozenset[str]
+        self, planner: Planner, values: dict[str, Any], given: frozenset[str], bounded: bool = False
     ) -> list[Any]:
         pinned = self._pin(planner, values)
         known = {*given, *pinned}
-        for stage in planner.plan(frozenset(known)):
+        for stage in (planner.bounded if bounded else planner.plan)(frozenset(known)):
             if stage.on_host:
                 if self.warming is not None:
                     return []

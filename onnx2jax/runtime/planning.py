@@ -68,6 +68,10 @@ class Planner:
         graph = self._graph(list(self.graph.nodes), self.graph.outputs)
         return Stage(graph, False, {}, self._deciding(self._static(known)), frozenset(), True)
 
+    def bounded(self, known: frozenset[str]) -> tuple[Stage, ...]:
+        """Stages like `uncut`, that end only where the user's Python must run."""
+        return self._cut(known, is_uncut=True)
+
     def learning(self, need: NeedsHost) -> "Planner | None":
         """A planner that avoids this failure, or None if there is nothing left to try."""
         node, needs, host = need.nodes[-1], dict(self.found_needs), self.found_host
@@ -94,17 +98,20 @@ class Planner:
         wanted = [name for node in self.graph.walk() for name in self._needs(node)]
         return ancestors(self.graph, wanted, static)
 
-    def _cut(self, known: frozenset[str]) -> tuple[Stage, ...]:
+    def _cut(self, known: frozenset[str], *, is_uncut: bool = False) -> tuple[Stage, ...]:
         static = self._static(known)
         deciding = self._deciding(static)
+
+        def fetched(node: Node) -> list[str]:
+            return [] if is_uncut else [name for name in self._needs(node) if name not in static]
+
         # Host steps have even depths, and compiled stages odd ones.
         depths: dict[str, int] = {}
         groups: dict[int, list[Node]] = defaultdict(list)
         for node in self.graph.nodes:
-            fetched = [name for name in self._needs(node) if name not in static]
-            entry = node.lowering
-            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(fetched))
-            depth = max((depths.get(name, 0) + (name in fetched) for name in node.reads), default=0)
+            entry, late = node.lowering, fetched(node)
+            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(late))
+            depth = max((depths.get(name, 0) + (name in late) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)
             depth += depth % 2 == on_host
@@ -114,15 +121,12 @@ class Planner:
         read_later = set(self.graph.outputs)
         for depth in sorted(groups, reverse=True):
             graph = self._graph(groups[depth], read_later)
-            needed = {
-                name: node
-                for node in graph.nodes
-                for name in self._needs(node)
-                if name not in static and name in graph.inputs
-            }
+            needed = {x: node for node in graph.nodes for x in fetched(node) if x in graph.inputs}
             # Only the last stage: one before it may have to run again under a better plan.
             donatable = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
-            stages.append(Stage(graph, depth % 2 == 0, needed, deciding, frozenset(donatable)))
+            stages.append(
+                Stage(graph, depth % 2 == 0, needed, deciding, frozenset(donatable), is_uncut)
+            )
             read_later.update(graph.inputs)
         return tuple(reversed(stages))
 

@@ -70,6 +70,16 @@ def test_a_patch_reaches_subgraphs_and_shapes():
     close(model(case.feeds)["y"], rand(2, 3).reshape(3, 2) + 1)
 
 
+def test_a_patch_works_under_jit_between_sizes_that_depend_on_values():
+    body = """at = NonZero(x) kept = Gather(x, at) h = ReduceSum<keepdims=0>(kept)
+        large = Greater(x, h) picked = Compress(x, large) y = ReduceSum<keepdims=0>(picked)"""
+    x = f32([0, 1, 2, 0, 5])
+    model = load(make(17, body, {"x": x}))
+    assert jax.jit(lambda x, s: model.patched({"h": lambda h: h * s})(x)["y"])(x, 0.2) == 7
+    with pytest.raises(onnx2jax.DynamicShapeError):
+        jax.jit(lambda x: model.patched({"kept": lambda h: h})(x))(x)
+
+
 def test_patches_add_up_and_leave_the_model_alone():
     model = load(CASE)
     model(X)
