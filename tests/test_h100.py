@@ -133,6 +133,32 @@ def test_mapped_attention_is_one_call_for_each_layer(compiled):
     assert compiled(jax.jit(jax.vmap(model.apply, (None, 0))), model.params, feeds)[ATTENTION] == 6
 
 
+PROMPTS = np.arange(400, 424).reshape(4, 6)
+
+
+@pytest.mark.parametrize("name", ["distilgpt2_kv", "smollm2_q4"])
+def test_decoding_step_compiles(name, compiled):
+    decoder = onnx2jax.Decoder(onnx2jax.load(zoo.path(name)))
+    _, cache = jax.eval_shape(lambda decoder: decoder.prefill(PROMPTS, 64), decoder)
+    assert compiled(jax.jit(onnx2jax.Decoder.extend), decoder, cache, PROMPTS[:, 0])[PRODUCT]
+
+
+def test_programs_of_a_direct_generate_compile(compiled, monkeypatch):
+    with monkeypatch.context() as patch:
+        pretend_gpu(patch)
+        programs = record_programs(patch)
+        onnx2jax.generate(onnx2jax.load(zoo.path("distilgpt2_kv")), PROMPTS, 3)
+    prompt, step = (compiled(function, *arguments) for function, arguments in programs)
+    assert prompt[PRODUCT]
+    assert step[PRODUCT]
+
+
+def test_compiled_loop_gives_its_prompt_to_cudnn(compiled):
+    model = onnx2jax.load(zoo.path("distilgpt2_kv"), precision="bfloat16")
+    generate = jax.jit(lambda model, prompts: onnx2jax.generate(model, prompts, 8))
+    assert compiled(generate, model, PROMPTS)[ATTENTION]
+
+
 def test_jitted_model_still_runs_on_the_cpu_beside_the_plugin():
     model, feeds = onnx2jax.load(zoo.path("minilm_fp16")), zoo.inputs("minilm_fp16")
     outputs = jax.jit(model.apply)(model.params, feeds)

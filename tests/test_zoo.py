@@ -11,7 +11,7 @@ DOWNLOADED = ("minilm", "yolo", "ppocr_rec", "silero_vad_v5")
 # These have strings, or shapes that depend on their inputs' values.
 STAGED = (
     *("distilgpt2_loop", "smollm2_q4", "silero_vad", "silero_vad_v5", "piper", "kokoro"),
-    *("kokoro_nophase", "sklearn_forest", "sklearn_tfidf"),
+    *("kokoro_nophase", "sklearn_forest", "sklearn_tfidf", "whisper_decoder", "t5_decoder"),
 )
 TRACEABLE = tuple(name for name in zoo.MODELS if name not in STAGED)
 

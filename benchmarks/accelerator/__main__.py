@@ -35,6 +35,7 @@ def main() -> int:
     args = parser.parse_args()
     end = time.time() + 60 * args.minutes
     ready = end - 15 * args.minutes  # the last quarter is for timing
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with closing(Worker()) as worker:  # this process leaves the device to the others

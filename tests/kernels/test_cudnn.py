@@ -34,8 +34,8 @@ def stand_in(q, k, v, bias, *, scale, implementation=None, xla=jax.nn.dot_produc
 @pytest.fixture
 def calls(monkeypatch):
     """The shapes of the queries that cuDNN is given."""
-    if not target._allows_cudnn():
-        pytest.skip("the GPU is too old for cuDNN's attention")
+    if not target.choose_target((), traced=True).cudnn:
+        pytest.skip("there are several GPUs, or one that is too old for cuDNN's attention")
     if not target._nvidia_gpus():
         pretend_gpu(monkeypatch)
         monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)

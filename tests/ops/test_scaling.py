@@ -105,11 +105,13 @@ def test_attention_in_blocks_matches_onnxruntime(build, small_blocks):
     check(case)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("build", ATTENTIONS)
 def test_long_attention_stores_neither_all_scores_nor_a_whole_mask(build):
     assert scratch_bytes(lowered(build(16_000, zeros))) < 200 * MB  # the scores take 4 GB
 
 
+@pytest.mark.cpu_only
 def test_gradient_of_long_attention_does_not_store_all_scores():
     case = causal(8000, zeros)
     model = load(case)
@@ -127,6 +129,7 @@ def integer_convolution(image, kernel, **attributes):
     return node("ConvInteger", {"x": randint(*image, dtype="uint8")}, consts, **attributes)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("case", "conv"),
     [
@@ -161,6 +164,7 @@ def test_convolution_in_bands_matches_onnxruntime(case, conv, small_blocks):
     check(case, conv=conv)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("conv", ["auto", "im2col"])
 def test_convolution_of_a_large_image_needs_few_copies_of_it(conv):
     case = convolution((1, 64, 1000, 1000), (64, 64, 3, 3), zeros, pads=[1] * 4)
@@ -190,6 +194,7 @@ def forest(trees, rows, fill=rand):
     )
 
 
+@pytest.mark.cpu_only
 def test_forest_over_many_rows():
     case = forest(1000, 2500)
     check(case)
@@ -209,6 +214,7 @@ def first_input(case):
     return model, lambda x: model(dict.fromkeys(case.feeds, x))["y"], x
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "case",
     [causal(150, rand), convolution((2, 3, 11, 5), (4, 3, 3, 3), pads=[1] * 4)],
