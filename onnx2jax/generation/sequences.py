@@ -70,7 +70,9 @@ class Sequences:
         if count >= cache.capacity:
             logits, cache = self.extended(self.copied(cache, max(cache.capacity, 2)), ids[:, :1])
             return logits * np.nan, replace(cache, lengths=jnp.full_like(cache.lengths, SPOILED))
-        tokens = self._embedded({IDS: _fitted(ids if ids.dtype == np.int32 else ids.astype(np.int32), width)})
+        tokens = self._embedded(
+            {IDS: _fitted(ids if ids.dtype == np.int32 else ids.astype(np.int32), width)}
+        )
         new = np.full(len(ids), count, np.int32)
         form = Form(width, cache.capacity, not self.target.traced and count > 1, bool(cache.source))
         rows = Row(tokens, new, cache.lengths, cache.states, cache.context)

@@ -4,7 +4,7 @@
 """
 
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -58,7 +58,7 @@ RECORDERS: dict[tuple[str, str], Callable[..., None]] = {
 
 
 def refuse_adapters(run_options: Any) -> None:
-    if any(options is run_options for options in _with_adapters):
+    if isinstance(run_options, Hashable) and run_options in _with_adapters:
         raise Onnx2JaxError(
             "run_options has an active adapter, which onnx2jax cannot apply. Pass the adapter's "
             "parameters as inputs: AdapterFormat.read_adapter(path).get_parameters() has them."
@@ -67,9 +67,9 @@ def refuse_adapters(run_options: Any) -> None:
 
 def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -> sources.Source:
     """The source itself, or a model in which the weights of `sess_options` replace its own."""
-    added = next((x for options, x in _weights.items() if options is sess_options), None)
-    if added is None:
+    if not isinstance(sess_options, Hashable) or sess_options not in _weights:
         return source
+    added = _weights[sess_options]
     proto, origin, cut = sources.read(source)
     origin = _Supplied(origin.label, origin.find_beside, added=added)
     arrays = tensors.detach(proto, origin, cut, Limits.chosen(limits or {}))

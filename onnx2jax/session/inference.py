@@ -249,8 +249,8 @@ class InferenceSession:
         forks.check()
         with jax.default_device(self._provider.device):
             outputs = self._loaded(feeds)
-        if self._profiling:
-            self._last_feeds = feeds
+        if self._profiling:  # bound memory may be freed before `end_profiling` reads it
+            self._last_feeds = copy.deepcopy(feeds)
         return [outputs[name] for name in names]
 
     def _place(self, providers: Providers | None, options: ProviderOptions | None) -> None:

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import onnx2jax
+from onnx2jax.reading.hub import HubFile
 from onnx2jax.reading.loading import read_model
 from tests.kit import make, rand
 from tests.reading.files import POINTER, assert_runs, mock_hub, refusal, save_with_external_data
@@ -64,6 +65,7 @@ def test_hub_url_downloads_external_data_too(tmp_path, monkeypatch):
     [
         ("hf://org/repo@refs/pr/3", ("refs/pr/3",)),
         ("hf://org/repo@a%2Fb", ("a/b",)),
+        ("https://hf.co/org/repo/blob/refs%2Fpr%2F3", ("refs/pr/3",)),
         ("hf://datasets/org/repo", (None, "dataset")),
         ("https://huggingface.co/org/repo/blob/main", ("main",)),
         ("https://huggingface.co/spaces/org/repo/resolve/v1", ("v1", "space")),
@@ -73,6 +75,19 @@ def test_hub_addresses(address, parts, tmp_path, monkeypatch):
     requests = mock_hub(monkeypatch, hub_cache(tmp_path).parent)
     onnx2jax.load(f"{address}/onnx/model.onnx")
     assert requests == [("org/repo", f"onnx/{x}", *parts) for x in ("model.onnx", "weights.bin")]
+
+
+def test_address_of_a_download_is_unquoted_and_loses_its_query():
+    file = HubFile.parse("https://huggingface.co/org/repo/resolve/main/a%20b.onnx?download=true")
+    assert (file.repo, str(file.path), file.revision) == ("org/repo", "a b.onnx", "main")
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["hf://org/repo@refs/pr/3", "hf://datasets/org/repo", "hf://buckets/org/name/model.onnx"],
+)
+def test_address_of_no_file_in_a_repository_is_refused(address):
+    assert "does not name a file" in refusal(address)
 
 
 def test_a_length_of_zero_means_the_tensors_size(tmp_path):

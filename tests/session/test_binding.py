@@ -66,7 +66,7 @@ def addresses_that_are_refilled(session):
     x, count, y = aligned(rand(2, 2)), aligned(i64([1])), np.zeros((2, 2), np.float32)
     binding = session.io_binding()
     binding.bind_input("x", *address(x))
-    binding.bind_input("count", "cpu", 0, TensorProto.INT64, [1], count.ctypes.data)
+    binding.bind_input("count", "cpu", 0, TensorProto.INT64, [np.int64(1)], count.ctypes.data)
     binding.bind_output("y", *address(y))
     binding.bind_output("next")
     for step in range(3):

@@ -27,6 +27,7 @@ from tests.kit import (
     f32,
     f64,
     i64,
+    make,
     rand,
     strings,
     u8,
@@ -244,6 +245,15 @@ def test_shapes_is_kept(change, compiled_batches):
 def test_shapes_is_checked(options):
     with pytest.raises(InputError, match="shapes"):
         session(**options)
+
+
+def test_outputs_are_described_after_an_operator_that_onnx_does_not_know():
+    """Older onnx crashes on RegexFullMatch of a value whose type it could not infer."""
+    body = """
+        t = com.microsoft.Tokenizer<mark=0, mincharnum=1, pad_value="", separators=[" "]>(s)
+        y = RegexFullMatch<pattern="a">(t)"""
+    made = InferenceSession(make(20, body, {"s": strings(["a b"])}, outputs="bool[1, n] y").model)
+    assert [(arg.type, arg.shape) for arg in made.get_outputs()] == [("tensor(bool)", [1, "n"])]
 
 
 def test_options_of_load_pass_through():

@@ -14,7 +14,13 @@ from onnx2jax.ops.quantized.quantizing import dequantized
 
 @lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain
 def simplified_layer_normalization(
-    ctx: Context, x: jax.Array, scale: jax.Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    ctx: Context,
+    x: jax.Array,
+    scale: jax.Array,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
     axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
     inverse = lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
