@@ -1,7 +1,7 @@
 """The loop of `generate`: on the host for a direct call, and compiled under a transformation."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from jax.experimental import checkify
 from jax.sharding import Sharding
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import InputError, Onnx2JaxError
+from onnx2jax.errors import InputError
+from onnx2jax.generation.bursts import Burst
 from onnx2jax.generation.cache import Cache
 from onnx2jax.generation.decoder import Decoder, check_vocabulary, stepping
 from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
@@ -65,8 +66,7 @@ class Task:
         return np.array([np.bincount(row, minlength=vocabulary) > 0 for row in ids])
 
     def chosen(self, logits: jax.Array, tokens: Any, seen: Any, step: Any) -> Chosen:
-        if seen is not None:
-            logits = self.sampler.penalized(logits, seen)
+        logits = self.sampler.penalized(logits, seen)
         if self.processor is not None:
             shape, length = logits.shape, self.prompts.shown.shape[1] + step
             logits = self.processor(logits, jnp.array(tokens), length)
@@ -90,45 +90,52 @@ def is_transformed(task: Task) -> bool:
 
 
 def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray:
-    prompts, start = task.prompts, task.prompts.shown.shape[1]
-    if task.count == 0:
-        return np.asarray(prompts.shown)
+    prompts, columns = task.prompts, list[NDArray]()
+    ended = np.zeros(len(prompts.shown), bool)
+    steps = _steps(task, columns, ended, in_bursts=not (on_token or task.processor))
+    for chosen in itertools.islice(steps, task.count):
+        if (invalid := (chosen == INVALID) & ~ended).any():
+            raise InputError(
+                f"the logits for prompt {invalid.argmax()} are NaN after "
+                f"{prompts.lengths[invalid.argmax()] + len(columns)} tokens. If that is more than "
+                "the model has positions for, shorten the prompt or lower max_new_tokens."
+            )
+        columns.append(np.where(ended, np.int64(task.pad), chosen))
+        if on_token is not None:
+            on_token(columns[-1].copy())
+        ended |= (chosen[:, None] == task.stops).any(1)
+        if ended.all():
+            break
+    return np.column_stack([prompts.shown, *columns])
+
+
+def _steps(
+    task: Task, columns: list[NDArray], ended: NDArray, *, in_bursts: bool
+) -> Iterator[NDArray]:
+    """Each step's tokens. The caller brings the result's `columns` and `ended` up to date."""
+    prompts = task.prompts
     with stepping(task.decoder, task.arguments) as sequences:
         capacity = capacity_for(int(prompts.lengths.max()) + min(task.count - 1, _EXPECTED))
         logits, cache = sequences.started(prompts, task.inputs, capacity)
     check_vocabulary(prompts.ids, logits)
     tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1])
-    columns, ended = [], np.zeros(len(logits), bool)
-
-    def extended(cache: Cache, ids: jax.Array) -> tuple[jax.Array, Cache]:
-        # One that has ended must not outgrow the model's positions.
-        cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
-        with sequences.target.set_up():
-            return sequences.extended(cache, ids)
-
-    for step in range(task.count):
-        pending, ids, seen = task.chosen(logits, tokens, seen, step)
-        # The next step is under way while the host looks at this one, though it may not be needed.
-        following = None
-        with suppress(Onnx2JaxError):
-            following = extended(cache, ids) if step + 1 < task.count else None
-        chosen = np.asarray(pending)
-        if (invalid := (chosen == INVALID) & ~ended).any():
-            raise InputError(
-                f"the logits for prompt {invalid.argmax()} are NaN after "
-                f"{prompts.lengths[invalid.argmax()] + step} tokens. If that is more than the "
-                "model has positions for, shorten the prompt or lower max_new_tokens."
-            )
-        columns.append(np.where(ended, np.int64(task.pad), chosen))
-        if on_token is not None:
-            on_token(columns[-1].copy())
-        ended |= np.isin(chosen, task.stops)
-        if ended.all() or step + 1 == task.count:
-            break
+    while True:
+        chosen, ids, seen = task.chosen(logits, tokens, seen, len(columns))
+        yield np.asarray(chosen)
         if tokens is not None:
-            tokens[:, start + step] = columns[-1]
-        logits, cache = following or extended(cache, ids)
-    return np.column_stack([prompts.shown, *columns])
+            tokens[:, prompts.shown.shape[1] + len(columns) - 1] = columns[-1]
+        while True:
+            # One that has ended must not outgrow the model's positions.
+            cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
+            done = len(columns)
+            burst = Burst(task.sampler, task.stops, np.int32(done), task.count - done, seen, ended)
+            with sequences.target.set_up():
+                if not (after := in_bursts and sequences.after_burst(cache, ids, burst)):
+                    logits, cache = sequences.extended(cache, ids)
+                    break
+            taken, cache = after
+            ids, seen = taken.ids, taken.seen
+            yield from np.asarray(taken.tokens)[: int(taken.count)]
 
 
 class _State(NamedTuple):

@@ -57,11 +57,9 @@ class Sampler:
         top_p = None if _is(top_p, 1) else top_p
         return Sampler(penalty, temperature, top_p, key, None if top_k is None else int(top_k))
 
-    @jax.jit
     def penalized(self, logits: jax.Array, seen: Any) -> jax.Array:
         """`seen` marks the tokens that each sequence has."""
-        lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
-        return jnp.where(seen, lowered, logits)
+        return logits if seen is None else _penalized(logits, seen, self.penalty)
 
     @jax.jit
     def chosen(self, logits: jax.Array, step: Any, seen: Any = None) -> Chosen:
@@ -83,6 +81,11 @@ class Sampler:
         return (
             chosen if self.top_k is None else jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
         )
+
+
+@jax.jit
+def _penalized(logits: jax.Array, seen: jax.Array, penalty: jax.Array) -> Any:
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def marked(seen: jax.Array, ids: Any) -> jax.Array:

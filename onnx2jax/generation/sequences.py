@@ -10,9 +10,11 @@ from jax import lax
 
 from onnx2jax.errors import InputError
 from onnx2jax.generation import given
+from onnx2jax.generation.bursts import LONGEST, Burst, Taken
 from onnx2jax.generation.cache import SPOILED, Cache, with_capacity
 from onnx2jax.generation.engine import Engine
 from onnx2jax.generation.interface import BRANCH, EMBEDDINGS, IDS
+from onnx2jax.generation.jobs import Job
 from onnx2jax.generation.prompts import Prompts, arrays_for
 from onnx2jax.generation.steps import Form, Kind, Result, Row
 from onnx2jax.runtime.buckets import ladders
@@ -61,29 +63,44 @@ class Sequences:
         # After the prompt, a merged decoder may have no causal mask.
         if count > 1 and BRANCH in self.engine.interface.inputs:
             return self._one_by_one(cache, ids)
-        width = count
         if not self.target.traced:
-            if (needed := int(cache.lengths.max()) + count) > cache.capacity:
-                cache = self.copied(cache, capacity_for(needed))
-            width = count if count == 1 else _width_for(count)
-        # Under a transformation, a step that cannot fit spoils its sequences all the same.
-        if count >= cache.capacity:
-            logits, cache = self.extended(self.copied(cache, max(cache.capacity, 2)), ids[:, :1])
+            cache = self._with_room(cache, count)
+        elif count >= cache.capacity:  # it cannot fit, whatever the lengths are
+            logits, _ = self.extended(self.copied(cache, max(cache.capacity, 2)), ids[:, :1])
             return logits * np.nan, replace(cache, lengths=jnp.full_like(cache.lengths, SPOILED))
-        tokens = self._embedded(
-            {IDS: _fitted(ids if ids.dtype == np.int32 else ids.astype(np.int32), width)}
-        )
-        new = np.full(len(ids), count, np.int32)
-        form = Form(width, cache.capacity, not self.target.traced and count > 1, bool(cache.source))
-        rows = Row(tokens, new, cache.lengths, cache.states, cache.context)
-        result = self.engine.run("more", form, rows, cache.source, self.weights, self.target)
+        result = self._more(cache, ids).run()
         lengths = cache.lengths + count
         if self.target.traced:
             lengths = jnp.where(result.sound, lengths, SPOILED)
         return result.values, replace(cache, lengths=lengths, states=result.slots)
 
+    def after_burst(self, cache: Cache, ids: Any, burst: Burst) -> tuple[Taken, Cache] | None:
+        """In a direct call. None if the model must take its steps one at a time."""
+        if EMBEDDINGS in self.engine.interface.inputs:
+            return None
+        cache = self._with_room(cache, 1)
+        count = min(burst.count, LONGEST, cache.capacity - cache.lengths.max())
+        if (taken := self._more(cache, ids).burst(burst._replace(count=count))) is None:
+            return None
+        return taken, replace(cache, lengths=cache.lengths + int(taken.count), states=taken.states)
+
     def copied(self, cache: Cache, capacity: int) -> Cache:
         return with_capacity(cache, capacity, self.engine.interface)
+
+    def _with_room(self, cache: Cache, count: int) -> Cache:
+        needed = int(cache.lengths.max()) + count
+        return cache if needed <= cache.capacity else self.copied(cache, capacity_for(needed))
+
+    def _more(self, cache: Cache, ids: Any) -> Job:
+        batch, count = ids.shape
+        is_ragged = count > 1 and not self.target.traced
+        width = _width_for(count) if is_ragged else count
+        tokens = self._embedded({IDS: _fitted(ids.astype(np.int32), width)})
+        rows = Row(
+            tokens, np.full(batch, count, np.int32), cache.lengths, cache.states, cache.context
+        )
+        form = Form(width, cache.capacity, is_ragged, bool(cache.source))
+        return self.engine.job("more", form, rows, cache.source, self.weights, self.target)
 
     def _one_by_one(self, cache: Cache, ids: Any) -> tuple[jax.Array, Cache]:
         def step(cache: Cache, column: Any) -> tuple[Cache, None]:
@@ -118,7 +135,7 @@ class Sequences:
         is_ragged = prompts.mask is not None or not self.target.traced
         form = Form(width, width, is_ragged, bool(source))
         rows = Row(tokens, lengths, np.zeros(len(lengths), np.int32), {}, context)
-        result = self.engine.run(kind, form, rows, source, self.weights, self.target)
+        result = self.engine.job(kind, form, rows, source, self.weights, self.target).run()
         return result, context, source
 
     def _embedded(self, tokens: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ length, as Phi-3 does between two rotary tables.
 import threading
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,8 @@ UNSERVED = -1
 class Choice(NamedTuple):
     """For each of some lengths: the variant, and the true sizes as it takes them."""
 
-    variant: NDArray
-    words: NDArray
+    variant: Any
+    words: Any
 
 
 class Variants:
