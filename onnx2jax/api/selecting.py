@@ -19,12 +19,12 @@ def select(pattern: str, module: Module, paths: Paths) -> list[str]:
     found = _matching(pattern, module.params, paths)
     if not found:
         raise _no_match(pattern, module, paths)
-    _warn_of_sharing([name for name in found if len(_modules(paths.homes[name])) > 1], paths)
+    _warn_of_sharing(_shared(found, paths), paths)
     return found
 
 
 def choose_params(
-    module: Module, paths: Paths, trainable: Iterable[str] | None, untrainable: Iterable[str]
+    module: Module, paths: Paths, trainable: Collection[str] | None, untrainable: Collection[str]
 ) -> tuple[str, ...]:
     """The names of the constants that are to be params. `module` has the default ones."""
     chosen = set(module.params) if trainable is None else _chosen(trainable, module, paths)
@@ -32,23 +32,23 @@ def choose_params(
     return tuple(name for name in module.constants if name in chosen)
 
 
-def _chosen(patterns: Iterable[str], module: Module, paths: Paths) -> set[str]:
+def _chosen(patterns: Collection[str], module: Module, paths: Paths) -> set[str]:
     chosen: set[str] = set()
     for pattern in patterns:
         # A pattern for a layer's params must not take its epsilon and its statistics too.
-        found = _matching(pattern, module.params, paths) or [
-            name for name in module.constants if _fits(pattern, _names(name, paths))
-        ]
+        found = (
+            [pattern] if pattern in module.constants else _matching(pattern, module.params, paths)
+        )
+        found = found or [name for name in module.constants if _fits(pattern, _names(name, paths))]
         if not found:
             raise _no_match(pattern, module, paths)
-        chosen.update(found, module.constants.keys() & {pattern})
+        chosen.update(found)
 
     def is_chosen(home: Home) -> bool:
         return any(_fits(pattern, _spellings(home)) for pattern in patterns)
 
-    homes = {name: paths.homes[name] for name in module.params if name in chosen}
-    split = [name for name in homes if len(set(map(is_chosen, homes[name]))) > 1]
-    _warn_of_sharing(split, paths)
+    shared = _shared((name for name in module.params if name in chosen), paths)
+    _warn_of_sharing([x for x in shared if len(set(map(is_chosen, paths.homes[x]))) > 1], paths)
     return chosen
 
 
@@ -78,8 +78,8 @@ def _fits(pattern: str, texts: Iterable[str]) -> bool:
     return any(text == pattern or fnmatchcase(text, pattern) for text in texts)
 
 
-def _modules(homes: Iterable[Home]) -> set[str]:
-    return {home.module for home in homes}
+def _shared(names: Iterable[str], paths: Paths) -> list[str]:
+    return [name for name in names if len(paths.homes[name]) > 1]
 
 
 def _no_match(pattern: str, module: Module, paths: Paths) -> InputError:

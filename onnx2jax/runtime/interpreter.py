@@ -1,5 +1,6 @@
 """The interpreter. Running it on tracers is what turns a graph into a JAX function."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,17 +30,18 @@ def _run(graph: Graph, values: dict[str, Any], ctx: Context) -> None:
 
 def _recomputed(block: Graph, values: dict[str, Any], ctx: Context) -> dict[str, Any]:
     """The block's outputs. Only the arrays among them go through JAX; known values stay known."""
-    results: dict[str, Any] = {}
+    rebuilders: dict[str, Any] = {}  # they hold no tracer, which must not outlive its trace
 
-    def arrays() -> dict[str, Any]:
+    def arrays() -> Any:
         inner = {name: values[name] for name in block.captures}
         _run(block, inner, ctx)
-        results.update((name, inner[name]) for name in block.outputs)
-        return dict(jax.tree.map(_array_in, results))
+        results = {name: inner[name] for name in block.outputs}
+        rebuilders.update(jax.tree.map(_rebuilder, results))
+        return jax.tree.map(_array_in, results)
 
     operands = jax.tree.map(_array_in, [values[name] for name in block.captures])
     traced = compat.checkpointed(arrays, jax.tree.leaves(operands))
-    return dict(jax.tree.map(_with_array, results, traced))
+    return dict(jax.tree.map(lambda rebuild, array: rebuild(array), rebuilders, traced))
 
 
 def _array_in(value: Any) -> jax.Array | None:
@@ -48,7 +50,8 @@ def _array_in(value: Any) -> jax.Array | None:
     return value if isinstance(value, jax.Array) else None
 
 
-def _with_array(value: Any, array: jax.Array | None) -> Any:
-    if array is None:
-        return value
-    return ChannelsLast(array) if isinstance(value, ChannelsLast) else array
+def _rebuilder(value: Any) -> Callable[[Any], Any]:
+    """The reverse of `_array_in`."""
+    if isinstance(value, ChannelsLast):
+        return ChannelsLast
+    return (lambda array: array) if isinstance(value, jax.Array) else lambda _: value

@@ -146,6 +146,21 @@ def test_bad_patches_are_named(patches, message):
         load(CASE).patched(patches)(X)
 
 
+def test_a_failing_patch_is_named():
+    with pytest.raises(
+        onnx2jax.OperatorError, match=r"patch for 'h' fails on .*KeyError"
+    ) as caught:
+        load(CASE).patched({"h": lambda h: {}["gain"]})(X)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_no_tracer_leaks():
+    model = load(CASE, checkpoint=True)
+    with jax.checking_leaks():
+        got = jax.jit(lambda s: model.patched({"h": lambda h: h * s})(X)["y"])(2.0)
+    close(got, by_hand(lambda h: h * 2))
+
+
 def test_floats_do_not_become_integers():
     case = make(17, "y = Neg(x)", {"x": i64([2**40, 3])})
     assert load(case).patched({"x": lambda x: x + 1})(case.feeds)["y"].tolist() == [

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.lowering import INTERNAL, Context, lowering
 from onnx2jax.lowering.registry import make_node
@@ -82,12 +82,16 @@ def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.A
     x: jax.Array = ctx.array(value)
     if x.dtype != dtypes.canonical(x.dtype):  # an input, under a transformation with x64 off
         x = ctx.array(np.asarray(x))
-    y = functions[tensor](x)
+    given = f"{x.dtype}{list(x.shape)}"
+    try:
+        y = functions[tensor](x)
+    except Exception as error:
+        raise OperatorError(f"the patch for {tensor!r} fails on {given}: {error!r}") from error
     is_array = isinstance(y, jax.Array | np.ndarray | np.generic)
     if not is_array or y.shape != x.shape or dtypes.is_float(y.dtype) > dtypes.is_float(x.dtype):
         found = f"{y.dtype}{list(y.shape)}" if is_array else type(y).__name__
         raise InputError(
             f"the patch for {tensor!r} must give an array like the one that it gets, "
-            f"{x.dtype}{list(x.shape)}, but it gave {found}."
+            f"{given}, but it gave {found}."
         )
     return jnp.array(y, x.dtype, copy=isinstance(y, np.ndarray))
