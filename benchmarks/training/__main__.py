@@ -13,7 +13,7 @@ import onnx2jax
 from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
 from benchmarks.training.worker import SOURCES, VARIANT, loss_of
-from benchmarks.zoo.sources import export_python
+from benchmarks.zoo.sources import USUAL, export_python
 
 _PAUSE = 0.1  # for the last contender's spinning threads to go to sleep
 
@@ -64,7 +64,7 @@ def main() -> None:
             print_row(name, f"{whole / 1e6:,.0f}", f"{kept / 1e6:,.0f}", f"{kept / whole:.2f}")
         return
     with contextlib.ExitStack() as cleanup:
-        pythons = {"onnx2jax": sys.executable, "pytorch": export_python(cleanup)}
+        pythons = {"onnx2jax": sys.executable, "pytorch": export_python(USUAL, cleanup)}
         print_header("Model", "onnx2jax, ms", "PyTorch, ms", "Speed", "Peak, MB", "PyTorch's peak")
         speeds = [race(name, pythons, args.rounds) for name in args.models]
     print(f"\nGeometric mean: {statistics.geometric_mean(speeds):.2f} of PyTorch's speed")

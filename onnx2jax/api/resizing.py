@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeAlias
 
 import jax
@@ -20,6 +21,7 @@ from onnx2jax.ir.feeds import suggestion
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
+from onnx2jax.reading.paths import CARRIERS
 from onnx2jax.runtime.shapes import infer_shapes
 
 _Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -101,21 +103,23 @@ def _with_arrays(file: ModelFile, given: Mapping[str, NDArray]) -> Contents:
 
 
 def _tried(structure: Structure, resized: ModelFile) -> tuple[_Shapes, _Shapes]:
-    """All shapes before and after, for inputs that suited the model. Empty if none are found."""
-    for old, new in _modules(structure, resized):
-        for sizes in TRIAL_SIZES:
-            try:
-                before = _shapes(old, feeds := made_up_feeds(old, sizes))
-            except Onnx2JaxError:
-                continue
-            try:
-                after = _shapes(new, feeds)
-            except OperatorError as error:
-                failed = (node for node in new.graph.walk() if str(error).startswith(str(node)))
-                read = "".join(_constants_of(node, new) for node in failed)
-                raise OperatorError(f"{str(error).rstrip('.')}{read}") from error
-            _check_broadcasts(new, before, after)
-            return before, after
+    """All shapes before and after, for inputs that suit both. Empty if none suit the old one."""
+    misfits = []
+    for (old, new), sizes in product(_modules(structure, resized), TRIAL_SIZES):
+        try:
+            before = _shapes(old, feeds := made_up_feeds(old, sizes))
+        except Onnx2JaxError:
+            continue
+        try:
+            after = _shapes(new, feeds)
+        except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
+            failed = (node for node in new.graph.walk() if str(error).startswith(str(node)))
+            misfits.append(str(error).rstrip(".") + "".join(_reading(x, new) for x in failed))
+            continue
+        _check_broadcasts(new, before, after)
+        return before, after
+    if misfits:
+        raise OperatorError(misfits[0])
     return {}, {}
 
 
@@ -133,11 +137,15 @@ def _shapes(module: Module, feeds: Mapping[str, Any]) -> _Shapes:
     return {name: found.shape for name, found in infer_shapes(module, feeds).items()}
 
 
-def _constants_of(node: Node, module: Module) -> str:
-    """Completes a sentence on the node. Its weight may come through an Identity or a Transpose."""
+def _constants_of(node: Node, module: Module) -> list[str]:
+    """A weight may come through an Identity or the like."""
     sources = (module.graph.producers.get(name) for name in node.inputs)
-    carried = (x.inputs[0] for x in sources if x and x.is_op("Identity", "Transpose", "Cast"))
-    names = [name for name in (*node.inputs, *carried) if name in module.constants]
+    carried = (x.inputs[0] for x in sources if x and x.is_op(*CARRIERS))
+    return [name for name in (*node.inputs, *carried) if name in module.constants]
+
+
+def _reading(node: Node, module: Module) -> str:
+    names = _constants_of(node, module)
     return f". It reads {' and '.join(map(repr, names))}" if names else ""
 
 
@@ -147,12 +155,13 @@ def _check_broadcasts(module: Module, before: _Shapes, after: _Shapes) -> None:
         if node.outputs[0] not in after or not (node.lowering.elementwise or node.is_op("Gemm")):
             continue
         operands = node.inputs[2:] if node.is_op("Gemm") else node.inputs
-        for name in operands if module.params.keys() & operands else ():
+        has_weight = any(module.known(name) is None for name in _constants_of(node, module))
+        for name in operands if has_weight else ():
             shapes = [x.get(y, ())[::-1] for x in (before, after) for y in (name, node.outputs[0])]
             if any(a == b and c != d for a, b, c, d in zip(*shapes, strict=False)):
                 raise OperatorError(
                     f"{node} would broadcast {name!r} from {after[name]} to "
-                    f"{after[node.outputs[0]]}{_constants_of(node, module)}"
+                    f"{after[node.outputs[0]]}{_reading(node, module)}"
                 )
 
 
@@ -164,14 +173,15 @@ def _follow(
 ) -> None:
     """Declare an output's new sizes. Those that cannot be found are left open."""
     dims, certain = output.type.tensor_type.shape.dim, module.type_of(output.name).shape
-    if after is not None and len(after) != len(dims):  # a Squeeze has met a size of 1
-        output.type.tensor_type.ClearField("shape")
+    if dims and after is not None and len(after) != len(dims):  # a Squeeze has met a size of 1
+        del dims[:]
+        dims.extend(onnx.TensorShapeProto.Dimension() for _ in after)
         return
     for axis, dim in enumerate(dims):
-        was_fixed = dim.HasField("dim_value")
-        if before[axis : axis + 1] == after[axis : axis + 1] if before and after else not was_fixed:
-            continue
-        dim.Clear()
-        sizes = after if was_fixed and after else certain
-        if sizes and len(sizes) == len(dims) and (size := sizes[axis]) is not None:
-            dim.dim_value = size
+        is_fixed = dim.HasField("dim_value")
+        may_differ = before[axis : axis + 1] != (after[axis],) if before and after else is_fixed
+        if may_differ:
+            dim.Clear()
+            sizes = after if is_fixed and after else certain
+            if sizes and len(sizes) == len(dims) and (size := sizes[axis]) is not None:
+                dim.dim_value = size

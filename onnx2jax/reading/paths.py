@@ -9,8 +9,8 @@ from onnx2jax.ir import Node
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.reading.scopes import Read, enclosing, node_paths, owner
 
-# A weight is still itself after these.
-_CARRIERS = ("Identity", "Cast", "Transpose")
+#: A weight is still itself after these.
+CARRIERS = ("Identity", "Cast", "Transpose")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "Normalization")
 
 
@@ -62,10 +62,10 @@ def _reads(file: ModelFile) -> dict[Node, list[Read]]:
     reads: dict[Node, list[Read]] = {}
     for node in file.graph.walk():
         found = [Read(i, *carried[x]) for i, x in enumerate(node.inputs) if x in carried]
-        if found and node.operator in _CARRIERS:
+        if found and node.operator in CARRIERS:
             [(_, constant, alias)], [output] = found[:1], node.outputs[:1]
             carried[output] = constant, output if node.operator == "Identity" else alias
-        reads[node] = [] if node.operator in (*_CARRIERS, "Shape", "Size") else found
+        reads[node] = [] if node.operator in (*CARRIERS, "Shape", "Size") else found
     return reads
 
 

@@ -7,7 +7,7 @@ import pytest
 import onnx2jax
 from tests.api.surgery import check_resize
 from tests.encoders import WIDTH, classifier
-from tests.kit import f32, load, rand
+from tests.kit import f32, i64, load, make, rand
 from tests.models import convnet, mlp
 
 
@@ -36,6 +36,15 @@ def test_statistics_follow_a_narrower_convolution():
     np.testing.assert_allclose(narrow(feeds)["n"], model(feeds)["n"][:, :2], atol=1e-5)
 
 
+def test_a_shorter_table_of_positions():
+    body = """shape = Shape(x) length = Slice(shape, one, two)
+        places = Slice(table, zero, length, one) y = Add(x, places)"""
+    consts = {"table": rand(1, 64), "zero": i64([0]), "one": i64([1]), "two": i64([2])}
+    model = load(make(17, body, {"x": rand(1, 3)}, consts, dims={"x": [1, "length"]}))
+    y = model.resized({"table": rand(1, 8)})(rand(1, 3))["y"]
+    np.testing.assert_allclose(y, rand(1, 3) + rand(1, 8)[:, :3])
+
+
 def test_other_params_and_the_cut_stay():
     model = load(mlp(), inputs=["a"]).with_params({"b2": f32([1, 2, 3])})
     resized = model.resized({"w2": rand(8, 3, seed=1)})
@@ -56,7 +65,7 @@ def test_other_params_and_the_cut_stay():
 )
 def test_shapes_that_do_not_fit_are_named(new, message):
     with pytest.raises(onnx2jax.InputError, match=message):
-        load(mlp()).resized(new)
+        load(mlp(), trainable=["w2"]).resized(new)
 
 
 def test_traced_values_are_refused():
