@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from tests import notebooks, support_table
+from tests.generation.decoders import decoder
 from tests.models import mlp
 
 ROOT = Path(__file__).parents[1]
@@ -17,13 +18,15 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Optax lags behind JAX's
 @pytest.mark.parametrize(
-    "page", ["../README", "usage", "dynamic-shapes", "composing", "session", "loading"]
+    "page",
+    ["../README", "usage", "dynamic-shapes", "composing", "session", "loading", "generation"],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
     assert blocks
     monkeypatch.chdir(tmp_path)
     onnx.save(mlp().model, "model.onnx")
+    onnx.save(decoder("grouped"), "decoder.onnx")
     exec("\n".join(blocks), {})
 
 

@@ -36,7 +36,7 @@ def test_an_exported_family_gives_onnxruntimes_tokens(name, monkeypatch):
     scores = onnx2jax.Decoder(model, embed=table).log_probs(prompts[0][:10])[0, -1]
     logits = next(loop.logits(np.array([prompts[0][:9]])))[0, -1].astype(np.float32)
     tolerance = 0.05 if "fp16" in name else 1e-3
-    assert scores == pytest.approx(jax.nn.log_softmax(logits)[prompts[0][9]], abs=tolerance)
+    np.testing.assert_allclose(scores, jax.nn.log_softmax(logits)[prompts[0][9]], atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["distilgpt2_kv", "smollm2_q4"])

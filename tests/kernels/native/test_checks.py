@@ -38,6 +38,11 @@ def valid_calls(chosen, batch=2):
         ),
         "blocks": layer(zeros(1, 1, 3, lanes, dtype="i4"), [*DENSE, 4, 16, 0]),
         "attention": ([heads, heads, heads, zeros(2), *masks, NO_SIZES], [heads], [1, 0]),
+        "filled": (
+            [zeros(batch, 2, 4), zeros(batch, 7, 4), np.int32([3])],
+            [zeros(batch, 2, 7)],
+            [1],
+        ),
         "normalization": ([rows, zeros(9), zeros(9)], [rows], [1]),
         "lstm": (
             [zeros(3, batch, 4), zeros(1, 1, 1, lanes), zeros(2, batch, 1), NO_SIZES],
