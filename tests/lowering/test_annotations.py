@@ -28,7 +28,8 @@ def given(entry, name):
 
 
 def test_annotations_agree_with_roles():
-    entries = [entry for *_, entry in registered() if entry.builtin]
+    # One that calls back is given functions.
+    entries = [entry for *_, entry in registered() if entry.builtin and not entry.calls_back]
     assert len(entries) > 200
     # A function that is registered several times gets what any of its declarations gives.
     expected, annotated = {}, {}
