@@ -74,7 +74,7 @@ class InferenceSession:
             )
         self._sess_options = sess_options
         self._choice: Provider | Request
-        self._place(providers, provider_options)
+        self.__place(providers, provider_options)
         _warn_of_ignored(sess_options, kwargs)
         if isinstance(path_or_bytes, str | os.PathLike):
             self._model_path = os.fspath(path_or_bytes)
@@ -82,7 +82,6 @@ class InferenceSession:
             self._model_bytes = path_or_bytes
         source = with_added_weights(path_or_bytes, sess_options, kwargs.get("limits"))
         self._loaded = load(source, **{k: kwargs[k] for k in kwargs.keys() & LOAD_OPTIONS})
-        self._names = [spec.name for spec in self._loaded.outputs]
         self._profiling = bool(getattr(sess_options, "enable_profiling", False))
         if self._profiling:
             self._profiling_start_time_ns = time.time_ns()
@@ -95,7 +94,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or with None all of them, as NumPy arrays, lists and dicts."""
-        return [to_numpy(x) for x in self._computed(output_names, input_feed, run_options)]
+        return [to_numpy(x) for x in self.__computed(output_names, input_feed, run_options)]
 
     def run_with_ort_values(
         self,
@@ -104,7 +103,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[OrtValue]:
         """Like `run`, but each output is an `OrtValue` that stays on the device."""
-        outputs = self._computed(output_names, input_dict_ort_values, run_options)
+        outputs = self.__computed(output_names, input_dict_ort_values, run_options)
         return [wrapped(x) for x in jax.block_until_ready(outputs)]
 
     def io_binding(self) -> IOBinding:
@@ -117,7 +116,7 @@ class InferenceSession:
             raise InputError(
                 f"iobinding must come from this session's io_binding(), but it is {iobinding!r}."
             )
-        iobinding._run(partial(self._computed, run_options=run_options))  # noqa: SLF001
+        iobinding._run(partial(self.__computed, run_options=run_options))  # noqa: SLF001
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -143,7 +142,7 @@ class InferenceSession:
 
         `error` is a message, and is empty if the run succeeded.
         """
-        names, feeds = self._selected(output_names), self._feeds(input_feed)
+        names, feeds = self.__selected(output_names), self.__feeds(input_feed)
 
         def work() -> None:
             try:
@@ -156,27 +155,27 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must give, each with `name`, `type` and `shape`."""
-        return list(self._description.inputs)
+        return list(self.__description.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, with what shape inference can add to their declared shapes."""
-        return list(self._description.outputs)
+        return list(self.__description.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default in the file."""
-        return list(self._description.overridable)
+        return list(self.__description.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         """The file's producer, descriptions, version and `custom_metadata_map`."""
-        return copy.deepcopy(self._description.metadata)
+        return copy.deepcopy(self.__description.metadata)
 
     def get_providers(self) -> list[str]:
         """The provider in use, and then the CPU's."""
-        return list(dict.fromkeys((self._provider.name, CPU)))
+        return list(dict.fromkeys((self.__provider.name, CPU)))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options that each of `get_providers()` was given."""
-        options = {self._provider.name: dict(self._provider.options)}
+        options = {self.__provider.name: dict(self.__provider.options)}
         options.setdefault(CPU, {})
         return options
 
@@ -184,7 +183,7 @@ class InferenceSession:
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Choose the device again, as the constructor does."""
-        self._place(providers, provider_options)
+        self.__place(providers, provider_options)
 
     def get_session_options(self) -> Any:
         """The `sess_options` that the session was given, which may be None."""
@@ -212,7 +211,7 @@ class InferenceSession:
             return ""
         prefix = getattr(self._sess_options, "profile_file_prefix", "onnx2jax_profile")
         path = f"{prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
-        with jax.default_device(self._provider.device):
+        with jax.default_device(self.__provider.device):
             self._loaded.profile(feeds).save_trace(path)
         return path
 
@@ -221,43 +220,52 @@ class InferenceSession:
         return self._profiling_start_time_ns
 
     # Libraries read these private attributes of onnxruntime's sessions, as they do `_model_path`.
-    _inputs_meta = property(get_inputs)
-    _outputs_meta = property(get_outputs)
-    _overridable_initializers = property(get_overridable_initializers)
-    _model_meta = property(get_modelmeta)
-    _providers = property(get_providers)
-    _provider_options = property(get_provider_options)
+    _inputs_meta = cached_property(get_inputs)
+    _outputs_meta = cached_property(get_outputs)
+    _overridable_initializers = cached_property(get_overridable_initializers)
+    _model_meta = cached_property(get_modelmeta)
+    _providers = cached_property(get_providers)
+    _provider_options = cached_property(get_provider_options)
 
+    # The rest have two underscores, so as not to meet the names in subclasses of onnxruntime's.
     @cached_property
-    def _description(self) -> Description:
+    def __description(self) -> Description:
         return describe(parts(self._loaded)[0].file)
 
+    @cached_property
+    def __names(self) -> list[str]:
+        return [spec.name for spec in self._loaded.outputs]
+
     @property
-    def _provider(self) -> Provider:
+    def __provider(self) -> Provider:
         if not isinstance(self._choice, Provider):
-            self._choice = self._chosen(self._choice)
+            self._choice = self.__chosen(self._choice)
         return self._choice
 
-    def _computed(
+    def __computed(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: Any
     ) -> list[Any]:
-        names, feeds = self._selected(output_names), self._feeds(input_feed)
+        names, feeds = self.__selected(output_names), self.__feeds(input_feed)
         if run_options is not None:
             refuse_adapters(run_options)
             if getattr(run_options, "terminate", False):
                 raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
         forks.check()
-        with jax.default_device(self._provider.device):
+        with jax.default_device(self.__provider.device):
             outputs = self._loaded(feeds)
         if self._profiling:  # bound memory may be freed before `end_profiling` reads it
-            self._last_feeds = copy.deepcopy(feeds)
+            self._last_feeds = {
+                name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()
+            }
         return [outputs[name] for name in names]
 
-    def _place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
+    def __place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
         request = checked_request(providers, options)
-        self._choice = self._chosen(request) if is_decided(request) else request
+        self._choice = self.__chosen(request) if is_decided(request) else request
+        for stale in ("_providers", "_provider_options"):
+            vars(self).pop(stale, None)
 
-    def _chosen(self, request: Request) -> Provider:
+    def __chosen(self, request: Request) -> Provider:
         provider = choose_provider(request)
         if provider.name == CPU and _is_set(self._sess_options, "session.disable_cpu_ep_fallback"):
             raise InputError(
@@ -266,7 +274,7 @@ class InferenceSession:
             )
         return provider
 
-    def _selected(self, output_names: Iterable[str] | None) -> list[str]:
+    def __selected(self, output_names: Iterable[str] | None) -> list[str]:
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Iterable | None):
             raise InputError(
                 "output_names must be a list of names or None, but it is a "
@@ -274,12 +282,12 @@ class InferenceSession:
             )
         names = [] if output_names is None else list(output_names)
         for name in names:
-            if not isinstance(name, str) or name not in self._names:
-                hint = suggestion(name, self._names)
-                raise InputError(f"unknown output {name!r}.{hint} The model gives {self._names}.")
-        return names or self._names
+            if not isinstance(name, str) or name not in self.__names:
+                hint = suggestion(name, self.__names)
+                raise InputError(f"unknown output {name!r}.{hint} The model gives {self.__names}.")
+        return names or self.__names
 
-    def _feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:
+    def __feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(input_feed, Mapping):
             raise InputError(
                 "input_feed must be a dict from input names to values, but it is a "

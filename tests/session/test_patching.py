@@ -36,6 +36,7 @@ class Doubling(InferenceSession):
     def __init__(self, model):
         self.factor = 2
         super().__init__(model, providers=["CPUExecutionProvider"])
+        self._names = self._provider = self._providers = "its own"
 
     def run(self, names, feeds):
         return [self.factor * y for y in super().run(names, feeds)]
