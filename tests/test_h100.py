@@ -55,7 +55,7 @@ def compiled(h100):
         text = lowered.compile(options).as_text()
         assert_suits_accelerators(text)
         calls = re.findall(r'custom_call_target="(__cudnn\$conv|__cudnn\$fmha|__cublas)', text)
-        return Counter(calls + re.findall(r" (exponential|convolution)\(", text))
+        return Counter(calls + re.findall(r" (exponential|convolution|transpose)\(", text))
 
     with jax.enable_x64(True):  # as in a direct call; otherwise no float64 could show
         yield compiled
@@ -73,6 +73,15 @@ def test_model_compiles_to_the_vendors_kernels(name, compiled):
     assert bool(calls[CONVOLUTION]) == bool(ops["onnx2jax.Conv"])
     assert not calls["convolution"]
     assert calls[PRODUCT] or calls[ATTENTION] or not ops["onnx2jax.Dense"]
+
+
+@pytest.mark.parametrize("name", ["resnet50", "regnet", "efficientnet"])
+def test_direct_call_transposes_no_weights(name, compiled, monkeypatch):
+    pretend_gpu(monkeypatch)
+    programs = record_programs(monkeypatch, compiles=False)
+    onnx2jax.load(zoo.path(name)).warmup(zoo.inputs(name, 1))
+    [(function, arguments)] = programs
+    assert compiled(function, *arguments)["transpose"] == 1  # the image's
 
 
 @pytest.mark.parametrize("name", STAGED)

@@ -1,6 +1,7 @@
 """The same models in PyTorch, eager or compiled."""
 
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,14 +61,23 @@ class Layers:
         return self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]
 
 
+@cache
+def _layers(path: Path, dtype: torch.dtype) -> Layers:
+    stored = onnx.load(path).graph.initializer
+    return Layers({x.name: _placed(numpy_helper.to_array(x).copy(), dtype) for x in stored})
+
+
+def _placed(array: Any, dtype: torch.dtype) -> Tensor:
+    x = torch.as_tensor(array, device="cuda" if torch.cuda.is_available() else "cpu")
+    x = x.to(dtype) if x.is_floating_point() else x
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 class PyTorch:
     def __init__(self, case: Case, precision: str, *, compiled: bool) -> None:
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         self._tf32 = precision == "TF32"
-        stored = onnx.load(case.path).graph.initializer
-        weights = self.placed({x.name: numpy_helper.to_array(x).copy() for x in stored})
-        self._eager = self._run = partial(case.architecture, Layers(weights))
+        self._eager = self._run = partial(case.architecture, _layers(case.path, self._dtype))
         if compiled:
             torch._dynamo.config.recompile_limit = 64  # noqa: SLF001
             changing = case.unseen or case.tokens
@@ -76,12 +86,7 @@ class PyTorch:
         torch.backends.cudnn.benchmark = True
 
     def placed(self, feeds: Feeds) -> Feeds:
-        def place(array: Any) -> Tensor:
-            x = torch.as_tensor(array, device=self._device)
-            x = x.to(self._dtype) if x.is_floating_point() else x
-            return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-
-        return {name: place(x) for name, x in feeds.items()}
+        return {name: _placed(x, self._dtype) for name, x in feeds.items()}
 
     def run(self, feeds: Feeds) -> Tensor:
         [output] = self._call(self._run, self.placed(feeds)).values()

@@ -5,11 +5,10 @@ A process that crashes or takes too long then costs only its own results.
 
 import multiprocessing
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.accelerator.cases import Case
-from benchmarks.accelerator.contenders import CONTENDERS
+from benchmarks.accelerator.contenders import CONTENDERS, OURS
 from onnx2jax.tools.comparison.timing import best_times
 
 
@@ -42,8 +41,9 @@ class Worker:
         self._pid = self.submit(os.getpid)
 
     def close(self) -> None:
-        with suppress(ProcessLookupError):  # it may have crashed
-            os.kill(self._pid.result(), signal.SIGKILL)
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid.result():
+                child.kill()
         self._pool.shutdown(cancel_futures=True)
 
 
@@ -53,7 +53,7 @@ def workers_for(trials: Sequence[Trial], count: int) -> Iterator[dict[Trial, Wor
     groups = list(dict.fromkeys((trial.case.path, trial.precision) for trial in trials))
 
     def place(trial: Trial) -> tuple[str, int]:
-        compiles = trial.contender in ("onnx2jax", "torch.compile")
+        compiles = trial.contender in (OURS, "torch.compile")
         return trial.contender, groups.index((trial.case.path, trial.precision)) % count * compiles
 
     workers = {key: Worker() for key in set(map(place, trials))}

@@ -112,4 +112,5 @@ def by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.A
 
 
 def direct_from_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
-    return direct(x, rows.T.reshape(*window.shape, x.shape[-1], len(rows)), window, groups)
+    kernel = rows.T.reshape(*window.shape, x.shape[-1] // groups, len(rows))
+    return direct(x, kernel, window, groups)

@@ -184,6 +184,8 @@ LAX_FROM_ROWS = _kernel(
     conv.as_rows,
     lambda c: c.is_dense and c.is_large and c.outputs > 16,
 )
+# cuDNN takes its weights so. From any other order, XLA transposes them in every call.
+LAX_ON_GPU = replace(LAX_FROM_ROWS, supports=lambda c: True, runs_on="gpu")
 SHIFTED = _kernel(
     "shifted",
     narrow.shifted,

@@ -27,4 +27,5 @@ class Kernel(Generic[Job]):
     supports: Callable[[Job], object] = lambda job: True
     #: None leaves the weight as it is.
     packs: Callable[[Job], Packing | None] = lambda job: None
-    runs_on: Literal["cpu", "accelerators", "all"] = "cpu"
+    #: "gpu" is for direct calls only, so that a frozen model needs no further packing.
+    runs_on: Literal["cpu", "gpu", "accelerators", "all"] = "cpu"

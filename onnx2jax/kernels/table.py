@@ -21,10 +21,11 @@ CONVOLUTION = (
     conv.SHIFTED,
     conv.STACKED,
     conv.WIDENED,
+    conv.LAX_ON_GPU,
     conv.LAX,
 )
 #: For each value of the option `conv`.
-CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX,), "im2col": (conv.IM2COL,)}
+CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX_ON_GPU, conv.LAX), "im2col": (conv.IM2COL,)}
 
 PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
 

@@ -22,11 +22,13 @@ def run_kernel(ctx: Context, table: Sequence[Kernel[Job]], job: Job, *weights: T
             w in ctx.held for w in _packed(ctx, kernel, job, weights) if isinstance(w, Weight)
         )
 
-    def choose(platform: str) -> Kernel[Job]:
-        offered = (kernel for kernel in table if kernel.runs_on in (platform, "all"))
+    def choose(*platforms: str) -> Kernel[Job]:
+        offered = (kernel for kernel in table if kernel.runs_on in (*platforms, "all"))
         suited = [kernel for kernel in offered if kernel.supports(job)]
         return next(filter(is_at_hand, suited), suited[0])
 
+    if ctx.platform == "gpu":
+        return _run(ctx, choose("gpu", "accelerators"), job, weights)
     on_cpu, elsewhere = choose("cpu"), choose("accelerators")
     if on_cpu is elsewhere:
         return _run(ctx, on_cpu, job, weights)
