@@ -16,6 +16,9 @@ class PlainLoop:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        if self._session.get_outputs()[0].type == "tensor(float16)":
+            options.enable_mem_reuse = False  # it mistakes the shapes of the casts that it adds
+            self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         self._specs = {spec.name: spec for spec in self._session.get_inputs()}
         self._dtypes = {name: _dtype(spec.type) for name, spec in self._specs.items()}
         self._pasts = [name for name in self._specs if name.startswith("past")]

@@ -44,6 +44,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "phi3": {"original_max_position_embeddings": 64, "rope_scaling": _LONG},
     "phi": {"num_key_value_heads": 4},
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2_moe": {
         "layer_types": ["conv", "full_attention"],
         "moe_intermediate_size": 64,
@@ -125,6 +126,10 @@ def by_dynamo(family: str, opset: int, *, positions: bool = True, keeps: bool = 
         from transformers import DynamicCache
 
         model = _random(family)
+        if hasattr(
+            model.config, "num_local_experts"
+        ):  # the default, a grouped product, has no export
+            model.set_experts_implementation("batched_mm")
         example = {"input_ids": np.full((2, 3), 5), "attention_mask": np.ones((2, 10), np.int64)}
         axes = {"input_ids": {0: "batch", 1: "new"}, "attention_mask": {0: "batch", 1: "total"}}
         if positions:
@@ -173,5 +178,6 @@ DECODERS: dict[str, Export] = {
     "llama.dynamo": by_dynamo("llama", 23),
     "qwen3.dynamo": by_dynamo("qwen3", 18, keeps=True),
     "gemma3.dynamo": by_dynamo("gemma3_text", 18, positions=False),
+    "mixtral.dynamo": by_dynamo("mixtral", 18),
     "phi3.dynamo": by_dynamo("phi3", 18),
 }

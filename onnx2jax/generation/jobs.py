@@ -19,6 +19,7 @@ from onnx2jax.generation.variants import UNSERVED, Choice, Variants
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.runner import Runner
 from onnx2jax.runtime.target import Target
+from onnx2jax.runtime.tracing import abstract
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -36,7 +37,8 @@ class Job:
     weights: WeightSource
     target: Target
 
-    def run(self) -> Result:
+    def run(self, meanwhile: Callable[[Result], object] | None = None) -> Result:
+        """If it has to compile, it first gives `meanwhile` the shapes of its result."""
         rows, kind, is_direct = self.rows, self.step.kind, not self.target.traced
         if is_traced((rows.new, rows.past)) or (kind == "more" and not is_direct):
             return Result(*self._launch(*self._among_all_lengths()))
@@ -45,9 +47,9 @@ class Job:
         if UNSERVED in choice.variant or recomputes:
             call = self.form, rows, self.source, self.weights, self.target
             return at_true_lengths(self.runner, self.step, *call)
-        return Result(*self._launch(choice, choice.variant))
+        return Result(*self._launch(choice, choice.variant, meanwhile=meanwhile))
 
-    def burst(self, burst: bursts.Burst) -> bursts.Taken | None:
+    def burst(self, burst: bursts.Burst, *, only_compiles: bool = False) -> bursts.Taken | None:
         """As many of its steps as padded programs serve. None if that is none."""
         pasts = self.rows.past[:, None] + np.arange(burst.count)
         flat, _ = self._chosen((1, past) for past in pasts.ravel().tolist())
@@ -57,7 +59,10 @@ class Job:
         steps = np.minimum(np.arange(bursts.LONGEST), count - 1)
         words = flat.words.reshape(*pasts.shape, flat.words.shape[1]).swapaxes(0, 1)
         choices, burst = Choice(variant[steps], words[steps]), burst._replace(count=np.int32(count))
-        return bursts.Taken(*self._launch(choices, choices.variant, bursts.repeated, burst))
+        if only_compiles:
+            self._program(choices, choices.variant, burst)
+            return None
+        return bursts.Taken(*self._launch(choices, choices.variant, burst))
 
     def _chosen(self, pairs: Iterable[tuple[int, int]]) -> tuple[Choice, Exception | None]:
         cases = (Lengths(new, past, self.source or 0) for new, past in pairs)
@@ -87,23 +92,28 @@ class Job:
         variant = jnp.where(at == index, jnp.asarray(table.variant)[at], UNSERVED)
         return Choice(variant, jnp.asarray(table.words)[at]), table.variant
 
-    def _launch(
-        self, choice: Choice, variants: Any, around: Callable[..., Any] | None = None, *more: Any
-    ) -> Any:
-        """`around` changes the function of the batch, to one that takes `more` arguments."""
+    def _launch(self, choice: Choice, variants: Any, *burst: Any, meanwhile: Any = None) -> Any:
+        program = self._program(choice, variants, *burst, meanwhile=meanwhile)
+        weights = self.weights.arguments(program.weights, self.target.placement)
+        return program.run(weights, [choice, *self.rows, *burst])
+
+    def _program(
+        self, choice: Choice, variants: Any, *burst: Any, meanwhile: Any = None
+    ) -> Program:
         used, target = {*variants.ravel().tolist()} - {UNSERVED}, self.target
-        arguments = [choice, *self.rows, *more]
+        arguments = choice, *self.rows, *burst
 
         def build() -> Program:
             trace = for_batch(self.step, self.form, {x: self.variants.traces[x] for x in used})
-            trace = replace(trace, function=around(trace.function)) if around else trace
+            trace = replace(trace, function=bursts.repeated(trace.function)) if burst else trace
             donated = () if target.traced else ("states",)
             program = Program(trace, ("choice", *Row._fields), donated, target.platform)
+            if meanwhile and not target.traced and target.placement is None:
+                meanwhile(program.function.eval_shape(abstract([*trace.weights]), *arguments))
             if not target.traced:
                 program.compile(self.weights, arguments, target.placement)
             return program
 
-        leaves, structure = jax.tree.flatten((choice, more))
+        leaves, structure = jax.tree.flatten((choice, burst))
         forms = structure, *((x.shape, x.dtype) for x in leaves)
-        program = self.runner.programs.get((self.variants, frozenset(used), forms), build)
-        return program.run(self.weights.arguments(program.weights, target.placement), arguments)
+        return self.runner.programs.get((self.variants, frozenset(used), forms), build)

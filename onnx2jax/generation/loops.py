@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +25,7 @@ from onnx2jax.generation.sequences import capacity_for
 from onnx2jax.ir import Weight
 from onnx2jax.kernels.vmapping import largest
 from onnx2jax.runtime.shortcuts import is_tracing
+from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.runtime.weight_cache import WeightSource
 
 # A direct call makes room for this many new tokens at first, and for more when they come.
@@ -92,31 +95,50 @@ def is_transformed(task: Task) -> bool:
 def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray:
     prompts, columns = task.prompts, list[NDArray]()
     ended = np.zeros(len(prompts.shown), bool)
-    steps = _steps(task, columns, ended, in_bursts=not (on_token or task.processor))
-    for chosen in itertools.islice(steps, task.count):
-        if (invalid := (chosen == INVALID) & ~ended).any():
-            raise InputError(
-                f"the logits for prompt {invalid.argmax()} are NaN after "
-                f"{prompts.lengths[invalid.argmax()] + len(columns)} tokens. If that is more than "
-                "the model has positions for, shorten the prompt or lower max_new_tokens."
-            )
-        columns.append(np.where(ended, np.int64(task.pad), chosen))
-        if on_token is not None:
-            on_token(columns[-1].copy())
-        ended |= (chosen[:, None] == task.stops).any(1)
-        if ended.all():
-            break
+    with ThreadPoolExecutor(1) as pool:
+        steps = _steps(task, columns, ended, pool, in_bursts=not (on_token or task.processor))
+        for chosen in itertools.islice(steps, task.count):
+            if (invalid := (chosen == INVALID) & ~ended).any():
+                raise _nan_error(invalid.argmax(), prompts.lengths + len(columns))
+            columns.append(np.where(ended, np.int64(task.pad), chosen))
+            if on_token is not None:
+                on_token(columns[-1].copy())
+            ended |= (chosen[:, None] == task.stops).any(1)
+            if ended.all():
+                break
     return np.column_stack([prompts.shown, *columns])
 
 
+def _nan_error(index: Any, lengths: NDArray) -> InputError:
+    return InputError(
+        f"the logits for prompt {index} are NaN after {lengths[index]} tokens. If that is more "
+        "than the model has positions for, shorten the prompt or lower max_new_tokens."
+    )
+
+
 def _steps(
-    task: Task, columns: list[NDArray], ended: NDArray, *, in_bursts: bool
+    task: Task, columns: list[NDArray], ended: NDArray, pool: Executor, *, in_bursts: bool
 ) -> Iterator[NDArray]:
     """Each step's tokens. The caller brings the result's `columns` and `ended` up to date."""
     prompts = task.prompts
+
+    def burst(done: int, seen: Any) -> Burst:
+        return Burst(task.sampler, task.stops, np.int32(done), task.count - done, seen, ended)
+
+    def compile_ahead(vocabulary: int, cache: Cache) -> None:
+        """The first burst, beside the prompt's program. If it fails, so will the real one."""
+        ids, first = np.zeros((len(ended), 1), np.int32), burst(1, task.seen(vocabulary))
+        pool.submit(
+            with_these_settings(partial(sequences.after_burst, only_compiles=True)),
+            cache,
+            ids,
+            first,
+        )
+
     with stepping(task.decoder, task.arguments) as sequences:
         capacity = capacity_for(int(prompts.lengths.max()) + min(task.count - 1, _EXPECTED))
-        logits, cache = sequences.started(prompts, task.inputs, capacity)
+        following = compile_ahead if in_bursts and task.count > 1 else None
+        logits, cache = sequences.started(prompts, task.inputs, capacity, following)
     check_vocabulary(prompts.ids, logits)
     tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1])
     while True:
@@ -127,10 +149,9 @@ def _steps(
         while True:
             # One that has ended must not outgrow the model's positions.
             cache = replace(cache, lengths=np.minimum(cache.lengths, cache.lengths[~ended].max()))
-            done = len(columns)
-            burst = Burst(task.sampler, task.stops, np.int32(done), task.count - done, seen, ended)
+            wanted = burst(len(columns), seen)
             with sequences.target.set_up():
-                if not (after := in_bursts and sequences.after_burst(cache, ids, burst)):
+                if not (after := in_bursts and sequences.after_burst(cache, ids, wanted)):
                     logits, cache = sequences.extended(cache, ids)
                     break
             taken, cache = after

@@ -1,6 +1,8 @@
 """Starting, continuing and scoring sequences, directly or under a transformation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,19 +36,36 @@ class Sequences:
     embed: Any
     target: Target
 
-    def started(self, prompts: Prompts, inputs: Any, capacity: int) -> tuple[jax.Array, Cache]:
-        result, context, source = self._first("prompt", prompts, inputs)
-        slots = self.engine.interface.slots
-        states = {name: x for name, x in result.slots.items() if slots[name].kind != "cross"}
-        context |= {name: x for name, x in result.slots.items() if name not in states}
+    def started(
+        self,
+        prompts: Prompts,
+        inputs: Any,
+        capacity: int,
+        meanwhile: Callable[[int, Cache], object] | None = None,
+    ) -> tuple[jax.Array, Cache]:
+        """Before it compiles, it gives `meanwhile` the vocabulary's size and a cache of zeros."""
+        job, slots = self._first("prompt", prompts, inputs), self.engine.interface.slots
+
+        def cache_of(result: Result, lengths: Any) -> Cache:
+            cross = {name: x for name, x in result.slots.items() if slots[name].kind == "cross"}
+            states = {name: x for name, x in result.slots.items() if name not in cross}
+            return Cache(lengths, states, job.rows.context | cross, capacity, job.source)
+
+        def announce(shapes: Result) -> None:
+            assert meanwhile is not None
+            cache = cache_of(shapes, prompts.lengths)
+            cache = jax.eval_shape(partial(self.copied, capacity=capacity), cache)
+            zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), cache)
+            meanwhile(shapes.values.shape[1], replace(zeros, lengths=prompts.lengths))
+
+        result = job.run(meanwhile and announce)
         lengths = prompts.lengths
         if self.target.traced:
             lengths = jnp.where(result.sound & (lengths <= capacity), lengths, SPOILED)
-        cache = Cache(lengths, states, context, capacity, source)
-        return result.values, self.copied(cache, capacity)
+        return result.values, self.copied(cache_of(result, lengths), capacity)
 
     def scored(self, prompts: Prompts, inputs: Any) -> Any:
-        scores, _, sound = self._first("scores", prompts, inputs)[0]
+        scores, _, sound = self._first("scores", prompts, inputs).run()
         if not self.target.traced and not np.all(sound):
             raise InputError(
                 f"input_ids holds {prompts.ids.max()}, and the model has fewer tokens. Use the "
@@ -74,13 +93,18 @@ class Sequences:
             lengths = jnp.where(result.sound, lengths, SPOILED)
         return result.values, replace(cache, lengths=lengths, states=result.slots)
 
-    def after_burst(self, cache: Cache, ids: Any, burst: Burst) -> tuple[Taken, Cache] | None:
+    def after_burst(
+        self, cache: Cache, ids: Any, burst: Burst, *, only_compiles: bool = False
+    ) -> tuple[Taken, Cache] | None:
         """In a direct call. None if the model must take its steps one at a time."""
         if EMBEDDINGS in self.engine.interface.inputs:
             return None
         cache = self._with_room(cache, 1)
         count = min(burst.count, LONGEST, cache.capacity - cache.lengths.max())
-        if (taken := self._more(cache, ids).burst(burst._replace(count=count))) is None:
+        taken = self._more(cache, ids).burst(
+            burst._replace(count=count), only_compiles=only_compiles
+        )
+        if taken is None:
             return None
         return taken, replace(cache, lengths=cache.lengths + int(taken.count), states=taken.states)
 
@@ -113,10 +137,7 @@ class Sequences:
                 cache = step(cache, column)[0]
         return self.extended(cache, ids[:, -1:])
 
-    def _first(
-        self, kind: Kind, prompts: Prompts, inputs: Any
-    ) -> tuple[Result, dict[str, Any], int | None]:
-        """The result, and the context and source that a cache would have."""
+    def _first(self, kind: Kind, prompts: Prompts, inputs: Any) -> Job:
         interface, lengths = self.engine.interface, prompts.lengths
         context = given.for_each_row(interface, given.checked(interface, inputs), len(lengths))
         tokens = {IDS: prompts.ids}
@@ -135,8 +156,7 @@ class Sequences:
         is_ragged = prompts.mask is not None or not self.target.traced
         form = Form(width, width, is_ragged, bool(source))
         rows = Row(tokens, lengths, np.zeros(len(lengths), np.int32), {}, context)
-        result = self.engine.job(kind, form, rows, source, self.weights, self.target).run()
-        return result, context, source
+        return self.engine.job(kind, form, rows, source, self.weights, self.target)
 
     def _embedded(self, tokens: dict[str, Any]) -> dict[str, Any]:
         interface = self.engine.interface

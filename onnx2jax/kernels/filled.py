@@ -16,17 +16,16 @@ from onnx2jax.kernels.vmapping import largest
 BLOCK = 128
 
 
-def written(buffer: jax.Array, rows: jax.Array, start: Any, axis: int) -> jax.Array:
-    """The buffer with `rows` from `start` on. Those that do not fit are dropped."""
-    if rows.shape[axis] == 1:
-        places, rows = start, rows.squeeze(axis)
+def written(buffer: jax.Array, rows: jax.Array, start: Any, axis: int, *, fits: bool) -> jax.Array:
+    """The buffer with `rows` from `start` on. Unless it is sure that all fit, it drops the rest."""
+    if fits:
+        y = lax.dynamic_update_slice_in_dim(buffer, rows, start, axis, allow_negative_indices=False)
     else:
         places = start + jnp.arange(rows.shape[axis], dtype=np.int32)
-    at = buffer.at[(*[slice(None)] * axis, places)]
+        at = buffer.at[(*[slice(None)] * axis, places)]
+        y = at.set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
     # Without the barrier, XLA writes a copy for each shape in which the result is read.
-    held: jax.Array = lax.optimization_barrier(
-        at.set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
-    )
+    held: jax.Array = lax.optimization_barrier(y)
     return held
 
 

@@ -1,12 +1,13 @@
 """What a lowering may ask of the program that is being traced."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NoReturn, cast, overload
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
+from typing import Any, NoReturn, TypeVar, cast, overload
 
 import jax
+import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import DType, NDArray
@@ -16,6 +17,8 @@ from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
 from onnx2jax.support.extent import Extent
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _outside_a_program(*args: object) -> NoReturn:
@@ -48,6 +51,8 @@ class Context:
     node: Node = field(default=Node("", (), ()))
     values: Mapping[str, Any] = field(default_factory=dict)
     folded: FoldBudget = field(default_factory=FoldBudget)
+    #: What `traced_once` has made for this program.
+    traced: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
     @overload
     def array(self, value: Tensor) -> jax.Array: ...
@@ -149,6 +154,22 @@ class Context:
             values[RNG_KEY] = _fold_in(values[RNG_KEY], step)
         values.update(zip(graph.inputs, inputs, strict=True))
         return [self.plain(output) for output in self.run_graph(graph, values, self)]
+
+
+def traced_once(function: Function) -> Function:
+    """For a lowering that every layer of a model has. All its inputs must be arrays."""
+
+    @wraps(function)
+    def lowered(ctx: Context, *inputs: Any, **attributes: Any) -> Any:
+        if ctx.eager or any(isinstance(x, np.ndarray) and x.size for x in inputs):
+            return function(ctx, *inputs, **attributes)
+        key = function, ctx.native, *attributes.items()
+        if key not in ctx.traced:
+            bare = replace(ctx, values={}, arguments=(), fetch=_outside_a_program)
+            ctx.traced[key] = jax.jit(partial(function, bare, **attributes), inline=True)
+        return ctx.traced[key](*inputs)
+
+    return cast(Function, lowered)
 
 
 def _fold_in(key_data: jax.Array, step: Array | int) -> jax.Array:

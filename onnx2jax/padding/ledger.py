@@ -44,6 +44,8 @@ class Ledger:
     def __post_init__(self) -> None:
         # The samples that pass the host's guards, and those that pass the program's too.
         self._valid = np.ones((2, samples.COUNT), bool)
+        # The places of the sizes that those samples are known to disagree on.
+        self._varying: set[int] = set()
         self._made: dict[Hashable, Size] = {}
         self._settled: dict[int, Dim] = {}
         self._capacities: dict[int, int] = {}
@@ -92,10 +94,13 @@ class Ledger:
         """A number if it is one, and else the first size that is equal to it."""
         if size.place in self._settled:
             return simplified(self._settled[size.place])
+        if size.place in self._varying:
+            return size
         values = size.samples[self._valid[int(size.late)]]
         if (values == values[0]).all() and size.place not in self._undecided:
             self.guard(size, values[0].item())
             return values[0].item()
+        self._varying.add(size.place)
         return size
 
     def agree(self, a: Dim, b: Dim) -> bool:
@@ -129,7 +134,9 @@ class Ledger:
         if size.late and not (roots in self._complete and passed.all() and not self._definitions):
             self.checks.append((self.node, self.traced(size) == self.traced(value)))
         self.steps.append(step)
-        self._valid[int(size.late) :] &= passed
+        if not passed.all():
+            self._valid[int(size.late) :] &= passed
+            self._varying.clear()
         require(self._valid[1].any())
         self._settled[size.place] = value
 
@@ -253,6 +260,7 @@ class Ledger:
         if is_late(value) > symbol.late or symbol.place in self._sources(value):
             return False
         self._definitions[symbol.place] = value
+        self._varying.clear()
         for _ in self._definitions:  # one may follow from another
             self._valid[:] = True
             for place, definition in self._definitions.items():

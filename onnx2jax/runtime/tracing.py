@@ -21,6 +21,7 @@ from onnx2jax.padding import Formulas
 from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
+from onnx2jax.runtime.thinning import thinned
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -50,7 +51,9 @@ def trace_stage(
     settled: dict[str, Any] = {}
 
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
-        ctx = replace(base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs)
+        ctx = replace(
+            base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs, traced={}
+        )
         values = {**known, **dict(zip(names, inputs, strict=True))}
         with ctx.options.tracing(ctx.platform):
             results = zip(stage.graph.outputs, interpreter(stage.graph, values, ctx), strict=True)
@@ -98,7 +101,7 @@ def _record(
         # No tracer may outlive its trace, so each gives way to its place among the weights.
         places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
         bare = closed.replace(
-            consts=[places.get(id(x), x) for x in closed.consts], jaxpr=closed.jaxpr
+            consts=[places.get(id(x), x) for x in closed.consts], jaxpr=thinned(closed.jaxpr)
         )
         records.append((tuple(fetched), shapes, bare))
 

@@ -8,6 +8,7 @@ from types import ModuleType
 _MOVED = {
     "model": {"Model": "api.model.Model"},
     "frozen": {"FrozenModel": "api.frozen.FrozenModel"},
+    "generation.loop": {"generate": "generation.generating.generate"},
     "loader": {"load": "api.loading.load"},
     "persistent_cache": {"enable_persistent_cache": "api.persistent_cache.enable_persistent_cache"},
     "graph.signature": {"ValueSpec": "ir.signature.ValueSpec"},

@@ -1,7 +1,7 @@
 """GroupQueryAttention. Each sequence fills its cache from row 0, and `seqlens_k` says how far."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.filled import written
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
+from onnx2jax.lowering.context import traced_once
 from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
@@ -27,6 +28,7 @@ from onnx2jax.support.extent import Extent
     static=("total_sequence_length",),
     untrained=("cos_cache", "sin_cache"),
 )
+@traced_once
 def group_query_attention(
     ctx: Context,
     query: jax.Array,
@@ -108,7 +110,8 @@ def group_query_attention(
         window = Window.of(past_key, local_window_size, starts, ends)
         keys, (k, v) = window.positions(k.shape[2]), (window.joined(*pair) for pair in pairs)
     elif in_place and past_key is not None and past_value is not None:
-        k, v = written(past_key, k, starts[0, 0], 2), written(past_value, v, starts[0, 0], 2)
+        write = partial(written, start=starts[0, 0], axis=2, fits=length == 1)
+        k, v = write(past_key, k), write(past_value, v)
         ctx = replace(ctx, extent=Extent((ends[0, 0],), ()))
     else:
         k, v = (appended(*pair, starts, capacity) for pair in pairs)

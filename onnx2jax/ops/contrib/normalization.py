@@ -7,6 +7,7 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import standardize, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.lowering.context import traced_once
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.nn.normalization import layer_normalization, rms_normalization
 from onnx2jax.ops.quantized.quantizing import dequantized
@@ -45,6 +46,7 @@ def skip_layer_normalization(
 
 
 @lowering("SkipSimplifiedLayerNormalization", domain="com.microsoft")
+@traced_once
 def skip_simplified_layer_normalization(
     ctx: Context,
     x: jax.Array,

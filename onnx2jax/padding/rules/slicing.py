@@ -97,7 +97,8 @@ def concat(call: Call) -> Any:
     at, start = layout.axis(axis), tensors[0].shape[axis]
     if len(stored) == 2 and stored[0].shape[at] == capacity(simplified(total[axis])):
         # It has room, as a decoder's cache does, so XLA can write in place.
-        filled = written(jnp.asarray(stored[0]), jnp.asarray(stored[1]), traced(start), at)
+        buffer, rows = map(jnp.asarray, stored)
+        filled = written(buffer, rows, traced(start), at, fits=axis not in tensors[1].padded_axes)
         return Padded.of(layout.wrap(filled), total)  # type: ignore[arg-type]
     widths = [(0, sum(x.shape[at] for x in stored[1:]) * (i == at)) for i in range(len(shape))]
     joined = jnp.pad(stored[0], widths)
