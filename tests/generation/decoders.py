@@ -149,7 +149,7 @@ def decoder(style, names=None, mask_size=0, batch="batch"):
             band = Slice(triangle, starts, ends, axis0)
             causal = Slice(band, axis0, ends, axis1)"""
         body = body.replace("causal = GreaterOrEqual(behind, zero)", cut)
-    cache = (batch, 2, "past", "size" if "GroupQuery" in body else 16)
+    cache = (batch, 2, "past", "size" if "GroupQuery" in body or style == "summed" else 16)
     dims = {"input_ids": (batch, "new"), "position_ids": (batch, "new")}
     dims |= {"attention_mask": (batch, "total"), "past_key": cache, "past_value": cache}
     dims |= {"inputs_embeds": (batch, "new", WIDTH), "past_cross": (batch, 1, "source", WIDTH)}

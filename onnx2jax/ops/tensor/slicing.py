@@ -32,13 +32,18 @@ _INT32_MAX = 2**31 - 1
 
 @lowering("Concat", folds=True, raw=("tensors",))
 def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
-    # Exporters join empty placeholders of any shape, and onnxruntime skips them.
-    filled = [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
+    filled = [tensor for tensor in tensors if not is_placeholder(tensor.shape, axis)] or tensors
     layout, stored = ctx.stored(*filled)
     axis = layout.axis(normalize_axis(axis, layout.rank))
     if len(stored) > 1:
         allow_empty(stored[0].shape[axis])
     return layout.wrap(namespace(*stored).concatenate(stored, axis))
+
+
+def is_placeholder(shape: tuple[Any, ...], axis: int) -> bool:
+    """Exporters join empty tensors whose other sizes are unknown, and onnxruntime skips them."""
+    empty = [at for at, size in enumerate(shape) if isinstance(size, int) and size == 0]
+    return len(shape) == len(empty) == 1 or (len(empty) > 1 and axis % len(shape) in empty)
 
 
 @lowering("Split", since=13, folds=True, raw=("data",), static=("split",))

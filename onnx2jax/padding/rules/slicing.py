@@ -11,6 +11,7 @@ from jax import lax
 
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
+from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.sizes import (
     Dim,
@@ -86,7 +87,7 @@ def parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
 
 @rule("Concat")
 def concat(call: Call) -> Any:
-    given = [x for x in call.inputs if x.ndim != 1 or not agree(x.shape[0], 0)] or call.inputs
+    given = [x for x in call.inputs if not is_placeholder(x.shape, call["axis"])] or call.inputs
     axis = normalize_axis(call["axis"], given[0].ndim)
     shape = reduce(same_shape, (replaced(x.shape, axis, 1) for x in given))
     tensors = [Padded.of(call.lifted(x).data, replaced(shape, axis, x.shape[axis])) for x in given]
