@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.accelerator.cases import TOLERANCES, Case, make_cases
@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--workers", type=int, help=about)
     args = parser.parse_args()
     end = time.time() + 60 * args.minutes
-    ready = end - 15 * args.minutes  # the last quarter is for timing
+    ready = end if args.only == "tests" else end - 15 * args.minutes  # a quarter is for timing
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -53,7 +53,7 @@ def main() -> int:
             write(architecture, path)
         rows = [(case, precision) for case in cases for precision in TOLERANCES]
         trials = [Trial(*row, name) for row in rows for name in contenders]
-        # It has no switch for bfloat16.
+        # onnxruntime has no switch for bfloat16.
         trials = [x for x in trials if (x.contender, x.precision) != ("onnxruntime", "bfloat16")]
         with workers_for(trials, count) as workers:
             outcomes = prepare(workers, ready)
@@ -86,7 +86,8 @@ def _testing(tests: tuple[str, ...], workers: int, deadline: float) -> Iterator[
         except subprocess.TimeoutExpired:
             print("\nThe tests did not finish. Run them alone, with --only tests.", flush=True)
             process.send_signal(signal.SIGINT)  # so that pytest reports on those that did
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
             return False
 
     try:

@@ -82,7 +82,8 @@ def prepare(workers: dict[Trial, Worker], deadline: float) -> dict[Trial, Outcom
 
 def measure(trial: Trial, worker: Worker, outcome: Outcome, deadline: float) -> None:
     """One round. Only one may run at a time."""
-    if outcome.failure or (trial.case.unseen and np.isfinite(outcome.seconds)):
+    may_repeat = not trial.case.unseen and time.time() < deadline - 10
+    if outcome.failure or (np.isfinite(outcome.seconds) and not may_repeat):
         return
     with _noting_failure(outcome):
         seconds = worker.submit(_time, trial).result(deadline - time.time())
