@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -16,6 +16,8 @@ from onnx2jax.errors import InputError, LoadError
 from onnx2jax.reading.hub import HubFile, is_address, local_path
 
 Parsed = TypeVar("Parsed")
+#: From a name to the file of that name in one folder, if there is one.
+Place = Callable[[str], Path | None]
 
 _TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _CONFIGS = "generation_config.json", "genai_config.json", "config.json"
@@ -48,10 +50,11 @@ class Checkpoint:
     def end_tokens(self) -> list[int]:
         tokens: list[Any] = []
         for name in _CONFIGS:
-            config = self._json(name)
-            section = config.get("model") if isinstance(config.get("model"), dict) else config
-            ends = (section or {}).get("eos_token_id")
-            tokens += ends if isinstance(ends, list) else [] if ends is None else [ends]
+            config = self._json(name, self._places)
+            sections = config, config.get("model"), config.get("text_config")
+            listed = (x.get("eos_token_id") for x in sections if isinstance(x, dict))
+            ends: Any = next((x for x in listed if x is not None), [])
+            tokens += ends if isinstance(ends, list) else [ends]
             if not all(type(token) is int for token in tokens):
                 raise InputError(f"eos_token_id in {name} must be token ids, but it is {ends!r}.")
         if text := self._special_tokens.get("eos_token"):
@@ -65,15 +68,19 @@ class Checkpoint:
 
     def chat(self, message: str) -> list[int]:
         """The tokens of a conversation that starts with the user's message."""
-        text = _rendered(self._template(), message, self._special_tokens)
+        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
+        # The templates of models that also take images want a list of parts.
+        for content in (str, lambda text: [{"type": "text", "text": text}]):
+            before, found, after = self._rendered(content(marker)).partition(marker)
+            if found:
+                break
+        else:
+            raise InputError("the model's chat template leaves out the user's message.")
+        text = self._rendered(content(message))
         added = self._description.get("added_tokens") or []
         if not any(token.get("special") and token["content"] in message for token in added):
             return self.encoded(text, add_special_tokens=False)
         # Where the message spells a special token, it is still only text.
-        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        before, _, after = _rendered(self._template(), marker, self._special_tokens).partition(
-            marker
-        )
         if not (text.startswith(before) and text.endswith(after)):
             raise InputError("the message spells a special token, which the template would obey.")
         ordinary = [token for token in added if not token.get("special")]
@@ -82,25 +89,31 @@ class Checkpoint:
         each = (self.encoded(x, tokenizer=own, add_special_tokens=False) for x, own in parts)
         return [token for tokens in each for token in tokens]
 
+    def _rendered(self, content: Any) -> str:
+        return _rendered(self._template, content, self._special_tokens)
+
+    @cached_property
     def _template(self) -> str:
-        if path := self._find(_TEMPLATE):
-            return _read(path, lambda data: str(data, "utf-8-sig"))
-        found = self._json(_SETTINGS).get("chat_template")
-        found = found or self._json("chat_template.json").get("chat_template")
-        if isinstance(found, list):
-            named = (x for x in found if isinstance(x, dict) and x.get("name") == "default")
-            found = next(named, {}).get("template")
-        if not isinstance(found, str):
-            raise InputError(
-                f"the model has no chat template, in {_TEMPLATE} or in {_SETTINGS} beside it. Copy "
-                "them from its repository, or leave out --chat."
-            )
-        return found
+        for place in self._places:
+            if path := place(_TEMPLATE):
+                return _read(path, lambda data: str(data, "utf-8-sig"))
+            for name in (_SETTINGS, "chat_template.json"):
+                found = self._json(name, [place]).get("chat_template")
+                if isinstance(found, list):
+                    named = (x for x in found if isinstance(x, dict) and x.get("name") == "default")
+                    found = next(named, {}).get("template")
+                if isinstance(found, str):
+                    return found
+        raise InputError(
+            f"the model has no chat template, in {_TEMPLATE} or in {_SETTINGS} beside it. Copy "
+            "them from its repository, or leave out --chat."
+        )
 
     @cached_property
     def _special_tokens(self) -> dict[str, str]:
-        settings = self._json(_SETTINGS).items()
-        texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in settings}
+        special = self._json("special_tokens_map.json", self._places)
+        settings = (*special.items(), *self._json(_SETTINGS, self._places).items())
+        texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in settings if x}
         return {x: text for x, text in texts.items() if x.endswith("_token") and type(text) is str}
 
     @cached_property
@@ -108,7 +121,7 @@ class Checkpoint:
         if self.tokenizer_file:
             require_hub_for(self.tokenizer_file)
             return local_path(self.tokenizer_file)
-        if (path := self._find(_TOKENIZER)) is None:
+        if (path := _first(_TOKENIZER, self._places)) is None:
             raise InputError(
                 f"there is no {_TOKENIZER} beside {self.model!r}. Name one with --tokenizer."
             )
@@ -130,25 +143,43 @@ class Checkpoint:
                 f"cannot read {str(self._path)!r} as a {_TOKENIZER} file: {error}"
             ) from error
 
-    def _json(self, name: str) -> dict[str, Any]:
-        path = self._find(name)
+    def _json(self, name: str, places: list[Place]) -> dict[str, Any]:
+        path = _first(name, places)
         return _read(path, _mapping) if path else {}
 
-    def _find(self, name: str) -> Path | None:
-        sources = filter(None, (self.tokenizer_file, self.model))
-        return next((path for source in sources for path in _beside(source, name)), None)
+    @cached_property
+    def _places(self) -> list[Place]:
+        """The best first. A folder above the model's counts only if the tokenizer is there."""
+        own, above = _around(self.model)
+        if self.tokenizer_file:
+            return [_around(self.tokenizer_file)[0], own]
+        return [own] if own(_TOKENIZER) else [own, above]
 
 
-def _beside(source: str, name: str) -> Iterator[Path]:
-    """Hub repositories keep their models in a folder such as onnx/, and the rest above it."""
+def _first(name: str, places: list[Place]) -> Path | None:
+    return next(filter(None, (place(name) for place in places)), None)
+
+
+def _around(source: str) -> tuple[Place, Place]:
+    """A file's folder; and the one above it, or the root of its repository on the hub."""
     if not is_address(source):
-        folders = Path(source).expanduser().absolute().parents[:2]
-        yield from (folder / name for folder in folders if (folder / name).is_file())
-        return
+        folder = Path(source).expanduser().absolute().parent
+        return partial(_in_folder, folder), partial(_in_folder, folder.parent)
     file = HubFile.parse(source)
-    for other in dict.fromkeys([file.sibling(name), HubFile.parse(file.address_at_root(name))]):
-        with suppress(LoadError):
-            yield other.download()
+    return (
+        cache(lambda name: _downloaded(file.sibling(name))),
+        cache(lambda name: _downloaded(HubFile.parse(file.address_at_root(name)))),
+    )
+
+
+def _in_folder(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def _downloaded(file: HubFile) -> Path | None:
+    with suppress(LoadError):
+        return file.download()
+    return None
 
 
 def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
@@ -164,7 +195,7 @@ def _mapping(data: bytes) -> dict[str, Any]:
     return settings
 
 
-def _rendered(template: str, message: str, special_tokens: dict[str, str]) -> str:
+def _rendered(template: str, content: Any, special_tokens: dict[str, str]) -> str:
     """With the settings and the helpers that transformers gives a template."""
     exits.require("jinja2", "generate")
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -182,7 +213,7 @@ def _rendered(template: str, message: str, special_tokens: dict[str, str]) -> st
     try:
         return sandbox.from_string(template).render(
             special_tokens,
-            messages=[{"role": "user", "content": message}],
+            messages=[{"role": "user", "content": content}],
             add_generation_prompt=True,
             tools=None,
             documents=None,

@@ -39,7 +39,7 @@ def for_batch(step: Step, form: Form, traces: Mapping[int, Trace]) -> Trace:
                 is_needed = largest(jnp.asarray(choice.variant == index))
                 result = lax.cond(is_needed, partial(with_variant, index), lambda x: x, result)
         sound = result.sound & (choice.variant != UNSERVED)
-        return Result(_where(sound, result.values, np.nan), result.slots, sound)
+        return Result(*result._replace(values=_where(sound, result.values, np.nan), sound=sound))
 
     return replace(traces[min(traces)], function=function, weights=weights)
 

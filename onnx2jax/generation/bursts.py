@@ -47,7 +47,7 @@ def repeated(step: Callable[..., Any]) -> Callable[..., Taken]:
         def once(taken: Taken) -> Taken:
             at = taken.count
             own = rows._replace(tokens={IDS: taken.ids}, past=rows.past + at, states=taken.states)
-            logits, states, _ = step(weights, jax.tree.map(lambda x: x[at], choices), *own)
+            logits, states, *_ = step(weights, jax.tree.map(lambda x: x[at], choices), *own)
             logits = burst.sampler.penalized(logits, taken.seen)
             tokens, ids, seen = burst.sampler.chosen(logits, burst.first + at, taken.seen)
             ended = taken.ended | jnp.isin(tokens, burst.stops) | (tokens == INVALID)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from onnx2jax.errors import InputError
 from onnx2jax.generation import given
 from onnx2jax.generation.cache import SPOILED, Cache
 from onnx2jax.generation.engine import Engine
+from onnx2jax.generation.meshes import on_any_mesh
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
 from onnx2jax.generation.sequences import Sequences, capacity_for
+from onnx2jax.runtime.shortcuts import is_tracing
 
 _ROOM_TO_GROW = 32
 
@@ -60,39 +62,19 @@ class Decoder:
         `capacity` is the most tokens that the cache has room for, those of the prompt included.
         The other arguments are as for `generate`.
         """
-        prompts = Prompts.of(input_ids, attention_mask)
-        longest = prompts.shown.shape[1] if is_traced(prompts.mask) else int(prompts.lengths.max())
-        if capacity is None:
-            capacity = capacity_for(longest + _ROOM_TO_GROW)
-        elif not isinstance(capacity, Integral) or capacity < longest:
-            raise InputError(
-                f"capacity must be a whole number that is at least the prompt's length, {longest}, "
-                f"but it is {capacity!r}. Under jax.jit, make it a static argument."
-            )
-        with stepping(self, (prompts.shown, prompts.mask, inputs)) as sequences:
-            return _public(
-                sequences, prompts.ids, *sequences.started(prompts, inputs, int(capacity))
-            )
+        return cast(
+            tuple[jax.Array, Cache],
+            on_any_mesh(_prefill, self, input_ids, capacity, attention_mask, inputs),
+        )
 
     def extend(self, cache: Cache, input_ids: Any) -> tuple[jax.Array, Cache]:
         """The logits after these further tokens, and a new cache. The given one stays valid.
 
-        `input_ids` is (batch, count), or (batch,) for one token each. A direct call gives a full
-        cache more room. Under a transformation it cannot, and the logits are NaN from then on.
+        `input_ids` is (batch, count), or (batch,) for one token each, or (count,) if there is one
+        sequence. A direct call gives a full cache more room. Under a transformation it cannot, and
+        the logits are NaN from then on.
         """
-        if not isinstance(cache, Cache):
-            raise InputError(
-                f"cache must come from prefill or extend, but it is a {type(cache).__name__}."
-            )
-        ids = token_ids("input_ids", input_ids, (0, 1, 2))
-        with stepping(self, (cache, ids)) as sequences:
-            cache, ids = _paired(sequences, cache, ids)
-            if not sequences.target.traced:
-                cache = replace(cache, lengths=np.asarray(cache.lengths, np.int32))
-                if SPOILED in cache.lengths:
-                    raise InputError(f"the cache is spoiled: {_causes(cache)}")
-                cache = sequences.copied(cache, cache.capacity)
-            return _public(sequences, ids, *sequences.extended(cache, ids))
+        return cast(tuple[jax.Array, Cache], on_any_mesh(_extend, self, input_ids, cache))
 
     def log_probs(
         self, input_ids: Any, *, attention_mask: Any = None, inputs: Any = None
@@ -101,9 +83,7 @@ class Decoder:
 
         It is 0 for padding and for a prompt's first token. The arguments are as for `generate`.
         """
-        prompts = Prompts.of(input_ids, attention_mask)
-        with stepping(self, (prompts.shown, prompts.mask, inputs)) as sequences:
-            return jnp.asarray(sequences.scored(prompts, inputs))
+        return cast(jax.Array, on_any_mesh(_log_probs, self, input_ids, attention_mask, inputs))
 
     def __repr__(self) -> str:
         return f"onnx2jax.Decoder({self._model!r})"
@@ -128,17 +108,53 @@ jax.tree_util.register_pytree_with_keys(Decoder, _flatten_with_keys, _unflatten)
 def stepping(decoder: Decoder, arguments: Any, *, traced: bool = False) -> Iterator[Sequences]:
     """With JAX set up for a direct call, unless some of the arguments are traced."""
     (structure, weights), embed = parts(decoder.model), decoder._embed  # noqa: SLF001
+    # A function may close over traced values, which no argument shows.
+    traced = traced or (isinstance(embed, jax.tree_util.Partial) and is_tracing())
     target = structure.runner.target(jax.tree.leaves((arguments, embed)), weights, traced=traced)
     with target.set_up():
         yield Sequences(Engine.of(structure.runner), weights, embed, target)
 
 
-def check_vocabulary(ids: Any, logits: jax.Array) -> None:
-    if not is_traced(ids) and (highest := ids.max()) >= logits.shape[-1]:
+def _prefill(
+    decoder: Decoder, input_ids: Any, capacity: Any, attention_mask: Any, inputs: Any
+) -> tuple[jax.Array, Cache]:
+    prompts = Prompts.of(input_ids, attention_mask)
+    longest = prompts.shown.shape[1] if is_traced(prompts.mask) else int(prompts.lengths.max())
+    if capacity is None:
+        capacity = capacity_for(longest + _ROOM_TO_GROW)
+    elif not isinstance(capacity, Integral) or capacity < longest:
         raise InputError(
-            f"input_ids holds {highest}, but the model has only {logits.shape[-1]} tokens. Use the "
-            "tokenizer that it was trained with."
+            f"capacity must be a whole number that is at least the prompt's length, {longest}, "
+            f"but it is {capacity!r}. Under jax.jit, make it a static argument."
         )
+    with stepping(decoder, (prompts.shown, prompts.mask, inputs)) as sequences:
+        return _public(sequences, prompts.ids, *sequences.started(prompts, inputs, int(capacity)))
+
+
+def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, Cache]:
+    if not isinstance(cache, Cache):
+        raise InputError(
+            f"cache must come from prefill or extend, but it is a {type(cache).__name__}."
+        )
+    ids = token_ids("input_ids", input_ids, (0, 1, 2))
+    if np.ndim(cache.lengths) == 0:  # one sequence of a batch, as under vmap
+        results = decoder.extend(jax.tree.map(lambda x: x[None], cache), ids.reshape(1, -1))
+        logits, cache = jax.tree.map(lambda x: x[0], results)
+        return logits, cache
+    with stepping(decoder, (cache, ids)) as sequences:
+        cache, ids = _paired(sequences, cache, ids)
+        if not sequences.target.traced:
+            cache = replace(cache, lengths=np.asarray(cache.lengths, np.int32))
+            if SPOILED in cache.lengths:
+                raise InputError(f"the cache is spoiled: {_causes(cache)}")
+            cache = sequences.copied(cache, cache.capacity)
+        return _public(sequences, ids, *sequences.extended(cache, ids))
+
+
+def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: Any) -> jax.Array:
+    prompts = Prompts.of(input_ids, attention_mask)
+    with stepping(decoder, (prompts.shown, prompts.mask, inputs)) as sequences:
+        return jnp.asarray(sequences.scored(prompts, inputs))
 
 
 def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
@@ -164,9 +180,11 @@ def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
 def _public(
     sequences: Sequences, ids: Any, logits: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
-    check_vocabulary(ids, logits)
+    sequences.check_vocabulary(ids, logits.shape[1])
     if sequences.target.traced:
         checkify.debug_check(jnp.all(cache.lengths != SPOILED), _causes(cache))
+    else:  # the caller may donate one cache and keep another
+        cache = replace(cache, context=jax.tree.map(jnp.copy, cache.context))
     return logits, replace(cache, lengths=jnp.asarray(cache.lengths))
 
 

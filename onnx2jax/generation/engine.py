@@ -37,7 +37,7 @@ class Engine:
     ) -> Job:
         runner = self._runner()
         assert runner is not None
-        module = runner.optimized_for(weights)
+        module = runner.optimized_for(weights, self.interface.inputs)
         step = self._steps.get((kind, module)) or Step(kind, self.interface, module)
         step = self._steps.setdefault((kind, module), step)
         shapes = tuple((x.shape[1:], x.dtype) for x in jax.tree.leaves(rows))

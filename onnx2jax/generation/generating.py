@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from onnx2jax.api.model import Model
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
@@ -76,6 +78,7 @@ def generate(
         pad_token = stops[0] if stops.size else 0
     elif not (isinstance(pad_token, Integral) or is_traced(pad_token)):
         raise InputError(f"pad_token must be an integer, but it is {pad_token!r}.")
+    stops = stops.astype(np.int32)
     prompts = Prompts.of(input_ids, attention_mask, pad_token)
     sampler = Sampler.of(repetition_penalty, temperature, top_k, top_p, rng_key)
     task = Task(

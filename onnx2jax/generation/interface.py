@@ -16,6 +16,7 @@ from onnx2jax.support.text import first_few
 IDS, EMBEDDINGS, MASK = "input_ids", "inputs_embeds", "attention_mask"
 POSITIONS = "position_ids", "cache_position"
 BRANCH, KEPT = "use_cache_branch", ("num_logits_to_keep", "logits_to_keep")
+_OURS = IDS, EMBEDDINGS, MASK, *POSITIONS, BRANCH, *KEPT
 #: They have an item for each position of an encoder's input.
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 
@@ -43,7 +44,9 @@ class Interface:
 
     @staticmethod
     def of(module: Module) -> "Interface":
-        inputs = {spec.name: spec for spec in module.signature.required}
+        specs, required = module.signature.specs, {x.name for x in module.signature.required}
+        # An input with a default keeps it, unless it is one that changes from step to step.
+        inputs = {x: specs[x] for x in specs if x in required or x in _OURS or x.startswith("past")}
         results = {spec.name for spec in module.signature.outputs}
         presents = {name: _present(name, results) for name in inputs if name.startswith("past")}
         if problems := [*_problems(inputs, presents, results)]:
@@ -66,7 +69,7 @@ class Interface:
     @cached_property
     def others(self) -> dict[str, ValueSpec]:
         """The inputs that the caller must give."""
-        ours = {IDS, EMBEDDINGS, MASK, *POSITIONS, BRANCH, *KEPT, *self.slots}
+        ours = {*_OURS, *self.slots}
         return {name: spec for name, spec in self.inputs.items() if name not in ours}
 
     def has_batch(self, name: str) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import DynamicShapeError, OperatorError
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.generation import bursts
 from onnx2jax.generation.batching import for_batch
 from onnx2jax.generation.prompts import is_traced
@@ -86,7 +86,8 @@ class Job:
                 f"{self.variants.obstacle}, so one program cannot serve every length. Call "
                 "generate and the decoder's methods outside jax.jit, jax.vmap and jax.grad."
             )
-        if (table.variant == UNSERVED).all():
+        # It is the model that does not fit, and not just some lengths.
+        if isinstance(error, InputError) or (table.variant == UNSERVED).all():
             raise error or OperatorError(f"the model does not take {width} tokens at once.")
         at = jnp.clip(index, 0, len(pairs) - 1)
         variant = jnp.where(at == index, jnp.asarray(table.variant)[at], UNSERVED)
@@ -108,7 +109,12 @@ class Job:
             trace = replace(trace, function=bursts.repeated(trace.function)) if burst else trace
             donated = () if target.traced else ("states",)
             program = Program(trace, ("choice", *Row._fields), donated, target.platform)
-            if meanwhile and not target.traced and target.placement is None:
+            if (
+                meanwhile
+                and not target.traced
+                and target.placement is None
+                and target.is_one_device
+            ):
                 meanwhile(program.function.eval_shape(abstract([*trace.weights]), *arguments))
             if not target.traced:
                 program.compile(self.weights, arguments, target.placement)

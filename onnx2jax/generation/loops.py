@@ -18,7 +18,8 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
 from onnx2jax.generation.bursts import Burst
 from onnx2jax.generation.cache import Cache
-from onnx2jax.generation.decoder import Decoder, check_vocabulary, stepping
+from onnx2jax.generation.decoder import Decoder, stepping
+from onnx2jax.generation.meshes import on_any_mesh
 from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
 from onnx2jax.generation.sampling import INVALID, Chosen, Sampler, marked
 from onnx2jax.generation.sequences import capacity_for
@@ -111,8 +112,9 @@ def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray
 
 def _nan_error(index: Any, lengths: NDArray) -> InputError:
     return InputError(
-        f"the logits for prompt {index} are NaN after {lengths[index]} tokens. If that is more "
-        "than the model has positions for, shorten the prompt or lower max_new_tokens."
+        f"the logits for prompt {index} are NaN after {lengths[index]} tokens, or they allow no "
+        "token. If that is more than the model has positions for, shorten the prompt or lower "
+        "max_new_tokens."
     )
 
 
@@ -139,7 +141,7 @@ def _steps(
         capacity = capacity_for(int(prompts.lengths.max()) + min(task.count - 1, _EXPECTED))
         following = compile_ahead if in_bursts and task.count > 1 else None
         logits, cache = sequences.started(prompts, task.inputs, capacity, following)
-    check_vocabulary(prompts.ids, logits)
+    sequences.check_vocabulary(prompts.ids, logits.shape[1])
     tokens, seen = task.processor and task.blank(np), task.seen(logits.shape[1])
     while True:
         chosen, ids, seen = task.chosen(logits, tokens, seen, len(columns))
@@ -169,7 +171,16 @@ class _State(NamedTuple):
     cache: Cache
 
 
-def compiled(task: Task) -> jax.Array:
+def compiled(task: Task) -> Any:
+    def with_arrays(decoder: Decoder, shown: Any, mask: Any, *others: Any) -> jax.Array:
+        changes = dict(zip(("inputs", "sampler", "stops", "pad"), others, strict=True))
+        prompts = replace(task.prompts, shown=shown, mask=mask)
+        return _as_one_loop(replace(task, decoder=decoder, prompts=prompts, **changes))
+
+    return on_any_mesh(with_arrays, task.decoder, *task.arguments)
+
+
+def _as_one_loop(task: Task) -> jax.Array:
     prompts, start = task.prompts, task.prompts.shown.shape[1]
     task = replace(
         task, inputs=lax.stop_gradient(task.inputs) if is_traced(task.inputs) else task.inputs
@@ -195,7 +206,7 @@ def compiled(task: Task) -> jax.Array:
     with stepping(task.decoder, (), traced=True) as sequences:
         sequences = replace(sequences, weights=_Hoisted(sequences.weights))
         logits, cache = sequences.started(prompts, task.inputs, start + max(task.count - 1, 1))
-        check_vocabulary(prompts.ids, logits)
+        sequences.check_vocabulary(prompts.ids, logits.shape[1])
         ids, seen = jnp.zeros((len(tokens), 1), np.int32), task.seen(logits.shape[1])
         state = _State(jnp.int32(0), tokens, ids, seen, ids[:, 0] != 0, lax.stop_gradient(cache))
         state = after(logits, state)
@@ -206,8 +217,8 @@ def compiled(task: Task) -> jax.Array:
             )
     checkify.debug_check(
         jnp.all(state.ids != INVALID),
-        "the logits are NaN. A token id may be too large, or the sequences may be longer than "
-        "the model has positions for.",
+        "the logits are NaN. A token id or an option of sampling may be out of range, or the "
+        "sequences may be longer than the model has positions for.",
     )
     return state.tokens
 

@@ -13,7 +13,7 @@ from jax import lax
 from onnx2jax.errors import InputError
 from onnx2jax.generation.prompts import is_traced
 
-#: Chosen for a sequence whose logits are not numbers.
+#: Chosen for a sequence whose logits are not numbers, or allow no token.
 INVALID = -1
 
 
@@ -39,9 +39,11 @@ class Sampler:
 
     @staticmethod
     def of(penalty: Any, temperature: Any, top_k: Any, top_p: Any, key: Any) -> "Sampler":
-        penalty = _number("repetition_penalty", penalty, lambda x: 0 < x < np.inf, "above 0")
+        penalty = _number(
+            "repetition_penalty", penalty, lambda x: (x > 0) & (x < np.inf), "above 0"
+        )
         temperature = _number("temperature", temperature, lambda x: x >= 0, "0 or more")
-        top_p = _number("top_p", top_p, lambda x: 0 < x <= 1, "above 0 and at most 1")
+        top_p = _number("top_p", top_p, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
         if top_k is not None and not (isinstance(top_k, Integral) and int(top_k) > 0):
             raise InputError(f"top_k must be a positive integer, but it is {top_k!r}.")
         penalty = None if _is(penalty, 1) else penalty
@@ -64,8 +66,11 @@ class Sampler:
     @jax.jit
     def chosen(self, logits: jax.Array, step: Any, seen: Any = None) -> Chosen:
         """From logits of shape (batch, vocabulary)."""
-        tokens = _largest(logits) if self.key is None else self._sampled(logits, step)
-        tokens = jnp.where(jnp.isnan(logits).any(-1), INVALID, tokens.astype(np.int32))
+        tokens = _largest(logits)
+        if self.key is not None:
+            tokens = jnp.where(self.temperature == 0, tokens, self._sampled(logits, step))
+        is_valid = ~jnp.isnan(logits).any(-1) & (logits.max(-1) > -np.inf)
+        tokens = jnp.where(is_valid, tokens, INVALID)
         ids = jnp.maximum(tokens, 0)[:, None]
         return Chosen(tokens, ids, None if seen is None else marked(seen, ids))
 
@@ -78,9 +83,10 @@ class Sampler:
         if self.top_p is not None:
             scores = jnp.where(_nucleus(jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
         chosen = jax.random.categorical(jax.random.fold_in(self.key, step), scores)
-        return (
-            chosen if self.top_k is None else jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
-        )
+        if self.top_k is not None:
+            chosen = jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
+        is_defined = ~jnp.isnan(self.temperature + (0 if self.top_p is None else self.top_p))
+        return jnp.where(is_defined, chosen.astype(np.int32), INVALID)
 
 
 @jax.jit
@@ -92,11 +98,12 @@ def marked(seen: jax.Array, ids: Any) -> jax.Array:
     return seen.at[np.arange(len(ids))[:, None], ids].set(True)
 
 
-def _number(name: str, value: Any, is_valid: Callable[[float], bool], wanted: str) -> Any:
+def _number(name: str, value: Any, is_valid: Callable[[Any], Any], wanted: str) -> Any:
+    """As float32. A traced one that is not valid becomes NaN."""
     if value is None:
         return None
     if is_traced(value) and np.ndim(value) == 0:
-        return value.astype(np.float32)
+        return jnp.where(is_valid(value), value.astype(np.float32), np.nan)
     is_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
     if not (isinstance(value, Real) or is_array) or not is_valid(float(value)):
         raise InputError(f"{name} must be {wanted}, but it is {value!r}.")

@@ -17,7 +17,7 @@ from onnx2jax.generation.cache import SPOILED, Cache, with_capacity
 from onnx2jax.generation.engine import Engine
 from onnx2jax.generation.interface import BRANCH, EMBEDDINGS, IDS
 from onnx2jax.generation.jobs import Job
-from onnx2jax.generation.prompts import Prompts, arrays_for
+from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
 from onnx2jax.generation.steps import Form, Kind, Result, Row
 from onnx2jax.runtime.buckets import ladders
 from onnx2jax.runtime.target import Target
@@ -65,12 +65,8 @@ class Sequences:
         return result.values, self.copied(cache_of(result, lengths), capacity)
 
     def scored(self, prompts: Prompts, inputs: Any) -> Any:
-        scores, _, sound = self._first("scores", prompts, inputs).run()
-        if not self.target.traced and not np.all(sound):
-            raise InputError(
-                f"input_ids holds {prompts.ids.max()}, and the model has fewer tokens. Use the "
-                "tokenizer that it was trained with."
-            )
+        scores, _, _, vocabulary = self._first("scores", prompts, inputs).run()
+        self.check_vocabulary(prompts.ids, vocabulary.shape[1])
         xp = arrays_for(scores)
         scores = xp.asarray(scores)[:, : prompts.shown.shape[1] - 1]
         missing = prompts.shown.shape[1] - 1 - scores.shape[1]
@@ -97,7 +93,7 @@ class Sequences:
         self, cache: Cache, ids: Any, burst: Burst, *, only_compiles: bool = False
     ) -> tuple[Taken, Cache] | None:
         """In a direct call. None if the model must take its steps one at a time."""
-        if EMBEDDINGS in self.engine.interface.inputs:
+        if EMBEDDINGS in self.engine.interface.inputs or not self.target.is_one_device:
             return None
         cache = self._with_room(cache, 1)
         count = min(burst.count, LONGEST, cache.capacity - cache.lengths.max())
@@ -107,6 +103,14 @@ class Sequences:
         if taken is None:
             return None
         return taken, replace(cache, lengths=cache.lengths + int(taken.count), states=taken.states)
+
+    def check_vocabulary(self, ids: Any, size: int) -> None:
+        """A model that takes embeddings may have placeholders beyond its vocabulary."""
+        if not (is_traced(ids) or EMBEDDINGS in self.engine.interface.inputs or ids.max() < size):
+            raise InputError(
+                f"input_ids holds {ids.max()}, but the model has only {size} tokens. Use the "
+                "tokenizer that it was trained with."
+            )
 
     def copied(self, cache: Cache, capacity: int) -> Cache:
         return with_capacity(cache, capacity, self.engine.interface)

@@ -16,7 +16,7 @@ from onnx2jax.generation.interface import EMBEDDINGS, IDS, KEPT, MASK, POSITIONS
 from onnx2jax.ir import Graph, Module
 from onnx2jax.kernels.padding import resized
 from onnx2jax.padding import SOUND, WORDS, Bucket, NoRule, Padder, Varies
-from onnx2jax.padding.sizes import same
+from onnx2jax.padding.sizes import require, same
 from onnx2jax.padding.values import same_shape
 from onnx2jax.padding.views import views_of
 from onnx2jax.runtime.planning import Planner
@@ -73,6 +73,8 @@ class Result(NamedTuple):
     #: By the model's input.
     slots: dict[str, jax.Array]
     sound: jax.Array
+    #: Empty, with an axis as long as the vocabulary.
+    vocabulary: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,11 +136,13 @@ class Step:
         """From the graph's outputs, which may have any room."""
         ids = row.tokens[IDS]
         logits = jnp.asarray(logits[0], dtypes.accumulator(logits.dtype))
-        is_token = (ids >= 0) & (ids < logits.shape[-1])
+        is_token = (ids >= 0) & ((ids < logits.shape[-1]) | (EMBEDDINGS in row.tokens))
         sound &= (is_token | (jnp.arange(len(ids), dtype=np.int32) >= row.new)).all()
         if self.kind == "scores":
             scores = jax.nn.log_softmax(resized(logits, len(ids), 0)[:-1])
-            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="clip")[:, 0]
+            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=np.nan)[
+                :, 0
+            ]
         else:
             values = logits if logits.ndim == 1 else logits[-1]
         slots = {}
@@ -149,13 +153,19 @@ class Step:
             elif slot.kind == "cross" and form.pads_source:
                 x = resized(x, self._source(row.context, 0), slot.axis - 1)
             slots[name] = x
-        return Result(jnp.where(sound, values, np.nan), slots, jnp.asarray(sound))
+        return Result(
+            jnp.where(sound, values, np.nan),
+            slots,
+            jnp.asarray(sound),
+            np.zeros((logits.shape[-1], 0), bool),
+        )
 
     def check(self, values: Mapping[str, Any], logits: Any) -> None:
         """Of the true shapes of the inputs and outputs, which may be formulas."""
         new = values[IDS if IDS in values else EMBEDDINGS].shape[1]
-        if logits.ndim not in (2, 3):
-            refuse(f"its logits have {logits.ndim} axes")
+        with _or_else("its logits are neither (batch, length, vocabulary) nor (batch, vocabulary)"):
+            require(logits.ndim in (2, 3))
+            same(logits.shape[0], self.interface.copies)
         if self.kind == "scores":
             with _or_else("it gives only the last token's logits, which log_probs cannot use"):
                 same_shape(logits.shape[1:-1], [new])

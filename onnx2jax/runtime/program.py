@@ -63,7 +63,8 @@ class Program:
             array = inputs[index]
             if isinstance(array, jax.Array) and sum(x is array for x in inputs) > 1:
                 inputs[index] = array.copy()
-        outputs: list[Any] = self._call(weights, *map(unshared, inputs))
+        call = self.function if self.formulas and jax.config.jax_disable_jit else self._call
+        outputs: list[Any] = call(weights, *map(unshared, inputs))
         return outputs
 
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -56,8 +56,9 @@ class Runner:
     def optimized(self) -> Module:
         return self.optimized_for(self.weights)
 
-    def optimized_for(self, weights: WeightSource) -> Module:
-        return self._executor({}, weights).module
+    def optimized_for(self, weights: WeightSource, given: Collection[str] = ()) -> Module:
+        """For calls that give these inputs, some of which may have defaults."""
+        return self._executor(given, weights).module
 
     def call(
         self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any
@@ -133,7 +134,7 @@ class Runner:
         runner.patches = patches
         return runner
 
-    def _executor(self, feeds: Mapping[str, Any], weights: WeightSource) -> Executor:
+    def _executor(self, feeds: Collection[str], weights: WeightSource) -> Executor:
         defaults = self.module.defaults
         overridden = defaults.intersection(feeds) if defaults else defaults
         variant = _Variant(overridden, frozenset(self.patches), weights.apart)

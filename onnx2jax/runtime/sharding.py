@@ -18,9 +18,7 @@ def partitioned_by_xla(function: Callable[..., Any], outputs: Any, *args: Sequen
     `outputs` gives the shapes of its results. One whose first axis is as long as a sharded first
     axis of the last argument's arrays, a batch, is sharded likewise; the others are replicated.
     """
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(args))
-    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
-    if mesh is None:
+    if (mesh := explicit_mesh(args)) is None:
         return function(*args)
     types = (jax.typeof(array) for array in jax.tree.leaves(args[-1]) if array.ndim)
     batches = {t.shape[0]: t.sharding.spec[0] for t in types if any(t.sharding.spec[:1])}
@@ -29,8 +27,18 @@ def partitioned_by_xla(function: Callable[..., Any], outputs: Any, *args: Sequen
         first = (batches.get(size) for size in output.shape[:1])
         return NamedSharding(mesh, PartitionSpec(*first))
 
+    return on_auto_axes(function, mesh, jax.tree.map(sharding, outputs), *args)
+
+
+def explicit_mesh(arrays: Any) -> Any:
+    """The first mesh of theirs that has an explicit axis, or None."""
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
+    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+
+
+def on_auto_axes(function: Callable[..., Any], mesh: Any, shardings: Any, *args: Any) -> Any:
+    """`function(*args)`, with the mesh's explicit axes left to the compiler until the results."""
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     axes = tuple(name for name, kind in kinds if kind == AxisType.Explicit)
     with jax.sharding.use_abstract_mesh(mesh):
-        shardings = jax.tree.map(sharding, outputs)
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)

@@ -48,6 +48,19 @@ def test_a_chat_follows_the_template_and_ends(generate, file):
     assert generate("<s> w27 w18 w9", "--stop-at-eos", "--json").json["tokens"] == reply[: end + 1]
 
 
+def test_only_the_models_own_files_count(generate, monkeypatch):
+    Path("chat_template.jinja").write_text("w7 {{ messages[0].content }}")
+    write("config.json", {"eos_token_id": "none"})
+    Path("model").mkdir()
+    Path("tokenizer.json").rename("model/tokenizer.json")
+    monkeypatch.chdir("model")
+    parts = "{{ bos_token }}{% for part in messages[0].content %} {{ part.text }}{% endfor %}"
+    write("tokenizer_config.json", {"chat_template": parts})
+    write("special_tokens_map.json", {"bos_token": "<s>"})
+    write("config.json", {"text_config": {"eos_token_id": 2}})
+    assert generate("w3", "--chat", "--json").json["prompt_tokens"] == [1, 3]
+
+
 def test_a_message_stays_text(generate):
     write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "w2"})
     Path("chat_template.jinja").write_text(TEMPLATE, encoding="utf-8-sig")

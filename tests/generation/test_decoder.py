@@ -43,6 +43,14 @@ def test_a_shared_prompt_forks():
     assert_close(jax.vmap(lambda ids: decoder.extend(cache, ids)[0][0])(TEXT[:, 4:6]), want)
 
 
+def test_vmap_maps_over_a_cache_and_donating_one_leaves_its_parent():
+    decoder, states = onnx2jax.Decoder(loaded("cross")), np.ones((2, 3, 32), np.float32)
+    cache = decoder.prefill(TEXT, inputs={"encoder_hidden_states": states})[1]
+    want, child = decoder.extend(cache, TEXT[:, 0])
+    jax.jit(decoder.extend, donate_argnums=0)(child, TEXT[:, 0])
+    assert_close(jax.vmap(decoder.extend)(cache, TEXT[:, 0])[0], want)
+
+
 @pytest.mark.parametrize("style", ["given", "grouped"])
 def test_a_long_cache_goes_through_a_scan(style):
     @jax.jit
@@ -125,6 +133,18 @@ def test_gradients_agree_with_the_models_own_and_through_the_cache():
         jax.tree.map(assert_close, got.model.params, want)
 
 
+def test_a_batch_may_be_sharded_over_explicit_axes():
+    def run(decoder, ids):
+        logits = decoder.extend(decoder.prefill(ids)[1], ids[:, :1])[0]
+        return logits, decoder.log_probs(ids), onnx2jax.generate(decoder.model, ids, 3)
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    decoder, batch = onnx2jax.Decoder(loaded()), jax.NamedSharding(mesh, jax.P("data"))
+    got = jax.jit(run)(decoder, jax.device_put(TEXT, batch))
+    jax.tree.map(assert_close, got, run(decoder, TEXT))
+    assert all(x.sharding.spec[0] == "data" for x in got)
+
+
 def test_bad_arguments_are_explained():
     decoder = onnx2jax.Decoder(loaded())
     cache = decoder.prefill(TEXT)[1]
@@ -133,7 +153,7 @@ def test_bad_arguments_are_explained():
         (lambda: decoder.extend({}, [1]), "must come from prefill"),
         (lambda: decoder.extend(cache, [1, 2, 3]), "holds 2 sequences"),
         (lambda: decoder.extend(cache, [1, 40]), "only 40 tokens"),
-        (lambda: decoder.log_probs([1, 40]), "holds 40"),
+        (lambda: decoder.log_probs([1, 40]), "only 40 tokens"),
         (lambda: onnx2jax.Decoder(loaded("cross")).extend(cache, [1, 2]), "not one of this model"),
     ]:
         with pytest.raises(onnx2jax.InputError, match=message):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from onnx import numpy_helper
 
 import onnx2jax
 from onnx2jax.api.model import parts
@@ -67,6 +68,31 @@ def test_a_patch_steers_the_tokens_and_has_gradients():
     assert jax.grad(score)(0.0) == pytest.approx(1 - np.exp(score(0.0)), abs=1e-5)
 
 
+def test_an_input_of_ours_is_set_even_if_it_has_a_default():
+    model = decoder("given")
+    model.graph.initializer.append(numpy_helper.from_array(np.int64([[0]]), "position_ids"))
+    assert onnx2jax.generate(onnx2jax.load(model), SHORT, 9).tolist() == wanted(SHORT, 9)
+
+
+def test_traced_options_act_as_given_ones_do():
+    @jax.jit
+    def run(temperature, top_p):
+        options = {"temperature": temperature, "top_p": top_p, "rng_key": jax.random.key(0)}
+        return onnx2jax.generate(
+            loaded(), SHORT, 3, logits_processor=lambda x, *_: 0 * x, **options
+        )
+
+    assert run(0.0, 0.9)[2:].tolist() == [0, 0, 0]
+    assert run(1.0, 0.0)[2:].tolist() == run(-1.0, 0.9)[2:].tolist() == [-1, -1, -1]
+
+
+@pytest.mark.parametrize("setting", [jax.disable_jit, lambda: jax.numpy_dtype_promotion("strict")])
+def test_jaxs_settings_change_nothing(setting):
+    with setting():
+        got = onnx2jax.generate(onnx2jax.load(decoder("given")), SHORT, 3, stop_tokens=99)
+    assert got.tolist() == wanted(SHORT, 3)
+
+
 def test_a_fixed_batch_takes_any_number_of_prompts():
     got = onnx2jax.generate(onnx2jax.load(decoder("given", batch=2)), [PROMPT, SHORT, SHORT], 3)
     assert got[:, -3:].tolist() == [wanted(x, 3)[-3:] for x in (PROMPT, SHORT, SHORT)]
@@ -77,8 +103,13 @@ def test_a_model_may_take_embeddings():
     for embed in (table, lambda ids: table[ids]):
         assert onnx2jax.generate(model, PROMPT, 5, embed=embed).tolist() == wanted(PROMPT, 5)
     given = {"inputs_embeds": table[np.array([SHORT])]}
-    got = onnx2jax.generate(model, [0, 0], 5, embed=table, inputs=given)
+    got = onnx2jax.generate(model, [99, 99], 5, embed=table, inputs=given)
     assert got[2:].tolist() == wanted(SHORT, 5)[2:]
+
+    def scaled(factor):
+        return onnx2jax.generate(model, PROMPT, 5, embed=lambda ids: factor * table[ids])
+
+    assert jax.vmap(scaled)(jnp.ones(1)).tolist() == [wanted(PROMPT, 5)]
     with pytest.raises(onnx2jax.InputError, match="Pass embed="):
         onnx2jax.generate(model, PROMPT)
 
@@ -228,6 +259,7 @@ def test_samples_have_the_right_distribution(temperature, top_k, top_p, weights)
         ({"top_p": 1.5}, "top_p"),
         ({"rng_key": 0}, "rng_key"),
         ({"stop_tokens": "."}, "stop_tokens"),
+        ({"logits_processor": lambda logits, *_: logits - np.inf}, "allow no token"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"logits_processor": lambda logits, *_: logits[0]}, "must give logits of the shape"),
         ({"inputs": {"position_ids": [[0]]}}, "sets the input 'position_ids' itself"),
@@ -250,5 +282,9 @@ def test_bad_arguments_are_explained(arguments, message):
     ],
 )
 def test_a_model_that_does_not_fit_is_explained(style, names, message):
-    with pytest.raises(onnx2jax.InputError, match=message):
-        onnx2jax.generate(onnx2jax.load(decoder(style, names)), PROMPT)
+    def run():
+        return onnx2jax.generate(onnx2jax.load(decoder(style, names)), SHORT)
+
+    for call in (run, jax.jit(run)):
+        with pytest.raises(onnx2jax.InputError, match=message):
+            call()

@@ -79,7 +79,8 @@ def _mixture(
     rows = lax.collapse(widened(x), 0, x.ndim - 1)
     if router.ndim != 2 or len(router) != len(rows):
         raise ValueError(f"router_probs must have {len(rows)} rows, but it is {router.shape}")
-    chosen = lax.top_k(router, k)[1]
+    # Of experts that tie, onnxruntime takes the last.
+    chosen = router.shape[1] - 1 - lax.top_k(router[:, ::-1], k)[1]
     shares = jax.nn.softmax(widened(router)) if given_shares is None else widened(given_shares)
     shares = jnp.take_along_axis(shares, chosen, 1)
     if normalize_routing_weights:

@@ -36,6 +36,12 @@ def test_mixture_of_experts(tokens, attributes):
     check(mixture(tokens, **attributes), jit=True)
 
 
+def test_experts_that_tie():
+    case = mixture(2, k=1)
+    case.feeds["router"] = np.float32([[0, 1, 1, 0], [2, 2, 2, 2]])
+    check(case)
+
+
 def test_gates_in_halves_and_apart_equal_interleaved_ones():
     case = mixture(5, **GATED)
     weights = load(case).params
@@ -63,6 +69,7 @@ def test_quantized_mixture_of_experts(bits, block, zeros, weighted):
     names = "x, router, w1, s1, , w2, s2, , , , , " + ("z1, z2" if zeros else ", ")
     if weighted:
         feeds["shares"], names = np.abs(rand(5, 3, seed=1)), f"{names}, , shares"
+    feeds["router"][0] = 1  # a tie
     form = {"expert_weight_bits": bits, "block_size": block or None, "k": 2} | GATED
     # Without router_weights, onnxruntime's CPU kernel normalises whatever the attribute says.
     form["normalize_routing_weights"] = int(not weighted)
