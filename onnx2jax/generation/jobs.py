@@ -109,12 +109,7 @@ class Job:
             trace = replace(trace, function=bursts.repeated(trace.function)) if burst else trace
             donated = () if target.traced else ("states",)
             program = Program(trace, ("choice", *Row._fields), donated, target.platform)
-            if (
-                meanwhile
-                and not target.traced
-                and target.placement is None
-                and target.is_one_device
-            ):
+            if meanwhile and not target.traced and target.placement is None:
                 meanwhile(program.function.eval_shape(abstract([*trace.weights]), *arguments))
             if not target.traced:
                 program.compile(self.weights, arguments, target.placement)

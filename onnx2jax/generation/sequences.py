@@ -123,7 +123,7 @@ class Sequences:
         batch, count = ids.shape
         is_ragged = count > 1 and not self.target.traced
         width = _width_for(count) if is_ragged else count
-        tokens = self._embedded({IDS: _fitted(ids.astype(np.int32), width)})
+        tokens = self._embedded({IDS: _fitted(arrays_for(ids).asarray(ids, np.int32), width)})
         rows = Row(
             tokens, np.full(batch, count, np.int32), cache.lengths, cache.states, cache.context
         )
