@@ -94,7 +94,7 @@ def bandwidth(size: int) -> float:
     """Bytes per second, with all cores reading `size` bytes again and again."""
     shares = np.array_split(np.ones(size // 4, np.int32), os.cpu_count() or 1)
     with ThreadPoolExecutor(len(shares)) as pool:
-        return size / best_times({"": lambda: [*pool.map(np.max, shares)]}, 3)[""]
+        return size / best_times({"": lambda: [*pool.map(np.max, shares)]}, 10)[""]
 
 
 def _in_subprocess(contender: str, name: str, count: int) -> dict[str, float]:
