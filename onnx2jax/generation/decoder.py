@@ -159,11 +159,9 @@ def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: An
 
 def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
     """With ids of shape (batch, count). One sequence forks into as many as there are rows."""
-    batch, slots = np.size(cache.lengths), sequences.engine.interface.slots
-    if np.ndim(cache.lengths) != 1 or not {*cache.states} <= {*slots} <= {
-        *cache.states,
-        *cache.context,
-    }:
+    batch, slots = np.size(cache.lengths), sequences.engine.interface.slots.keys()
+    held = cache.states.keys() | cache.context.keys()
+    if np.ndim(cache.lengths) != 1 or not cache.states.keys() <= slots <= held:
         raise InputError("the cache is not one of this model's. Pass what its prefill returned.")
     if ids.ndim < 2:
         ids = ids.reshape((1, -1) if batch == 1 else (-1, 1))

@@ -9,10 +9,12 @@ import numpy as np
 from onnx2jax.api.model import Model
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
+from onnx2jax.generation.compiled_loop import compiled
 from onnx2jax.generation.decoder import Decoder
-from onnx2jax.generation.loops import Task, compiled, is_transformed, on_host
+from onnx2jax.generation.host_loop import on_host
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
 from onnx2jax.generation.sampling import Sampler
+from onnx2jax.generation.task import Task, is_transformed
 from onnx2jax.support import forks
 
 

@@ -42,7 +42,7 @@ def test_one_compiled_loop_gives_the_same_tokens(style):
 
 
 def test_the_cache_grows(monkeypatch):
-    monkeypatch.setattr("onnx2jax.generation.loops._EXPECTED", 1)
+    monkeypatch.setattr("onnx2jax.generation.host_loop._EXPECTED", 1)
     assert onnx2jax.generate(loaded(), PROMPT, 90).tolist() == wanted(PROMPT, 90)
 
 
