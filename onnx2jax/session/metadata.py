@@ -4,14 +4,12 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 import onnx
-from onnx import helper, numpy_helper
 
-from onnx2jax import dtypes
-from onnx2jax.reading import protos, tensors
-from onnx2jax.reading.loading import Contents, ModelFile
+from onnx2jax.reading import protos
+from onnx2jax.reading.loading import ModelFile
+from onnx2jax.reading.specs import value_info
 
 _UNSET_VERSION = 2**63 - 1
-_SHAPE_SIZED = 64  # shape inference reads the values of no larger tensors
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,18 +49,20 @@ class Description:
 
 
 def describe(file: ModelFile) -> Description:
-    proto = _with_small_tensors(file.contents)
+    proto = file.contents.light_proto()
     graph = proto.graph
     declared = (*graph.input, *graph.output, *graph.value_info)
     symbols = {dim.dim_param for value in declared for dim in _dims(value.type)} - {""}
-    inputs = [_node_arg(protos.text(value.name), value.type, symbols) for value in graph.input]
+    own = {protos.text(value.name): value.type for value in graph.input}
+    inputs = [
+        _node_arg(spec.name, own.get(spec.name, value_info(spec).type), symbols)
+        for spec in file.inputs  # the options of `load` can add some
+    ]
     graph = protos.inferred(proto)  # like onnxruntime, fill in what the file leaves open
     values = (*graph.value_info, *graph.input, *graph.output)
     types = {protos.text(value.name): value.type for value in values}
     for spec in file.outputs:  # the options of `load` can add some
-        if spec.name not in types:
-            element = 0 if spec.dtype is None else dtypes.to_onnx(spec.dtype)
-            types[spec.name] = helper.make_tensor_type_proto(element, spec.shape)
+        types.setdefault(spec.name, value_info(spec).type)
     # Before IR version 4, every initializer had to be listed as an input.
     overridable = file.constants if proto.ir_version >= 4 else {}
     return Description(
@@ -79,15 +79,6 @@ def describe(file: ModelFile) -> Description:
             custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
         ),
     )
-
-
-def _with_small_tensors(contents: Contents) -> onnx.ModelProto:
-    proto = contents.proto()
-    for tensor in protos.tensors(proto):
-        array = tensors.attached(tensor, contents.arrays)
-        if array.size <= _SHAPE_SIZED:
-            tensor.CopyFrom(numpy_helper.from_array(array, protos.text(tensor.name)))
-    return proto
 
 
 def _node_arg(name: str, proto: onnx.TypeProto, symbols: Container[str]) -> NodeArg:

@@ -256,6 +256,15 @@ def test_outputs_are_described_after_an_operator_that_onnx_does_not_know():
     assert [(arg.type, arg.shape) for arg in made.get_outputs()] == [("tensor(bool)", [1, "n"])]
 
 
+def test_a_cut_model_lists_its_inputs_in_order():
+    tail = session(inputs=["a"])
+    assert str(tail.get_inputs()) == "[NodeArg(name='a', type='tensor(float)', shape=[None, 8])]"
+    assert tail.run(None, {"a": rand(5, 8)})[0].shape == (5, 3)
+    both = session(inputs=["w2"])
+    assert [(x.name, x.shape) for x in both.get_inputs()] == [("w2", [8, 3]), ("x", ["batch", 4])]
+    assert both.get_overridable_initializers() == []
+
+
 def test_options_of_load_pass_through():
     inner = session(outputs=["a"], disabled_optimizers=["ConstantFolding"])
     assert (
