@@ -1,10 +1,10 @@
 """Giving a file's constants other shapes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,19 +12,17 @@ import onnx
 
 from onnx2jax import dtypes
 from onnx2jax.api.cutting import cut
+from onnx2jax.api.misfits import Shapes, check_fit, reading
 from onnx2jax.api.structure import Structure
 from onnx2jax.api.trials import TRIAL_SIZES, made_up_feeds
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
-from onnx2jax.ir import Module, Node
+from onnx2jax.ir import Module
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
-from onnx2jax.reading.paths import CARRIERS
 from onnx2jax.runtime.shapes import infer_shapes
-
-_Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
@@ -91,9 +89,13 @@ def _with_arrays(file: ModelFile, given: Mapping[str, NDArray]) -> Contents:
     for tensor in protos.tensors(proto):
         tensor.dims[:] = tensors.attached(tensor, arrays).shape
     for graph, _ in protos.graphs(proto):
-        for value in graph.value_info:
-            for dim in value.type.tensor_type.shape.dim:
-                dim.Clear()
+        _forget_sizes(graph.value_info)
+    changed = set(given)
+    for node in file.graph.nodes:
+        if not changed.isdisjoint(node.reads):
+            changed.update(node.outputs)
+    for graph in _subgraphs(x for x in proto.graph.node if not changed.isdisjoint(x.output)):
+        _forget_sizes([*graph.input, *graph.output])
     for value in (x for x in proto.graph.input if x.name in given):  # it has a default
         for dim, size in zip(
             value.type.tensor_type.shape.dim, given[value.name].shape, strict=False
@@ -102,7 +104,20 @@ def _with_arrays(file: ModelFile, given: Mapping[str, NDArray]) -> Contents:
     return Contents(proto.SerializeToString(), arrays)
 
 
-def _tried(structure: Structure, resized: ModelFile) -> tuple[_Shapes, _Shapes]:
+def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for graph in (x.g for node in nodes for x in node.attribute if x.HasField("g")):
+        yield graph
+        yield from _subgraphs(graph.node)
+
+
+def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
+    for value in values:
+        for kind in (value.type, value.type.sequence_type.elem_type):
+            for dim in kind.tensor_type.shape.dim:
+                dim.Clear()
+
+
+def _tried(structure: Structure, resized: ModelFile) -> tuple[Shapes, Shapes]:
     """All shapes before and after, for inputs that suit both. Empty if none suit the old one."""
     misfits = []
     for (old, new), sizes in product(_modules(structure, resized), TRIAL_SIZES):
@@ -114,9 +129,9 @@ def _tried(structure: Structure, resized: ModelFile) -> tuple[_Shapes, _Shapes]:
             after = _shapes(new, feeds)
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
             failed = (node for node in new.graph.walk() if str(error).startswith(str(node)))
-            misfits.append(str(error).rstrip(".") + "".join(_reading(x, new) for x in failed))
+            misfits.append(str(error).rstrip(".") + "".join(reading(x, new) for x in failed))
             continue
-        _check_broadcasts(new, before, after)
+        check_fit(new, before, after)
         return before, after
     if misfits:
         raise OperatorError(misfits[0])
@@ -133,36 +148,8 @@ def _modules(structure: Structure, resized: ModelFile) -> Iterator[tuple[Module,
             yield old, new
 
 
-def _shapes(module: Module, feeds: Mapping[str, Any]) -> _Shapes:
+def _shapes(module: Module, feeds: Mapping[str, Any]) -> Shapes:
     return {name: found.shape for name, found in infer_shapes(module, feeds).items()}
-
-
-def _constants_of(node: Node, module: Module) -> list[str]:
-    """A weight may come through an Identity or the like."""
-    sources = (module.graph.producers.get(name) for name in node.inputs)
-    carried = (x.inputs[0] for x in sources if x and x.is_op(*CARRIERS))
-    return [name for name in (*node.inputs, *carried) if name in module.constants]
-
-
-def _reading(node: Node, module: Module) -> str:
-    names = _constants_of(node, module)
-    return f". It reads {' and '.join(map(repr, names))}" if names else ""
-
-
-def _check_broadcasts(module: Module, before: _Shapes, after: _Shapes) -> None:
-    """A head for one class runs with the old bias, and gives the old number of classes."""
-    for node in module.graph.walk():
-        if node.outputs[0] not in after or not (node.lowering.elementwise or node.is_op("Gemm")):
-            continue
-        operands = node.inputs[2:] if node.is_op("Gemm") else node.inputs
-        has_weight = any(module.known(name) is None for name in _constants_of(node, module))
-        for name in operands if has_weight else ():
-            shapes = [x.get(y, ())[::-1] for x in (before, after) for y in (name, node.outputs[0])]
-            if any(a == b and c != d for a, b, c, d in zip(*shapes, strict=False)):
-                raise OperatorError(
-                    f"{node} would broadcast {name!r} from {after[name]} to "
-                    f"{after[node.outputs[0]]}{_reading(node, module)}"
-                )
 
 
 def _follow(

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.api.surgery import check_resize
+from tests.api.surgery import assert_gives, check_resize, reloaded
 from tests.encoders import WIDTH, classifier
-from tests.kit import f32, i64, load, make, rand
+from tests.kit import expected, f32, i64, load, make, rand
 from tests.models import convnet, mlp
 
 
@@ -71,3 +71,45 @@ def test_shapes_that_do_not_fit_are_named(new, message):
 def test_traced_values_are_refused():
     with pytest.raises(onnx2jax.InputError, match="'b2' is being traced"):
         jax.jit(lambda b: load(mlp()).resized({"b2": b}))(rand(3))
+
+
+@pytest.mark.parametrize("classes", [2, 8])
+@pytest.mark.parametrize("shape", [(2, 3), (2, 5, 3)])
+def test_a_reshape_must_not_move_classes_into_the_batch(shape, classes):
+    consts = {"w": rand(3, 4), "sizes": i64([-1, 4])}
+    model = load(make(17, "p = MatMul(x, w) y = Reshape(p, sizes)", {"x": rand(*shape)}, consts))
+    new = {"w": rand(3, classes)}
+    with pytest.raises(onnx2jax.InputError, match=r"Reshape.* would turn .* It reads 'sizes'"):
+        model.resized(new)
+    y = model.resized({**new, "sizes": i64([-1, classes])})(rand(*shape))["y"]
+    np.testing.assert_allclose(y, rand(*shape).reshape(-1, 3) @ new["w"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["scale", "shift", "bias"])
+def test_one_value_must_not_serve_all_channels(name):
+    with pytest.raises(onnx2jax.InputError, match=f"do not fit together.*reads.*'{name}'"):
+        load(convnet()).resized({name: rand(1)})
+
+
+def test_one_value_must_not_serve_a_whole_layer_norm():
+    case = make(17, "y = LayerNormalization(x, w)", {"x": rand(2, 3)}, {"w": rand(3)})
+    with pytest.raises(onnx2jax.InputError, match="would broadcast 'w'"):
+        load(case).resized({"w": rand(1)})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """y = If(go) <then_branch = a () => (float[2, 3] p) { p = MatMul(x, w) },
+            else_branch = b () => (float[2, 3] q) { t = MatMul(x, w) q = Neg(t) }>""",
+        """h = MatMul(x, w) y = Loop(count, go, h) <body = b (int64 i, bool c, float[2, 3] s)
+            => (bool d, float[2, 3] t) { d = Identity(c) t = Tanh(s) }>""",
+    ],
+    ids=["If", "Loop"],
+)
+def test_the_shapes_that_subgraphs_declare_follow(body, tmp_path):
+    feeds, consts = {"x": rand(2, 4), "go": np.array(True)}, {"w": rand(4, 3), "count": i64(2)}
+    case = make(17, body, feeds, consts, outputs="float[2, 3] y")
+    model = load(case).resized({"w": rand(4, 5)})
+    assert model.outputs[0].shape == (2, 5)
+    assert_gives(case, model, expected(reloaded(model, case, tmp_path, feeds)))
