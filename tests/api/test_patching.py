@@ -169,3 +169,9 @@ def test_floats_do_not_become_integers():
     ]
     with pytest.raises(onnx2jax.InputError, match=r"int64\[2\], but it gave float64\[2\]"):
         load(case).patched({"x": lambda x: x / 2})(case.feeds)
+
+
+def test_complex_numbers_do_not_become_floats():
+    case = make(17, "y = Neg(x)", {"x": rand(2)})
+    with pytest.raises(onnx2jax.InputError, match=r"float32\[2\], but it gave complex64\[2\]"):
+        load(case).patched({"x": jax.numpy.fft.fft})(case.feeds)

@@ -75,6 +75,11 @@ def _node(tensor: str, source: str, result: str) -> Node:
     return replace(node, name=tensor)
 
 
+def _breadth(dtype: Any) -> int:
+    """A cast to a lower kind of number would drop a part of each value."""
+    return 2 if jnp.issubdtype(dtype, jnp.complexfloating) else int(dtypes.is_float(dtype))
+
+
 @lowering("Patch", domain=INTERNAL, raw=("value", "functions"), calls_back=True)
 def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.Array:
     if value is None or isinstance(value, list) or is_host_only(value):
@@ -88,7 +93,7 @@ def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.A
     except Exception as error:
         raise OperatorError(f"the patch for {tensor!r} fails on {given}: {error!r}") from error
     is_array = isinstance(y, jax.Array | np.ndarray | np.generic)
-    if not is_array or y.shape != x.shape or dtypes.is_float(y.dtype) > dtypes.is_float(x.dtype):
+    if not is_array or y.shape != x.shape or _breadth(y.dtype) > _breadth(x.dtype):
         found = f"{y.dtype}{list(y.shape)}" if is_array else type(y).__name__
         raise InputError(
             f"the patch for {tensor!r} must give an array like the one that it gets, "
