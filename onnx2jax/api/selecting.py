@@ -1,8 +1,9 @@
 """Choosing params by patterns over their names and paths."""
 
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
@@ -27,19 +28,27 @@ def choose_params(
     module: Module, paths: Paths, trainable: Collection[str] | None, untrainable: Collection[str]
 ) -> tuple[str, ...]:
     """The names of the constants that are to be params. `module` has the default ones."""
-    chosen = set(module.params) if trainable is None else _chosen(trainable, module, paths)
-    chosen -= _chosen(untrainable, module, paths)
+    chosen = set(module.params)
+    if trainable is not None:
+        chosen = _chosen(trainable, module, paths, partial(_to_train, module=module, paths=paths))
+    # A weight that is fixed anyway is no mistake. A pattern that finds only an epsilon is one.
+    weights = [x for x in module.constants if x in chosen or x in module.params or owner(x)]
+    chosen -= _chosen(untrainable, module, paths, partial(_matching, names=weights, paths=paths))
     return tuple(name for name in module.constants if name in chosen)
 
 
-def _chosen(patterns: Collection[str], module: Module, paths: Paths) -> set[str]:
+def _to_train(pattern: str, module: Module, paths: Paths) -> list[str]:
+    """A pattern for a layer's params must not take its epsilon and its statistics too."""
+    found = _matching(pattern, module.params, paths)
+    return found or [name for name in module.constants if _fits(pattern, _names(name, paths))]
+
+
+def _chosen(
+    patterns: Collection[str], module: Module, paths: Paths, find: Callable[[str], list[str]]
+) -> set[str]:
     chosen: set[str] = set()
     for pattern in patterns:
-        # A pattern for a layer's params must not take its epsilon and its statistics too.
-        found = (
-            [pattern] if pattern in module.constants else _matching(pattern, module.params, paths)
-        )
-        found = found or [name for name in module.constants if _fits(pattern, _names(name, paths))]
+        found = [pattern] if pattern in module.constants else find(pattern)
         if not found:
             raise _no_match(pattern, module, paths)
         chosen.update(found)

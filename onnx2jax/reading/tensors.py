@@ -20,6 +20,7 @@ _DATA_FIELDS = (
     *("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"),
     *("string_data", "external_data"),
 )
+_FLOAT_CONSTANTS = ("value_float", "value_floats")
 _bits = cache(dtypes.bits)
 
 
@@ -72,17 +73,19 @@ def _densify(graph: protos.Body, attributes: list[AttributeProto], reader: "_Rea
 
 
 def _tensorize_float_constants(graph: protos.Body, reader: "_Reader") -> None:
-    """A list of floats may be a trainable weight, and only a tensor can be saved anew."""
+    """A float or a list of them may be trained, and only a tensor can be saved anew."""
     constants = (node for node in graph.node if node.op_type == "Constant")
     for attribute in (attribute for node in constants for attribute in node.attribute[:]):
-        if attribute.name == "value_floats" and not attribute.ref_attr_name:
-            tensor = TensorProto(data_type=TensorProto.FLOAT, dims=[len(attribute.floats)])
-            _hold(attribute, reader.take(tensor, np.array(attribute.floats, np.float32)))
+        if attribute.name in _FLOAT_CONSTANTS and not attribute.ref_attr_name:
+            is_list = attribute.name == "value_floats"
+            array = np.array(attribute.floats if is_list else attribute.f, np.float32)
+            tensor = TensorProto(data_type=TensorProto.FLOAT, dims=array.shape)
+            _hold(attribute, reader.take(tensor, array))
 
 
 def _hold(attribute: AttributeProto, tensor: TensorProto) -> None:
     name = protos.text(attribute.name)
-    name = "value" if name in ("sparse_value", "value_floats") else name
+    name = "value" if name in ("sparse_value", *_FLOAT_CONSTANTS) else name
     attribute.CopyFrom(helper.make_attribute(name, tensor))
 
 

@@ -209,3 +209,27 @@ def test_some_constants_cannot_be_params(name, why):
     case = make(17, 'r = Resize(x, "", scales) y = Gather(r, at)', {"x": rand(2, 2)}, consts)
     with pytest.raises(onnx2jax.InputError, match=f"'{name}' cannot be a param, because it {why}"):
         load(case, trainable=[name])
+
+
+@pytest.mark.parametrize("pattern", ["norm", "norm.*", "*"])
+def test_untrainable_wins_over_a_chosen_constant(pattern):
+    case = rename(convnet(), {"mean": "norm.running_mean", "shift": "norm.bias"})
+    assert load(case, trainable=["*.running_mean"], untrainable=[pattern]).params == {}
+
+
+def test_untrainable_must_match_a_weight():
+    case = make(
+        17, "p = MatMul(x, w) y = Mul(p, c)", {"x": rand(3, 2)}, {"w": rand(2, 2), "c": f32(2)}
+    )
+    case = rename(case, {"w": "layer.weight", "c": "/layer/Constant_output_0"})
+    with pytest.raises(onnx2jax.InputError, match=r"matches no param.*'layer'"):
+        load(case, untrainable=["/layer/*"])
+    fixed = rename(convnet(), {"mean": "norm.running_mean"})
+    assert load(fixed, untrainable=["*.running_mean"]).params.keys() == load(fixed).params.keys()
+
+
+def test_a_trained_float_attribute_is_saved(tmp_path):
+    case = make(17, "gain = Constant<value_float=2.0>() y = Mul(x, gain)", {"x": rand(3)})
+    assert load(case).params == {}
+    load(case, trainable=["gain"]).with_params({"gain": f32(6)}).save(tmp_path / "model.onnx")
+    np.testing.assert_allclose(onnx2jax.load(tmp_path / "model.onnx")(rand(3))["y"], 6 * rand(3))
