@@ -15,7 +15,6 @@ from onnx2jax.api.resizing import resize
 from onnx2jax.api.structure import Structure
 from onnx2jax.api.summary import Summary, tree
 from onnx2jax.errors import InputError
-from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.runtime.explanations import FAILURES, explained
@@ -223,7 +222,7 @@ class Model:
     def _checked_param(self, name: str, value: Any) -> Any:
         weight = self._module.params.get(name)
         if weight is None:
-            hint = suggestion(name, self._module.params)
+            hint = selecting.hint(name, self._module.params, self._structure.paths)
             raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")
         is_array = isinstance(value, jax.Array | np.ndarray)
         if not is_array or value.shape != weight.shape or not dtypes.is_float(value.dtype):

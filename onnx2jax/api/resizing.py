@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from onnx2jax import dtypes
+from onnx2jax.api import selecting
 from onnx2jax.api.cutting import cut
 from onnx2jax.api.misfits import Shapes, check_fit, reading
 from onnx2jax.api.structure import Structure
@@ -18,7 +19,6 @@ from onnx2jax.api.trials import TRIAL_SIZES, made_up_feeds
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
 from onnx2jax.ir import Module
-from onnx2jax.ir.feeds import suggestion
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
@@ -54,7 +54,7 @@ def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
 def _checked(name: str, value: Any, structure: Structure) -> NDArray:
     constants = structure.module.constants
     if name not in constants or name not in structure.whole.constants:
-        hint = suggestion(name, constants)
+        hint = selecting.hint(name, constants, structure.paths)
         raise InputError(f"unknown param {name!r}.{hint} Model.select finds the names by path.")
     if isinstance(value, jax.core.Tracer):
         raise InputError(

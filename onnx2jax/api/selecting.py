@@ -7,6 +7,7 @@ from functools import partial
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
+from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.paths import Home, Paths
 from onnx2jax.reading.scopes import enclosing, owner
 from onnx2jax.support.text import first_few
@@ -22,6 +23,14 @@ def select(pattern: str, module: Module, paths: Paths) -> list[str]:
         raise _no_match(pattern, module, paths)
     _warn_of_sharing(_shared(found, paths), paths)
     return found
+
+
+def hint(name: str, names: Collection[str], paths: Paths) -> str:
+    """For a name that is none of `names`. The nearest to a weight's path is often its bias."""
+    for known in names:
+        if name in map(str, paths.homes.get(known, ())):
+            return f" That is the path of {known!r}: use this name, and its layout."
+    return suggestion(name, names)
 
 
 def choose_params(

@@ -72,7 +72,7 @@ def tree(
     def branch(path: str) -> Branch:
         if path not in branches:
             branches[path] = Branch(path)
-            branch(path.rpartition(".")[0]).items.append(branches[path])
+            branch(["", *enclosing(path)][-2]).items.append(branches[path])
         return branches[path]
 
     def type_of(name: str) -> str:

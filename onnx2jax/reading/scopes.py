@@ -12,6 +12,7 @@ from onnx2jax.reading.loading import ModelFile
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
 _TENSORFLOW_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
 _PATH = re.compile(r"([\w-]+(?:\.[\w-]+)*)\.(?!tmp_)[^\W\d][\w-]*")  # Paddle's tmp_ are no weights
+_MOST_DEPTH = 64  # a summary recurses through the modules, and a file may name any number
 
 _Scope: TypeAlias = tuple[str, ...]
 
@@ -32,7 +33,7 @@ def owner(name: str) -> str | None:
 
 def enclosing(path: str) -> list[str]:
     """The paths of the modules from the outermost to this one, without the root."""
-    names = path.split(".") if path else []
+    names = path.split(".", _MOST_DEPTH) if path else []
     return [".".join(names[: depth + 1]) for depth in range(len(names))]
 
 

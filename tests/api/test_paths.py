@@ -233,3 +233,18 @@ def test_a_trained_float_attribute_is_saved(tmp_path):
     assert load(case).params == {}
     load(case, trainable=["gain"]).with_params({"gain": f32(6)}).save(tmp_path / "model.onnx")
     np.testing.assert_allclose(onnx2jax.load(tmp_path / "model.onnx")(rand(3))["y"], 6 * rand(3))
+
+
+@pytest.mark.parametrize("method", ["with_params", "resized"])
+def test_a_path_in_place_of_a_name_is_told_the_name(method):
+    model, path = load(classifier("legacy", layers=1)[0]), "encoder.layer.0.attention.query.weight"
+    [(name, weight)] = model.select(path).items()
+    with pytest.raises(onnx2jax.InputError, match=f"is the path of '{name}'"):
+        getattr(model, method)({path: weight})
+
+
+def test_summary_takes_paths_of_any_depth():
+    case = make(17, "y = MatMul(x, w)", {"x": rand(3, 2)}, {"w": rand(2, 2)})
+    summary = load(rename(case, {"w": "a." * 1500 + "weight"})).summary()
+    assert str(summary).startswith("4 params\na: 4 params")
+    assert "MatMul" in summary._repr_html_()
