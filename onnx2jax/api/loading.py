@@ -49,7 +49,8 @@ def load(
         untrainable: Patterns of weights that are not to be `params`, whatever `trainable` says.
         checkpoint: Recompute block by block in the backward pass, which saves memory.
         kernels: "auto" uses the native CPU kernels in direct calls, if they are installed. "xla"
-            never does. "native" requires them, and uses them under `jit`, `vmap` and `grad` too.
+            never does, nor cuDNN's attention. "native" requires them, and uses them under `jit`,
+            `vmap` and `grad` too.
         conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
             "im2col" force one method.
         precision: Of matrix products and convolutions. "highest" is true float32 everywhere;

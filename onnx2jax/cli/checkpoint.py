@@ -34,10 +34,9 @@ class Checkpoint:
         return self._tokenizer(self._description)
 
     def encoded(self, text: str, *, tokenizer: Any = None, **options: bool) -> list[int]:
+        tokenizer = tokenizer or self.tokenizer
         try:
-            return list((tokenizer or self.tokenizer).encode(text, **options).ids)
-        except InputError:
-            raise
+            return list(tokenizer.encode(text, **options).ids)
         except Exception as error:  # a word outside its vocabulary, or bytes that are not UTF-8
             raise InputError(f"the tokenizer cannot encode {text!r}: {error}") from error
 

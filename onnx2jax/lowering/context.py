@@ -157,11 +157,12 @@ class Context:
 
 
 def traced_once(function: Function) -> Function:
-    """For a lowering that every layer of a model has. All its inputs must be arrays."""
+    """For a lowering that every layer of a model has. It must pack no weights."""
 
     @wraps(function)
     def lowered(ctx: Context, *inputs: Any, **attributes: Any) -> Any:
-        if ctx.eager or any(isinstance(x, np.ndarray) and x.size for x in inputs):
+        others = (x for x in inputs if x is not None and not isinstance(x, jax.Array))
+        if ctx.eager or not all(isinstance(x, np.ndarray) and x.size == 0 for x in others):
             return function(ctx, *inputs, **attributes)
         key = function, ctx.native, *attributes.items()
         if key not in ctx.traced:
