@@ -1,17 +1,19 @@
-"""The tests that the oldest supported onnx and onnxruntime cannot judge."""
+"""The tests that are skipped on the oldest supported versions."""
 
 from contextlib import contextmanager
 
+import jax
 import onnx
 import onnxruntime
 import pytest
 from packaging.version import Version
 
 #: From these versions on, nothing is skipped.
-COMPLETE = {onnx: "1.24", onnxruntime: "1.32"}
+COMPLETE = {jax: "0.11.2", onnx: "1.24", onnxruntime: "1.32"}
 
 #: Parts of the ids of the tests that need more than an older release has, or that it gets wrong.
 BEYOND = {
+    jax: ["test_a_donated_cache_is_written_in_place_and_never_copied[1-"],  # its XLA copies it
     onnx: [
         "float6_",
         "test_floats_without_infinity_always_saturate",  # float6 too
@@ -26,6 +28,7 @@ BEYOND = {
         "test_binary_tree_classifier_with_one_score[True-LOGISTIC",  # it skips the logistic
         "[reverse-sequence]",  # it leaves a sequence of length 0 unwritten
         "test_tfidf_vectorizer",
+        "[sliding]",  # it has no sliding_window_cache
         "test_external_files_in_memory",
         "test_added_providers_warn",
     ],
