@@ -9,6 +9,7 @@ from onnx2jax.ir.limits import EXHAUSTION, reason
 from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.passes.prepare.bounds import BOUNDABLE, takes_bound
+from onnx2jax.passes.prepare.patches import PATCHES
 from onnx2jax.runtime.dependencies import OPAQUE
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.shapes import infer_shapes
@@ -47,6 +48,9 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
         {source for name in read for source in planner.sources.get(name, ())} - {OPAQUE}
     )
     inputs = ", ".join(map(repr, sources)) or "the inputs that decide it"
+    remedy = f"pin {inputs} by passing a concrete NumPy value"
+    if PATCHES in sources:  # a hidden input, which no caller can pin
+        remedy = "patch no tensor that it depends on"
     if takes_bound(node) and node is need.nodes[-1] and planner.is_main:
         bound = f"Or give the node an upper bound, with load(..., bounds={{{node.label!r}: size}})."
     else:
@@ -54,6 +58,5 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
     return DynamicShapeError(
         f"{node} {need.reason}, so it needs actual values. Here they are only traced, as in "
         "jax.jit and Model.freeze, or given as a jax.ShapeDtypeStruct. Call the model directly, "
-        f"prune the node with load(..., outputs=[...]), or pin {inputs} by passing a concrete "
-        f"NumPy value. {bound}"
+        f"prune the node with load(..., outputs=[...]), or {remedy}. {bound}"
     )

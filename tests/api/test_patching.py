@@ -175,3 +175,9 @@ def test_complex_numbers_do_not_become_floats():
     case = make(17, "y = Neg(x)", {"x": rand(2)})
     with pytest.raises(onnx2jax.InputError, match=r"float32\[2\], but it gave complex64\[2\]"):
         load(case).patched({"x": jax.numpy.fft.fft})(case.feeds)
+
+
+def test_a_patched_shape_is_blamed_under_jit():
+    case = make(17, "s = Shape(x) y = Reshape(x, s)", {"x": rand(2, 3)})
+    with pytest.raises(onnx2jax.DynamicShapeError, match="or patch no tensor that it depends on"):
+        jax.jit(load(case).patched({"s": lambda s: s[::-1]}))(case.feeds)
