@@ -22,4 +22,5 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool) -
     joined = (
         jnp.stack(turned, -1).reshape(head.shape) if interleaved else jnp.concat(turned, axis=-1)
     )
-    return jnp.concatenate([joined.astype(x.dtype), rest], -1)
+    joined = joined.astype(x.dtype)
+    return joined if rest.shape[-1] == 0 else jnp.concatenate([joined, rest], -1)

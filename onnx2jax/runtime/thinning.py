@@ -1,7 +1,7 @@
 """Taking repeated and unused steps out of a trace.
 
-A transformer's layers each work out the same masks and positions. XLA would merge them too, but
-only after it has simplified every copy, which is most of its time for a deep model.
+A model's layers work out the same masks and positions, and a native kernel leaves its plain twin
+unused. XLA would find those too, but only after JAX had traced and lowered them again.
 """
 
 from collections.abc import Hashable

@@ -177,6 +177,12 @@ def test_complex_numbers_do_not_become_floats():
         load(case).patched({"x": jax.numpy.fft.fft})(case.feeds)
 
 
+def test_integers_do_not_wrap_around():
+    case = make(17, "y = Neg(x)", {"x": np.int32([1])})
+    with pytest.raises(onnx2jax.InputError, match="int32 cannot hold"):
+        load(case).patched({"x": lambda x: np.int64([2**40])})(case.feeds)
+
+
 def test_a_patched_shape_is_blamed_under_jit():
     case = make(17, "s = Shape(x) y = Reshape(x, s)", {"x": rand(2, 3)})
     with pytest.raises(onnx2jax.DynamicShapeError, match="or patch no tensor that it depends on"):

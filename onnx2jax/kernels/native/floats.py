@@ -78,7 +78,9 @@ def _share_of_columns(layer: Layer) -> float:
     window, depth = layer.window, math.prod(layer.shape) // layer.outputs
     joins = window and layer.groups == 1 and window.dilations[layer.axes[-1]] == 1
     run = layer.inputs * (window.shape[layer.axes[-1]] if window and joins else 1)
-    return layer.outputs // layer.groups * (depth // run * (_vectors(run) + 1) + 8) / depth
+    # Each product loads a vector, and one of 64 bytes that is not aligned spans two cache lines.
+    loads = _vectors(run) * (3 if _lanes() == 16 and layer.inputs % 16 and layer.outputs > 1 else 1)
+    return layer.outputs // layer.groups * (depth // run * (loads + 1) + 8) / depth
 
 
 def _has_few_outputs(layer: Layer) -> bool:

@@ -100,8 +100,17 @@ def group_query_attention(
             # For a first prompt, the schema counts up from the very first id.
             places = jnp.where(starts.any(), position_ids, position_ids[0, 0] + positions)
         places = jnp.where(positions < ends, places, 0)  # padding may reach beyond the tables
-        q = rotated(q, places, cos_cache, sin_cache, rotary_interleaved)
-        k = k if k.shape[2] == 0 else rotated(k, places, cos_cache, sin_cache, rotary_interleaved)
+        turn = partial(
+            rotated,
+            positions=places,
+            cos_cache=cos_cache,
+            sin_cache=sin_cache,
+            interleaved=rotary_interleaved,
+        )
+        if k.shape[2] == 0:
+            q = turn(q)
+        else:  # as one, which halves what XLA must compile
+            q, k = jnp.split(turn(jnp.concatenate([q, k], 1)), [num_heads], 1)
     if k.shape[2] == 0:  # the layer reads another layer's cache, which has the new rows already
         starts = ends
     keys = jnp.arange(capacity, dtype=jnp.int32)[None]

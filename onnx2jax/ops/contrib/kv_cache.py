@@ -16,6 +16,8 @@ def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity:
     Unused rows may hold anything, and a NaN there would survive a weight of zero.
     """
     count = new.shape[2]
+    if count == capacity and (past is None or past.shape[2] == 0):  # a first prompt fills it
+        return new
     offsets = jnp.arange(capacity, dtype=jnp.int32)[:, None] - start.reshape(-1, 1, 1, 1)
     if count == 0:
         rows = jnp.zeros((*new.shape[:2], capacity, new.shape[3]), new.dtype)

@@ -99,4 +99,8 @@ def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.A
             f"the patch for {tensor!r} must give an array like the one that it gets, "
             f"{given}, but it gave {found}."
         )
-    return jnp.array(y, x.dtype, copy=isinstance(y, np.ndarray))
+    result = jnp.array(y, x.dtype, copy=isinstance(y, np.ndarray))
+    may_wrap = dtypes.is_integer(x.dtype) and y.dtype != x.dtype
+    if may_wrap and not isinstance(result, jax.core.Tracer) and not np.array_equal(result, y):
+        raise InputError(f"the patch for {tensor!r} gave values that {x.dtype} cannot hold.")
+    return result
