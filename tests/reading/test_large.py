@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import onnx2jax
-from benchmarks.zoo.sources import export_python, run
+from benchmarks.zoo.sources import USUAL, export_python, run
 
 FEEDS = {"input_ids": np.random.default_rng(0).integers(5, 250_000, (2, 16))}
 
@@ -20,7 +20,7 @@ def exported():
     """Unlike tmp_path, which pytest keeps, this folder is deleted."""
     with contextlib.ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        command = [export_python(cleanup), "-m", "tests.reading.export_large", path]
+        command = [export_python(USUAL, cleanup), "-m", "tests.reading.export_large", path]
         run(*command, cwd=Path(__file__).parents[2])
         yield path
 

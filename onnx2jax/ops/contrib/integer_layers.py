@@ -53,14 +53,16 @@ def dynamic_quantize_mat_mul(
     b_zero: Tensor | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    y = _dynamic_product(a, integer.right_operand(ctx, b, b_zero), per_column(b_scale))
+    y = _dynamic_product(ctx, a, integer.right_operand(ctx, b, b_zero), per_column(b_scale))
     return y if bias is None else y + bias
 
 
-def _dynamic_product(a: jax.Array, b: integer.Operand, b_scale: jax.Array) -> jax.Array:
+def _dynamic_product(
+    ctx: Context, a: jax.Array, b: integer.Operand, b_scale: jax.Array
+) -> jax.Array:
     """Quantises `a` and multiplies. The gradient is that of the product without the rounding."""
     codes, scale, zero = dynamically_quantized(a)
-    y = real(integer.product(codes, zero, b)) * (scale * b_scale)
+    y = real(integer.product(ctx, codes, zero, b)) * (scale * b_scale)
     return straight_through(a @ real(b.codes - b.zero) * b_scale, y)
 
 
@@ -82,7 +84,7 @@ def q_gemm(
     transB: int = 0,
 ) -> Array:
     right = integer.right_operand(ctx, b, b_zero, jnp.transpose if transB else jnp.asarray)
-    sums = integer.product(a.T if transA else a, per_row(ctx.plain(a_zero)), right)
+    sums = integer.product(ctx, a.T if transA else a, per_row(ctx.plain(a_zero)), right)
     y, scale = real(sums if c is None else sums + c), alpha * a_scale * b_scale
     y *= scale if y_scale is None else div(scale, y_scale)
     return y if y_zero is None else requantized(y, y_zero, y_zero.dtype)
@@ -149,7 +151,7 @@ def dynamic_quantize_lstm(
 
     def times(weight: Tensor, scale: jax.Array, zero: jax.Array, direction: int) -> Transform:
         right = integer.right_operand(ctx, weight, zero[direction], _DIRECTIONS[direction])
-        return partial(_dynamic_product, b=right, b_scale=scale[direction])
+        return partial(_dynamic_product, ctx, b=right, b_scale=scale[direction])
 
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p

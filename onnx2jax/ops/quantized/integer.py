@@ -55,12 +55,12 @@ def right_operand(
     )
 
 
-def product(a: jax.Array, a_zero: Array | None, b: Operand) -> jax.Array:
+def product(ctx: Context, a: jax.Array, a_zero: Array | None, b: Operand) -> jax.Array:
     """`(a - a_zero) @ (b.codes - b.zero)`."""
     left, a_zero = _signed(a), _signed_zero(a_zero, a.dtype)
     # XLA on CPU fuses an operand's producer into a product of one row, and then crashes on the two
     # widths. Sharding can leave one row of many, so no shape is safe.
-    operands = map(lax.optimization_barrier, (jnp.atleast_2d(left), _matrix(b.codes)))
+    operands = [ctx.barrier(x, cpu_only=True) for x in (jnp.atleast_2d(left), _matrix(b.codes))]
     y = jnp.matmul(*operands, preferred_element_type=np.int32)
     if not _is_zero(b.zero):
         y -= b.zero * (left.sum(-1, np.int32, keepdims=True) - a_zero * a.shape[-1])
@@ -77,7 +77,7 @@ def integer_matmul(
     b_zero: Tensor | None = None,
 ) -> jax.Array:
     """`(a - a_zero) @ (b - b_zero)`. `b` and the zero points may be raw."""
-    return product(a, per_row(ctx.plain(a_zero)), right_operand(ctx, b, b_zero))
+    return product(ctx, a, per_row(ctx.plain(a_zero)), right_operand(ctx, b, b_zero))
 
 
 def integer_conv(
@@ -114,7 +114,7 @@ def integer_conv(
         else:
             patches = inner.patches(padded).reshape(-1, math.prod(window.shape), groups, per_group)
             patches = lax.collapse(jnp.moveaxis(patches, 2, 0), 2)
-        return product(patches, x_zero, kernel).swapaxes(0, 1).reshape(shape)
+        return product(ctx, patches, x_zero, kernel).swapaxes(0, 1).reshape(shape)
 
     is_copied = not is_depthwise and math.prod(window.shape) != 1
     # The padding must hold the zero point, which stands for a real zero.
