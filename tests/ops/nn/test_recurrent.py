@@ -1,9 +1,12 @@
+import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 
 from onnx2jax.errors import OperatorError
 from tests.kit import check, i32, load, node, rand
 from tests.ops.drawing import check_transformed, draws
+from tests.versions import is_old
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 INPUTS = ("x", "w", "r", "b", "lengths", "h0", "c0", "p")
@@ -44,17 +47,28 @@ def layer(
 @given(draws)
 def test_recurrent(draw):
     op_type, steps = draw.one("LSTM", "GRU", "RNN"), draw.int(1, 4)
+    # An old onnxruntime leaves RNN's last state unwritten for an empty sequence.
+    shortest = int(op_type == "RNN" and is_old(onnxruntime))
     case = layer(
         op_type,
         [name for name in INPUTS[3:] if draw.flag()],
         steps=steps,
-        lengths=[steps, *draw.ints(draw.int(0, 2), 0, steps)],
+        lengths=[steps, *draw.ints(draw.int(0, 2), shortest, steps)],
         clip=draw.one(None, 0.5),
         direction=draw.one("forward", "reverse", "bidirectional"),
         input_forget=draw.flag() if op_type == "LSTM" else None,
         linear_before_reset=draw.flag() if op_type == "GRU" else None,
     )
     check(case)
+
+
+@pytest.mark.parametrize("op_type", GATES)
+def test_an_empty_sequence_gives_zeros_whatever_its_initial_state(op_type):
+    case = layer(op_type, INPUTS, lengths=(4, 0), direction="bidirectional")
+    for output in load(case)(case.feeds).values():
+        full, empty = np.moveaxis(output, -2, 0)
+        assert full.all()
+        assert not empty.any()
 
 
 def test_activations_take_their_parameters_in_turn():
