@@ -36,6 +36,7 @@ _WINDOWS = {
 _LONG = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
+    "mistral": {"sliding_window": 12},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
     "gemma": {"head_dim": 16},
@@ -118,8 +119,13 @@ def by_optimum(family: str, **options: Any) -> Export:
     return Export(write, environment=OPTIMUM)
 
 
-def by_dynamo(family: str, opset: int, *, positions: bool = True, keeps: bool = False) -> Export:
-    """`keeps` adds the input `num_logits_to_keep`, as exports for transformers.js have."""
+def by_dynamo(
+    family: str, opset: int, *, positions: bool = True, keeps: bool = False, trims: bool = False
+) -> Export:
+    """`keeps` adds the input `num_logits_to_keep`, as exports for transformers.js have.
+
+    With `trims` the graph cuts the cache down to its sliding window.
+    """
 
     def write(out: Path) -> None:
         import torch
@@ -142,7 +148,8 @@ def by_dynamo(family: str, opset: int, *, positions: bool = True, keeps: bool = 
             axes[name] = {0: "batch", 2: "past"}
 
         def step(*inputs: Any) -> tuple[Any, ...]:
-            given, cache = dict(zip(example, inputs[:-4], strict=False)), DynamicCache()
+            given = dict(zip(example, inputs[:-4], strict=False))
+            cache = DynamicCache(config=model.config if trims else None)
             cache.update(*inputs[-4:-2], 0)
             cache.update(*inputs[-2:], 1)
             kept = given.pop("num_logits_to_keep", None)
@@ -178,6 +185,7 @@ DECODERS: dict[str, Export] = {
     "llama.dynamo": by_dynamo("llama", 23),
     "qwen3.dynamo": by_dynamo("qwen3", 18, keeps=True),
     "gemma3.dynamo": by_dynamo("gemma3_text", 18, positions=False),
+    "mistral.dynamo": by_dynamo("mistral", 18, trims=True),
     "mixtral.dynamo": by_dynamo("mixtral", 18),
     "phi3.dynamo": by_dynamo("phi3", 18),
 }

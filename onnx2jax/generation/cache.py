@@ -37,20 +37,20 @@ class Cache:
 
 def with_capacity(cache: Cache, capacity: int, interface: Interface) -> Cache:
     """A copy, which a step may overwrite."""
-    axes = tuple((x, slot.axis) for x, slot in interface.slots.items() if slot.kind == "growing")
-    states = _copied(cache.states, cache.lengths, capacity, axes)
-    return replace(cache, states=states, capacity=capacity)
+    growing = (slot for slot in interface.slots.values() if slot.kind == "growing")
+    rooms = tuple((slot.past.name, slot.axis, slot.rows(capacity)) for slot in growing)
+    return replace(cache, states=_copied(cache.states, cache.lengths, rooms), capacity=capacity)
 
 
-@partial(jax.jit, static_argnames=("capacity", "axes"))
+@partial(jax.jit, static_argnames="rooms")
 def _copied(
-    states: Mapping[str, jax.Array], lengths: Any, capacity: int, axes: tuple[tuple[str, int], ...]
+    states: Mapping[str, jax.Array], lengths: Any, rooms: tuple[tuple[str, int, int], ...]
 ) -> dict[str, jax.Array]:
     copies = {name: x.copy() for name, x in states.items()}
-    for name, axis in axes:
+    for name, axis, room in rooms:
         # A prompt's padding may hold NaN, which a gradient would pick up.
         x = states[name]
         places = jax.lax.broadcasted_iota(np.int32, x.shape, axis)
         x = jnp.where(places < lengths.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.zeros((), x.dtype))
-        copies[name] = resized(x, capacity, axis)
+        copies[name] = resized(x, room, axis)
     return copies

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnx2jax.generation.interface import BRANCH, Interface
+from onnx2jax.generation.interface import BRANCH, Interface, origin
 from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.shape_rules import integers
 from onnx2jax.lowering.registry import make_node
@@ -20,7 +20,7 @@ def for_prompts(module: Module, interface: Interface) -> Graph:
 def for_more_tokens(module: Module, interface: Interface) -> Graph:
     """It gives the last token's logits, and then the slots that change."""
     graph = _taking_branch(module.graph, is_first=False)
-    growing = {name for name, slot in interface.slots.items() if slot.kind == "growing"}
+    growing = {name for name, slot in interface.slots.items() if slot.keeps_all}
 
     def in_place(node: Node) -> Node:
         fits = node.is_op("onnx2jax.GroupQueryAttention") and node.input(_PAST_KEY) in growing
@@ -41,18 +41,12 @@ def for_scores(module: Module, interface: Interface) -> Graph:
 def buffers(graph: Graph, interface: Interface) -> set[str]:
     """The names under which a step reads the cache."""
     slots = interface.slots.values()
-    growing = {_origin(graph, slot.present) for slot in slots if slot.kind == "growing"}
+    growing = {origin(graph, slot.present) for slot in slots if slot.keeps_all}
     return growing | {slot.past.name for slot in slots if slot.kind == "cross"}
 
 
 def _giving(graph: Graph, presents: Sequence[str]) -> Graph:
     return replace(graph, outputs=(*graph.outputs, *presents)).pruned()
-
-
-def _origin(graph: Graph, name: str) -> str:
-    while (node := graph.producers.get(name)) and node.is_op("Identity"):
-        name = node.inputs[0]
-    return name
 
 
 def _taking_branch(graph: Graph, *, is_first: bool) -> Graph:
@@ -124,7 +118,7 @@ def _before_cut(graph: Graph, module: Module, name: str) -> str:
     if node and node.is_op("Unsqueeze") and integers(node, module, "axes", 1) in ([1], [-2]):
         node = graph.producers.get(node.inputs[0])
     if node and node.is_op("Gather"):
-        index = module.known(_origin(graph, node.inputs[1]))
+        index = module.known(origin(graph, node.inputs[1]))
         is_last = index is not None and index.ravel().tolist() == [-1]
         return node.inputs[0] if is_last and node.attribute("axis") in (1, -2) else name
     if node and node.is_op("Slice") and integers(node, module, "starts", 1) == [-1]:

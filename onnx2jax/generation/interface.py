@@ -1,5 +1,6 @@
 """The convention that a decoder's inputs and outputs follow, and what is missing if they do not."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,9 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
-from onnx2jax.ir import Module, ValueSpec
+from onnx2jax.ir import Graph, Module, ValueSpec
+from onnx2jax.ir.shape_rules import integers
+from onnx2jax.padding.sizes import Dim, smaller
 from onnx2jax.support.text import first_few
 
 IDS, EMBEDDINGS, MASK = "input_ids", "inputs_embeds", "attention_mask"
@@ -34,6 +37,16 @@ class Slot:
     axis: int
     #: Ahead of the prompt, less the batch. Sizes that the file leaves open are 0.
     first_shape: tuple[int, ...]
+    #: The most rows that a growing one keeps, if the graph cuts it down to its last ones.
+    window: int | None = None
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.kind == "growing" and self.window is None
+
+    def rows(self, tokens: Dim) -> Dim:
+        """How many a growing one has after so many tokens."""
+        return tokens if self.window is None else smaller(tokens, self.window)
 
 
 @dataclass(frozen=True)
@@ -51,13 +64,13 @@ class Interface:
         presents = {name: _present(name, results) for name in inputs if name.startswith("past")}
         if problems := [*_problems(inputs, presents, results)]:
             refuse("; ".join(problems))
-        windows = {
+        rings = {
             name: node.attribute("local_window_size")
             for node in module.graph.walk()
             if node.op_type == "GroupQueryAttention" and node.attribute("sliding_window_cache")
             for name in node.inputs[3:5]
         }
-        slots = {x: _slot(inputs[x], present, windows.get(x)) for x, present in presents.items()}
+        slots = {x: _slot(inputs[x], presents[x], rings.get(x), module) for x in presents}
         return Interface(inputs, slots)
 
     @cached_property
@@ -149,19 +162,52 @@ def _problems(
             yield f"its input {name!r} has {len(shape)} axes, and not {rank}"
         elif shape and isinstance(shape[1], int):
             yield f"its input {name!r} has the fixed length {shape[1]}"
+    tokens = inputs.get(IDS) or inputs.get(EMBEDDINGS)
+    batch = tokens.shape[0] if tokens and tokens.shape else None
+    if odd := next((inputs[x] for x in presents if _is_not_batch(inputs[x], batch)), None):
+        yield f"the first axis of its input {odd.name!r}, {odd}, is not just the batch"
 
 
-def _slot(past: ValueSpec, present: str, window: int | None) -> Slot:
+def _is_not_batch(past: ValueSpec, batch: int | str | None) -> bool:
+    """Older exports merge the heads into the first axis, or stack keys and values along it."""
+    first = past.shape[0] if past.shape else None
+    if isinstance(first, str):
+        return first != batch and bool(re.search(r" x |\*", first))
+    return first is not None and first != (batch if isinstance(batch, int) else 1)
+
+
+def _slot(past: ValueSpec, present: str, ring: int | None, module: Module) -> Slot:
+    """`ring` is the size of the window that an attention node keeps it at."""
     if not past.shape:
         refuse(f"its input {past.name!r} has no declared shape")
     sizes = [size if isinstance(size, int) else 0 for size in past.shape]
     open_axes = [axis for axis, size in enumerate(past.shape) if axis and not isinstance(size, int)]
-    if window and len(sizes) == 4:
-        sizes[2], open_axes = sizes[2] or window, []
+    if ring and len(sizes) == 4:
+        sizes[2], open_axes = sizes[2] or ring, []
     if not open_axes:
         return Slot(past, present, "fixed", 0, tuple(sizes[1:]))
     if len(open_axes) > 1 and 2 not in open_axes:
         refuse(f"it is not clear which axis of its input {past.name!r}, {past}, has the positions")
-    is_cross = ".encoder." in past.name or "_cross" in past.name
     axis = 2 if 2 in open_axes else open_axes[0]
-    return Slot(past, present, "cross" if is_cross else "growing", axis, tuple(sizes[1:]))
+    if ".encoder." in past.name or "_cross" in past.name:
+        return Slot(past, present, "cross", axis, tuple(sizes[1:]))
+    window = _window(module, present, (axis, axis - len(sizes)))
+    return Slot(past, present, "growing", axis, tuple(sizes[1:]), window)
+
+
+def _window(module: Module, present: str, axes: tuple[int, ...]) -> int | None:
+    """How far from the end a Slice starts that gives the value. Each step checks the result."""
+    node = module.graph.producers.get(origin(module.graph, present))
+    while node and node.is_op("Slice"):  # exporters write one for each axis that is spelled out
+        starts, along = integers(node, module, "starts", 1), integers(node, module, "axes", 3)
+        for start, axis in zip(starts or (), along or (), strict=False):
+            if axis in axes and start < 0:
+                return -int(start)
+        node = module.graph.producers.get(node.inputs[0])
+    return None
+
+
+def origin(graph: Graph, name: str) -> str:
+    while (node := graph.producers.get(name)) and node.is_op("Identity"):
+        name = node.inputs[0]
+    return name

@@ -1,6 +1,6 @@
 """One step of a decoder for one sequence: what goes into its graph, and what comes out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,10 +12,19 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.generation import graphs
-from onnx2jax.generation.interface import EMBEDDINGS, IDS, KEPT, MASK, POSITIONS, Interface, refuse
+from onnx2jax.generation.interface import (
+    EMBEDDINGS,
+    IDS,
+    KEPT,
+    MASK,
+    POSITIONS,
+    Interface,
+    Slot,
+    refuse,
+)
 from onnx2jax.ir import Graph, Module
 from onnx2jax.kernels.padding import resized
-from onnx2jax.padding import SOUND, WORDS, Bucket, NoRule, Padder, Varies
+from onnx2jax.padding import SOUND, WORDS, Bucket, Clipped, NoRule, Padder, Varies
 from onnx2jax.padding.sizes import require, same
 from onnx2jax.padding.values import same_shape
 from onnx2jax.padding.views import views_of
@@ -24,8 +33,6 @@ from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.tracing import Trace, trace_stage
 
 Kind = Literal["prompt", "more", "scores"]
-#: From feeds to the outputs by name, and whether they are sound.
-Run = Callable[[dict[str, Any]], tuple[Mapping[str, Any], Any]]
 
 _GRAPHS = {
     "prompt": graphs.for_prompts,
@@ -140,16 +147,15 @@ class Step:
         sound &= (is_token | (jnp.arange(len(ids), dtype=np.int32) >= row.new)).all()
         if self.kind == "scores":
             scores = jax.nn.log_softmax(resized(logits, len(ids), 0)[:-1])
-            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=np.nan)[
-                :, 0
-            ]
+            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=np.nan)
+            values = values[:, 0]
         else:
             values = logits if logits.ndim == 1 else logits[-1]
         slots = {}
         for name, slot in self._slots.items():
             x = jnp.asarray(outputs[slot.present][0])
             if slot.kind == "growing":
-                x = resized(x, form.capacity, slot.axis - 1)
+                x = resized(x, slot.rows(form.capacity), slot.axis - 1)
             elif slot.kind == "cross" and form.pads_source:
                 x = resized(x, self._source(row.context, 0), slot.axis - 1)
             slots[name] = x
@@ -173,7 +179,7 @@ class Step:
             past, present = values[name].shape, values[slot.present].shape
             if slot.kind == "growing":
                 with _or_else(f"its output {slot.present!r} does not gain a row for each token"):
-                    same(present[slot.axis], past[slot.axis] + new)
+                    same(present[slot.axis], slot.rows(past[slot.axis] + new))
             elif slot.kind == "fixed" and 0 not in past:
                 with _or_else(f"its output {slot.present!r} does not have the shape of {name!r}"):
                     same_shape(present, past)
@@ -182,7 +188,7 @@ class Step:
                     same(present[slot.axis], source)
 
     @cached_property
-    def _slots(self) -> dict[str, Any]:
+    def _slots(self) -> dict[str, Slot]:
         slots = self.interface.slots.items()
         return {name: slot for name, slot in slots if slot.present in self.graph.outputs}
 
@@ -202,7 +208,7 @@ class Step:
             elif name == MASK:
                 sizes[1] = (_NEW, _PAST)
             elif slot and slot.kind == "growing" and has_past:
-                sizes[slot.axis] = (_PAST,)
+                sizes[slot.axis] = (_PAST,) if slot.keeps_all else Clipped(_PAST)
             elif (axis := interface.source_axis(name)) and (has_past or not slot):
                 sizes[axis] = _SOURCE if form.pads_source else None
             axes[name] = tuple(sizes)

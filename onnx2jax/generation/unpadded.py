@@ -35,7 +35,7 @@ def at_true_lengths(
         def true_part(name: str, x: Any) -> Any:
             slot, axis = interface.slots.get(name), interface.source_axis(name)
             if slot and slot.kind == "growing":
-                return x.take(np.arange(past), slot.axis - 1)
+                return x.take(np.arange(slot.rows(past)), slot.axis - 1)
             return x.take(np.arange(source), axis - 1) if source and axis else x
 
         held = {name: true_part(name, x) for name, x in (row.states | row.context).items()}

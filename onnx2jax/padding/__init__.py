@@ -6,13 +6,22 @@ positions along it needs a rule, which masks the padding and works out the resul
 
 from onnx2jax.padding import rules  # noqa: F401 - registers them
 from onnx2jax.padding.formulas import Formulas, Solution
-from onnx2jax.padding.interpreter import SOUND, WORDS, Bucket, Padder, Varies, interpret_with_bounds
+from onnx2jax.padding.interpreter import (
+    SOUND,
+    WORDS,
+    Bucket,
+    Clipped,
+    Padder,
+    Varies,
+    interpret_with_bounds,
+)
 from onnx2jax.padding.sizes import NoRule
 
 __all__ = [
     "SOUND",
     "WORDS",
     "Bucket",
+    "Clipped",
     "Formulas",
     "NoRule",
     "Padder",

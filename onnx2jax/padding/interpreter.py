@@ -20,7 +20,7 @@ from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import Dim, NoRule, Size, capacity, is_late
+from onnx2jax.padding.sizes import Dim, NoRule, Size, capacity, is_late, smaller
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
 from onnx2jax.padding.views import View
 from onnx2jax.passes.tune import late_errors
@@ -28,8 +28,17 @@ from onnx2jax.passes.tune import late_errors
 #: A padded program's extra input, with its true sizes; and its extra output, which is false if the
 #: exact program must answer this call after all.
 WORDS, SOUND = "<sizes>", "<sound>"
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """A size that follows a symbol until it has filled its room."""
+
+    symbol: int
+
+
 #: A symbol, or None for a size that is fixed. Or symbols whose sum it is, with all of its room.
-Varies: TypeAlias = int | tuple[int, ...] | None
+Varies: TypeAlias = int | tuple[int, ...] | Clipped | None
 
 
 @dataclass(frozen=True)
@@ -160,9 +169,12 @@ def _harmless(y: Any) -> Any:
 
 def _with_symbols(numbers: Any, places: tuple[Varies, ...], symbols: list[Dim]) -> Any:
     def size(most: int, at: Varies) -> Dim:
-        if not isinstance(at, tuple):
+        if isinstance(at, Clipped):
+            total = smaller(symbols[at.symbol], most)
+        elif isinstance(at, tuple):
+            total = sum(symbols[term] for term in at)
+        else:
             return most if at is None else symbols[at]
-        total = sum(symbols[term] for term in at)
         return total.ledger.with_capacity(total, most) if isinstance(total, Size) else total
 
     return tuple(size(*pair) for pair in zip(numbers, places, strict=True))

@@ -95,6 +95,16 @@ _CROSS = """
 """
 _HEAD = "logits = MatMul(hidden, head)"
 _GIVEN = _COUNTED + _PLACES["given"] + _MASKED
+_TRIMMED = (
+    re.sub(r"\b(keys|values)\b", r"all_\1", _GIVEN)
+    + "keys = Slice(all_keys, back, far, axis2)\n values = Slice(all_values, back, far, axis2)"
+).replace(
+    "real = Cast<to=9>(attention_mask)",
+    """before = Neg(end)
+    start = Unsqueeze(before, axis0)
+    tail = Slice(attention_mask, start, far, axis1)
+    real = Cast<to=9>(tail)""",
+)
 _STYLES = {name: _COUNTED + places + _MASKED for name, places in _PLACES.items()} | {
     "merged": _COUNTED + _PLACES["counted"] + _MASKED,
     "cross": _COUNTED + _PLACES["counted"] + _MASKED.replace("hidden = Add(x, attended)", _CROSS),
@@ -104,8 +114,8 @@ _STYLES = {name: _COUNTED + places + _MASKED for name, places in _PLACES.items()
     "custom": _GIVEN.replace(
         "weights = Softmax(masked)", "p = Softmax(masked) weights = custom.Same(p)"
     ),
-    "trimmed": _GIVEN.replace("keys = Concat", "whole = Concat").replace(">(keys)", ">(whole)")
-    + "keys = Slice(whole, back, far, axis2)",
+    "trimmed": _TRIMMED,
+    "halved": _TRIMMED.replace("back, far, axis2", "axis0, far, axis2, axis2"),
     "grouped": _GROUPED,
     "pruned": _GROUPED.replace(_HEAD, _LAST_ONLY + "logits = MatMul(one_row, head)"),
     "kept": _GROUPED.replace(_HEAD, _KEPT + "logits = MatMul(one_row, head)"),
@@ -133,7 +143,7 @@ def wanted(prompt, count, style="given"):
     return oracle(style)(prompt, count)
 
 
-def decoder(style, names=None, mask_size=0, batch="batch"):
+def decoder(style, names=None, mask_size=0, batch="batch", window=5):
     body, results, rows = _STYLES[style], _RESULTS, 1 if batch == "batch" else batch
     past, ids = np.zeros((rows, 2, 0, 16), np.float32), np.zeros((rows, 1), np.int64)
     feeds = dict.fromkeys(("input_ids", "attention_mask", "position_ids"), ids)
@@ -154,7 +164,7 @@ def decoder(style, names=None, mask_size=0, batch="batch"):
     dims |= {"attention_mask": (batch, "total"), "past_key": cache, "past_value": cache}
     dims |= {"inputs_embeds": (batch, "new", WIDTH), "past_cross": (batch, 1, "source", WIDTH)}
     dims["encoder_hidden_states"] = (batch, "source", WIDTH)
-    constants = _constants() | {"triangle": np.tri(mask_size, dtype=bool)}
+    constants = _constants() | {"triangle": np.tri(mask_size, dtype=bool), "back": i64([-window])}
     feeds, constants = (
         {x: given[x] for x in given if x in _words(body)} for given in (feeds, constants)
     )
@@ -200,7 +210,7 @@ def _constants():
     angles = np.arange(POSITIONS)[:, None] * 0.5 ** np.arange(8)
     integers = {"zero": 0, "one": 1, "two": 2, "window": 6, "far": [10**6], "axis0": [0]}
     integers |= {"axis1": [1], "axes12": [1, 2], "heads": [0, 0, 6, 16], "merged": [0, 0, WIDTH]}
-    integers |= {"minus": -1, "limit": 16, "axis2": [2], "back": [-5]}
+    integers |= {"minus": -1, "limit": 16, "axis2": [2]}
     return {name: i64(value) for name, value in integers.items()} | {
         "wte": rand(VOCABULARY, WIDTH),
         "wpe": rand(POSITIONS, WIDTH),

@@ -22,7 +22,7 @@ def assert_close(got, want):
     np.testing.assert_allclose(got, want, atol=2e-5)
 
 
-@pytest.mark.parametrize("style", ["computed", "merged", "sliding"])
+@pytest.mark.parametrize("style", ["computed", "merged", "sliding", "trimmed"])
 def test_a_cache_is_extended_by_one_token_or_many_and_stays_valid(style):
     decoder, want = onnx2jax.Decoder(loaded(style)), logits_of(TEXT, style)
     logits, cache = decoder.prefill(TEXT[:, :3], capacity=4)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
-from onnx import numpy_helper
+from onnx import TensorShapeProto, numpy_helper
 
 import onnx2jax
+from benchmarks.plain_loop import PlainLoop
 from onnx2jax.api.model import parts
 from onnx2jax.generation.sampling import Sampler
 from tests.generation.decoders import POSITIONS, VOCABULARY, decoder, loaded, oracle, wanted
@@ -20,7 +21,10 @@ PROMPT, SHORT = [3, 14, 15, 9, 26, 5, 35, 8], [27, 18]
 
 @pytest.mark.parametrize(
     "style",
-    ["given", "summed", "computed", "merged", "grouped", "pruned", "two_tables", "sliding", "kept"],
+    [
+        *("given", "summed", "computed", "merged", "trimmed"),
+        *("grouped", "pruned", "two_tables", "sliding", "kept"),
+    ],
 )
 def test_unequal_prompts_continue_as_each_does_alone(style):
     # The longer one fills its cache to the last row.
@@ -29,7 +33,7 @@ def test_unequal_prompts_continue_as_each_does_alone(style):
     assert got.tolist() == [wanted(PROMPT, 57, style), [0] * 6 + wanted(SHORT, 57, style)]
 
 
-@pytest.mark.parametrize("style", ["computed", "two_tables"])
+@pytest.mark.parametrize("style", ["computed", "two_tables", "trimmed"])
 def test_one_compiled_loop_gives_the_same_tokens(style):
     @jax.jit
     def run(model, ids, mask):
@@ -52,6 +56,22 @@ def test_a_graph_that_cannot_be_padded_runs_at_its_true_lengths():
     assert onnx2jax.generate(model, SHORT, 3).tolist() == wanted(SHORT, 3)
     with pytest.raises(onnx2jax.DynamicShapeError, match=r"custom\.Same.*outside jax\.jit"):
         jax.jit(lambda: onnx2jax.generate(model, SHORT, 3))()
+
+
+@pytest.mark.parametrize("window", [5, 70])
+def test_a_cache_that_is_cut_to_a_window_takes_no_more_room(window, monkeypatch):
+    monkeypatch.setattr("onnx2jax.generation.host_loop._EXPECTED", 1)
+    proto = decoder("trimmed", window=window)
+    model, want = onnx2jax.load(proto), PlainLoop(proto.SerializeToString())(SHORT, 80)
+    assert onnx2jax.generate(model, SHORT, 80).tolist() == want
+    assert model.cache_info().misses == 3  # one for prompts, and one for each capacity
+    cache = onnx2jax.Decoder(model).prefill(SHORT, 1000)[1]
+    assert [x.shape[2] for x in cache.states.values()] == [window] * 2
+
+
+def test_a_cut_cache_runs_at_its_true_lengths_too():
+    model = onnx2jax.load(decoder("trimmed"), shapes="exact").patched({"logits": lambda x: x})
+    assert onnx2jax.generate(model, SHORT, 7).tolist() == wanted(SHORT, 7, "trimmed")
 
 
 def test_a_patch_steers_the_tokens_and_has_gradients():
@@ -278,7 +298,7 @@ def test_bad_arguments_are_explained(arguments, message):
         ("given", {"attention_mask": "m"}, "no value to give its input 'm'"),
         ("given", {"past_key": "a", "past_value": "b"}, "lacks inputs named 'past_key_values"),
         ("given", {"logits": "y", "keys": "z"}, "lacks the output 'logits', 'present.0.key'"),
-        ("trimmed", {}, "'present.0.key' does not gain a row for each token"),
+        ("halved", {}, "'present.0.key' does not gain a row for each token"),
     ],
 )
 def test_a_model_that_does_not_fit_is_explained(style, names, message):
@@ -288,3 +308,15 @@ def test_a_model_that_does_not_fit_is_explained(style, names, message):
     for call in (run, jax.jit(run)):
         with pytest.raises(onnx2jax.InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "first", [{"dim_param": "batch_size x num_heads"}, {"dim_param": "2*batch"}, {"dim_value": 2}]
+)
+def test_a_cache_must_have_the_batch_first(first):
+    proto = decoder("given")
+    proto.graph.input[-1].type.tensor_type.shape.dim[0].CopyFrom(
+        TensorShapeProto.Dimension(**first)
+    )
+    with pytest.raises(onnx2jax.InputError, match=r"first axis .*0\.value.* not just the batch"):
+        onnx2jax.Decoder(onnx2jax.load(proto))
