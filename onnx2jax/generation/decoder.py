@@ -18,7 +18,7 @@ from onnx2jax.generation.cache import SPOILED, Cache
 from onnx2jax.generation.engine import Engine
 from onnx2jax.generation.meshes import on_any_mesh
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
-from onnx2jax.generation.sequences import Sequences, capacity_for
+from onnx2jax.generation.sequences import Sequences, capacity_after, capacity_for
 from onnx2jax.runtime.shortcuts import is_tracing
 
 _ROOM_TO_GROW = 32
@@ -147,7 +147,7 @@ def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, 
             cache = replace(cache, lengths=np.asarray(cache.lengths, np.int32))
             if SPOILED in cache.lengths:
                 raise InputError(f"the cache is spoiled: {_causes(cache)}")
-            cache = sequences.copied(cache, cache.capacity)
+            cache = sequences.copied(cache, capacity_after(cache, ids.shape[1]))
         return _public(sequences, ids, *sequences.extended(cache, ids))
 
 

@@ -41,12 +41,15 @@ class Engine:
         step = self._steps.get((kind, module)) or Step(kind, self.interface, module)
         step = self._steps.setdefault((kind, module), step)
         shapes = tuple((x.shape[1:], x.dtype) for x in jax.tree.leaves(rows))
-        variants = self._variants.get((step, form, target, shapes), Variants)
-        if runner.patches:
-            variants.obstacle = "a patch must see its tensor at the true lengths"
-        elif module.is_random:
-            variants.obstacle = "the model draws random numbers"
+        key = step, form, target, shapes
+        variants = self._variants.get(key, lambda: Variants(_obstacle(runner, module)))
         return Job(runner, step, variants, form, rows, source, weights, target)
+
+
+def _obstacle(runner: Runner, module: Module) -> str | None:
+    if runner.patches:
+        return "a patch must see its tensor at the true lengths"
+    return "the model draws random numbers" if module.is_random else None
 
 
 _ENGINES: WeakKeyDictionary[Runner, Engine] = WeakKeyDictionary()

@@ -116,8 +116,8 @@ class Sequences:
         return with_capacity(cache, capacity, self.engine.interface)
 
     def _with_room(self, cache: Cache, count: int) -> Cache:
-        needed = int(cache.lengths.max()) + count
-        return cache if needed <= cache.capacity else self.copied(cache, capacity_for(needed))
+        capacity = capacity_after(cache, count)
+        return cache if capacity == cache.capacity else self.copied(cache, capacity)
 
     def _more(self, cache: Cache, ids: Any) -> Job:
         batch, count = ids.shape
@@ -171,6 +171,12 @@ class Sequences:
 
 def capacity_for(length: int) -> int:
     return max(_LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+
+def capacity_after(cache: Cache, count: int) -> int:
+    """What a direct call needs for so many more tokens."""
+    needed = int(cache.lengths.max()) + count
+    return cache.capacity if needed <= cache.capacity else capacity_for(needed)
 
 
 def _width_for(length: int) -> int:

@@ -31,10 +31,10 @@ class Choice(NamedTuple):
 
 
 class Variants:
-    def __init__(self) -> None:
+    def __init__(self, obstacle: str | None) -> None:
         self.traces: list[Trace] = []
         #: Why the step cannot be padded, if so.
-        self.obstacle: str | None = None
+        self.obstacle = obstacle
         self._lock = threading.Lock()
         self._served = lru_cache(1 << 12)(partial(_served, self.traces))
 

@@ -24,8 +24,11 @@ def standardize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Arra
 
 
 def rms_normalize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
-    x = widened(x)
-    return x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
+    return widened(x) * inverse_rms(x, axes, epsilon)
+
+
+def inverse_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+    return lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
 
 
 def root(x: jax.Array, degree: float = 2) -> jax.Array:

@@ -6,10 +6,10 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import standardize, widened
-from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.context import traced_once
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.nn.normalization import layer_normalization, rms_normalization
+from onnx2jax.ops.nn.normalization import divided_by_rms, layer_normalization
 from onnx2jax.ops.quantized.quantizing import dequantized
 
 
@@ -23,10 +23,8 @@ def simplified_layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
-    axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
-    inverse = lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
-    stash = dtypes.canonical(dtypes.from_onnx(stash_type))
-    return rms_normalization(ctx, x, scale, axis=axis, epsilon=epsilon), inverse.astype(stash)
+    y, inverse = divided_by_rms(ctx, x, scale, axis, epsilon)
+    return y, inverse.astype(dtypes.canonical(dtypes.from_onnx(stash_type)))
 
 
 @lowering("SkipLayerNormalization", domain="com.microsoft")

@@ -9,7 +9,7 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.native.normalization import Normalization
-from onnx2jax.kernels.normalization import moments, rms_normalize, root, standardize, widened
+from onnx2jax.kernels.normalization import inverse_rms, moments, root, standardize, widened
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.kernels.table import NATIVE_NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
@@ -92,9 +92,17 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> jax.Array:
-    y = (rms_normalize(x, _axes_from(axis, x), epsilon) * scale).astype(scale.dtype)
+    return divided_by_rms(ctx, x, scale, axis, epsilon)[0]
+
+
+def divided_by_rms(
+    ctx: Context, x: jax.Array, scale: jax.Array, axis: int, epsilon: float
+) -> tuple[jax.Array, jax.Array]:
+    """The scaled result, and the inverse of the root mean square."""
+    inverse = inverse_rms(x, _axes_from(axis, x), epsilon)
+    y = (widened(x) * inverse * scale).astype(scale.dtype)
     job = Normalization(x, scale, None, axis, epsilon, centres=False)
-    return natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y)
+    return natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y), inverse
 
 
 def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:
