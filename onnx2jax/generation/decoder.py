@@ -154,7 +154,10 @@ def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, 
 def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: Any) -> jax.Array:
     prompts = Prompts.of(input_ids, attention_mask)
     with stepping(decoder, (prompts.shown, prompts.mask, inputs)) as sequences:
-        return jnp.asarray(sequences.scored(prompts, inputs))
+        scores = sequences.scored(prompts, inputs)
+        if not sequences.target.traced:
+            _check_numbers(scores, prompts.lengths)
+        return jnp.asarray(scores)
 
 
 def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
@@ -181,9 +184,20 @@ def _public(
     sequences.check_vocabulary(ids, logits.shape[1])
     if sequences.target.traced:
         checkify.debug_check(jnp.all(cache.lengths != SPOILED), _causes(cache))
-    else:  # the caller may donate one cache and keep another
+    else:
+        _check_numbers(logits, cache.lengths)
+        # The caller may donate one cache and keep another.
         cache = replace(cache, context=jax.tree.map(jnp.copy, cache.context))
     return logits, replace(cache, lengths=jnp.asarray(cache.lengths))
+
+
+def _check_numbers(rows: Any, lengths: Any) -> None:
+    """A program cannot raise, so a position beyond the model's table shows only as NaN."""
+    if (invalid := np.isnan(rows).any(1)).any():
+        raise InputError(
+            f"the logits for sequence {invalid.argmax()} are NaN after {lengths[invalid.argmax()]} "
+            "tokens. If that is more than the model has positions for, shorten the sequence."
+        )
 
 
 def _causes(cache: Cache) -> str:

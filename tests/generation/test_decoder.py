@@ -1,6 +1,7 @@
 """`Decoder`'s pure steps, against onnxruntime's logits."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from jax.experimental import checkify
 
 import onnx2jax
-from tests.generation.decoders import loaded, oracle
+from tests.generation.decoders import POSITIONS, loaded, oracle
 
 TEXT = np.array([[3, 14, 15, 9, 26, 5, 35, 8, 9, 7], [27, 18, 28, 1, 8, 2, 8, 4, 5, 9]])
 
@@ -88,6 +89,19 @@ def test_a_full_cache_gives_nan_under_jit_from_then_on():
         assert "full at its capacity of 4" in error.get()
     with pytest.raises(onnx2jax.InputError, match="spoiled"):
         decoder.extend(cache, TEXT[:, 4])
+
+
+@pytest.mark.parametrize("style", ["given", "grouped"])
+def test_a_direct_call_beyond_the_models_positions_is_refused(style):
+    decoder, ids = onnx2jax.Decoder(loaded(style)), np.ones(POSITIONS + 2, int)
+    cache = decoder.prefill(ids[:POSITIONS])[1]
+    for call in (
+        partial(decoder.extend, cache, [1, 1]),
+        partial(decoder.prefill, ids),
+        partial(decoder.log_probs, ids),
+    ):
+        with pytest.raises(onnx2jax.Onnx2JaxError, match="102 tokens"):
+            call()
 
 
 def scores_of(ids, style):
