@@ -6,6 +6,8 @@
 import posixpath
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,8 +19,10 @@ from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.limits import Limits
 from onnx2jax.reading import protos, sources, tensors
-from onnx2jax.reading.external import Origin
+from onnx2jax.reading.external import Origin, find_beside
 from onnx2jax.session.values import check_fits, unwrapped
+
+_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass
@@ -57,6 +61,13 @@ RECORDERS: dict[tuple[str, str], Callable[..., None]] = {
 }
 
 
+def config_entry(sess_options: Any, key: str) -> str:
+    try:
+        return str(sess_options.get_session_config_entry(key))
+    except (AttributeError, RuntimeError):  # no options, or no such entry
+        return ""
+
+
 def refuse_adapters(run_options: Any) -> None:
     if isinstance(run_options, Hashable) and run_options in _with_adapters:
         raise Onnx2JaxError(
@@ -67,11 +78,13 @@ def refuse_adapters(run_options: Any) -> None:
 
 def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -> sources.Source:
     """The source itself, or a model in which the weights of `sess_options` replace its own."""
-    if not isinstance(sess_options, Hashable) or sess_options not in _weights:
+    is_recorded = isinstance(sess_options, Hashable) and sess_options in _weights
+    if not ((folder := config_entry(sess_options, _FOLDER)) or is_recorded):
         return source
-    added = _weights[sess_options]
+    added = _weights[sess_options] if is_recorded else _Weights()
     proto, origin, cut = sources.read(source)
-    origin = _Supplied(origin.label, origin.find_beside, added=added)
+    find = partial(find_beside, Path(folder, "model")) if folder else origin.find_beside
+    origin = _Supplied(origin.label, find, added=added)
     arrays = tensors.detach(proto, origin, cut, Limits.chosen(limits or {}))
     for tensor in protos.tensors(proto):
         _fill(tensor, tensors.attached(tensor, arrays))

@@ -17,7 +17,7 @@ from onnx2jax.api.model import parts
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
-from onnx2jax.session.additions import refuse_adapters, with_added_weights
+from onnx2jax.session.additions import config_entry, refuse_adapters, with_added_weights
 from onnx2jax.session.binding import IOBinding
 from onnx2jax.session.kinship import akin
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
@@ -46,9 +46,11 @@ class InferenceSession:
 
     Args:
         path_or_bytes: Anything that `onnx2jax.load` takes.
-        sess_options: onnxruntime's `SessionOptions`. `enable_profiling` and the entry
-            "session.disable_cpu_ep_fallback" apply. So do weights that were added while
-            `patch_onnxruntime` was in force; others cannot be read back. The rest are ignored.
+        sess_options: onnxruntime's `SessionOptions`. `enable_profiling` applies, and the entries
+            "session.disable_cpu_ep_fallback" and
+            "session.model_external_initializers_file_folder_path". So do weights that were added
+            while `patch_onnxruntime` was in force; others cannot be read back. The rest are
+            ignored.
         providers: Names or `(name, options)` pairs. The first that JAX has a device for is used,
             and otherwise the CPU. The default is JAX's default device.
         provider_options: A dict for each name in `providers`. Only `device_id` has an effect.
@@ -267,7 +269,8 @@ class InferenceSession:
 
     def __chosen(self, request: Request) -> Provider:
         provider = choose_provider(request)
-        if provider.name == CPU and _is_set(self._sess_options, "session.disable_cpu_ep_fallback"):
+        forbidden = config_entry(self._sess_options, "session.disable_cpu_ep_fallback") == "1"
+        if provider.name == CPU and forbidden:
             raise InputError(
                 "the session would run on the CPU, which session.disable_cpu_ep_fallback forbids. "
                 f"JAX's devices are {jax.devices()}."
@@ -297,13 +300,6 @@ class InferenceSession:
         return {
             name: x for name, given in input_feed.items() if (x := unwrapped(given)) is not None
         }
-
-
-def _is_set(sess_options: Any, entry: str) -> bool:
-    try:
-        return bool(sess_options.get_session_config_entry(entry) == "1")
-    except (AttributeError, RuntimeError):  # no options, or no such entry
-        return False
 
 
 def _warn_of_ignored(sess_options: Any, kwargs: Mapping[str, Any]) -> None:

@@ -225,6 +225,18 @@ def test_external_initializers_need_no_file(external):
     assert got[0].tolist() == [6, 16]
 
 
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_external_data_in_another_folder(external, as_bytes):
+    (folder := external.parent / "other").mkdir()
+    f32([5, 6]).tofile(folder / "w")
+    f32([2, 2]).tofile(folder / "v")  # there is another beside the model
+    options = ort.SessionOptions()
+    entry = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(entry, str(folder))
+    session = onnx2jax.InferenceSession(external.read_bytes() if as_bytes else external, options)
+    assert session.run(None, FEEDS)[0].tolist() == [12, 16]
+
+
 def test_external_files_in_memory(external):
     files = {"w": f32([5, 6]).tobytes(), "v": f32([2, 2]).tobytes()}
 
