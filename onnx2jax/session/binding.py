@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from onnx2jax import dtypes
@@ -102,7 +103,8 @@ class IOBinding:
     def _run(self, compute: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         if not self._targets:
             raise InputError("no output is bound. Call bind_output for each one that you need.")
-        results = dict(zip(self._targets, compute([*self._targets], self._inputs), strict=True))
+        outputs = jax.block_until_ready(compute([*self._targets], self._inputs))
+        results = dict(zip(self._targets, outputs, strict=True))
         given = {name: x for name, x in self._targets.items() if is_ort_value(x)}
         for name, x in given.items():  # so that a misfit leaves every buffer as it was
             dtype = dtypes.from_onnx(x.element_type())

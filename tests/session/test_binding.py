@@ -146,6 +146,17 @@ def test_results_go_back_in_without_leaving_jax(ours):
     assert y.tensor_size_in_bytes() == 16
 
 
+def test_bound_run_returns_when_its_outputs_are_ready():
+    x = rand(700, 700)
+    session = InferenceSession(make(18, "h = MatMul(x, x)\n y = MatMul(h, h)", {"x": x}).model)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", values.wrapped(jnp.asarray(x)))
+    binding.bind_output("y")
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+        assert values.unwrapped(*binding.get_outputs()).is_ready()
+
+
 def test_onnxruntime_takes_our_values(ours):
     theirs = ort.InferenceSession(CASE.model.SerializeToString())
     results = ours.run_with_ort_values(["same", "next"], CASE.feeds)
