@@ -57,9 +57,12 @@ class InferenceSession:
         kwargs: Options of `onnx2jax.load`, such as `shapes` and `buckets`.
     """
 
+    # A session that an earlier version pickled lacks these.
     _model_path: str | None = None
     _model_bytes: bytes | None = None
     _profiling_start_time_ns = 0
+    #: Gives each run its random key. Only the patch can see `onnxruntime.set_seed`.
+    _run_seeds: np.random.Generator | None = None
 
     def __init__(
         self,
@@ -74,19 +77,21 @@ class InferenceSession:
                 f"sess_options must be a SessionOptions or None, but it is {sess_options!r}. "
                 "Pass providers by keyword, and options as SessionOptions()."
             )
+        for name, member in vars(InferenceSession).items():  # a subclass may load a second model
+            if isinstance(member, cached_property):
+                vars(self).pop(name, None)
         self._sess_options = sess_options
         self._choice: Provider | Request
         self.__place(providers, provider_options)
         _warn_of_ignored(sess_options, kwargs)
-        if isinstance(path_or_bytes, str | os.PathLike):
-            self._model_path = os.fspath(path_or_bytes)
-        elif isinstance(path_or_bytes, bytes):
-            self._model_bytes = path_or_bytes
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         source = with_added_weights(path_or_bytes, sess_options, kwargs.get("limits"))
         self._loaded = load(source, **{k: kwargs[k] for k in kwargs.keys() & LOAD_OPTIONS})
         self._profiling = bool(getattr(sess_options, "enable_profiling", False))
-        if self._profiling:
-            self._profiling_start_time_ns = time.time_ns()
+        self._profiling_start_time_ns = time.time_ns() if self._profiling else 0
         self._last_feeds: dict[str, Any] | None = None
 
     def run(
@@ -254,12 +259,17 @@ class InferenceSession:
                 raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
         forks.check()
         with jax.default_device(self.__provider.device):
-            outputs = self._loaded(feeds)
+            outputs = self._loaded(feeds, rng_key=self.__next_key())
         if self._profiling:  # bound memory may be freed before `end_profiling` reads it
             self._last_feeds = {
                 name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()
             }
         return [outputs[name] for name in names]
+
+    def __next_key(self) -> jax.Array | None:
+        if self._run_seeds is None or not parts(self._loaded)[0].module.is_random:
+            return None
+        return jax.random.key(int(self._run_seeds.integers(2**31)))
 
     def __place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
         request = checked_request(providers, options)

@@ -100,6 +100,35 @@ def test_subclass_keeps_its_methods(kind):
 
 
 @pytest.mark.usefixtures("patched")
+def test_session_that_loads_a_second_model_forgets_the_first(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(MODEL)
+    session = InferenceSession(path)
+    session.run(None, {arg.name: FEEDS[arg.name] for arg in session._inputs_meta})
+    session.__init__(make(18, "z = Neg(u)", {"u": f32([1])}, outputs="z").model.SerializeToString())
+    assert [arg.name for arg in (*session._inputs_meta, *session.get_outputs())] == ["u", "z"]
+    assert session._model_path is None
+    assert session.run(None, {"u": f32([1])})[0] == -1
+
+
+def test_seed_makes_later_sessions_repeat():
+    model = make(18, "y = RandomNormalLike(x)", FEEDS).model.SerializeToString()
+
+    def draws(seed=None):
+        if seed is not None:
+            ort.set_seed(seed)
+        session = InferenceSession(model)
+        return [session.run(None, FEEDS)[0].tolist() for _ in range(2)]
+
+    with patch_onnxruntime():
+        first, again, other = draws(-1), draws(-1), draws(2)
+        assert_matches(CASE, InferenceSession(MODEL).run(None, FEEDS), WANT)
+    assert first == again != other
+    assert first[0] != first[1]
+    with patch_onnxruntime():
+        assert draws() != draws()
+
+
+@pytest.mark.usefixtures("patched")
 def test_session_can_be_copied():
     assert_matches(CASE, copy.deepcopy(InferenceSession(MODEL)).run(None, FEEDS), WANT)
 
