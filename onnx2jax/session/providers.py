@@ -132,7 +132,10 @@ def _default() -> Provider:
     for name, backend in (*_BACKENDS.items(), ("", device.platform)):
         if has_device(backend, 0) and device in (devices := jax.local_devices(backend=backend)):
             name = name or f"{backend.upper()}ExecutionProvider"
-            return Provider(name, {}, backend, devices.index(device))
+            index = devices.index(device)
+            # Libraries bind their outputs to the device that the options name, or else to 0.
+            options = {"device_id": str(index)} if index and name != CPU else {}
+            return Provider(name, options, backend, index)
     raise InputError(f"JAX's default device, {device}, belongs to another process.")
 
 

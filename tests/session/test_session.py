@@ -313,6 +313,12 @@ def test_provider_chooses_the_device(monkeypatch):
     assert placed.run(None, mlp().feeds) == [jax.devices()[1]]
 
 
+def test_options_name_the_default_device(monkeypatch):
+    monkeypatch.setattr(providers, "_BACKENDS", {CUDA: "cpu"})
+    with jax.default_device(jax.devices()[1]):
+        assert session().get_provider_options() == {CUDA: {"device_id": "1"}, CPU: {}}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
