@@ -63,8 +63,10 @@ class Layers:
 
 @cache
 def _layers(path: Path, dtype: torch.dtype) -> Layers:
+    """A CUDA graph copies its inputs in each call, unless they are parameters."""
     stored = onnx.load(path).graph.initializer
-    return Layers({x.name: _placed(numpy_helper.to_array(x).copy(), dtype) for x in stored})
+    weights = {x.name: _placed(numpy_helper.to_array(x).copy(), dtype) for x in stored}
+    return Layers({name: torch.nn.Parameter(x, requires_grad=False) for name, x in weights.items()})
 
 
 def _placed(array: Any, dtype: torch.dtype) -> Tensor:

@@ -69,7 +69,8 @@ def prepare(workers: dict[Trial, Worker], deadline: float) -> dict[Trial, Outcom
     last_start = deadline - 0.2 * (deadline - time.time())
     futures = {trial: at.submit(_warm_up, trial, last_start) for trial, at in workers.items()}
     late = wait(futures.values(), deadline - time.time()).not_done
-    for worker in {workers[trial] for trial, future in futures.items() if future in late}:
+    stopped = {workers[trial] for trial, future in futures.items() if future in late}
+    for worker in stopped:
         worker.close()
     outcomes = {trial: Outcome() for trial in workers}
     for trial, future in futures.items():
@@ -77,6 +78,8 @@ def prepare(workers: dict[Trial, Worker], deadline: float) -> dict[Trial, Outcom
             if future in late:
                 raise TimeoutError("it was not ready in time")
             outcomes[trial].error = trial.case.error(future.result())
+            if workers[trial] in stopped:
+                raise TimeoutError("its process was stopped, as another case was not ready in time")
     return outcomes
 
 
@@ -86,8 +89,11 @@ def measure(trial: Trial, worker: Worker, outcome: Outcome, deadline: float) -> 
     if outcome.failure or (np.isfinite(outcome.seconds) and not may_repeat):
         return
     with _noting_failure(outcome):
-        seconds = worker.submit(_time, trial).result(deadline - time.time())
-        outcome.seconds = min(outcome.seconds, seconds)
+        future = worker.submit(_time, trial)
+        if wait([future], deadline - time.time()).done:
+            outcome.seconds = min(outcome.seconds, future.result())
+        elif not np.isfinite(outcome.seconds):  # an earlier round's time stands
+            raise TimeoutError("there was no time left to time it")
 
 
 @contextmanager
