@@ -7,10 +7,11 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.ir import ValueSpec
 from onnx2jax.kernels.native.library import library
 from onnx2jax.support import markup
-from onnx2jax.support.text import counted, in_bytes, shortened
+from onnx2jax.support.text import counted, first_few, in_bytes, shortened
 
 _SPECS_SHOWN = 8  # a language model has two inputs and two outputs for each layer
 _OPERATORS_SHOWN = 15
+_PATCHES_SHOWN = 3
 _LONGEST = 120  # exporters write whole formulas as the names of dimensions
 
 
@@ -21,8 +22,9 @@ def as_text(title: str, structure: Structure) -> str:
         return ", ".join(items + [f"and {len(rest)} more"] * bool(rest))
 
     signature = structure.module.signature
-    remark = ", no native kernels" if library().absence else ""
-    return f"<{title} ({listed(signature.required)}) -> ({listed(signature.outputs)}){remark}>"
+    head = f"{title} ({listed(signature.required)}) -> ({listed(signature.outputs)})"
+    remarks = (_patches(structure), "no native kernels" if library().absence else "")
+    return f"<{', '.join(filter(None, (head, *remarks)))}>"
 
 
 def as_html(title: str, structure: Structure) -> str:
@@ -42,10 +44,15 @@ def as_html(title: str, structure: Structure) -> str:
         counts.append((f"{sum(count for _, count in rest):,}", f"{len(rest)} more"))
     return markup.report(
         title,
-        " · ".join(filter(None, (*facts, library().remark))),
+        " · ".join(filter(None, (*facts, _patches(structure), library().remark))),
         markup.table(("", "name", "type"), values, numeric=0),
         markup.folded("Operators", markup.table(("nodes", "operator"), counts, numeric=1)),
     )
+
+
+def _patches(structure: Structure) -> str:
+    names = list(structure.runner.patches)
+    return f"patched at {first_few(names, _PATCHES_SHOWN)}" if names else ""
 
 
 def _rows(role: str, specs: Sequence[ValueSpec]) -> list[tuple[str, str, str]]:

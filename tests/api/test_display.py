@@ -39,6 +39,13 @@ def test_model_shows_its_signature_and_size():
     assert "4 nodes · 67 parameters · 268 B of weights" in model._repr_html_()
 
 
+def test_model_shows_its_patches():
+    model = load(mlp()).patched({"h": abs})
+    for value in (model, model.freeze(rand(2, 4))):
+        assert "patched at 'h'" in repr(value)
+        assert "patched at 'h'" in "".join(parsed(value).itertext())
+
+
 def test_model_shows_whatever_its_leaves_are():
     model = load(mlp())
     assert rows(jax.tree.map(lambda leaf: "a label", model)) == rows(model)
