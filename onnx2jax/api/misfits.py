@@ -14,7 +14,7 @@ _BY_CHANNEL = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormaliza
 
 
 def check_fit(module: Module, before: Shapes, after: Shapes) -> None:
-    """`before` and `after` are the shapes for the same inputs."""
+    """`before` and `after` are the shapes for the same inputs, but for their widths."""
     moves_rows = any(before.get(x, ())[:1] != after.get(x, ())[:1] for x in module.graph.outputs)
     for node in module.graph.walk():
         if node.outputs[0] in before and node.outputs[0] in after:

@@ -97,8 +97,9 @@ class Model:
     def resized(self, params: Mapping[str, Any]) -> "Model":
         """A model with some `params` replaced by ones of other shapes, such as a new head.
 
-        Its outputs' shapes follow. Any other constant, such as a BatchNorm's statistics, can be
-        named too. Raises `InputError` if the shapes do not fit together.
+        Its outputs' shapes follow, as do the channels of an input that a resized layer reads. Any
+        other constant, such as a BatchNorm's statistics, can be named too. Raises `InputError` if
+        the shapes do not fit together.
         """
         structure = resize(self._structure, _by_name(params))
         changed = self._runner.params.changed(self._replaced)

@@ -1,6 +1,6 @@
 """Giving a file's constants other shapes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -15,35 +15,37 @@ from onnx2jax.api import selecting
 from onnx2jax.api.cutting import cut
 from onnx2jax.api.misfits import Shapes, check_fit, reading
 from onnx2jax.api.structure import Structure
-from onnx2jax.api.trials import TRIAL_SIZES, made_up_feeds
+from onnx2jax.api.trials import TRIAL_SIZES, Widths, input_widths, made_up_feeds
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
-from onnx2jax.ir import Module
+from onnx2jax.ir import Graph, Module
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
 from onnx2jax.runtime.shapes import infer_shapes
+from onnx2jax.support.text import first_few
+from onnx2jax.support.warning import warn
 
 
 def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
     """The new values go into the file's contents, so that saving and pickling need no help."""
     old, options = structure.whole, structure.module.options
     arrays = {name: _checked(name, value, structure) for name, value in given.items()}
-    new = parse_model(_with_arrays(old, arrays), options.limits)
+    new = parse_model(_with_arrays(old, arrays, {}), options.limits)
     module = make_module(cut(new, options), options)
+    if widths := _new_widths(structure, module):
+        new = parse_model(_with_arrays(old, arrays, widths), options.limits)
+        module = make_module(cut(new, options), options)
     if module.params.keys() != structure.module.params.keys():  # the default goes by sizes too
         options = replace(options, params=tuple(structure.module.params))
     try:
-        before, after = _tried(structure, new)
+        before, after = _tried(structure, new, module)
     except OperatorError as misfit:
-        changes = (f"{x!r} from {old.constants[x].shape} to {arrays[x].shape}" for x in arrays)
-        raise InputError(
-            f"the shapes do not fit together after resizing {', '.join(changes)}: {misfit}. "
-            "Resize all the tensors that share a size in one call."
-        ) from misfit
-    proto = new.contents.proto()
+        raise _refusal(old, arrays, module, misfit) from misfit
+    _warn_of_untried(module, arrays, after)
+    proto, changed = new.contents.proto(), _changed(module.graph, arrays, widths)
     for output in (x for x in proto.graph.output if x.name in module.graph.outputs):
-        if arrays.keys() & replace(module.graph, outputs=(output.name,)).pruned().captures:
+        if output.name in changed:
             _follow(output, before.get(output.name), after.get(output.name), module)
     contents = replace(new.contents, skeleton=proto.SerializeToString())
     return Structure(parse_model(contents, options.limits), options).patched(
@@ -64,7 +66,10 @@ def _checked(name: str, value: Any, structure: Structure) -> NDArray:
     old = structure.whole.constants[name]
     is_array = isinstance(value, jax.Array | np.ndarray)
     is_alike = is_array and (
-        dtypes.is_float(value.dtype) if dtypes.is_float(old.dtype) else value.dtype == old.dtype
+        dtypes.is_float(value.dtype)
+        if dtypes.is_float(old.dtype)
+        # JAX makes int32 of a Reshape's sizes.
+        else value.dtype == old.dtype or (value.dtype, old.dtype) == (np.int32, np.int64)
     )
     if not is_alike or value.ndim != old.ndim:
         found = f"{value.dtype}{list(value.shape)}" if is_array else type(value).__name__
@@ -77,7 +82,28 @@ def _checked(name: str, value: Any, structure: Structure) -> NDArray:
     return array
 
 
-def _with_arrays(file: ModelFile, given: Mapping[str, NDArray]) -> Contents:
+def _new_widths(structure: Structure, resized: Module) -> Widths:
+    """The sizes of the file's own inputs that must follow a resized first layer."""
+    old, new = input_widths(structure.module), input_widths(resized)
+    return {
+        key: new[key]
+        for spec in structure.whole.inputs
+        for axis, size in enumerate(spec.shape or ())
+        if (key := (spec.name, axis)) in new and new[key] != old.get(key)
+        if size == old.get(key) or not isinstance(size, int)
+    }
+
+
+def _changed(graph: Graph, constants: Iterable[str], widths: Widths) -> set[str]:
+    """The values whose shapes may differ from before."""
+    changed = {*constants, *(name for name, _ in widths)}
+    for node in graph.nodes:
+        if not changed.isdisjoint(node.reads):
+            changed.update(node.outputs)
+    return changed
+
+
+def _with_arrays(file: ModelFile, given: Mapping[str, NDArray], widths: Widths) -> Contents:
     stored = set(map(id, file.contents.arrays))
     if listed := [name for name in given if id(file.constants[name]) not in stored]:
         raise InputError(
@@ -90,17 +116,16 @@ def _with_arrays(file: ModelFile, given: Mapping[str, NDArray]) -> Contents:
         tensor.dims[:] = tensors.attached(tensor, arrays).shape
     for graph, _ in protos.graphs(proto):
         _forget_sizes(graph.value_info)
-    changed = set(given)
-    for node in file.graph.nodes:
-        if not changed.isdisjoint(node.reads):
-            changed.update(node.outputs)
+    changed = _changed(file.graph, given, widths)
     for graph in _subgraphs(x for x in proto.graph.node if not changed.isdisjoint(x.output)):
         _forget_sizes([*graph.input, *graph.output])
-    for value in (x for x in proto.graph.input if x.name in given):  # it has a default
-        for dim, size in zip(
-            value.type.tensor_type.shape.dim, given[value.name].shape, strict=False
-        ):
-            dim.dim_value = size
+    # A constant is declared among the inputs if it is a default.
+    sizes = {(name, axis): n for name, x in given.items() for axis, n in enumerate(x.shape)}
+    sizes.update(widths)
+    for value in proto.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if dim.HasField("dim_value"):
+                dim.dim_value = sizes.get((value.name, axis), dim.dim_value)
     return Contents(proto.SerializeToString(), arrays)
 
 
@@ -117,16 +142,16 @@ def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
                 dim.Clear()
 
 
-def _tried(structure: Structure, resized: ModelFile) -> tuple[Shapes, Shapes]:
+def _tried(structure: Structure, file: ModelFile, module: Module) -> tuple[Shapes, Shapes]:
     """All shapes before and after, for inputs that suit both. Empty if none suit the old one."""
     misfits = []
-    for (old, new), sizes in product(_modules(structure, resized), TRIAL_SIZES):
+    for (old, new), sizes in product(_modules(structure, file, module), TRIAL_SIZES):
         try:
-            before = _shapes(old, feeds := made_up_feeds(old, sizes))
+            before = _shapes(old, made_up_feeds(old, sizes))
         except Onnx2JaxError:
             continue
         try:
-            after = _shapes(new, feeds)
+            after = _shapes(new, made_up_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
             failed = (node for node in new.graph.walk() if str(error).startswith(str(node)))
             misfits.append(str(error).rstrip(".") + "".join(reading(x, new) for x in failed))
@@ -138,9 +163,36 @@ def _tried(structure: Structure, resized: ModelFile) -> tuple[Shapes, Shapes]:
     return {}, {}
 
 
-def _modules(structure: Structure, resized: ModelFile) -> Iterator[tuple[Module, Module]]:
+def _refusal(
+    file: ModelFile, arrays: Mapping[str, NDArray], resized: Module, misfit: Exception
+) -> InputError:
+    shapes = {name: (file.constants[name].shape, x.shape) for name, x in arrays.items()}
+    changes = ", ".join(f"{name!r} from {old} to {new}" for name, (old, new) in shapes.items())
+    gone = {a for pair in shapes.values() for a, b in zip(*pair, strict=True) if a != b}
+    remedy = "Resize all the tensors that share a size in one call."
+    for spec in [x for x in resized.signature.required if gone.intersection(x.shape or ())][:1]:
+        is_own = spec.name in file.graph.inputs
+        way = "declare the new size in the file" if is_own else "save this model and load the file"
+        remedy += f" The input {spec.name!r} stays {spec}. If it is meant to change, {way}."
+    return InputError(
+        f"the shapes do not fit together after resizing {changes}: {misfit}. {remedy}"
+    )
+
+
+def _warn_of_untried(module: Module, names: Collection[str], shapes: Shapes) -> None:
+    untraced = (x for x in module.graph.nodes if shapes.keys().isdisjoint(x.outputs))
+    if untried := sorted({name for node in untraced for name in node.reads if name in names}):
+        warn(
+            f"the new shapes of {first_few(untried, 3)} are not checked, because no made-up inputs "
+            "could be traced that far. Call the model, and see that its outputs' shapes are right."
+        )
+
+
+def _modules(
+    structure: Structure, resized: ModelFile, module: Module
+) -> Iterator[tuple[Module, Module]]:
     options = structure.module.options
-    yield structure.module, make_module(cut(resized, options), options)
+    yield structure.module, module
     if options.inputs:  # they declare too little to make up values for, unlike the file's own
         options = replace(options, inputs=(), donate=())
         with suppress(Onnx2JaxError):

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from onnx import helper
 
 import onnx2jax
 from tests.api.surgery import assert_gives, check_resize, reloaded
@@ -34,6 +35,82 @@ def test_statistics_follow_a_narrower_convolution():
     assert narrow.params.keys() == new.keys()
     feeds = convnet().feeds
     np.testing.assert_allclose(narrow(feeds)["n"], model(feeds)["n"][:, :2], atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 5])
+@pytest.mark.parametrize("is_named", [False, True], ids=["fixed", "named"])
+@pytest.mark.parametrize(
+    ("body", "x", "w"),
+    [
+        ("y = Conv(x, w)", lambda n: (3, n, 3, 3), lambda n: (3, n, 2, 2)),
+        ("y = Conv<group=2>(x, w)", lambda n: (2, 2 * n, 4), lambda n: (4, n, 2)),
+        (
+            "s = Tanh(x) t = Transpose<perm=[0, 3, 1, 2]>(s) y = Conv(t, w)",
+            lambda n: (3, 3, 3, n),
+            lambda n: (4, n, 1, 1),
+        ),
+        ("y = Gemm<transB=1>(x, w)", lambda n: (3, n), lambda n: (4, n)),
+        ("y = Gemm<transA=1>(x, w)", lambda n: (n, 3), lambda n: (n, 4)),
+        ("y = MatMul(x, w)", lambda n: (3, 3, n), lambda n: (n, 4)),
+    ],
+    ids=["Conv", "groups", "channels-last", "transB", "transA", "MatMul"],
+)
+def test_an_input_follows_its_first_layer(body, x, w, is_named, width, tmp_path):
+    def declared(n):
+        return tuple("n" if is_named and x(0)[i] == 0 else size for i, size in enumerate(x(n)))
+
+    def case_of(n):
+        feeds, consts = {"x": rand(*x(n))}, {"w": rand(*w(n))}
+        return make(
+            17, f"{body} z = Neg(x)", feeds, consts, dims={"x": declared(n)}, outputs="y, z"
+        )
+
+    old, new = case_of(3), case_of(width)
+    for output, y in zip(old.model.graph.output, expected(old), strict=True):
+        output.type.CopyFrom(helper.make_tensor_type_proto(1, y.shape))
+    model, want = load(old).resized({"w": rand(*w(width))}), expected(new)
+    assert model.inputs[0].shape == declared(width)
+    assert [spec.shape for spec in model.outputs] == [y.shape for y in want]
+    assert_gives(new, model, want)
+    assert_gives(new, model, expected(reloaded(model, new, tmp_path, new.feeds)))
+
+
+def test_an_inner_input_follows_once_it_is_saved(tmp_path):
+    back, new = load(mlp(), inputs=["a"]), {"w2": rand(6, 3)}
+    with pytest.raises(onnx2jax.InputError, match="save this model and load the file"):
+        back.resized(new)
+    back.save(tmp_path / "back.onnx")
+    y = onnx2jax.load(tmp_path / "back.onnx").resized(new)(rand(2, 6))["y"]
+    np.testing.assert_allclose(y, rand(2, 6) @ rand(6, 3) + rand(3), atol=1e-5)
+
+
+def test_an_input_that_cannot_follow_is_named():
+    case = make(17, "f = Flatten(x) y = MatMul(f, w)", {"x": rand(2, 3, 1)}, {"w": rand(3, 4)})
+    new = {"w": rand(5, 4)}
+    with pytest.raises(onnx2jax.InputError, match=r"'x' stays float32\[2, 3, 1\].* in the file"):
+        load(case).resized(new)
+    case.model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 5
+    with pytest.warns(onnx2jax.Onnx2JaxWarning, match="not checked"):
+        y = load(case).resized(new)(rand(2, 5, 1))["y"]
+    np.testing.assert_allclose(y, rand(2, 5, 1)[..., 0] @ new["w"], atol=1e-5)
+
+
+def test_a_model_with_named_channels_is_checked():
+    case = convnet()
+    case.model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "num_channels"
+    assert load(case).resized({"up": rand(4, 5, 2, 2)}).outputs[0].shape[1] == 5
+    with pytest.raises(onnx2jax.InputError, match="would broadcast 'bias'"):
+        load(case).resized({"bias": rand(1)})
+
+
+@pytest.mark.parametrize(
+    "body", ["h = Reshape(x, sizes)", "c = Greater(x, x) f = Compress(x, c) h = Reshape(f, sizes)"]
+)
+def test_shapes_that_cannot_be_checked_are_told(body):
+    consts = {"sizes": i64([7, 3]), "w": rand(3, 2)}
+    case = make(17, f"{body} y = MatMul(h, w)", {"x": rand(21)}, consts, dims={"x": ["n"]})
+    with pytest.warns(onnx2jax.Onnx2JaxWarning, match="shapes of 'w' are not checked"):
+        load(case).resized({"w": rand(3, 1)})
 
 
 def test_a_shorter_table_of_positions():
@@ -81,7 +158,7 @@ def test_a_reshape_must_not_move_classes_into_the_batch(shape, classes):
     new = {"w": rand(3, classes)}
     with pytest.raises(onnx2jax.InputError, match=r"Reshape.* would turn .* It reads 'sizes'"):
         model.resized(new)
-    y = model.resized({**new, "sizes": i64([-1, classes])})(rand(*shape))["y"]
+    y = model.resized({**new, "sizes": jax.numpy.array([-1, classes])})(rand(*shape))["y"]
     np.testing.assert_allclose(y, rand(*shape).reshape(-1, 3) @ new["w"], atol=1e-5)
 
 
