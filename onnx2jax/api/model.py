@@ -222,6 +222,11 @@ class Model:
 
     def _checked_param(self, name: str, value: Any) -> Any:
         weight = self._module.params.get(name)
+        if weight is None and name in self._module.constants:
+            raise InputError(
+                f"{name!r} is a fixed constant, and no param. To make it one, name it in "
+                "load(..., trainable=[...])."
+            )
         if weight is None:
             hint = selecting.hint(name, self._module.params, self._structure.paths)
             raise InputError(f"unknown param {name!r}.{hint} Model.params has the valid names.")

@@ -173,6 +173,11 @@ def test_chosen_params_get_the_whole_models_gradients():
     np.testing.assert_array_equal(restored(FEEDS)["logits"], model.apply(got, FEEDS)["logits"])
 
 
+def test_a_frozen_weight_is_not_called_unknown():
+    with pytest.raises(onnx2jax.InputError, match=r"'w1' is a fixed constant.*trainable="):
+        load(mlp(), trainable=["w2"]).with_params(load(mlp()).params)
+
+
 def test_no_params_at_all():
     model = load(mlp(), trainable=[])
     assert model.params == {}
