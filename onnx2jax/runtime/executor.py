@@ -1,9 +1,9 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
-from collections.abc import Collection, Hashable, Mapping, MutableSequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableSequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +16,19 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.padding import NoRule
+from onnx2jax.passes.prepare.patches import PATCHES
 from onnx2jax.passes.tune import late_errors
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.buckets import Buckets, is_padded
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.dependencies import OPAQUE
-from onnx2jax.runtime.explanations import dynamic_shape_error
+from onnx2jax.runtime.explanations import blaming_patches, dynamic_shape_error, idle_checkpoint
 from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
+from onnx2jax.support.warning import warn
 
 _MOST_LESSONS = 1024
 
@@ -102,10 +104,17 @@ class Executor:
                 return call.run(self._failing_late, inputs, frozenset())
             except DynamicShapeError as later:
                 error = later
-        for graph in graphs:
-            with suppress(NoRule, NeedsHost, OperatorError, ValueError):
-                return call.run_with_bounds(graph, inputs)
-        raise error
+        # A padded tensor cannot pass a patch, so all its uses must be before one or after it.
+        patches = inputs.get(PATCHES, ())
+        for graph, late in product(graphs, (False, True) if patches else (False,)):
+            try:
+                outputs = call.run_with_bounds(graph, inputs, late=late)
+            except (NoRule, NeedsHost, OperatorError, ValueError):
+                continue
+            if self.module.options.checkpoint:
+                warn(idle_checkpoint(error, graph))
+            return outputs
+        raise blaming_patches(error, patches) from error.__cause__
 
     @cached_property
     def _failing_late(self) -> Graph | None:
@@ -137,7 +146,7 @@ class _Call:
         planner = first = learnt or self.executor.planner(graph)
         while True:
             try:
-                outputs = self._run_plan(planner, dict(inputs), known)
+                outputs = self._run_plan(planner, planner.plan, dict(inputs), known)
             except NeedsHost as need:
                 if (wiser := planner.learning(need)) is None:
                     raise dynamic_shape_error(need, planner) from need.__cause__
@@ -152,9 +161,11 @@ class _Call:
                 lessons[self._signature(graph, inputs, known)] = planner
             return outputs
 
-    def run_with_bounds(self, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:
+    def run_with_bounds(self, graph: Graph, inputs: Mapping[str, Any], *, late: bool) -> list[Any]:
         """With each size that depends on values padded to its bound, in place of a cut."""
-        return self._run_plan(self.executor.planner(graph), dict(inputs), frozenset(), bounded=True)
+        planner = self.executor.planner(graph)
+        plan = partial(planner.bounded, late=late)
+        return self._run_plan(planner, plan, dict(inputs), frozenset())
 
     def _signature(
         self, graph: Graph, inputs: Mapping[str, Any], known: frozenset[str]
@@ -171,11 +182,15 @@ class _Call:
         return graph, self.target, *parts
 
     def _run_plan(
-        self, planner: Planner, values: dict[str, Any], given: frozenset[str], bounded: bool = False
+        self,
+        planner: Planner,
+        plan: Callable[[frozenset[str]], tuple[Stage, ...]],
+        values: dict[str, Any],
+        given: frozenset[str],
     ) -> list[Any]:
         pinned = self._pin(planner, values)
         known = {*given, *pinned}
-        for stage in (planner.bounded if bounded else planner.plan)(frozenset(known)):
+        for stage in plan(frozenset(known)):
             if stage.on_host:
                 if self.warming is not None:
                     return []

@@ -1,10 +1,10 @@
 """Turning a failure into an error that names the file's node, the cause and the way out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.ir import Module
+from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.limits import EXHAUSTION, reason
 from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
@@ -13,6 +13,7 @@ from onnx2jax.passes.prepare.patches import PATCHES
 from onnx2jax.runtime.dependencies import OPAQUE
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.shapes import infer_shapes
+from onnx2jax.support.text import first_few
 
 FAILURES = (OperatorError, *EXHAUSTION)
 
@@ -59,4 +60,25 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
         f"{node} {need.reason}, so it needs actual values. Here they are only traced, as in "
         "jax.jit and Model.freeze, or given as a jax.ShapeDtypeStruct. Call the model directly, "
         f"prune the node with load(..., outputs=[...]), or {remedy}. {bound}"
+    )
+
+
+def blaming_patches(error: DynamicShapeError, patched: Collection[str]) -> DynamicShapeError:
+    """Under a transformation, a model that works without its patches may fail with them."""
+    if not patched:
+        return error
+    return DynamicShapeError(
+        f"{error} The cause may also be the patch for {first_few(list(patched), 3)}: no tensor "
+        "whose size depends on values can be patched here, or be in use at a patch. Patch one "
+        "before that size is found, or after its last use."
+    )
+
+
+def idle_checkpoint(error: DynamicShapeError, graph: Graph) -> str:
+    """The warning for a graph that `error` has sent to be padded, which is done in one block."""
+    node = next((str(x) for x in graph.walk() if str(error).startswith(str(x))), "a node")
+    return (
+        f"checkpoint=True saves no memory here, because {node} has a size that depends on values. "
+        "Fix that size with load(..., bounds=...), or cut the model before the node with "
+        "load(..., outputs=[...])."
     )

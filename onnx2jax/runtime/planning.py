@@ -68,9 +68,12 @@ class Planner:
         graph = self._graph(list(self.graph.nodes), self.graph.outputs)
         return Stage(graph, False, {}, self._deciding(self._static(known)), frozenset(), True)
 
-    def bounded(self, known: frozenset[str]) -> tuple[Stage, ...]:
-        """Stages like `uncut`, that end only where the user's Python must run."""
-        return self._cut(known, is_uncut=True)
+    def bounded(self, known: frozenset[str], *, late: bool = False) -> tuple[Stage, ...]:
+        """Stages like `uncut`, that end only where the user's Python must run.
+
+        Each node is in the first stage that can have it, or if `late` in the last.
+        """
+        return self._cut(known, is_uncut=True, late=late)
 
     def learning(self, need: NeedsHost) -> "Planner | None":
         """A planner that avoids this failure, or None if there is nothing left to try."""
@@ -98,7 +101,9 @@ class Planner:
         wanted = [name for node in self.graph.walk() for name in self._needs(node)]
         return ancestors(self.graph, wanted, static)
 
-    def _cut(self, known: frozenset[str], *, is_uncut: bool = False) -> tuple[Stage, ...]:
+    def _cut(
+        self, known: frozenset[str], *, is_uncut: bool = False, late: bool = False
+    ) -> tuple[Stage, ...]:
         static = self._static(known)
         deciding = self._deciding(static)
 
@@ -107,16 +112,19 @@ class Planner:
 
         # Host steps have even depths, and compiled stages odd ones.
         depths: dict[str, int] = {}
-        groups: dict[int, list[Node]] = defaultdict(list)
+        places: dict[Node, int] = {}
         for node in self.graph.nodes:
-            entry, late = node.lowering, fetched(node)
-            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(late))
-            depth = max((depths.get(name, 0) + (name in late) for name in node.reads), default=0)
+            entry, waits = node.lowering, fetched(node)
+            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(waits))
+            depth = max((depths.get(name, 0) + (name in waits) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)
             depth += depth % 2 == on_host
-            groups[depth].append(node)
+            places[node] = depth
             depths.update(dict.fromkeys(node.outputs, depth))
+        groups: dict[int, list[Node]] = defaultdict(list)
+        for node, depth in (_postponed(places) if late else places).items():
+            groups[depth].append(node)
         stages: list[Stage] = []
         read_later = set(self.graph.outputs)
         for depth in sorted(groups, reverse=True):
@@ -135,3 +143,15 @@ class Planner:
         free = Graph((), tuple(nodes), outputs).captures
         inputs = tuple(name for name in free if name not in self.constants)
         return self.graphs.setdefault((outputs, *nodes), Graph(inputs, tuple(nodes), outputs))
+
+
+def _postponed(depths: Mapping[Node, int]) -> dict[Node, int]:
+    """With each compiled node at the last depth that is in time for the nodes that read it."""
+    result, last = dict(depths), max(depths.values(), default=0) | 1
+    due: dict[str, int] = {}
+    for node in reversed(result):
+        if result[node] % 2:
+            result[node] = min(due.get(name, last) for name in node.outputs)
+        compiled = (result[node] - 1) | 1  # its own depth, or the one before a host step
+        due.update({name: min(due.get(name, last), compiled) for name in node.reads})
+    return result

@@ -76,8 +76,22 @@ def test_a_patch_works_under_jit_between_sizes_that_depend_on_values():
     x = f32([0, 1, 2, 0, 5])
     model = load(make(17, body, {"x": x}))
     assert jax.jit(lambda x, s: model.patched({"h": lambda h: h * s})(x)["y"])(x, 0.2) == 7
-    with pytest.raises(onnx2jax.DynamicShapeError):
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"patch for 'kept'.* after its last use"):
         jax.jit(lambda x: model.patched({"kept": lambda h: h})(x))(x)
+
+
+@pytest.mark.parametrize("names", [["g"], ["g", "h"], ["x", "g", "y"]])
+def test_a_size_that_depends_on_values_waits_for_a_patch(names):
+    body = """at = NonZero(mask) g = Neg(x) h = Abs(g) kept = Gather(h, at)
+        y = ReduceSum<keepdims=0>(kept)"""
+    x, mask = f32([1, 2, 3, 4]), f32([0, 1, 0, 1])
+    model = load(make(17, body, {"x": x, "mask": mask}))
+
+    def scaled(s, mask):
+        return model.patched(dict.fromkeys(names, lambda h: h * s))(x, mask)["y"]
+
+    count = len(names)
+    close(jax.jit(jax.value_and_grad(scaled))(2.0, mask), (6 * 2**count, 3 * count * 2**count))
 
 
 def test_patches_add_up_and_leave_the_model_alone():

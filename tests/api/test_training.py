@@ -72,6 +72,14 @@ def test_checkpoint_saves_memory():
     assert check_checkpoint(case.model, case.feeds) < 0.4
 
 
+def test_checkpoint_says_when_it_has_no_effect():
+    body = "h = Mul(x, w) at = NonZero(x) kept = Gather(h, at) y = ReduceSum(kept)"
+    case = make(17, body, {"x": f32([1, 0, 2])}, {"w": rand(3)})
+    with pytest.warns(onnx2jax.Onnx2JaxWarning, match="no memory here, because node 'at' .*bounds"):
+        check_checkpoint(case.model, case.feeds)
+    compiled_gradient(load(case, checkpoint=True, bounds={"at": 3}), case.feeds)
+
+
 @pytest.mark.zoo
 def test_checkpoint_on_vit():
     assert check_checkpoint(zoo.path("vit"), zoo.inputs("vit", 2)) < 0.4
