@@ -211,6 +211,8 @@ def _follow(
     module: Module,
 ) -> None:
     """Declare an output's new sizes. Those that cannot be found are left open."""
+    if output.type.HasField("sequence_type"):
+        _forget_sizes([output])
     dims, certain = output.type.tensor_type.shape.dim, module.type_of(output.name).shape
     if dims and after is not None and len(after) != len(dims):  # a Squeeze has met a size of 1
         del dims[:]

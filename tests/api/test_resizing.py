@@ -113,6 +113,12 @@ def test_shapes_that_cannot_be_checked_are_told(body):
         load(case).resized({"w": rand(3, 1)})
 
 
+def test_a_sequence_forgets_its_elements_sizes():
+    case = make(17, "p = MatMul(x, w) y = SequenceConstruct(p)", {"x": rand(2)}, {"w": rand(2, 3)})
+    assert load(case).outputs[0].shape == (3,)
+    assert load(case).resized({"w": rand(2, 5)}).outputs[0].shape == (None,)
+
+
 def test_a_shorter_table_of_positions():
     body = """shape = Shape(x) length = Slice(shape, one, two)
         places = Slice(table, zero, length, one) y = Add(x, places)"""
