@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import hypothesis
 import jax
 import onnx
 import onnxruntime
@@ -51,6 +52,8 @@ def asking(oracle):
     try:
         yield
     except Exception as error:
-        if is_old(oracle):
-            pytest.skip(f"{oracle.__name__} {oracle.__version__} cannot run the model: {error}")
-        raise
+        if not is_old(oracle):
+            raise
+        if hypothesis.currently_in_test_context():
+            hypothesis.reject()  # the other examples still count
+        pytest.skip(f"{oracle.__name__} {oracle.__version__} cannot run the model: {error}")

@@ -1,9 +1,11 @@
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 
 from tests.kit import INF, NAN, check, f16, f32, i64, node, rand
 from tests.ops.drawing import check_any_way, check_transformed, draws, values
+from tests.versions import is_old
 
 EXACT = ("Sum", "Prod", "Max", "Min", "L1", "SumSquare")
 INEXACT = ("Mean", "L2", "LogSum", "LogSumExp")
@@ -23,6 +25,8 @@ def test_reduce(draw):
     else:
         attributes = {"keepdims": keepdims, "noop_with_empty_axes": draw.flag()}
         case = node(f"Reduce{kind}", feeds, {"axes": i64(axes)}, **attributes)
+        if attributes["noop_with_empty_axes"] and not axes and is_old(onnxruntime):
+            case.oracle = "reference"  # it skips the rest of the operator, such as L1's abs
     check_any_way(draw, case)
 
 

@@ -1,10 +1,12 @@
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 
 from tests.kit import check, expected, f32, i64, load, make, node, ramp, rand, randint
 from tests.ops.drawing import channels_last, check_transformed, draws
+from tests.versions import is_old
 
 
 def pool(draw, op_type, dtype="float32", **attributes):
@@ -14,12 +16,16 @@ def pool(draw, op_type, dtype="float32", **attributes):
     dilations = draw.ints(rank, 1, 1 if same else 2)
     sizes = [(k - 1) * d + draw.int(1, 5) for k, d in zip(kernel, dilations, strict=True)]
     shape = (draw.int(1, 2), draw.int(1, 3), *sizes)
+    # An old onnxruntime never counts the padding at an axis's end. The reference of that time errs
+    # with VALID and with ceil_mode.
+    is_wrong = attributes.get("count_include_pad") and auto_pad != "VALID" and is_old(onnxruntime)
     return node(
         op_type,
         {"x": rand(*shape) if dtype == "float32" else randint(*shape, dtype=dtype) // 2},
         opset=22,
+        case={"oracle": "reference" if is_wrong else "onnxruntime"},
         auto_pad=auto_pad,
-        ceil_mode=0 if auto_pad else draw.flag(),
+        ceil_mode=0 if auto_pad or is_wrong else draw.flag(),
         dilations=dilations,
         kernel_shape=kernel,
         pads=None if auto_pad else [draw.int(0, k - 1) for k in kernel * 2],

@@ -28,7 +28,10 @@ def test_gather(draw):
         return
     counts = draw.shape(0, 2) if op_type == "Gather" else [draw.int(1, n) for n in shape]
     indices = indices_into(shape[axis], counts).astype(draw.one("i8", "i4"))
-    check_any_way(draw, node(op_type, {"x": x, "i": indices}, axis=axis))
+    case = node(op_type, {"x": x, "i": indices}, axis=axis)
+    if op_type == "Gather" and x.dtype == object:  # onnxruntime copies one string of each slice
+        case.oracle = [np.asarray(x.take(indices, axis), object)]
+    check_any_way(draw, case)
 
 
 @given(draws)
