@@ -1,6 +1,7 @@
 """Ways to convolve. All take x as (N, ..., C), and the kernel as `channels_last` or `as_rows`."""
 
 import math
+import string
 from functools import partial
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import loops
+from onnx2jax.kernels.derivatives import differentiated
 from onnx2jax.kernels.matmul import matmul, times_rows_on_cpu
 from onnx2jax.kernels.window import Window
 
@@ -22,21 +24,48 @@ def direct(
     input_dilation: tuple[int, ...] | None = None,
 ) -> jax.Array:
     """XLA's own convolution, which is the vendor's kernel on a GPU or TPU."""
+    return _in_orders(x, kernel, window, groups, input_dilation=input_dilation)
+
+
+def _in_orders(
+    x: jax.Array,
+    kernel: jax.Array,
+    window: Window,
+    groups: int,
+    orders: tuple[str, str, str] = ("N*C", "*IO", "N*C"),
+    input_dilation: tuple[int, ...] | None = None,
+) -> jax.Array:
+    """XLA gets the image, the kernel and the result in these orders. "*" is the spatial axes."""
     if any(jax.export.is_symbolic_dim(size) for pad in window.pads for size in pad):
         x, window = window.padded(x), window.unpadded  # XLA's own takes only constant padding
-    spatial = range(x.ndim - 2)
-    image = (0, x.ndim - 1, *(axis + 1 for axis in spatial))
-    numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *spatial), image)
-    return lax.conv_general_dilated(
-        x,
-        kernel,
+    spatial = string.ascii_lowercase[: x.ndim - 2]
+    image, weights, result = (order.replace("*", spatial) for order in orders)
+    usual = f"N{spatial}C"
+    y = lax.conv_general_dilated(
+        _reordered(x, usual, image),
+        _reordered(kernel, f"{spatial}IO", weights),
         window.strides,
         window.pads,
         lhs_dilation=input_dilation,
         rhs_dilation=window.dilations,
-        dimension_numbers=numbers,
+        dimension_numbers=(image, weights, result),
         feature_group_count=groups,
     )
+    return _reordered(y, result, usual)
+
+
+def _reordered(x: jax.Array, old: str, new: str) -> jax.Array:
+    return lax.transpose(x, [*map(old.index, new)])
+
+
+# XLA's CPU kernels take only the usual orders. It rearranges other convolutions to suit, but not
+# within a loop or a branch, where they run 30 times slower. A gradient swaps the axes' roles, so
+# these derivatives have the orders that give it the usual ones.
+direct_on_cpu = differentiated(
+    lambda x, kernel, window, groups: direct(x, kernel, window, groups),
+    by_image=partial(_in_orders, orders=("N*C", "*OI", "N*C")),
+    by_kernel=partial(_in_orders, orders=("C*N", "I*O", "*NC")),
+)
 
 
 def im2col(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -113,4 +142,4 @@ def by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.A
 
 def direct_from_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
     kernel = rows.T.reshape(*window.shape, x.shape[-1] // groups, len(rows))
-    return direct(x, kernel, window, groups)
+    return direct_on_cpu(x, kernel, window, groups)

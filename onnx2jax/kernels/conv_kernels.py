@@ -123,6 +123,7 @@ def _neighbours(c: Convolution) -> int:
 
 
 LAX = replace(_kernel("lax", conv.direct, conv.channels_last, lambda c: True), runs_on="all")
+LAX_ON_CPU = _kernel("lax", conv.direct_on_cpu, conv.channels_last, lambda c: c.groups == 1)
 IM2COL = replace(
     _kernel("im2col", conv.im2col, conv.channels_last, lambda c: True, scratch=_patch_size),
     runs_on="all",

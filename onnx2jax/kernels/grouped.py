@@ -56,7 +56,8 @@ def separate(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
     """For wide groups: a plain convolution for each."""
     kernels = kernel.reshape(groups, *window.shape, *kernel.shape[2:])
     parts = enumerate(jnp.split(x, groups, axis=-1))
-    return jnp.concatenate([conv.direct(part, kernels[i], window, 1) for i, part in parts], -1)
+    results = [conv.direct_on_cpu(part, kernels[i], window, 1) for i, part in parts]
+    return jnp.concatenate(results, -1)
 
 
 def bundled(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.conv import channels_last, direct
+from onnx2jax.kernels.conv import channels_last, direct_on_cpu
 from onnx2jax.kernels.window import Window
 
 
@@ -31,7 +31,7 @@ def rows_as_outputs(w: jax.Array) -> jax.Array:
 def stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Convolve with each of the kernel's rows at once, and then add up the shifted results."""
     down = window.along(0)
-    y = down.padded(lax.optimization_barrier(direct(x, kernel, window.along(1), groups)))
+    y = down.padded(lax.optimization_barrier(direct_on_cpu(x, kernel, window.along(1), groups)))
     return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
 
 
@@ -52,5 +52,5 @@ def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
         strides=(*window.strides[:-1], stride * count),
         pads=(*window.pads[:-1], (before, after + -width % count * stride)),
     )
-    y = direct(x, kernel, wide, groups)
+    y = direct_on_cpu(x, kernel, wide, groups)
     return y.reshape(x.shape[0], *others, y.shape[-2] * count, y.shape[-1] // count)[..., :width, :]

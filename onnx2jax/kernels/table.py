@@ -21,6 +21,7 @@ CONVOLUTION = (
     conv.SHIFTED,
     conv.STACKED,
     conv.WIDENED,
+    conv.LAX_ON_CPU,
     conv.LAX_ON_GPU,
     conv.LAX,
 )

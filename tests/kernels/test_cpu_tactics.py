@@ -1,5 +1,7 @@
 """The fast paths that only large or oddly shaped layers take."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -37,6 +39,9 @@ from tests.kit import check, load, make, node, rand
         ("depthwise", (1, 4, 11), (4, 1, 3), {"group": 4, "dilations": [3], "pads": [2, 0]}),
         ("separate", (2, 40, 50), (6, 20, 31), {"group": 2, "strides": [2], "pads": [9, 4]}),
         ("lax", (1, 128, 40, 37), (128, 128, 3, 3), {"strides": [2, 2]}),
+        ("lax", (2, 5, 19, 23), (20, 5, 3, 2), {"strides": [2, 1], "pads": [1, 0, 2, 1]}),
+        ("lax", (3, 5, 300), (20, 5, 4), {"dilations": [3], "strides": [2], "pads": [2, 5]}),
+        ("lax", (2, 3, 6, 9, 12), (20, 3, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
         ("shifted", (2, 8, 9, 11), (1, 8, 5, 3), {"pads": [2, 0, 1, 1], "dilations": [1, 2]}),
         ("shifted", (3, 6, 20), (2, 6, 7), {"pads": [3, 3]}),
         ("stacked", (2, 96, 9, 11), (24, 96, 3, 3), {"pads": [2, 0, 1, 1], "dilations": [2, 1]}),
@@ -63,6 +68,24 @@ def test_convolution_matches_onnxruntime_and_has_the_plain_gradient(
     )
     for got, want in zip(jax.tree.leaves(fast), jax.tree.leaves(plain), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "attributes"),
+    [
+        ((1, 8, 20, 20), (24, 8, 3, 3), {}),
+        ((1, 128, 40, 37), (128, 128, 3, 3), {"strides": [2, 2]}),
+        ((1, 96, 9, 11), (24, 96, 3, 3), {}),
+        ((1, 3, 6, 71), (16, 3, 3, 3), {}),
+        ((1, 40, 200), (6, 20, 31), {"group": 2}),
+    ],
+)
+def test_a_gradient_within_a_loop_has_the_layout_of_xlas_quick_kernels(image, kernel, attributes):
+    model = load(node("Conv", {"x": rand(*image)}, {"w": rand(*kernel)}, **attributes))
+    gradient = jax.grad(lambda model, x: (model(x)["y"] ** 2).sum(), (0, 1))
+    loop = jax.jit(lambda model, xs: jax.lax.map(lambda x: gradient(model, x), xs))
+    text = loop.lower(model, rand(2, *image)).compile().as_text()
+    assert {*re.findall(r"dim_labels=([\w>-]+)", text)} in ({"b01f_01io->b01f"}, {"b0f_0io->b0f"})
 
 
 @pytest.mark.parametrize("shape", [(512,), (1, 512), (2, 3, 512), (40, 512), (0, 512)])
