@@ -22,6 +22,7 @@ from onnx2jax.ir import Graph, Module
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
+from onnx2jax.runtime.explanations import blamed_nodes
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.text import first_few
 from onnx2jax.support.warning import warn
@@ -153,7 +154,7 @@ def _tried(structure: Structure, file: ModelFile, module: Module) -> tuple[Shape
         try:
             after = _shapes(new, made_up_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
-            failed = (node for node in new.graph.walk() if str(error).startswith(str(node)))
+            failed = blamed_nodes(error, new.graph.walk())
             misfits.append(str(error).rstrip(".") + "".join(reading(x, new) for x in failed))
             continue
         check_fit(new, before, after)

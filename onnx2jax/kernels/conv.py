@@ -22,20 +22,12 @@ def direct(
     window: Window,
     groups: int,
     input_dilation: tuple[int, ...] | None = None,
-) -> jax.Array:
-    """XLA's own convolution, which is the vendor's kernel on a GPU or TPU."""
-    return _in_orders(x, kernel, window, groups, input_dilation=input_dilation)
-
-
-def _in_orders(
-    x: jax.Array,
-    kernel: jax.Array,
-    window: Window,
-    groups: int,
     orders: tuple[str, str, str] = ("N*C", "*IO", "N*C"),
-    input_dilation: tuple[int, ...] | None = None,
 ) -> jax.Array:
-    """XLA gets the image, the kernel and the result in these orders. "*" is the spatial axes."""
+    """XLA's own convolution, which is the vendor's kernel on a GPU or TPU.
+
+    XLA gets the image, the kernel and the result in these `orders`. "*" is the spatial axes.
+    """
     if any(jax.export.is_symbolic_dim(size) for pad in window.pads for size in pad):
         x, window = window.padded(x), window.unpadded  # XLA's own takes only constant padding
     spatial = string.ascii_lowercase[: x.ndim - 2]
@@ -62,9 +54,9 @@ def _reordered(x: jax.Array, old: str, new: str) -> jax.Array:
 # within a loop or a branch, where they run 30 times slower. A gradient swaps the axes' roles, so
 # these derivatives have the orders that give it the usual ones.
 direct_on_cpu = differentiated(
-    lambda x, kernel, window, groups: direct(x, kernel, window, groups),
-    by_image=partial(_in_orders, orders=("N*C", "*OI", "N*C")),
-    by_kernel=partial(_in_orders, orders=("C*N", "I*O", "*NC")),
+    lambda x, kernel, window, groups: direct(x, kernel, window, groups),  # without its defaults
+    by_image=partial(direct, orders=("N*C", "*OI", "N*C")),
+    by_kernel=partial(direct, orders=("C*N", "I*O", "*NC")),
 )
 
 

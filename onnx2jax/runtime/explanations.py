@@ -1,10 +1,10 @@
 """Turning a failure into an error that names the file's node, the cause and the way out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.ir import Graph, Module
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.limits import EXHAUSTION, reason
 from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
@@ -63,6 +63,11 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
     )
 
 
+def blamed_nodes(error: Exception, nodes: Iterable[Node]) -> Iterator[Node]:
+    """The runtime's messages start with the file's node."""
+    return (node for node in nodes if str(error).startswith(str(node)))
+
+
 def blaming_patches(error: DynamicShapeError, patched: Collection[str]) -> DynamicShapeError:
     """Under a transformation, a model that works without its patches may fail with them."""
     if not patched:
@@ -76,7 +81,7 @@ def blaming_patches(error: DynamicShapeError, patched: Collection[str]) -> Dynam
 
 def idle_checkpoint(error: DynamicShapeError, graph: Graph) -> str:
     """The warning for a graph that `error` has sent to be padded, which is done in one block."""
-    node = next((str(x) for x in graph.walk() if str(error).startswith(str(x))), "a node")
+    node = next(blamed_nodes(error, graph.walk()), "a node")
     return (
         f"checkpoint=True saves no memory here, because {node} has a size that depends on values. "
         "Fix that size with load(..., bounds=...), or cut the model before the node with "
