@@ -1,25 +1,31 @@
-"""onnx2jax beside onnxruntime and OpenVINO, with outputs checked in the same run."""
+"""onnx2jax, directly and under jit, beside onnxruntime and OpenVINO, with outputs checked."""
 
 import argparse
 import json
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import jax
 
 from benchmarks import zoo
 from benchmarks.overhead import call_overhead
 from benchmarks.report import draw_chart, machine, print_header, print_row
-from onnx2jax import load
+from onnx2jax import DynamicShapeError, Model, load
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.benchmark import OURS, Result, benchmark, peak_flops
+from onnx2jax.tools.comparison.startup import measure_startup
 
 DEFAULT = (
     *("resnet50", "resnet50:2", "minilm", "minilm:2", "yolo", "ppocr_det", "ppocr_rec", "vit"),
     *("whisper_encoder", "basic_pitch", "magika"),
 )
 FASTER = "the faster"
+CLOSED, FROZEN, ARGUMENT = "Closed over", "Frozen", "As an argument"
 
 
 def measure(label: str, args: argparse.Namespace) -> Result:
@@ -27,7 +33,45 @@ def measure(label: str, args: argparse.Namespace) -> Result:
     feeds, check = zoo.inputs(name, int(variant or 0)), partial(zoo.assert_close, name)
     path = str(zoo.path(name))
     model, how = load(path, kernels=args.kernels), {"rounds": args.rounds, "startup": args.startup}
-    return benchmark(model, path, feeds, check, **how, kernels=args.kernels)
+    return benchmark(
+        model, path, feeds, check, **how, forms=under_jit(model, feeds), kernels=args.kernels
+    )
+
+
+def under_jit(model: Model, feeds: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    """Nothing for a model that needs a direct call."""
+    passed = jax.jit(lambda model, feeds: model(feeds))
+    try:
+        jax.eval_shape(passed, model, feeds)
+    except (DynamicShapeError, TypeError):  # the latter is JAX's, for strings
+        return {}
+    return {
+        CLOSED: partial(jax.jit(lambda feeds: model(feeds)), feeds),
+        FROZEN: partial(passed, model.freeze(feeds), feeds),
+        ARGUMENT: partial(passed, model, feeds),
+    }
+
+
+def print_jit(results: dict[str, Result]) -> None:
+    """Each cell is the other contender's time over ours."""
+    titles = f"{CLOSED}, against a direct call", f"{FROZEN}, likewise"
+    peers = (
+        f"{CLOSED}, against onnxruntime",
+        f"Against {FASTER}",
+        f"{ARGUMENT}, against onnxruntime",
+    )
+    print_header("Under jit", *titles, *peers)
+    rows = []
+    for label, result in results.items():
+        if (forms := result.form_seconds) and (theirs := result.seconds.get("onnxruntime")):
+            direct = result.seconds[OURS]
+            fastest = direct * ratios(result)[FASTER]
+            pairs = (direct, CLOSED), (direct, FROZEN), (theirs, CLOSED), (fastest, CLOSED)
+            rows.append([seconds / forms[form] for seconds, form in (*pairs, (theirs, ARGUMENT))])
+            print_row(label, *(f"{ratio:.2f}" for ratio in rows[-1]))
+    print_row(
+        "geometric mean", *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*rows, strict=True))
+    )
 
 
 def ratios(result: Result) -> dict[str, float]:
@@ -36,11 +80,16 @@ def ratios(result: Result) -> dict[str, float]:
     return {**found, FASTER: min(found.values())} if found else {}
 
 
-def print_startup(results: dict[str, Result], runtimes: list[str]) -> None:
+def print_startup(results: dict[str, Result], runtimes: list[str], kernels: str) -> None:
     firsts, peaks = ([f"{name}, {unit}" for name in runtimes] for unit in ("s", "MB"))
-    print_header("First result and peak memory", "From the cache, s", *firsts, *peaks)
+    print_header(
+        "First result and peak memory", "Under jit, s", "From the cache, s", *firsts, *peaks
+    )
     for label, result in results.items():
+        name, _, variant = label.partition(":")
+        job = str(zoo.path(name)), zoo.inputs(name, int(variant or 0))
         seconds = [
+            result.form_seconds and measure_startup(OURS, *job, jit=True, kernels=kernels).seconds,
             result.cached_first_result_seconds,
             *map(result.first_result_seconds.get, runtimes),
         ]
@@ -90,8 +139,9 @@ def main() -> int:
         "",
         *(f"{statistics.geometric_mean(c):.2f}" if c else "" for c in columns),
     )
+    print_jit(results)
     if args.startup:
-        print_startup(results, [OURS, *others])
+        print_startup(results, [OURS, *others], args.kernels)
     for label, result in results.items():
         for name, cause in (result.failures | result.mismatches).items():
             print(f"{label} in {name}: {cause}", file=sys.stderr)

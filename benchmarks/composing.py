@@ -15,6 +15,8 @@ from benchmarks.report import machine, print_header, print_row
 from onnx2jax.tools.comparison.timing import best_times
 
 MODELS = ("resnet50", "minilm")
+#: Token ids have no gradient, so the input is this tensor.
+EMBEDDINGS = {"minilm": "/embeddings/word_embeddings/Gather_output_0"}
 ENVIRONMENTS, STEPS = 4096, 20
 
 
@@ -22,20 +24,43 @@ def finishing(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(function(*args))
 
 
-def inside_jit(name: str) -> None:
-    model, feeds = onnx2jax.load(zoo.path(name)), zoo.inputs(name)
-    passed = jax.jit(lambda model, feeds: model(feeds))
-    forms = {
-        "direct": finishing(model, feeds),
-        "closed over": finishing(jax.jit(lambda feeds: model(feeds)), feeds),
-        "frozen": finishing(passed, model.freeze(feeds), feeds),
-        "trainable": finishing(passed, model, feeds),
+def mapped_over_batch(name: str) -> float:
+    """The time of `jit(vmap(...))` over that of a direct call with the items as its batch."""
+    model, batch = onnx2jax.load(zoo.path(name)), zoo.inputs(name, 2)
+    items = {key: x[:, None] for key, x in batch.items()}
+    calls = {
+        "mapped": finishing(jax.jit(jax.vmap(model.__call__)), items),
+        "batch": finishing(model, batch),
     }
-    want = zoo.reference(name)
-    for call in forms.values():
-        zoo.assert_close(name, call().values(), want)
-    direct, *others = best_times(forms, rounds=14).values()
-    print_row(name, f"{direct * 1e3:.1f}", *(f"{seconds / direct:.2f}" for seconds in others))
+    zoo.assert_close(name, [y[:, 0] for y in calls["mapped"]().values()], zoo.reference(name, 2))
+    mapped, direct = best_times(calls, rounds=10).values()
+    return mapped / direct
+
+
+def derivatives(name: str) -> list[float]:
+    """The times of a gradient and of a `jvp` with respect to the input, over the forward pass's."""
+    feeds, cut = zoo.inputs(name), {}
+    if name in EMBEDDINGS:
+        cut = {"inputs": [EMBEDDINGS[name]]}
+        feeds |= onnx2jax.load(zoo.path(name), outputs=cut["inputs"])(feeds)
+    [varied] = cut.get("inputs", feeds)
+
+    def functions(**options: Any) -> dict[str, Callable[[], Any]]:
+        model = onnx2jax.load(zoo.path(name), **cut, **options)
+        given = {spec.name: feeds[spec.name] for spec in model.inputs}
+
+        def loss(x: jax.Array) -> jax.Array:
+            [y] = model({**given, varied: x}).values()
+            return jax.numpy.sin(y).mean()
+
+        forms = {"forward": loss, "grad": jax.grad(loss), "jvp": lambda x: jax.jvp(loss, [x], [x])}
+        return {key: finishing(jax.jit(form), feeds[varied]) for key, form in forms.items()}
+
+    calls = functions()
+    got, want = calls["grad"](), functions(kernels="xla")["grad"]()
+    assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)  # a Relu near zero may flip
+    forward, *others = best_times(calls, rounds=10).values()
+    return [seconds / forward for seconds in others]
 
 
 def in_bfloat16(name: str) -> None:
@@ -100,9 +125,9 @@ def rollout() -> None:
 
 def main() -> None:
     print(machine())
-    print_header("Model", "Direct, ms", "Closed over", "Frozen argument", "Trainable argument")
+    print_header("Model", "vmap over a batch of 8", "grad over forward", "jvp over forward")
     for name in MODELS:
-        inside_jit(name)
+        print_row(name, *(f"{x:.2f}" for x in (mapped_over_batch(name), *derivatives(name))))
     print_header("Model", "Error, highest", "Error, bfloat16", "Time, bfloat16")
     for name in MODELS:
         in_bfloat16(name)

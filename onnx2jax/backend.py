@@ -27,7 +27,8 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Back
     """Load a model for repeated runs on "CPU", "CUDA" or "CUDA:1". `options` are `load`'s.
 
     The result's `run` takes a list of inputs, a mapping by name, or one array. It gives a tuple
-    of NumPy outputs, which can also be indexed by name.
+    of NumPy outputs, which can also be indexed by name. Under `jax.jit` and the like, they are
+    JAX arrays.
     """
     found = _find_device(device)
     if found is None:
@@ -99,7 +100,10 @@ class _Prepared(BackendRep):
         values = inputs if isinstance(inputs, list | tuple) else [inputs]
         with jax.default_device(self._provider.device):
             outputs = self._model(*values, **kwargs)
-        return self._outputs(*(to_numpy(outputs[name]) for name in self._names))
+        is_traced = any(isinstance(y, jax.core.Tracer) for y in jax.tree.leaves(outputs))
+        return self._outputs(
+            *(outputs[x] if is_traced else to_numpy(outputs[x]) for x in self._names)
+        )
 
 
 def _find_device(device: str) -> Provider | None:

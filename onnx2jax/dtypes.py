@@ -13,6 +13,10 @@ DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
 STRING: DType = np.dtype(object)
+_NARROWER: dict[DType, DType] = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+}
 
 
 def from_onnx(element_type: int) -> DType:
@@ -80,28 +84,54 @@ def unshared(value: Any) -> Any:
     return value.view() if type(value) is np.ndarray and value.itemsize >= 8 else value
 
 
-def narrow(array: NDArray, *, open_ends: bool = True) -> NDArray:
-    """The array in its canonical dtype, provided that no value overflows.
+class Needs64Bits(BaseException):
+    """A trace with x64 off cannot give exact results, so the runtime starts it again with x64 on.
 
-    With `open_ends`, the largest and smallest values of its type become those of the new one.
+    It is no `Exception`, since no handler of a node's failures may take it for one.
     """
-    target = canonical(array.dtype)
-    if target == array.dtype:
-        return array.view()  # see `unshared`
-    if open_ends and target.kind != "c":
-        info: Any = np.iinfo if is_integer(target) else np.finfo
-        wide, held = info(array.dtype), info(target)
-        is_end = (array == wide.max) | (array == wide.min)
-        if target.kind == "i":
-            is_end |= array == -wide.max  # as PyTorch writes it
-        array = np.where(is_end, np.clip(array, held.min, held.max), array)
+
+
+def require_64_bits() -> None:
+    if not x64_enabled():
+        raise Needs64Bits
+
+
+def double() -> DType:
+    """float64, for a lowering whose result depends on computing in it."""
+    require_64_bits()
+    return np.dtype(np.float64)
+
+
+def is_wide(dtype: Any) -> bool:
+    """Whether JAX has this dtype only with x64 on."""
+    return dtype in _NARROWER
+
+
+def narrower(dtype: DType) -> DType:
+    return _NARROWER[dtype]
+
+
+def is_end(x: Any) -> Any:
+    """Where a wide array has its type's highest or lowest value, which models use as fills."""
+    info: Any = np.iinfo(x.dtype) if is_integer(x.dtype) else np.finfo(x.dtype)
+    high = np.array(info.max, x.dtype)
+    if x.dtype.kind == "u":
+        return x == high
+    return (x == high) | (x == -high) | (x == np.array(info.min, x.dtype))  # PyTorch writes both
+
+
+def fits_32_bits(array: NDArray) -> NDArray:
+    """Where a wide array does not overflow. A float may be rounded."""
     with np.errstate(over="ignore"):
-        narrowed = array.astype(target)
-    lost = narrowed != array if is_integer(target) else np.isinf(narrowed) & np.isfinite(array)
-    if lost.any():
-        raise OverflowError(
-            f"the {array.dtype} value {array[lost].flat[0]} does not fit in {target}, which JAX "
-            "uses under a transformation while x64 is off. Call the model outside the "
-            "transformation, or run both inside `with jax.enable_x64(True):`"
-        )
-    return narrowed
+        cut = array.astype(narrower(array.dtype))
+    fits: NDArray = cut == array if is_integer(cut.dtype) else np.isinf(cut) == np.isinf(array)
+    return fits
+
+
+def narrow(array: NDArray) -> NDArray:
+    """The array in its canonical dtype. If a value would overflow, the trace needs 64 bits."""
+    if canonical(array.dtype) == array.dtype:
+        return array.view()  # see `unshared`
+    if not fits_32_bits(array).all():
+        raise Needs64Bits
+    return array.astype(narrower(array.dtype))

@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    about = "xla: run as if that were the default"
+    about = "xla: run as if the default had no native kernels to use"
     parser.addoption("--kernels", choices=("auto", "xla"), default="auto", help=about)
     about = "choose kernels as for a GPU, and run them on the CPU"
     parser.addoption("--pretend-gpu", action="store_true", help=about)
@@ -41,10 +41,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: holds for the CPU's code path alone")
-    default = config.getoption("--kernels")
-    runner.with_kernels = lambda chosen, kernels: target.with_kernels(
-        chosen, default if kernels == "auto" else kernels
-    )
+    if config.getoption("--kernels") == "xla":
+        runner.with_kernels = without_native_kernels
+
+
+def without_native_kernels(chosen, kernels, arguments):
+    return chosen if kernels == "auto" else target.with_kernels(chosen, kernels, arguments)
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +68,9 @@ def pytest_runtest_setup(item):
 def default_kernels(monkeypatch):
     """For a test of the default itself, whatever --kernels says."""
     monkeypatch.setattr(runner, "with_kernels", target.with_kernels)
+
+
+@pytest.fixture
+def plain_kernels(monkeypatch):
+    """For a test of the forms in plain JAX, as the default takes them without the library."""
+    monkeypatch.setattr(runner, "with_kernels", without_native_kernels)

@@ -206,36 +206,34 @@ def operators(model) -> list[str]:
     return [node.operator for node in optimized(model).graph.walk()]
 
 
-def check_in_32_bits(case: Case, model, want) -> bool:
-    """With x64 off, a jitted call is right, or else warns or refuses. True if it was silent."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", onnx2jax.Onnx2JaxWarning)
-        try:
-            outputs = jax.jit(lambda feeds: model(feeds))(case.feeds)
-        except onnx2jax.Onnx2JaxError as error:
-            if "enable_x64" not in str(error):
-                raise
-            return False
-    if any("enable_x64" in str(warning.message) for warning in caught):
-        return False
-    want = jax.tree.map(_in_32_bits, list(want))
+def check_in_32_bits(case: Case, model, want) -> None:
+    """With x64 off, a jitted call is exact, given inputs that JAX can hand over whole."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "JAX has cut")
+        outputs = jax.jit(lambda feeds: model(feeds))(jax.tree.map(kept_whole, case.feeds))
+    want = jax.tree.map(in_32_bits, list(want))
     assert_matches(case, list(outputs.values()), want, "outputs with x64 off")
-    return True
 
 
-def _in_32_bits(x):
-    """The array as JAX holds it with x64 off. Of the values that do not fit, only the ends may."""
+def kept_whole(x):
+    """As it is if 32 bits hold it, and else as a wide JAX array, which `jit` does not cut."""
+    with np.errstate(all="ignore"):
+        if np.array_equal(x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), x):
+            return x
+    with jax.enable_x64(True):
+        return jax.device_put(x.copy())
+
+
+def in_32_bits(x):
+    """The array as a result with x64 off: the ends stay the ends, and an overflow is the lowest."""
     x = np.asarray(x)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if x.dtype in (np.int64, np.uint64):
-        wide, held = np.iinfo(x.dtype), np.iinfo(dtype)
-        x = np.where((x == wide.min) | (x == wide.max), x.clip(held.min, held.max), x)
-        return x.astype(dtype) if (x.astype(dtype) == x).all() else x
-    return x.astype(dtype)
-
-
-def _fits_32_bits(x) -> bool:
-    return x.dtype not in (np.int64, np.uint64) or (x.astype(f"{x.dtype.kind}4") == x).all()
+        held = np.iinfo(dtype)
+        lost = np.where(x == np.iinfo(x.dtype).max, held.max, held.min).astype(dtype)
+        return np.where(x.astype(dtype) == x, x.astype(dtype), lost)
+    with np.errstate(over="ignore"):
+        return x.astype(dtype)
 
 
 def check(case: Case, *, jit: bool = False, **options) -> None:
@@ -244,8 +242,7 @@ def check(case: Case, *, jit: bool = False, **options) -> None:
     assert_matches(case, list(model(case.feeds).values()), want)
     assert_types_hold(parts(model)[0].module, case.feeds)
     if jit:
-        if all(map(_fits_32_bits, jax.tree.leaves(case.feeds))):
-            check_in_32_bits(case, model, want)
+        check_in_32_bits(case, model, want)
         with jax.enable_x64(True):
             outputs = jax.jit(lambda feeds: model(feeds))(case.feeds)
         assert_matches(case, list(outputs.values()), want, "jitted outputs")

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from onnx2jax.kernels.native import library
 from tests import notebooks, support_table
 from tests.generation.decoders import decoder
 from tests.models import mlp
@@ -19,15 +20,29 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Optax lags behind JAX's
 @pytest.mark.parametrize(
     "page",
-    ["../README", "usage", "dynamic-shapes", "composing", "session", "loading", "generation"],
+    ["usage", "dynamic-shapes", "composing", "session", "loading", "generation"],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)
-    assert blocks
     monkeypatch.chdir(tmp_path)
     onnx.save(mlp().model, "model.onnx")
     onnx.save(decoder("grouped"), "decoder.onnx")
-    exec("\n".join(blocks), {})
+    run_examples(ROOT / "docs" / f"{page}.md")
+
+
+def run_examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    assert blocks
+    exec("\n".join(blocks), names := {})
+    return names
+
+
+@pytest.mark.downloads
+@pytest.mark.usefixtures("default_kernels")
+def test_the_readme_runs_a_real_model_on_the_native_kernels():
+    names = run_examples(ROOT / "README.md")
+    assert names["vector"].shape == (1, 384)
+    text = names["embed"].lower(names["frozen"], names["feeds"]).as_text()
+    assert (library.TARGET in text) == (not library.library().absence)
 
 
 def assert_presentable(notebook):

@@ -15,7 +15,7 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
 from onnx2jax.lowering import Weight
-from onnx2jax.runtime.target import in_plain_jax
+from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
@@ -79,9 +79,9 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
     """With the packed weights that a traced call takes, and those that other sizes may need."""
     forks.check()
     runner, used = structure.runner, StandIns()
-    used.apart = source.apart
+    used.apart, used.placed, used.tracers = source.apart, source.placed, source.tracers
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
-    with jax.enable_x64(dtypes.x64_enabled() or not source.traced), in_plain_jax():
+    with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
         key = jax.random.key(0)
         jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
         weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized_for(used), used.seen)]))
@@ -112,18 +112,11 @@ def _spare(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
 class _Packed(WeightSource):
     def __init__(self, arrays: dict[Weight, jax.Array], apart: bool) -> None:
         self._arrays, self.apart = arrays, apart
-        self.traced = any(isinstance(array, jax.core.Tracer) for array in arrays.values())
-        self.held = frozenset(arrays)
+        self.tracers = [x for x in arrays.values() if isinstance(x, jax.core.Tracer)]
+        self.traced, self._supply = bool(self.tracers), Supply(frozenset(arrays))
+
+    def supply(self, *, traced: bool) -> Supply:
+        return self._supply
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        return list(map(self._array, weights))
-
-    def _array(self, weight: Weight) -> jax.Array:
-        if weight in self._arrays:
-            return self._arrays[weight]
-        if weight.recipe is None:
-            raise InputError(
-                "these inputs need weights that the frozen model does not hold. Call "
-                "Model.freeze with inputs like them."
-            )
-        return weight.recipe(*map(self._array, weight.operands), **weight.options)
+        return [self._supply.give(self._arrays, weight) for weight in weights]

@@ -48,9 +48,9 @@ def load(
             One that matches none of the default ones may name other constants, such as a scalar.
         untrainable: Patterns of weights that are not to be `params`, whatever `trainable` says.
         checkpoint: Recompute block by block in the backward pass, which saves memory.
-        kernels: "auto" uses the native CPU kernels in direct calls, if they are installed. "xla"
-            never does, nor cuDNN's attention. "native" requires them, and uses them under `jit`,
-            `vmap` and `grad` too.
+        kernels: "auto" uses the native CPU kernels wherever they can run and are faster. "xla"
+            never does, nor cuDNN's attention. "native" requires them, and uses them for tiny
+            layers too.
         conv: How to compute convolutions. "auto" chooses for each layer and backend; "lax" and
             "im2col" force one method.
         precision: Of matrix products and convolutions. "highest" is true float32 everywhere;

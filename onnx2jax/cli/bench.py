@@ -31,6 +31,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     progress("measuring this machine's peak")
     peak = peak_flops()
     data = {**asdict(result), "outputs_compared": compared, "peak_flops_per_second": peak}
+    del data["form_seconds"]  # the command times direct calls alone
     text = "\n".join([_table(result), *map(printable, _remarks(result, peak, compared))])
     return Report(data, text, exits.NEGATIVE if result.mismatches else 0)
 

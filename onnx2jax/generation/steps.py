@@ -117,6 +117,7 @@ class Step:
             self.check(values, values[graph.outputs[0]])
 
         trace = trace_stage(
+            self.module,
             stage,
             known | {name: self.module.constants[name] for name in graph.captures},
             feeds | {WORDS: np.zeros(_ROOM, np.int32)},

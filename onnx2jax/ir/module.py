@@ -6,7 +6,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.ir.feeds import Signature
 from onnx2jax.ir.nodes import RNG_KEY, Graph, Node
 from onnx2jax.ir.options import Options
@@ -63,6 +63,11 @@ class Module:
         if constant is None:
             return self.types.get(name, UNKNOWN)
         return Type(constant.dtype, constant.shape)
+
+    def dtype_of(self, name: str) -> DType | None:
+        """Also that of the tensors in an input that is a sequence or an optional."""
+        spec = self.signature.specs.get(name)
+        return spec.dtype if spec else self.type_of(name).dtype
 
     def known(self, name: str) -> NDArray | None:
         """The value, if it is a constant that no call and no training can change."""

@@ -41,11 +41,14 @@ class Weight:
         return math.prod(self.shape)
 
     @cached_property
+    def sources(self) -> tuple["Weight", ...]:
+        """All the weights that this one is computed from, and then itself."""
+        return (*dict.fromkeys(x for operand in self.operands for x in operand.sources), self)
+
+    @cached_property
     def leaves(self) -> tuple["Weight", ...]:
-        """The stored weights that this one is computed from."""
-        if self.recipe is None:
-            return (self,)
-        return tuple(dict.fromkeys(leaf for operand in self.operands for leaf in operand.leaves))
+        """The stored ones among its `sources`."""
+        return tuple(x for x in self.sources if x.recipe is None)
 
     def compute(self, arrays: dict["Weight", jax.Array]) -> jax.Array:
         """Run the recipe. `arrays` holds the leaves, and keeps every result."""

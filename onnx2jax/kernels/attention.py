@@ -31,7 +31,7 @@ def attention(
     key: jax.Array,
     value: jax.Array,
     *,
-    scale: float,
+    scale: float | jax.Array,
     bias: jax.Array | None = None,
     allowed: Callable[[Block], jax.Array | None] = lambda queries: None,
     sink: jax.Array | None = None,

@@ -13,6 +13,7 @@ from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.kernel import Kernel
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Attention:
     """`softmax(where(kept, query @ transposed_key * scale, fill) + bias) @ value`."""

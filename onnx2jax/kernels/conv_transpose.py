@@ -1,9 +1,10 @@
 """Transposed convolution, before any cropping. Kernels come as (C, outputs / groups, ...)."""
 
-import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from onnx2jax.kernels.window import Window
 
@@ -21,28 +22,45 @@ def full_window(shape: tuple[int, ...], dilations: tuple[int, ...]) -> Window:
     return Window(shape, (1,) * len(shape), dilations, pads)
 
 
-def phases(w: jax.Array, *, groups: int, strides: tuple[int, ...]) -> jax.Array:
-    """A dense kernel in which each offset within a stride has output channels of its own.
+def phase_runs(cells: int, stride: int) -> list[tuple[int, int]]:
+    """A phase is an offset within the stride. These runs of them each have one number of taps."""
+    return [run for run in [(0, cells % stride), (cells % stride, stride)] if run[0] < run[1]]
 
-    Convolving with it and then calling `interleaved` multiplies no zeros. With a stride equal to
-    the kernel's size, that is just a matrix product.
+
+def taps(cells: int, stride: int, phase: int) -> int:
+    return len(range(phase, cells, stride))
+
+
+def phases(
+    w: jax.Array, *, groups: int, strides: tuple[int, ...], runs: tuple[tuple[int, int], ...]
+) -> jax.Array:
+    """A kernel in which each phase of a run, for each axis, has output channels of its own.
+
+    Convolving with it multiplies no zeros. With a stride equal to the kernel's size, that is just a
+    matrix product.
     """
     channels, outputs, *shape = w.shape
-    extra = [(0, -size % stride) for size, stride in zip(shape, strides, strict=True)]
-    w = jnp.pad(w, [(0, 0), (0, 0), *extra])
-    steps = [size // stride for size, stride in zip(w.shape[2:], strides, strict=True)]
-    w = w.reshape(
-        channels, outputs, *(n for pair in zip(steps, strides, strict=True) for n in pair)
-    )
+    axes = list(zip(shape, strides, runs, strict=True))
+    w = jnp.pad(w, [(0, 0), (0, 0), *((0, -cells % stride) for cells, stride, _ in axes)])
+    w = w.reshape(channels, outputs, *(n for k, s, _ in axes for n in (-(-k // s), s)))
+    w = w[:, :, *(x for k, s, run in axes for x in (slice(taps(k, s, run[0])), slice(*run)))]
     w = w.transpose(0, *range(3, w.ndim, 2), 1, *range(2, w.ndim, 2))
-    return flipped(w.reshape(channels, math.prod(strides) * outputs, *steps), groups=groups)
+    return flipped(lax.collapse(w, 1, 2 + len(shape)), groups=groups)
 
 
-def interleaved(y: jax.Array, strides: tuple[int, ...], groups: int) -> jax.Array:
-    """Move the phases out of the channels and into space."""
-    batch, *sizes, channels = y.shape
-    rank, outputs = len(strides), channels // math.prod(strides)
-    y = y.reshape(batch, *sizes, groups, *strides, outputs // groups)
-    pairs = (axis for i in range(rank) for axis in (1 + i, rank + 2 + i))
-    y = y.transpose(0, *pairs, rank + 1, y.ndim - 1)
-    return y.reshape(batch, *(n * s for n, s in zip(sizes, strides, strict=True)), outputs)
+def interleaved(parts: Sequence[jax.Array], runs: Sequence[int]) -> jax.Array:
+    """Move the phases into space, from (N, ..., groups, *phases, outputs of a group).
+
+    Each axis has a number of `runs`, and `parts` has their combinations in row-major order.
+    """
+    rank = len(runs)
+    pairs = [axis for i in range(rank) for axis in (1 + i, rank + 2 + i)]
+    parts = [x.transpose(0, *pairs, rank + 1, x.ndim - 1) for x in parts]
+    for axis, count in reversed(list(enumerate(runs))):
+        parts = [
+            lax.concatenate(parts[i : i + count], 2 + 2 * axis) for i in range(0, len(parts), count)
+        ]
+    [y] = parts
+    return y.reshape(
+        y.shape[0], *(a * b for a, b in zip(y.shape[1::2], y.shape[2::2], strict=True))
+    )

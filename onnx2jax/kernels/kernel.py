@@ -1,6 +1,6 @@
 """A kernel: one way to do a kind of job, such as a convolution."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -17,6 +17,16 @@ class Packing:
     options: Mapping[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Pullback(Generic[Job]):
+    """A native kernel's gradient, for the first few of its job's arrays."""
+
+    #: From the job and its result's cotangent, to the cotangents of those arrays.
+    run: Callable[[Job, jax.Array], Sequence[jax.Array]]
+    supports: Callable[[Job], object] = lambda job: True
+    arrays: int = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel(Generic[Job]):
     #: As profiles show it.
@@ -29,3 +39,6 @@ class Kernel(Generic[Job]):
     packs: Callable[[Job], Packing | None] = lambda job: None
     #: "gpu" is for direct calls only, so that a frozen model needs no further packing.
     runs_on: Literal["cpu", "gpu", "accelerators", "all"] = "cpu"
+    pullback: Pullback[Job] | None = None
+    #: For a native kernel under a transformation: how many of `vmap`'s items make it beat XLA.
+    pays_from: Callable[[Job], float] = lambda job: 1

@@ -75,13 +75,18 @@ magnitude, at_least, at_most, saturate = map(_jit, (_magnitude, _at_least, _at_m
 rectify = _jit(_rectify)
 
 
-@jax.custom_jvp
-def straight_through(smooth: jax.Array, value: jax.Array) -> jax.Array:
+def straight_through(smooth: ArrayLike, value: jax.Array) -> jax.Array:
     """`value`, with the derivatives of `smooth`, which XLA drops unless they are asked for."""
+    y: jax.Array = _second(smooth, value)
+    return y
+
+
+@jax.custom_jvp
+def _second(smooth: jax.Array, value: jax.Array) -> jax.Array:
     return value
 
 
-@straight_through.defjvp
+@_second.defjvp
 def _(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
+from onnx2jax.kernels.shards import varying
+
 State = TypeVar("State")
 
 
@@ -27,8 +29,7 @@ def settled(step: Callable[[State], State], state: State) -> State:
         leaves, structure = jax.tree.flatten(state)
         later = jax.make_jaxpr(step)(state).out_avals
         gained = [
-            _varying(new) - _varying(jax.typeof(old))
-            for old, new in zip(leaves, later, strict=False)
+            varying(new) - varying(jax.typeof(old)) for old, new in zip(leaves, later, strict=False)
         ]
         if len(later) != len(leaves) or not any(gained):
             break
@@ -37,7 +38,3 @@ def settled(step: Callable[[State], State], state: State) -> State:
             structure, [lax.pcast(x, tuple(axes), to="varying") for x, axes in pairs]
         )
     return state
-
-
-def _varying(aval: Any) -> frozenset[str]:
-    return frozenset(aval.manual_axis_type.varying)

@@ -4,8 +4,16 @@ from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
 from onnx2jax.kernels import cudnn
 from onnx2jax.kernels import dense_kernels as dense
+from onnx2jax.kernels.native import (
+    activations,
+    filled,
+    floats,
+    moving,
+    normalization,
+    quantized,
+    recurrent,
+)
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import filled, floats, moving, normalization, quantized, recurrent
 
 CONVOLUTION = (
     conv.DEPTHWISE,
@@ -29,6 +37,8 @@ CONVOLUTION = (
 CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX_ON_GPU, conv.LAX), "im2col": (conv.IM2COL,)}
 
 PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
+# Without barriers, which other interpreters of a trace may not know.
+PORTABLE_PRODUCT = (dense.ROWS, dense.MATMUL)
 
 ATTENTION = (attention.LIBRARY, attention.PLAIN)
 # Where cuDNN is in use, this comes before the above. It may decline a job.
@@ -54,3 +64,5 @@ NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
 NATIVE_SOFTMAX = (normalization.SOFTMAX,)
 NATIVE_TRANSPOSE = (moving.TRANSPOSE,)
 NATIVE_LSTM = (recurrent.LSTM,)
+NATIVE_ACTIVATION = (activations.ACTIVATION,)
+NATIVE_POSITIVE = (activations.POSITIVE,)

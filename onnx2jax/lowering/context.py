@@ -15,6 +15,7 @@ from onnx2jax.ir import RNG_KEY, Graph, Node, Options
 from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
+from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
 from onnx2jax.support.extent import Extent
 
@@ -30,8 +31,7 @@ class Context:
     options: Options
     #: The platform being compiled for. None under a caller's transformation, where any may be.
     platform: str | None
-    #: The only packed weights that there are, in a frozen model. None if any can be made.
-    held: frozenset[Weight] | None = None
+    supply: Supply = field(default_factory=Supply)
     #: Gives the array of a weight.
     fetch: Callable[[Weight], jax.Array] = _outside_a_program
     #: Computes a graph's outputs from its inputs and captures, by name.
@@ -44,6 +44,10 @@ class Context:
     native: bool = False
     #: Whether to use cuDNN's attention on an NVIDIA GPU.
     cudnn: bool = False
+    #: In a trace with 32 bits for 64: whether a node needs more, given its inputs and outputs.
+    needs_64_bits: Callable[[Node, Sequence[Any], Sequence[Any]], bool] | None = None
+    #: Under a transformation, a platform to tune for, in place of tracing a branch for each.
+    presumed: str | None = None
     #: The program's own inputs.
     arguments: Sequence[Any] = ()
     #: Under padding: the true sizes of the node's job, if its rule gives them.
@@ -125,11 +129,11 @@ class Context:
         self, *, cpu: Callable[[], jax.Array], other: Callable[[], jax.Array]
     ) -> jax.Array:
         """The result of whichever function suits the platform that the program is lowered for."""
-        if self.platform is None:
-            on_cpu = self.options.tracing("cpu")(cpu)
-            result: jax.Array = lax.platform_dependent(cpu=on_cpu, default=other)
-            return result
-        return cpu() if self.platform == "cpu" else other()
+        if platform := self.platform or self.presumed:
+            return cpu() if platform == "cpu" else other()
+        on_cpu = self.options.tracing("cpu")(cpu)
+        result: jax.Array = lax.platform_dependent(cpu=on_cpu, default=other)
+        return result
 
     def barrier(self, x: jax.Array, *, cpu_only: bool) -> jax.Array:
         """The same array. XLA fuses nothing across it."""

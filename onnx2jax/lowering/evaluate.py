@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from onnx2jax.dtypes import unshared
+from onnx2jax.dtypes import Needs64Bits, unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.ir import Lowering, Node
 from onnx2jax.ir.limits import reason
@@ -57,6 +57,8 @@ def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str,
     except Onnx2JaxError:
         raise
     except Exception as error:
+        if isinstance(error, OverflowError) and ctx.needs_64_bits:  # as from a large attribute
+            raise Needs64Bits from error
         raise OperatorError(
             f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {reason(error)}"
         ) from error
@@ -77,7 +79,10 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
             values = [inputs[index] for index in read]
             if (folded := _fold(node, entry, roles, inputs, values, ctx)) is not None:
                 return folded
-    return _trace(node, entry, roles, inputs, ctx)
+    outputs = _trace(node, entry, roles, inputs, ctx)
+    if ctx.needs_64_bits and ctx.needs_64_bits(node, inputs, outputs):
+        raise Needs64Bits
+    return outputs
 
 
 def _fold(

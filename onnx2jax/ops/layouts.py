@@ -7,12 +7,12 @@ import jax
 from onnx2jax.kernels.native.moving import Transposition
 from onnx2jax.kernels.table import NATIVE_TRANSPOSE
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Value
-from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.native import natively
 
 
 def transposed(ctx: Context, x: jax.Array, order: Sequence[int]) -> jax.Array:
     job = Transposition(x, tuple(order))
-    return natively(ctx, NATIVE_TRANSPOSE, job, plain=lambda _: x.transpose(order))
+    return natively(ctx, NATIVE_TRANSPOSE, job, plain=lambda _, job: job.x.transpose(job.order))
 
 
 def image_of(ctx: Context, x: Tensor) -> jax.Array:

@@ -4,13 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
+from onnx2jax import dtypes
 from onnx2jax.ir import Module, Weight
-from onnx2jax.ir.inference import with_inputs
-from onnx2jax.runtime.narrowing import narrowing_risk
-from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.runtime.target import Target
+from onnx2jax.runtime.wide.inputs import cut_input_risk
 from onnx2jax.support import compat
 from onnx2jax.support.warning import warn
 
@@ -22,20 +20,19 @@ class Advice:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._settled: set[str] = set()
-        self._safe_to_narrow: set[str] = set()
         self._recompiles = 0
 
-    def after_tracing(
-        self, feeds: Mapping[str, Any], target: Target, *, weights_traced: bool
-    ) -> None:
+    def before_tracing(self, feeds: Mapping[str, Any], target: Target, optimized: Module) -> None:
+        """`optimized` also has the constants that the file spells out."""
         module = self._module
-        shapes = repr(jax.tree.map(np.shape, dict(feeds)))  # a longer sum is larger
-        if not (target.x64 or "narrowing" in self._settled or shapes in self._safe_to_narrow):
-            if risk := _narrowing_risk(with_inputs(module, feeds), feeds):
-                self._settle("narrowing", risk)
-            self._safe_to_narrow.add(shapes)
-        if not weights_traced and "embedding" not in self._settled:
-            self._settle("embedding", _embedding_cost(module))
+        for name, value in () if target.x64 else feeds.items():
+            dtype, topic = module.dtype_of(name), f"input {name}"
+            if dtype and dtypes.is_wide(dtype) and topic not in self._settled and _is_cut(value):
+                self._settle(topic, cut_input_risk(module.graph, optimized.constants, name, dtype))
+
+    def after_closing_over(self) -> None:
+        if "embedding" not in self._settled:
+            self._settle("embedding", _embedding_cost(self._module))
 
     def after_compiling(self, obstacles: Sequence[str]) -> None:
         """`obstacles` say why sizes that vary cannot be padded."""
@@ -52,12 +49,9 @@ class Advice:
             warn(message)
 
 
-def _narrowing_risk(module: Module, feeds: Mapping[str, Any]) -> str | None:
-    names = (name for node in module.graph.walk() for name in (*node.inputs, *node.outputs))
-    found = {module.type_of(name).dtype for name in names if name}
-    if all(dtype is not None and dtype.kind == "f" and dtype.itemsize < 8 for dtype in found):
-        return None
-    return narrowing_risk(module.graph, module.constants, infer_shapes(module, feeds))
+def _is_cut(value: Any) -> bool:
+    traced = (x for x in jax.tree.leaves(value) if isinstance(x, jax.core.Tracer))
+    return any(not dtypes.is_wide(x.dtype) for x in traced)
 
 
 def _embedding_cost(module: Module) -> str | None:

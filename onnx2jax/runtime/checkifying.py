@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels import checks
 from onnx2jax.runtime.executor import Executor
 from onnx2jax.runtime.shortcuts import is_tracing
 from onnx2jax.runtime.target import Target, choose_target
@@ -30,11 +30,12 @@ def is_recorded(arguments: Iterable[Any], weights: WeightSource) -> bool:
 def show_nodes(executor: Executor, feeds: Mapping[str, Any], weights: WeightSource) -> None:
     """Trace as much of the model as can be traced. The direct call reports what is wrong."""
     with suppress(Exception):
-        executor.run(feeds, weights, Target(True, dtypes.x64_enabled(), None, None))
+        supply = weights.supply(traced=True)
+        executor.run(feeds, weights, Target(True, dtypes.x64_enabled(), None, None, supply=supply))
 
 
 def show_outputs(outputs: list[Any]) -> None:
     """For the nodes that no trace reaches, as behind a shape that depends on values."""
     for y in jax.tree.leaves(outputs):
-        if isinstance(y, jax.Array) and y.dtype in (jnp.float16, jnp.bfloat16, jnp.float32):
-            lax.mul(y, y)
+        if isinstance(y, jax.Array):
+            checks.show_nans(y)

@@ -1,7 +1,8 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, MutableSequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.ir import Graph, Module
+from onnx2jax.errors import DynamicShapeError, OperatorError
+from onnx2jax.ir import Graph, Module, Node, Weight
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
@@ -233,19 +234,31 @@ class _Call:
         def run_graph(graph: Graph, inputs: dict[str, Any], ctx: Context) -> list[Any]:
             variables = {name: inputs[name] for name in inputs if name not in module.constants}
             variables = {name: ctx.plain(value) for name, value in variables.items()}
-            return self.run(graph, variables, frozenset(known.intersection(graph.captures)))
+            with jax.enable_x64(self.target.x64):
+                return self.run(graph, variables, frozenset(known.intersection(graph.captures)))
 
         def fetch(weight: Any) -> jax.Array:
             return self.weights.arrays([weight], self.target.placement)[0]
 
-        ctx = Context(
-            module.options, self.target.platform, self.weights.held, fetch, run_graph, True
-        )
+        ctx = self.target._replace(native=False, cudnn=False).context(module.options, ())
+        ctx = replace(ctx, fetch=fetch, run_graph=run_graph, eager=True)
         values.update((name, module.constants[name]) for name in stage.graph.captures)
+
+        def results(node: Node) -> dict[str, Any]:
+            return {name: ctx.plain(y) for name, y in evaluate(node, values, ctx).items()}
+
+        def exactly(node: Node) -> dict[str, Any]:
+            """Such a node only moves values, but it must move all their bits."""
+            read = jax.tree.leaves([values[name] for name in node.reads])
+            if not any(isinstance(x, jax.Array | Weight) and dtypes.is_wide(x.dtype) for x in read):
+                with suppress(dtypes.Needs64Bits):
+                    return results(node)
+            with jax.enable_x64(True):
+                return results(node)
+
         with module.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
-                results = evaluate(node, values, ctx)
-                values.update((name, ctx.plain(value)) for name, value in results.items())
+                values.update(results(node) if self.target.x64 else exactly(node))
 
     def _run_compiled(
         self, stage: Stage, values: dict[str, Any], known: set[str], planner: Planner
@@ -265,7 +278,7 @@ class _Call:
             if name in known or name in stage.needed or is_symbolic(value):
                 fixed[name] = value
             else:
-                traced[name] = value if self.target.x64 else _narrowed(name, value)
+                traced[name] = value if self.target.x64 else jax.tree.map(_handed_over, value)
         request = Request(self.executor.module, stage, fixed, traced, self.target, self.weights)
         if self.warming is not None:
             self._warm_up(request, self.warming)
@@ -299,16 +312,16 @@ class _Call:
             self.executor.programs.get(request.key(), request.build, spare=is_padded)
 
 
-def _narrowed(name: str, value: Any) -> Any:
-    def narrow(x: Any) -> Any:
-        # A JAX array is wide if the signature has made it so, as it does int32 token ids.
-        is_wide = isinstance(x, jax.Array) and x.dtype != dtypes.canonical(x.dtype)
-        if not (is_wide or isinstance(x, np.ndarray)):
-            return x
-        narrowed = dtypes.narrow(np.asarray(x), open_ends=False)  # an input's may be data
-        return jax.device_put(narrowed, x.sharding) if is_wide and x.committed else narrowed
+def _handed_over(x: Any) -> Any:
+    """With x64 off, JAX would cut a wide NumPy array. One whose values need no more is made narrow.
 
-    try:
-        return jax.tree.map(narrow, value)
-    except OverflowError as error:
-        raise InputError(f"in {name!r}, {error}") from error
+    A JAX array is wide if the signature has made it so, as it does int32 token ids.
+    """
+    if not dtypes.is_wide(getattr(x, "dtype", None)) or isinstance(x, jax.core.Tracer):
+        return x
+    sharding = x.sharding if getattr(x, "committed", False) else None
+    if dtypes.is_integer(x.dtype) and dtypes.fits_32_bits(array := np.asarray(x)).all():
+        x = array.astype(dtypes.narrower(x.dtype))
+        return x if sharding is None else jax.device_put(x, sharding)
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return jax.device_put(np.array(x), sharding)

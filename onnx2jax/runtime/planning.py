@@ -26,6 +26,8 @@ class Stage:
     donatable: frozenset[str]
     #: Whether it goes on past sizes that depend on values, by padding them to their bounds.
     is_uncut: bool = False
+    #: Whether its outputs go to the caller, and to no other stage.
+    is_last: bool = True
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,10 @@ class Planner:
             graph = self._graph(groups[depth], read_later)
             needed = {x: node for node in graph.nodes for x in fetched(node) if x in graph.inputs}
             # Only the last stage: one before it may have to run again under a better plan.
-            donatable = set(self.graph.inputs) - read_later if self.is_main and not stages else ()
+            is_last = self.is_main and not stages
+            donatable = frozenset(set(self.graph.inputs) - read_later if is_last else ())
             stages.append(
-                Stage(graph, depth % 2 == 0, needed, deciding, frozenset(donatable), is_uncut)
+                Stage(graph, depth % 2 == 0, needed, deciding, donatable, is_uncut, is_last)
             )
             read_later.update(graph.inputs)
         return tuple(reversed(stages))

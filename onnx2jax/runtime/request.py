@@ -24,7 +24,7 @@ from onnx2jax.runtime.tracing import Trace, trace_stage
 from onnx2jax.runtime.weight_cache import WeightSource
 
 #: `trace_stage`, or a function like it.
-Tracer = Callable[[Stage, Mapping[str, Any], Mapping[str, Any], Context], Trace]
+Tracer = Callable[[Module, Stage, Mapping[str, Any], Mapping[str, Any], Context], Trace]
 
 
 @dataclass(slots=True)
@@ -43,7 +43,6 @@ class Request:
             self.stage.graph,
             self.stage.is_uncut,
             self.target,
-            self.weights.held,
             tuple(map(keys.form, self.traced.values())),
             tuple(zip(fixed, map(keys.content, fixed.values()), strict=True)) if fixed else (),
         )
@@ -65,9 +64,9 @@ class Request:
         constants = {name: self.module.constants[name] for name in stage.graph.captures}
         # The program outlives the call, and the caller may write to a pinned array afterwards.
         known = constants | jax.tree.map(np.copy, self.fixed)
-        ctx = target.context(options, stage.deciding, self.weights.held)
-        trace = partial(tracer, stage, known, self.traced, ctx)
-        if target.platform and target.is_one_device and self.weights.held is None:
+        ctx = target.context(options, stage.deciding)
+        trace = partial(tracer, self.module, stage, known, self.traced, ctx)
+        if target.platform and target.is_one_device and target.supply.held is None:
             library = target.native and (library_name(), instruction_set().name)
             choices = options, variant, target.cudnn, library
             return STORE.get(trace, known, self.traced, target.platform, stage, choices)

@@ -94,10 +94,13 @@ class Runner:
         if recorded and not (self.module.is_random or self.patches):
             checkifying.show_nodes(executor, feeds, weights)
         with self._calling(feeds, weights, rng_key) as (inputs, target):
-            values = executor.run(inputs, weights, target, launched, may_pad=may_pad)
-            results = [finished(value, weights, target) for value in values]
             if target.traced:
-                self._advice.after_tracing(feeds, target, weights_traced=weights.traced)
+                self._advice.before_tracing(feeds, target, executor.module)
+            values = executor.run(inputs, weights, target, launched, may_pad=may_pad)
+            named = zip(self.module.graph.outputs, values, strict=True)
+            results = [finished(name, value, weights, target) for name, value in named]
+            if target.traced and not weights.traced:
+                self._advice.after_closing_over()
         if recorded:
             checkifying.show_outputs(results)
         if self.programs.misses != compiled and not target.traced:
@@ -124,9 +127,10 @@ class Runner:
         forks.note_run()
         # A patch may close over traced values, which no argument shows.
         traced = traced or weights.traced or (bool(self.patches) and is_tracing())
-        target = choose_target((*arguments, *weights.placed), traced=traced)
-        # A frozen model has only the packings of plain JAX.
-        return with_kernels(target, self.module.options.kernels) if weights.held is None else target
+        arguments = [*arguments, *weights.placed]
+        target = choose_target(arguments, traced=traced)
+        target = target._replace(supply=weights.supply(traced=target.traced))
+        return with_kernels(target, self.module.options.kernels, [arguments, weights.tracers])
 
     def patched(self, patches: Patches) -> "Runner":
         """One with these patches in place of its own. It shares all of this one's caches."""

@@ -68,7 +68,7 @@ def infer_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, Finding]
     }
     stages = planner.plan(frozenset(known))
     deciding = stages[0].deciding if stages else frozenset()
-    ctx = Context(options, "cpu", None, StandIns().fetch, run_subgraph, deciding=deciding)
+    ctx = Context(options, "cpu", fetch=StandIns().fetch, run_graph=run_subgraph, deciding=deciding)
 
     def trace(traced: Mapping[str, Any]) -> None:
         values = {**{name: constants[name] for name in graph.captures}, **known, **traced}

@@ -8,8 +8,17 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, get_abstract_me
 
 
 def is_on_mesh(arrays: Any) -> bool:
-    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
-    return not (get_abstract_mesh().empty and all(mesh.empty for mesh in meshes))
+    return not all(mesh.empty for mesh in _meshes(arrays))
+
+
+def is_partitioned(values: Any) -> bool:
+    """Whether the compiler will split work on them over devices. Within `shard_map` it does not."""
+    return any(mesh.size > 1 and not mesh.are_all_axes_manual for mesh in _meshes(values))
+
+
+def _meshes(values: Any) -> list[Any]:
+    arrays = (x for x in jax.tree.leaves(values) if isinstance(x, jax.Array))
+    return [get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
 
 
 def partitioned_by_xla(function: Callable[..., Any], outputs: Any, *args: Sequence[Any]) -> Any:

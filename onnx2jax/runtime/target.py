@@ -17,10 +17,12 @@ from jax.sharding import (
 
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
-from onnx2jax.ir import Options, Weight
+from onnx2jax.ir import Options
 from onnx2jax.ir.options import Kernels
 from onnx2jax.kernels.native.library import library
 from onnx2jax.lowering import Context
+from onnx2jax.lowering.supply import Supply
+from onnx2jax.runtime.sharding import is_partitioned
 
 Result = TypeVar("Result")
 
@@ -40,18 +42,22 @@ class Target(NamedTuple):
     native: bool = False
     #: Whether cuDNN's attention may be used, in a program for an NVIDIA GPU.
     cudnn: bool = False
+    #: As `Context` has them.
+    presumed: str | None = None
+    supply: Supply = Supply()
 
     @property
     def is_one_device(self) -> bool:
         return not isinstance(self.placement, NamedSharding) and get_abstract_mesh().empty
 
-    def context(
-        self, options: Options, deciding: Collection[str], held: frozenset[Weight] | None = None
-    ) -> Context:
+    def context(self, options: Options, deciding: Collection[str]) -> Context:
         """For tracing a program."""
-        return Context(
-            options, self.platform, held, deciding=deciding, native=self.native, cudnn=self.cudnn
-        )
+        choices: dict[str, Any] = {
+            "native": self.native,
+            "cudnn": self.cudnn,
+            "presumed": self.presumed,
+        }
+        return Context(options, self.platform, self.supply, deciding=deciding, **choices)
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
@@ -124,12 +130,25 @@ def check_kernels(choice: Kernels) -> None:
         )
 
 
-def with_kernels(target: Target, choice: Kernels) -> Target:
-    if choice == "xla" or _PLAIN.get() or not target.is_one_device:
+def with_kernels(target: Target, choice: Kernels, arguments: Iterable[Any]) -> Target:
+    """Under a transformation, a native kernel can still give way to its twin. But that is slower
+    to compile, so where it is plain that none will run, the trace has none."""
+    if _PLAIN.get():
         return target
+    platform = target.platform or _default_platform()
+    if choice == "xla":
+        return target._replace(presumed=platform if target.traced else None)
     check_kernels(choice)
-    applies = choice == "native" if target.traced else target.platform == "cpu"
+    if target.traced:
+        applies = (platform == "cpu" or choice == "native") and not is_partitioned(arguments)
+    else:
+        applies = platform == "cpu" and target.is_one_device
     return target._replace(native=applies and bool(library().instruction_sets))
+
+
+def _default_platform() -> str:
+    default = jax.config.jax_default_device or jax.default_backend()
+    return str(getattr(default, "platform", default))
 
 
 def with_these_settings(job: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,6 +1,6 @@
 """Taking repeated and unused steps out of a trace.
 
-A model's layers work out the same masks and positions, and a native kernel leaves its plain twin
+A model's layers work out the same masks and positions, and many optional outputs go
 unused. XLA would find those too, but only after JAX had traced and lowered them again.
 """
 
@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from jax.extend.core import Literal
+
+from onnx2jax.kernels import checks
 
 
 def thinned(jaxpr: Any) -> Any:
@@ -26,7 +28,7 @@ def thinned(jaxpr: Any) -> Any:
     results, kept = current(jaxpr.outvars), []
     live = {x for x in results if not isinstance(x, Literal)}
     for step in reversed(steps):
-        if step.effects or not live.isdisjoint(step.outvars):
+        if step.effects or not live.isdisjoint(step.outvars) or checks.is_for_checkify(step):
             live.update(x for x in step.invars if not isinstance(x, Literal))
             kept.append(step)
     return jaxpr.replace(eqns=kept[::-1], outvars=results)

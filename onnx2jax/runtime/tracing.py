@@ -2,19 +2,24 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import set_current_trace, take_current_trace
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
-from onnx2jax.ir import Graph
+from onnx2jax.ir import Graph, Module
+from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
+from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.ops.layouts import as_result
 from onnx2jax.padding import Formulas
@@ -23,6 +28,11 @@ from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
 from onnx2jax.runtime.thinning import thinned
 from onnx2jax.runtime.weight_cache import WeightSource
+from onnx2jax.runtime.wide.nodes import needs_64_bits
+from onnx2jax.runtime.wide.regions import with_64_bits
+from onnx2jax.runtime.wide.results import narrowed
+
+Interpreter: TypeAlias = Callable[[Graph, dict[str, Any], Context], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -40,17 +50,46 @@ class Trace:
 
 
 def trace_stage(
+    module: Module,
     stage: Stage,
     known: Mapping[str, Any],
     traced: Mapping[str, Any],
     base: Context,
-    interpreter: Callable[[Graph, dict[str, Any], Context], list[Any]] = interpret,
+    interpreter: Interpreter = interpret,
 ) -> Trace:
     """`known` holds the constants and the inputs to specialise on; `traced`, the other inputs."""
-    names = tuple(traced)
+    if dtypes.x64_enabled():
+        return _trace(stage, known, traced, base, interpreter)
+    if not any(dtypes.is_wide(x.dtype) for x in jax.tree.leaves(dict(traced))):
+        with suppress(dtypes.Needs64Bits):
+            watchful = replace(base, needs_64_bits=partial(needs_64_bits, module))
+            return _trace(stage, known, traced, watchful, interpreter)
+
+    def declared(name: str, x: Any) -> jax.ShapeDtypeStruct:
+        dtype = module.dtype_of(name)
+        return jax.ShapeDtypeStruct(x.shape, dtype if dtypes.is_wide(dtype) else x.dtype)
+
+    with jax.enable_x64(True):
+        wide = {name: jax.tree.map(partial(declared, name), x) for name, x in traced.items()}
+        return _trace(stage, known, wide, base, interpreter, is_scoped=True)
+
+
+def _trace(
+    stage: Stage,
+    known: Mapping[str, Any],
+    traced: Mapping[str, Any],
+    base: Context,
+    interpreter: Interpreter,
+    *,
+    is_scoped: bool = False,
+) -> Trace:
+    """If it `is_scoped`, x64 is on for the trace, but off for its callers."""
+    names, types = tuple(traced), abstract(list(traced.values()))
     settled: dict[str, Any] = {}
 
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
+        if base.needs_64_bits:
+            fetch = partial(_in_32_bits, fetch, base.supply)
         ctx = replace(
             base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs, traced={}
         )
@@ -59,21 +98,48 @@ def trace_stage(
             results = zip(stage.graph.outputs, interpreter(stage.graph, values, ctx), strict=True)
             settled.update((name, value) for name, value in results if _stays_known(value))
             computed = (name for name in stage.graph.outputs if name not in settled)
-            return [as_result(ctx, values[name]) for name in computed]
+            found = {name: as_result(ctx, values[name]) for name in computed}
+            if is_scoped and stage.is_last:
+                return [jax.tree.map(partial(narrowed, name), y) for name, y in found.items()]
+            return [*found.values()]
 
-    weights, shapes, replay = _record(outputs, abstract(list(traced.values())))
+    weights, shapes, replay = _record(outputs, types)
 
     def interpreted(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
 
+    def scoped(function: Callable[..., Any], *operands: Any) -> Any:
+        def widened(*given: Any) -> Any:
+            return function(
+                *jax.tree.map(lambda x, y: x.astype(y.dtype), given, ([*weights], types))
+            )
+
+        return with_64_bits(widened, *map(list, operands)) if is_scoped else function(*operands)
+
     def onnx_model(arrays: Sequence[jax.Array], *inputs: Any) -> Any:
         if is_on_mesh([arrays, inputs]):  # JAX's types then say more than the record's do
-            return partitioned_by_xla(interpreted, shapes, arrays, inputs)
-        return replay(arrays, inputs)
+            return partitioned_by_xla(partial(scoped, interpreted), shapes, arrays, inputs)
+        return scoped(replay, arrays, inputs)
 
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
     labels = repr([node.label for node in stage.graph.walk()]).encode()
     return Trace(onnx_model, weights, computed, settled, f"onnx_model_{zlib.crc32(labels):x}")
+
+
+def _in_32_bits(fetch: Callable[[Weight], jax.Array], supply: Supply, weight: Weight) -> jax.Array:
+    """A table of ids or indices fits. Any other wide weight needs all its bits."""
+    if not dtypes.is_wide(weight.dtype):
+        return fetch(weight)
+    value = weight.value
+    if value is None and supply.from_file and supply.is_from_file(weight):
+        value = np.asarray(supply.from_file(weight))
+    if value is None or not (dtypes.is_integer(weight.dtype) and dtypes.fits_32_bits(value).all()):
+        raise dtypes.Needs64Bits
+    return fetch(derive(_narrow, [weight]))
+
+
+def _narrow(x: jax.Array) -> jax.Array:
+    return x.astype(dtypes.narrower(x.dtype))
 
 
 def _record(
@@ -142,7 +208,8 @@ def abstract(values: Any) -> Any:
 
 
 def _zeros(weight: Weight) -> jax.Array:
-    return jnp.zeros(weight.shape, dtypes.canonical(weight.dtype))
+    with jax.enable_x64(True):
+        return jnp.zeros(weight.shape, weight.dtype)
 
 
 def _stays_known(value: Any) -> bool:

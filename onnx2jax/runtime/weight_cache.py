@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +14,15 @@ import numpy as np
 from jax.sharding import Sharding
 
 from onnx2jax import dtypes
-from onnx2jax.errors import InputError
 from onnx2jax.lowering import Weight
+from onnx2jax.lowering.supply import Supply
 from onnx2jax.reading import external
 from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
+from onnx2jax.runtime.wide.regions import with_64_bits
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
 _BATCH_BYTES = 16 << 20
+_ANY = Supply()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +42,16 @@ class WeightSource(ABC):
     #: Whether to keep from joining params, as those of Q, K and V. Traced ones would be copied in
     #: every call, and sharded ones would have to move between devices.
     apart: bool = False
-    #: The packed weights that it is limited to. None if it can make any.
-    held: frozenset[Weight] | None = None
+    #: Those of its arrays that are being traced.
+    tracers: Sequence[jax.Array] = ()
+
+    def supply(self, *, traced: bool) -> Supply:
+        """For a call that is under a transformation, or is not."""
+        return _ANY
 
     @abstractmethod
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
-        """The weights in canonical dtypes, on `placement` or else uncommitted."""
+        """The weights in their own dtypes, on `placement` or else uncommitted."""
 
     def arguments(self, wanted: WeightList, placement: Sharding | None) -> list[jax.Array]:
         return self.arrays(wanted.weights, placement)
@@ -58,16 +65,28 @@ class WeightCache(WeightSource):
     ) -> None:
         self._parent = parent
         self._params = params or {}
-        self.traced = any(isinstance(x, jax.core.Tracer) for x in self._params.values())
+        self._traced = {
+            name: x for name, x in self._params.items() if isinstance(x, jax.core.Tracer)
+        }
+        self.traced, self.tracers = bool(self._traced), [*self._traced.values()]
         concrete = (x for x in self._params.values() if not isinstance(x, jax.core.Tracer))
         placed = [x for x in concrete if getattr(x, "committed", False)]
         self.placed = placed[:1]
         self.apart = self.traced or not all(x.sharding.is_fully_replicated for x in placed)
         self.packers: dict[tuple[Weight, ...], Any] = parent.packers if parent else {}
-        self._arrays: dict[tuple[Weight, bool, Sharding | None], jax.Array] = {}
+        self._arrays: dict[tuple[Weight, Sharding | None], jax.Array] = {}
         self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]
         self._lists = WeakKeyDictionary()
         self._lock = threading.RLock()
+
+    def supply(self, *, traced: bool) -> Supply:
+        if not traced:  # so that all params share the programs
+            return _ANY
+        root = self._parent or self
+        return Supply(None, frozenset(self._traced), frozenset(self._params), root.array)
+
+    def array(self, weight: Weight) -> jax.Array:
+        return self.arrays([weight], None)[0]
 
     def arguments(self, wanted: WeightList, placement: Sharding | None) -> list[jax.Array]:
         """`arrays`, remembered as a whole so that a call does no work for each weight."""
@@ -109,14 +128,13 @@ class WeightCache(WeightSource):
         return self._pack(tuple(weights), arrays)
 
     def _cached(self, weights: list[Weight], placement: Sharding | None) -> list[jax.Array]:
-        narrow = not dtypes.x64_enabled()
         # Without eval_context, a first call inside a caller's jit would cache tracers.
-        with self._lock, jax.core.eval_context():
-            missing = [w for w in weights if (w, False, None) not in self._arrays]
-            with jax.enable_x64(True):
-                for weight, array in self._compute(missing):
-                    self._arrays[weight, False, None] = array
-            return [self._variant(weight, narrow, placement) for weight in weights]
+        with self._lock, jax.core.eval_context(), jax.enable_x64(True):
+            for weight, array in self._compute(
+                [w for w in weights if (w, None) not in self._arrays]
+            ):
+                self._arrays[weight, None] = array
+            return [self._placed(weight, placement) for weight in weights]
 
     def _compute(self, weights: list[Weight]) -> Iterator[tuple[Weight, jax.Array]]:
         for weight in weights:
@@ -133,24 +151,14 @@ class WeightCache(WeightSource):
         value = self._params.get(leaf.param, leaf.value) if leaf.param else leaf.value
         return dtypes.unshared(value)
 
-    def _variant(self, weight: Weight, narrow: bool, placement: Sharding | None) -> jax.Array:
-        narrow = narrow and dtypes.canonical(weight.dtype) != weight.dtype
-        key = (weight, narrow, placement)
-        if key not in self._arrays:
-            array: Any = self._arrays[weight, False, None]
-            if narrow:
-                array = _narrowed(array)
-            elif array.committed:  # the user placed these params
-                placement = None
-            self._arrays[key] = jax.device_put(array, placement)
-        return self._arrays[key]
-
-
-def _narrowed(array: jax.Array) -> dtypes.NDArray:
-    try:
-        return dtypes.narrow(np.asarray(array))
-    except OverflowError as error:
-        raise InputError(f"in a constant of shape {array.shape}, {error}") from error
+    def _placed(self, weight: Weight, placement: Sharding | None) -> jax.Array:
+        if (weight, placement) not in self._arrays:
+            array = self._arrays[weight, None]
+            # A committed one is made of params that the user has placed.
+            self._arrays[weight, placement] = (
+                array if array.committed else jax.device_put(array, placement)
+            )
+        return self._arrays[weight, placement]
 
 
 def _leaves(weights: Sequence[Weight]) -> list[Weight]:
@@ -158,10 +166,24 @@ def _leaves(weights: Sequence[Weight]) -> list[Weight]:
 
 
 def _pack(weights: tuple[Weight, ...], leaves: list[jax.Array]) -> list[jax.Array]:
-    pairs = zip(_leaves(weights), leaves, strict=True)
-    arrays = {leaf: array.astype(dtypes.canonical(leaf.dtype)) for leaf, array in pairs}
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return [weight.compute(arrays) for weight in weights]
+    def pack(leaves: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(_leaves(weights), leaves, strict=True)
+        arrays = {leaf: array.astype(leaf.dtype) for leaf, array in pairs}
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return [weight.compute(arrays) for weight in weights]
+
+    if dtypes.x64_enabled():
+        return pack(leaves)
+    if not any(map(_is_wide, weights)):
+        with suppress(dtypes.Needs64Bits):
+            return pack(leaves)
+    packed: list[jax.Array] = with_64_bits(pack, leaves)
+    return packed
+
+
+def _is_wide(weight: Weight) -> bool:
+    """Whether it has 64 bits, or anything that it is computed from has."""
+    return any(dtypes.is_wide(x.dtype) for x in weight.sources)
 
 
 def _pack_on_host(weights: tuple[Weight, ...], leaves: list[Any]) -> list[jax.Array] | None:

@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import replace
 
 import jax
@@ -7,8 +6,8 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from onnx2jax import InputError, Onnx2JaxWarning
-from tests.kit import assert_matches, expected, f32, f64, i64, load, make, rand
+from onnx2jax import InputError
+from tests.kit import assert_matches, expected, f32, i64, load, make, rand
 from tests.models import convnet, encoder, mlp
 
 
@@ -114,35 +113,6 @@ def test_direct_call_is_64_bit_and_leaves_the_flag_off():
     model = load(make(17, "y = Add(x, one)", {"x": i64([0])}, {"one": i64(1)}))
     assert model([2**60])["y"].tolist() == [2**60 + 1]
     assert jnp.arange(2).dtype == np.int32
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        make(17, "y = Mul(x, k)", {"x": i64([3])}, {"k": i64(70000)}),
-        make(17, "y = Exp(x)", {"x": f64([1])}),
-        make(17, "d = Cast<to=11>(x)\n e = Exp(d)\n y = Cast<to=1>(e)", {"x": f32([1])}),
-    ],
-)
-def test_narrowed_arithmetic_warns_once(case):
-    model = load(case)
-    with pytest.warns(Onnx2JaxWarning, match="jax.enable_x64"):
-        outputs = jax.jit(lambda f: model(f))(case.feeds)
-    close(outputs["y"], expected(case)[0])
-    with warnings.catch_warnings(action="error"):
-        jax.vmap(lambda x: model(x))(case.feeds["x"][None])
-
-
-def test_constant_that_does_not_fit_32_bits_is_an_error():
-    model = load(make(17, "y = Add(x, big)", {"x": i64([0])}, {"big": i64(2**40)}))
-    with pytest.raises(Exception, match=r"node 'y'.*1099511627776 does not fit.*enable_x64"):
-        jax.jit(lambda x: model(x))(i64([1]))
-
-
-def test_concrete_input_that_does_not_fit_32_bits_is_an_error():
-    model = load(make(17, "y = Add(a, b)", {"a": i64([0]), "b": i64([0])}))
-    with pytest.raises(InputError, match="in 'b', the int64 value 1099511627776"):
-        jax.jit(lambda a: model(a, [2**40]))(i64([1]))
 
 
 def test_inner_tensors_become_outputs_and_the_rest_is_pruned():

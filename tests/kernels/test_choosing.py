@@ -51,16 +51,15 @@ def test_direct_calls_are_native_unless_told_otherwise():
 
 
 @needs_library
-def test_only_native_reaches_into_a_transformation():
-    case = convnet()
-    assert not is_native(load(case), case.feeds)
-    model = load(case, kernels="native")
+def test_a_transformation_is_native_unless_told_otherwise():
+    model = load(case := convnet())
+    assert not is_native(load(case, kernels="xla"), case.feeds)
     assert is_native(model, case.feeds)
-    assert not is_native(model.freeze(case.feeds), case.feeds)
+    assert is_native(model.freeze(case.feeds), case.feeds)
     assert library.TARGET not in model.export().mlir_module()
     elsewhere = jax.jit(model).trace(case.feeds).lower(lowering_platforms=("tpu",))
     assert library.TARGET not in elsewhere.as_text()
-    check(case, jit=True, kernels="native")
+    check(case, jit=True)
 
 
 @needs_library

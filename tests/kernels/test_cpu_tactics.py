@@ -8,6 +8,8 @@ import pytest
 
 from tests.kit import check, load, make, node, rand
 
+pytestmark = pytest.mark.usefixtures("plain_kernels")
+
 
 @pytest.mark.parametrize(
     ("method", "image", "kernel", "attributes"),
@@ -80,10 +82,19 @@ def test_convolution_matches_onnxruntime_and_has_the_plain_gradient(
         ((1, 40, 200), (6, 20, 31), {"group": 2}),
     ],
 )
-def test_a_gradient_within_a_loop_has_the_layout_of_xlas_quick_kernels(image, kernel, attributes):
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_a_derivative_within_a_loop_has_the_layout_of_xlas_quick_kernels(
+    image, kernel, attributes, mode
+):
     model = load(node("Conv", {"x": rand(*image)}, {"w": rand(*kernel)}, **attributes))
-    gradient = jax.grad(lambda model, x: (model(x)["y"] ** 2).sum(), (0, 1))
-    loop = jax.jit(lambda model, xs: jax.lax.map(lambda x: gradient(model, x), xs))
+
+    def derivative(*both):
+        def loss(model, x):
+            return (model(x)["y"] ** 2).sum()
+
+        return jax.grad(loss, (0, 1))(*both) if mode == "reverse" else jax.jvp(loss, both, both)
+
+    loop = jax.jit(lambda model, xs: jax.lax.map(lambda x: derivative(model, x), xs))
     text = loop.lower(model, rand(2, *image)).compile().as_text()
     assert {*re.findall(r"dim_labels=([\w>-]+)", text)} in ({"b01f_01io->b01f"}, {"b0f_0io->b0f"})
 

@@ -28,6 +28,7 @@ def test_matches_onnxruntime(op_type, row, matrix):
         ("RNN", (3, 1, 64), [(1, 64, 64), (1, 64, 64)]),
     ],
 )
+@pytest.mark.usefixtures("plain_kernels")
 def test_only_accelerators_are_asked_for_the_highest_precision(
     op_type, row, weights, platform, highest
 ):

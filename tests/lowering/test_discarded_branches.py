@@ -144,6 +144,7 @@ def test_through_a_loop_and_a_function_of_weights():
     assert_same(got, ({"v": f32([1.5, 0])}, f32([0.5, 0])))
 
 
+@pytest.mark.usefixtures("plain_kernels")
 def test_forward_program_is_no_larger():
     body = "l = Log(x)\n p = MatMul(l, m)\n h = Softmax(p)\n y = Where(keep, h, zero)"
     consts = CONSTS | {"keep": bools([True, False]), "m": rand(2, 2)}

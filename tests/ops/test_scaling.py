@@ -99,6 +99,7 @@ ATTENTIONS = [causal, masked, multi_head, grouped, spelled]
 
 
 @pytest.mark.parametrize("build", ATTENTIONS)
+@pytest.mark.usefixtures("plain_kernels")
 def test_attention_in_blocks_matches_onnxruntime(build, small_blocks):
     case = build(301, rand)
     assert "stablehlo.while" in lowered(case).as_text()
@@ -159,6 +160,7 @@ def integer_convolution(image, kernel, **attributes):
         ),
     ],
 )
+@pytest.mark.usefixtures("plain_kernels")
 def test_convolution_in_bands_matches_onnxruntime(case, conv, small_blocks):
     assert "stablehlo.while" in lowered(case, conv=conv).as_text()
     check(case, conv=conv)

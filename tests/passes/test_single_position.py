@@ -55,6 +55,7 @@ def test_random_layers_match_onnxruntime(data):
 
 
 @pytest.mark.parametrize(("outputs", "rows"), [("y", 1), ("y, sum", 7)])
+@pytest.mark.usefixtures("plain_kernels")
 def test_product_is_cut_unless_something_else_reads_it(outputs, rows):
     case = head(x := rand(2, 7, 4), -2, outputs)
     check(case, jit=True)

@@ -93,6 +93,7 @@ def test_new_shapes_share_the_packed_weights():
     assert set(map(id, jax.live_arrays())) <= before
 
 
+@pytest.mark.usefixtures("plain_kernels")
 def test_weights_are_arguments_of_the_program():
     case = convnet()
     model = load(case)

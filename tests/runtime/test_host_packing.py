@@ -18,7 +18,10 @@ RECIPES = {
     "panels": (lambda w: packing.panels(w, groups=2, transposed=1, width=8), W),
     "squares": (lambda w: packing.winograd_squares(w, side=4, groups=2, width=8), W),
     "lines": (lambda w: packing.winograd_lines(w, groups=2, width=8), W),
-    "phases": (lambda w: conv_transpose.phases(w, groups=2, strides=(2, 2)), W),
+    "phases": (
+        lambda w: conv_transpose.phases(w, groups=2, strides=(2, 2), runs=((0, 1), (1, 2))),
+        W,
+    ),
     "side-by-side": (lambda w: narrow.side_by_side(w, count=2, stride=1), W),
     "batch-norm": (lambda w, x: folded_kernel(w, x, x * x, epsilon=1e-5), W, rand(6)),
     "blocks": (

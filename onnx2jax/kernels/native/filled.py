@@ -10,7 +10,9 @@ from onnx2jax.kernels.native import library
 
 def _run(job: Product) -> jax.Array:
     operands = job.left, job.buffer, job.length.astype(np.int32).reshape(1)
-    return library.call("filled", operands, [library.floats(job.shape)], [job.turned])
+    return library.call(
+        "filled", operands, [library.floats(job.shape)], [job.turned], stackable=(0, 1)
+    )
 
 
 PRODUCT = Kernel[Product]("native", _run, lambda job: library.takes(job.left, job.buffer))

@@ -1,7 +1,7 @@
 """The native kernels for layers of floats: when each applies, and how it packs its weight.
 
-The batch has no say in either, so that all batches share the packing. Costs count multiplications
-of vectors, for one image and one group.
+The batch has no say in either, so that all batches share the packing, unless each call packs
+anyway. Costs count multiplications of vectors, for one image and one group.
 """
 
 import math
@@ -12,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.kernel import Kernel, Packing, Pullback
 from onnx2jax.kernels.native import library, packing
 from onnx2jax.kernels.native.layers import Layer
 
 # What Winograd's method spends on a vector of one point, before the products and after them.
 _READING, _WRITING = 12, 16
+# What packing a vector within a call costs: as it is, and as a point of Winograd's method.
+_COPYING, _TRANSFORMING = 12, 24
 _DEEPEST_LINE = 4096
 
 
@@ -33,15 +36,18 @@ def _is_float(layer: Layer) -> bool:
     return layer.dtype == np.float32 and layer.is_usual
 
 
-def _cost(layer: Layer, rows: int, depth: int) -> float:
+def _cost(layer: Layer, rows: int, depth: int, packing: int = _COPYING) -> float:
     """Of a product. Fetching a vector of weights takes as long as `lanes` rows, partly at once."""
-    return depth * _vectors(layer.outputs // layer.groups) * (max(rows, _lanes()) + _lanes() / 2)
+    per_vector = (
+        max(rows, _lanes()) + _lanes() / 2 + layer.packs_in_call * packing / layer.x.shape[0]
+    )
+    return depth * _vectors(layer.outputs // layer.groups) * per_vector
 
 
 def _cost_of_points(layer: Layer, points: int, pieces: int, depth: int) -> float:
     transforms = _READING * _vectors(layer.inputs) * (depth // layer.inputs)
     transforms += _WRITING * _vectors(layer.outputs // layer.groups)
-    return points * (_cost(layer, pieces, depth) + pieces * transforms)
+    return points * (_cost(layer, pieces, depth, _TRANSFORMING) + pieces * transforms)
 
 
 def _quickest(layer: Layer) -> str:
@@ -60,8 +66,9 @@ def _quickest(layer: Layer) -> str:
             costs[f"winograd_squares_{side}"] = cost
     cells, size, apart = (x[layer.axes[-1]] for x in (window.shape, results, window.dilations))
     depth = depth // cells * -(-cells // 3)
-    # Its rounding would let a causal layer's inputs reach earlier results.
-    is_causal = window.pads[layer.axes[-1]][0] >= (cells - 1) * apart
+    # Its rounding would let a causal layer's inputs reach earlier results. Its gradient is causal
+    # in the other direction.
+    is_causal = max(window.pads[layer.axes[-1]]) >= (cells - 1) * apart
     if (
         window.strides[layer.axes[-1]] == 1
         and cells > 2
@@ -85,6 +92,15 @@ def _share_of_columns(layer: Layer) -> float:
 
 def _has_few_outputs(layer: Layer) -> bool:
     return _is_float(layer) and _share_of_columns(layer) < 0.8
+
+
+def _pays_from(layer: Layer) -> float:
+    """XLA fuses a tiny dense layer with its neighbours, and with the whole of a loop around it."""
+    size = math.prod(layer.shape)
+    if layer.window or size > (1 << 14 if layer.packs_in_call else 1 << 12):
+        return 1
+    rows = math.prod(layer.x.shape[:-1])
+    return math.inf if max(layer.shape) <= 8 else (16 if layer.packs_in_call else 4) / rows
 
 
 def _is_channelwise(layer: Layer) -> bool:
@@ -115,16 +131,51 @@ def _width(layer: Layer) -> int:
 
 def _panels(layer: Layer, width: int) -> Packing:
     options = {"groups": layer.groups, "transposed": layer.transposed, "width": width}
-    return Packing(packing.panels, options)
+    return Packing(packing.PANELS, options)
 
 
-def _winograd(name: str, recipe: Callable[..., jax.Array], **options: int) -> Kernel[Layer]:
+def _of_panels(
+    method: str,
+    name: str,
+    supports: Callable[[Layer], bool],
+    packs: Callable[[Layer], Packing],
+    transform: NDArray,
+) -> Kernel[Layer]:
+    """One that can also pack in C++. `transform` takes a few taps to the points that it stores."""
+
+    def run(layer: Layer, w: jax.Array) -> jax.Array:
+        if not layer.packs_in_call:
+            return layer.run(name, w)
+        cells = math.prod(layer.shape[2:])
+        line = layer.shape[2 + layer.axes[-1]] if name == "winograd_lines" else cells
+        stored = w.reshape(layer.groups, -1, w.shape[1], cells)
+        form = [_width(layer), layer.transposed, line]
+        return layer.run(f"packing_{name}", stored, form, extra=[transform.astype(np.float32)])
+
     return Kernel(
+        method,
+        run,
+        supports,
+        lambda layer: None if layer.packs_in_call else packs(layer),
+        pays_from=_pays_from,
+    )
+
+
+def _winograd(
+    name: str, transform: NDArray, recipe: Callable[..., jax.Array], **options: int
+) -> Kernel[Layer]:
+    return _of_panels(
         "native_winograd",
-        lambda layer, w: layer.run(name, w),
+        name,
         lambda layer: _quickest(layer) == name,
         lambda layer: Packing(recipe, {**options, "groups": layer.groups, "width": _width(layer)}),
+        transform,
     )
+
+
+def _squares(side: int) -> Kernel[Layer]:
+    transform = packing.square_transform(side)
+    return _winograd(f"winograd_squares_{side}", transform, packing.winograd_squares, side=side)
 
 
 CHANNELWISE = Kernel[Layer](
@@ -133,20 +184,22 @@ CHANNELWISE = Kernel[Layer](
     _is_channelwise,
     lambda layer: Packing(packing.by_cell, {"lanes": _lanes()}),
 )
-SMALL_SQUARES = _winograd("winograd_squares_2", packing.winograd_squares, side=2)
-LARGE_SQUARES = _winograd("winograd_squares_4", packing.winograd_squares, side=4)
-LINES = _winograd("winograd_lines", packing.winograd_lines)
+SMALL_SQUARES, LARGE_SQUARES = _squares(2), _squares(4)
+LINES = _winograd("winograd_lines", packing.line_transform(4), packing.winograd_lines)
 COLUMNS = Kernel[Layer](
     "native_columns",
     lambda layer, w: layer.run("columns", w),
     _has_few_outputs,
     lambda layer: _panels(layer, 1),
+    pays_from=_pays_from,
 )
-PRODUCT = Kernel[Layer](
+PRODUCT = _of_panels(
+    "native", "product", _is_float, lambda layer: _panels(layer, _width(layer)), np.eye(1)
+)
+MAX_POOL = Kernel[Layer](
     "native",
-    lambda layer, w: layer.run("product", w),
-    _is_float,
-    lambda layer: _panels(layer, _width(layer)),
+    lambda layer: layer.run("max_pool", library.absent()),
+    _is_pool,
+    pullback=Pullback(lambda layer, cotangent: [layer.pull("max_pool_gradient", cotangent)]),
 )
-MAX_POOL = Kernel[Layer]("native", lambda layer: layer.run("max_pool", library.absent()), _is_pool)
 SUM_POOL = Kernel[Layer]("native", _sum_pool, _is_pool)

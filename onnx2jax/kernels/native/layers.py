@@ -23,6 +23,7 @@ _LARGEST_WINDOW = 1 << 20
 _FEW_ROWS = 8
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Layer:
     """A convolution of (N, ..., C). Without a window, it is a dense layer over the last axis."""
@@ -36,6 +37,8 @@ class Layer:
     groups: int = 1
     epilogue: Epilogue = field(default_factory=Epilogue)
     extent: Extent | None = None
+    #: Whether the kernel gets the weight in the file's layout, and must pack it in every call.
+    packs_in_call: bool = False
 
     @property
     def outputs(self) -> int:
@@ -79,7 +82,14 @@ class Layer:
         moves = zip(sizes, self.results[1:-1], window.shape, strict=True)
         return sorted(range(len(sizes)), key=[max(each) > 1 for each in moves].__getitem__)
 
-    def run(self, kernel: str, w: Any, integers: Sequence[int] = (), room: int = 0) -> jax.Array:
+    def run(
+        self,
+        kernel: str,
+        w: Any,
+        integers: Sequence[int] = (),
+        room: int = 0,
+        extra: Sequence[Any] = (),
+    ) -> jax.Array:
         """The kernel's result, with as much of the epilogue as it can do, and then the rest."""
         epilogue, shape = self.epilogue, self.results
         bias_fits = epilogue.bias is None or _is_of(epilogue.bias, (self.outputs,))
@@ -92,16 +102,22 @@ class Layer:
             epilogue.bias if bias_fits and epilogue.bias is not None else library.absent(),
             lax.collapse(epilogue.residual, 0) if adds else library.absent(),  # type: ignore[arg-type]
             library.absent(np.int32) if sizes is None else sizes,
+            *extra,
         ]
         results = [library.floats(self._five(shape))]
         results += [jax.ShapeDtypeStruct((room,), np.int32)] * bool(room)
         numbers = [number for step in operations for number in (*step, 0, 0, 0)[:4]]
         geometry = _geometry(self.window, self.axes)
-        # True sizes are those of one item, and so is the range that 8-bit layers find.
-        stackable = () if sizes is not None or room else (0, 3) if adds else (0,)
+        stackable = () if sizes is not None else (0, 3) if adds else (0,)  # sizes are an item's
         y = library.call(kernel, operands, results, [*geometry, *integers], numbers, stackable)
-        rest = Epilogue(None if bias_fits else epilogue.bias, epilogue.steps[count:])
-        return rest(y.reshape(shape))
+        return (epilogue.after(count) if bias_fits else epilogue)(y.reshape(shape))
+
+    def pull(self, kernel: str, cotangent: jax.Array) -> jax.Array:
+        """The input's gradient, by a kernel that needs no weight."""
+        x, given = (x.reshape(self._five(x.shape)) for x in (self.x, cotangent))
+        operands, geometry = (x, given, library.absent(np.int32)), _geometry(self.window, self.axes)
+        y = library.call(kernel, operands, [library.floats(x.shape)], geometry, stackable=(0, 1))
+        return y.reshape(self.x.shape)
 
     def _four(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
         """Leading sizes as the batch, depth, height and width."""
@@ -137,8 +153,7 @@ def _native_steps(epilogue: Epilogue, shape: tuple[int, ...]) -> tuple[list[Sequ
     """The operations for the epilogue's first steps, and how many steps those are."""
     operations: list[Sequence[float]] = []
     for count, step in enumerate(epilogue.steps):
-        adds = step.native == ((Operation.RESIDUAL,),)
-        if not step.native or (adds and not _is_of(epilogue.residual, shape)):
+        if not step.native or (step.apply is None and not _is_of(epilogue.residual, shape)):
             return operations, count
         for operation in step.native:
             follows_affine = operations and operations[-1][0] == Operation.AFFINE

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from onnx2jax.kernels.native.building import library_name
 
@@ -82,26 +81,33 @@ def call(
     integers: Sequence[int] = (),
     floats: Sequence[float] = (),
     stackable: Sequence[int] = (),
+    broadcast: Sequence[int] = (),
 ) -> jax.Array:
     """The kernel's first result. The others are room for it to work in.
 
-    It has no derivative: under a transformation, the caller adds that of the twin.
+    It has no derivative: under a transformation, `late_choice` supplies that.
 
-    Under `vmap` it runs for one item after another. But if they differ only in the `stackable`
-    operands, whose first axes run over independent rows as the result's does, it runs once for all.
+    Under `vmap` it runs once for all items, if they differ only in the `stackable` operands, whose
+    first axes run over independent rows as the results' do. It may also take those in `broadcast`,
+    where a first axis of size 1 serves all rows. Otherwise it runs for one item after another.
     """
     with np.errstate(over="ignore"):  # a bound may be beyond float32
         numbers = np.array(floats, np.float32)
     outputs: Sequence[jax.Array] = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims")(
-        *lax.stop_gradient(list(operands)),
+        *operands,
         instruction_set=instruction_set().name,
         kernel=kernel,
         integers=np.array(integers, np.int64),
         floats=numbers,
         rank=np.int64(results[0].ndim),
-        stackable=np.int64(sum(1 << at for at in (*stackable, len(operands)))),
+        stackable=_bits([*stackable, *range(len(operands), len(operands) + len(results))]),
+        broadcast=_bits(broadcast),
     )
     return outputs[0]
+
+
+def _bits(places: Sequence[int]) -> np.int64:
+    return np.int64(sum(1 << at for at in places))
 
 
 def absent(dtype: Any = np.float32, rank: int = 1) -> Any:

@@ -13,6 +13,7 @@ from onnx2jax.kernels.native import library
 _FEWEST_ELEMENTS = 1 << 14
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Transposition:
     x: jax.Array
@@ -37,7 +38,8 @@ def _supports(job: Transposition) -> bool:
 def _run(job: Transposition) -> jax.Array:
     batch, rows, columns, each = job.parts or ()
     result = library.floats((batch, columns, rows, each))
-    y = library.call("transpose", [job.x.reshape(batch, rows, columns, each)], [result])
+    x = job.x.reshape(batch, rows, columns, each)
+    y = library.call("transpose", [x], [result], stackable=[0])
     return y.reshape([job.x.shape[axis] for axis in job.order])
 
 

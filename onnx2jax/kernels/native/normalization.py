@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
-from onnx2jax.kernels.kernel import Kernel
+from onnx2jax.kernels.kernel import Kernel, Pullback
 from onnx2jax.kernels.native import library
 
 # XLA fuses a small one with its neighbours, which saves more than the kernel does.
@@ -14,6 +14,7 @@ _FEWEST_ELEMENTS = 256
 _LONGEST_ROW = 1 << 16
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Normalization:
     """Over the axes from `axis` on. Unless it `centres`, it divides by the root mean square."""
@@ -36,20 +37,27 @@ def _supports(job: Normalization) -> bool:
     )
 
 
-def _run(job: Normalization) -> jax.Array:
+def _run(job: Normalization, cotangent: jax.Array | None = None) -> jax.Array:
     rows = job.x.reshape(-1, math.prod(job.x.shape[job.axis :]))
-    bias = library.absent() if job.bias is None else job.bias.reshape(-1)
-    operands, results = (rows, job.scale.reshape(-1), bias), [library.floats(rows.shape)]
-    y = library.call("normalization", operands, results, [job.centres], [job.epsilon])
+    kernel, last, stackable = "normalization", job.bias, [0]
+    if cotangent is not None:
+        kernel, last, stackable = "normalization_gradient", cotangent, [0, 2]
+    operands = rows, job.scale.ravel(), library.absent() if last is None else last.ravel()
+    results = [library.floats(rows.shape)]
+    y = library.call(kernel, operands, results, [job.centres], [job.epsilon], stackable)
     return y.reshape(job.x.shape)
 
 
-NORMALIZATION = Kernel[Normalization]("native", _run, _supports)
+NORMALIZATION = Kernel[Normalization](
+    "native", _run, _supports, pullback=Pullback(lambda job, cotangent: [_run(job, cotangent)])
+)
 
 
 def _softmax(x: jax.Array) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1])
-    return library.call("softmax", [rows], [library.floats(rows.shape)]).reshape(x.shape)
+    return library.call("softmax", [rows], [library.floats(rows.shape)], stackable=[0]).reshape(
+        x.shape
+    )
 
 
 #: Along the last axis.

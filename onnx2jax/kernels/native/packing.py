@@ -15,6 +15,7 @@ from jax import lax
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.native import library
 from onnx2jax.kernels.padding import resized
+from onnx2jax.support.invertible import Invertible
 
 # For each side of a square of results: the points of Winograd's method besides infinity, as in
 # winograd_transforms.h.
@@ -39,9 +40,22 @@ def _panels(rows: jax.Array, width: int) -> jax.Array:
     return _padded(rows, width, 1).reshape(groups, -1, width, depth).swapaxes(2, 3)
 
 
+def _rows(panels: jax.Array, outputs: int) -> jax.Array:
+    """(groups * outputs, depth): the reverse of `_panels`."""
+    return lax.collapse(lax.collapse(panels.swapaxes(2, 3), 1, 3)[:, :outputs], 0, 2)
+
+
 def _by_output(w: jax.Array, transposed: int) -> jax.Array:
     """(outputs, ..., inputs), from a convolution's kernel or from a matrix."""
     return jnp.moveaxis(w, 1, -1) if transposed else w.T
+
+
+def _as_stored(rows: jax.Array, like: Any, transposed: int) -> jax.Array:
+    """The reverse of `_by_output`, from rows that may have more inputs."""
+    if not transposed:
+        return rows.T[: like.shape[0]]
+    outputs, inputs, *cells = like.shape
+    return jnp.moveaxis(rows.reshape(outputs, *cells, -1)[..., :inputs], -1, 1)
 
 
 def panels(w: jax.Array, *, groups: int, transposed: int, width: int) -> jax.Array:
@@ -49,11 +63,21 @@ def panels(w: jax.Array, *, groups: int, transposed: int, width: int) -> jax.Arr
     return _panels(rows.reshape(groups, len(rows) // groups, -1), width)
 
 
-def _transform(side: int) -> NDArray:
-    """From three taps to their values at the points."""
+def from_panels(
+    packed: jax.Array, w: Any, *, groups: int, transposed: int, width: int
+) -> list[jax.Array]:
+    return [_as_stored(_rows(packed, w.shape[not transposed] // groups), w, transposed)]
+
+
+def line_transform(side: int) -> NDArray:
+    """From three taps to their values at the points of Winograd's method."""
     nodes = np.array(_POINTS[side])
     gaps = (nodes[:, None] - nodes + np.eye(len(nodes))).prod(1, keepdims=True)
     return np.vstack([nodes[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
+
+
+def square_transform(side: int) -> NDArray:
+    return np.kron(line_transform(side), line_transform(side))
 
 
 def _at_points(transform: NDArray, taps: jax.Array, groups: int, width: int) -> jax.Array:
@@ -66,14 +90,14 @@ def _at_points(transform: NDArray, taps: jax.Array, groups: int, width: int) -> 
 
 def winograd_squares(w: jax.Array, *, side: int, groups: int, width: int) -> jax.Array:
     taps = lax.collapse(w, 2).swapaxes(1, 2)
-    return _at_points(np.kron(_transform(side), _transform(side)), taps, groups, width)
+    return _at_points(square_transform(side), taps, groups, width)
 
 
 def winograd_lines(w: jax.Array, *, groups: int, width: int) -> jax.Array:
     """Along the last axis that has several taps."""
     cells = [size for size in w.shape[2:] if size > 1][-1]
     threes = _padded(w.reshape(*w.shape[:2], -1, cells), 3, 3).reshape(*w.shape[:2], -1, 3)
-    return _at_points(_transform(4), threes.transpose(0, 3, 2, 1), groups, width)
+    return _at_points(line_transform(4), threes.transpose(0, 3, 2, 1), groups, width)
 
 
 def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:
@@ -89,6 +113,10 @@ def _words(x: jax.Array) -> jax.Array:
     per_word = 4 // x.dtype.itemsize
     grouped = x if per_word == 1 else x.reshape(*x.shape[:-1], -1, per_word)
     return lax.bitcast_convert_type(grouped, np.int32)
+
+
+def _unworded(words: jax.Array, dtype: Any) -> jax.Array:
+    return lax.bitcast_convert_type(words, dtype).reshape(*words.shape[:-1], -1)
 
 
 def integer_panels(
@@ -108,6 +136,16 @@ def integer_panels(
     columns = [jnp.broadcast_to(x.reshape(-1, 1), (len(rows), 1)) for x in extra]
     words = _words(rows.astype(np.int8 if codes_per_word == 4 else np.int16))
     return _panels(jnp.concatenate([words, *columns], 1)[None], width)
+
+
+def from_integer_panels(
+    packed: jax.Array, codes: Any, *factors: Any, transposed: int, codes_per_word: int, width: int
+) -> list[jax.Array]:
+    rows, shift = _rows(packed, codes.shape[not transposed]), 128 * (codes.dtype == np.uint8)
+    signed = _unworded(rows[:, :-3], np.int8 if codes_per_word == 4 else np.int16)
+    stored = _as_stored((signed.astype(np.int16) + shift).astype(codes.dtype), codes, transposed)
+    columns = zip((_unworded(rows[:, -1:], np.float32), rows[:, -2] + shift), factors, strict=False)
+    return [stored, *(x[: y.size].reshape(y.shape).astype(y.dtype) for x, y in columns)]
 
 
 def block_panels(
@@ -136,3 +174,26 @@ def _block_panels(
         heads.append(zeros.reshape(outputs, -1, 1)[:, :blocks].astype(np.float32))
     parts = [*heads, codes.reshape(outputs, blocks, -1)]
     return _panels(jnp.concatenate([*map(_words, parts)], -1).reshape(1, outputs, -1), width)
+
+
+def from_block_panels(
+    packed: jax.Array, codes: Any, scales: Any, *zeros: Any, outputs: int, bits: int, width: int
+) -> list[jax.Array]:
+    blocks, heads = (
+        _rows(packed, outputs).reshape(outputs, scales.size // outputs, -1),
+        1 + len(zeros),
+    )
+    floats = _unworded(blocks[..., :heads], np.float32)
+    stored = [_unworded(blocks[..., heads:], np.uint8), floats[..., 0]]
+    for like in zeros:
+        points = floats[..., 1].astype(like.dtype)
+        if like.dtype == np.uint8 and bits == 4:
+            pairs = _padded(points, 2, 1)
+            points = pairs[:, ::2] | pairs[:, 1::2] << 4
+        stored.append(resized(points, like.size // outputs, 1))
+    return [x.reshape(y.shape) for x, y in zip(stored, (codes, scales, *zeros), strict=True)]
+
+
+PANELS = Invertible(panels, from_panels)
+INTEGER_PANELS = Invertible(integer_panels, from_integer_panels)
+BLOCK_PANELS = Invertible(block_panels, from_block_panels)

@@ -10,7 +10,11 @@ from onnx2jax.kernels.kernel import Kernel, Packing
 from onnx2jax.kernels.native import library, packing
 from onnx2jax.kernels.native.layers import Layer
 
+# The kernel notes the sum, the scale and the zero point of the codes at each position.
+_AFTER_CODES = 3
 
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class IntegerLayer:
     """Its weights are 8-bit codes, a scale and perhaps a zero point, for each output or for all."""
@@ -22,6 +26,7 @@ class IntegerLayer:
     is_symmetric: bool
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BlockLayer:
     """A dense layer with the weights of MatMulNBits."""
@@ -35,7 +40,7 @@ class BlockLayer:
 def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
     layer, (scale, zero) = job.layer, job.grid or (0, 0)
     words = -(-layer.inputs // library.instruction_set().codes_per_word)
-    room = layer.x.size // layer.inputs * (words + 1)
+    room = layer.x.size // layer.inputs * (words + _AFTER_CODES)
     bits = int(np.float32(scale).view(np.int32))
     return layer.run("integers", w, [bits, zero, not job.is_symmetric], room)
 
@@ -54,13 +59,13 @@ def _pack_integers(job: IntegerLayer) -> Packing:
         "codes_per_word": library.instruction_set().codes_per_word,
         "width": packing.panel_width(job.layer.outputs),
     }
-    return Packing(packing.integer_panels, options)
+    return Packing(packing.INTEGER_PANELS, options)
 
 
 def _pack_blocks(job: BlockLayer) -> Packing:
     outputs = job.layer.outputs
     options = {"outputs": outputs, "bits": job.bits, "width": packing.panel_width(outputs)}
-    return Packing(packing.block_panels, options)
+    return Packing(packing.BLOCK_PANELS, options)
 
 
 INTEGERS = Kernel("native_int8", _run_integers, _takes_integers, _pack_integers)

@@ -16,8 +16,8 @@ from onnx2jax.kernels.padding import resized
 from onnx2jax.kernels.table import NATIVE_BLOCKS
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.math.products import product
+from onnx2jax.ops.native import natively
 from onnx2jax.ops.quantized.quantizing import dequantized
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
@@ -60,23 +60,25 @@ def mat_mul_n_bits(
     if b.size != (size := N * -(-K // block_size) * block_size * bits // 8):
         raise ValueError(f"K, N, bits and block_size call for {size} bytes, not {b.size}")
     stored = [tensor for tensor in (b, scales, zeros) if tensor is not None]
-    finish = Epilogue(bias, dtype=a.dtype)
-
-    def plain(ctx: Context) -> jax.Array:
-        form: dict[str, Any] = {"bits": bits, "block_size": block_size}
-        if ctx.options.compact_weights or g_idx is not None:
-            columns = [ctx.packed(_as_columns, tensor, count=N) for tensor in stored]
-            weight: Tensor = _decoded(*columns, **form, rows=K, blocks=ctx.array(g_idx))
-        else:
-            weight = ctx.derived(_float_weight, *stored, **form, shape=(K, N))
-        return product(ctx, a, weight, epilogue=finish)
-
+    layer = Layer(a, (N, K), b.dtype, epilogue=Epilogue(bias, dtype=a.dtype), extent=ctx.extent)
+    job = BlockLayer(layer, bits, block_size, zeros is not None)
     is_whole = scales.size == N * -(-K // block_size) and b.dtype == np.uint8
     if g_idx is not None or scales.dtype != np.float32 or not is_whole:
-        return plain(ctx)
-    layer = Layer(a, (N, K), b.dtype, epilogue=finish, extent=ctx.extent)
-    job = BlockLayer(layer, bits, block_size, zeros is not None)
-    return natively(ctx, NATIVE_BLOCKS, job, *stored, plain=plain)
+        return _in_floats(ctx, job, *stored, blocks=g_idx)
+    return natively(ctx, NATIVE_BLOCKS, job, *stored, plain=_in_floats)
+
+
+def _in_floats(
+    ctx: Context, job: BlockLayer, *stored: Tensor, blocks: Tensor | None = None
+) -> jax.Array:
+    outputs, inputs = job.layer.shape
+    form: dict[str, Any] = {"bits": job.bits, "block_size": job.block_size}
+    if ctx.options.compact_weights or blocks is not None:
+        columns = [ctx.packed(_as_columns, tensor, count=outputs) for tensor in stored]
+        weight: Tensor = _decoded(*columns, **form, rows=inputs, blocks=ctx.array(blocks))
+    else:
+        weight = ctx.derived(_float_weight, *stored, **form, shape=(inputs, outputs))
+    return product(ctx, job.layer.x, weight, epilogue=job.layer.epilogue)
 
 
 def _as_columns(x: jax.Array, count: int) -> jax.Array:

@@ -73,7 +73,7 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
         # With a negative exponent, the true result truncates to 0 unless the base is 1 or -1.
         magnitude = jnp.power(x, jnp.abs(y).astype(x.dtype))
         return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, magnitude)
-    exact = x.dtype if dtypes.is_float(x.dtype) else np.float64
+    exact = x.dtype if dtypes.is_float(x.dtype) else dtypes.double()
     wide = dtypes.canonical(jnp.promote_types(dtypes.accumulator(exact), y.dtype))
     # 1 ** 0 has the value of 0 ** 0, and PyTorch's slopes for it, where JAX's are NaN.
     base = jnp.where((x == 0) & (y == 0), 1, x.astype(wide))

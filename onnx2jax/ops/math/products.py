@@ -5,9 +5,10 @@ import jax
 from onnx2jax.kernels.dense_kernels import Product
 from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.native.layers import Layer
-from onnx2jax.kernels.table import NATIVE_DENSE, PRODUCT
+from onnx2jax.kernels.table import NATIVE_DENSE, PORTABLE_PRODUCT, PRODUCT
 from onnx2jax.lowering import Context, Tensor, Weight
-from onnx2jax.ops.dispatch import natively, run_kernel
+from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.ops.layers import run_layer
 
 
 def product(
@@ -19,13 +20,22 @@ def product(
     epilogue: Epilogue | None = None,
 ) -> jax.Array:
     """`x @ w`, or `x @ w.T`, in the dtype that it is summed in; and then the epilogue."""
-    finish, is_weight = epilogue or Epilogue(), isinstance(w, Weight)
+    layer = Layer(
+        x, w.shape, w.dtype, transposed, epilogue=epilogue or Epilogue(), extent=ctx.extent
+    )
+    return multiply(ctx, layer, w) if isinstance(w, Weight) else _plain(ctx, layer, w)
 
-    def plain(ctx: Context) -> jax.Array:
-        job = Product(x, w.shape, w.dtype, transposed, is_weight)
-        return finish(run_kernel(ctx, PRODUCT, job, w))
 
-    if not is_weight or w.ndim != 2:
-        return plain(ctx)
-    layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
-    return natively(ctx, NATIVE_DENSE, layer, w, plain=plain)
+def multiply(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    """The dense layer's result, with the weight as floats."""
+    table = NATIVE_DENSE if w.ndim == 2 else ()
+    return run_layer(ctx, layer, w, table=table, plain=_plain, back=_back)
+
+
+def _plain(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    job = Product(layer.x, w.shape, w.dtype, layer.transposed, isinstance(w, Weight))
+    return layer.epilogue(run_kernel(ctx, PORTABLE_PRODUCT if ctx.presumed else PRODUCT, job, w))
+
+
+def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:
+    return multiply(ctx, Layer(cotangent, w.shape, w.dtype, not layer.transposed), w)

@@ -124,7 +124,7 @@ def log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _as_float(x: Array) -> jax.Array:
-    return jnp.asarray(x, x.dtype if dtypes.is_float(x.dtype) else dtypes.canonical(np.float64))
+    return jnp.asarray(x, x.dtype if dtypes.is_float(x.dtype) else dtypes.double())
 
 
 def _arg_reduction(op_type: str, find: Callable[..., jax.Array]) -> None:

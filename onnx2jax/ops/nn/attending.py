@@ -16,7 +16,8 @@ from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.table import CUDNN_ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import Context
-from onnx2jax.ops.dispatch import by_cudnn, natively
+from onnx2jax.ops.dispatch import by_cudnn
+from onnx2jax.ops.native import native_kernel, natively
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
 
 
@@ -53,9 +54,22 @@ def attend(
     if kept is not None and bias is not None:  # no bias may count where a key is not allowed
         bias = jnp.where(kept, bias, 0)
     job = Attention(query, key.mT, value, factor, False, kept, fill, bias, True)
-    output = natively(ctx, NATIVE_ATTENTION, Heads(job, cached), plain=lambda _: result.output)
+    heads, output = Heads(job, cached), result.output
+    if native_kernel(ctx, NATIVE_ATTENTION, heads, ()):
+        output = natively(ctx, NATIVE_ATTENTION, heads, plain=_plain)
     dtype = jnp.promote_types(key.dtype, value.dtype)  # an operator may have widened the query
     return result._replace(output=in_half_precision(ctx, job, dtype, output))
+
+
+def _plain(ctx: Context, heads: Heads) -> jax.Array:
+    job = heads.attention
+    assert job.scale is not None
+
+    def allowed(queries: Block) -> jax.Array | None:
+        return None if job.kept is None else queries.of(job.kept)
+
+    operands = job.query, job.transposed_key.mT, job.value
+    return attention(*operands, scale=job.scale, bias=job.bias, allowed=allowed).output
 
 
 def in_half_precision(ctx: Context, job: Attention, dtype: DType, twin: jax.Array) -> jax.Array:

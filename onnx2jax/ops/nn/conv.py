@@ -1,10 +1,14 @@
 """Convolutions. They take any layout and give channels-last, which later nodes carry along."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.kernels import conv, conv_transpose
@@ -13,13 +17,18 @@ from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.table import CONVOLUTIONS, NATIVE_CONVOLUTION
 from onnx2jax.kernels.window import Window
-from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
 from onnx2jax.lowering.symbolic.sizes import with_simplified_shape
 from onnx2jax.ops.attributes import require, with_attributes_of
-from onnx2jax.ops.dispatch import natively, run_kernel
+from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
+from onnx2jax.ops.math.products import multiply
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
 from onnx2jax.support.extent import Extent
+
+#: For each axis, where a transposed convolution's output starts in the full result, and its size.
+Extents: TypeAlias = Sequence[tuple[int, int]]
 
 
 @with_attributes_of(sliding_window)
@@ -49,16 +58,34 @@ def convolution(
 
 def convolve(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
     """The layer's result, with the weight as floats."""
+    table = NATIVE_CONVOLUTION if ctx.options.conv == "auto" else ()
+    return run_layer(ctx, replace(layer, dtype=w.dtype), w, table=table, plain=_plain, back=_back)
 
-    def plain(ctx: Context) -> jax.Array:
-        assert layer.window is not None
-        image = layer.extent.cleared(layer.x) if layer.extent else layer.x
-        job = Convolution(image, w.shape[0], w.shape[1], w.dtype, layer.window, layer.groups)
-        y = run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
-        return layer.epilogue(with_simplified_shape(y))
 
-    kernels = NATIVE_CONVOLUTION if ctx.options.conv == "auto" else ()
-    return natively(ctx, kernels, replace(layer, dtype=w.dtype), w, plain=plain)
+def _plain(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    assert layer.window is not None
+    image = layer.extent.cleared(layer.x) if layer.extent else layer.x
+    job = Convolution(image, w.shape[0], w.shape[1], w.dtype, layer.window, layer.groups)
+    y = run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
+    return layer.epilogue(with_simplified_shape(y))
+
+
+def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:
+    window, sizes = layer.window, layer.x.shape[1:-1]
+    assert window is not None
+    wanted = [(before, size) for (before, _), size in zip(window.pads, sizes, strict=True)]
+    if layer.groups == math.prod(window.shape) == 1:
+        matrix = ctx.derived(_as_matrix, w)
+        y = multiply(ctx, Layer(cotangent, matrix.shape, w.dtype, False), matrix)
+        return _cropped(_spread(y, window.strides), wanted)
+    if max(window.dilations) > 1:  # phases would differ in their dilations
+        cotangent = _spread(cotangent, window.strides)
+        window = replace(window, strides=(1,) * len(sizes))
+    return _by_phases(ctx, cotangent, w, window, layer.groups, wanted)
+
+
+def _as_matrix(w: jax.Array) -> jax.Array:
+    return lax.collapse(w, 1)
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
@@ -91,47 +118,83 @@ def transposed_convolution(
     window = explicit_window(w.shape[2:], strides, dilations, () if auto_pad == "VALID" else pads)
     extents = _output_extents(x.shape[2:], window, auto_pad, output_padding, output_shape)
     image = image_of(ctx, x)
-
-    def cropped(y: jax.Array) -> jax.Array:
-        edges = zip(extents, y.shape[1:-1], strict=True)
-        config = [(-start, start + size - full, 0) for (start, size), full in edges]
-        return lax.pad(y, y.dtype.type(0), [(0, 0, 0), *config, (0, 0, 0)])
+    kernel = ctx.derived(conv.channels_last, ctx.derived(conv_transpose.flipped, w, groups=group))
 
     def by_dilation() -> jax.Array:
         """Put zeros between the inputs, and convolve. Only vendor kernels skip those zeros."""
-        flipped = ctx.derived(conv_transpose.flipped, w, groups=group)
-        kernel = ctx.packed(conv.channels_last, flipped)
         full = conv_transpose.full_window(window.shape, window.dilations)
         cleared = ctx.extent.cleared(image) if ctx.extent else image
-        return cropped(conv.direct(cleared, kernel, full, group, input_dilation=window.strides))
+        y = conv.direct(cleared, ctx.array(kernel), full, group, input_dilation=window.strides)
+        return _cropped(y, extents)
 
-    def by_phases() -> jax.Array:
-        dense = ctx.derived(conv_transpose.phases, w, groups=group, strides=window.strides)
-        full = conv_transpose.full_window(dense.shape[2:], window.dilations)
-        extent = ctx.extent and _extent_of_phases(ctx.extent, extents, window, image.shape)
-        y = convolve(
-            ctx, Layer(image, dense.shape, w.dtype, True, full, group, extent=extent), dense
-        )
-        return cropped(conv_transpose.interleaved(y, window.strides, group))
-
+    by_phases = partial(_by_phases, ctx, image, w, window, group, extents)
+    # A model that was frozen for the native kernels holds only the phases.
+    is_whole = not isinstance(kernel, Weight) or ctx.supply.can_give(kernel)
     if ctx.options.conv == "lax" or max(window.dilations) > 1:
         y = by_dilation()
-    elif ctx.options.conv == "im2col":
+    elif ctx.options.conv == "im2col" or ctx.native or not is_whole:
         y = by_phases()
     else:
         y = ctx.by_platform(cpu=by_phases, other=by_dilation)
     return ChannelsLast(y if b is None else y + b)
 
 
-def _extent_of_phases(
-    extent: Extent, wanted: list[tuple[int, int]], window: Window, room: Sequence[int]
-) -> Extent:
-    """Enough of the phases' positions to fill the true result."""
-    results = [extent.inputs[0]]
-    for axis, (start, size) in enumerate(wanted):
-        spare = max(-(-(start + size) // window.strides[axis]) - room[1 + axis], 0)
-        results.append(extent.inputs[1 + axis] + spare)
-    return Extent(extent.inputs, tuple(results))
+def _by_phases(
+    ctx: Context, image: jax.Array, w: Tensor, window: Window, groups: int, wanted: Extents
+) -> jax.Array:
+    """A transposed convolution as ordinary ones, for a window with strides or with dilations."""
+    cells, strides, sizes = window.shape, window.strides, image.shape[1:-1]
+    axes = list(zip(cells, strides, window.dilations, sizes, wanted, strict=True))
+    skipped, added = zip(*(_margins(*axis) for axis in axes), strict=True)
+    results = [n - first + more for n, first, more in zip(sizes, skipped, added, strict=True)]
+    extent = None
+    if ctx.extent:
+        batch, *true = ctx.extent.inputs
+        grown = (n + more - first for n, first, more in zip(true, skipped, added, strict=True))
+        extent = Extent(ctx.extent.inputs, (batch, *grown))
+
+    def part(runs: tuple[tuple[int, int], ...]) -> jax.Array:
+        shape = image.shape[0], *results, groups, *(b - a for a, b in runs), w.shape[1]
+        taps = tuple(map(conv_transpose.taps, cells, strides, [first for first, _ in runs]))
+        if 0 in taps:
+            return jnp.zeros_like(image, shape=shape)
+        dense = ctx.derived(conv_transpose.phases, w, groups=groups, strides=strides, runs=runs)
+        full = conv_transpose.full_window(taps, window.dilations)
+        edges = zip(full.pads, skipped, added, strict=True)
+        own = replace(full, pads=tuple((pad - first, more) for (pad, _), first, more in edges))
+        layer = Layer(image, dense.shape, w.dtype, True, own, groups, extent=extent)
+        return convolve(ctx, layer, dense).reshape(shape)
+
+    runs = list(map(conv_transpose.phase_runs, cells, strides))
+    y = conv_transpose.interleaved([*map(part, itertools.product(*runs))], [*map(len, runs)])
+    starts = zip(wanted, skipped, strides, strict=True)
+    return _cropped(y, [(start - first * stride, size) for (start, size), first, stride in starts])
+
+
+def _margins(
+    cells: int, stride: int, dilation: int, size: int, wanted: tuple[int, int]
+) -> tuple[int, int]:
+    """How many of the phases' first positions go unused, and how far they reach past the input."""
+    start, count = wanted
+    beyond = -(-(start + count) // stride) - size
+    if not isinstance(start + beyond, int):  # symbolic
+        return 0, (conv_transpose.taps(cells, stride, 0) - 1) * dilation
+    most = (max(cells // stride, 1) - 1) * dilation  # a margin must not be negative
+    return min(max(start // stride, 0), most), max(beyond, 0)
+
+
+def _spread(y: jax.Array, strides: Sequence[int]) -> jax.Array:
+    """With zeros between its positions."""
+    return _padded(y, [(0, 0, stride - 1) for stride in strides])
+
+
+def _cropped(y: jax.Array, wanted: Extents) -> jax.Array:
+    edges = zip(wanted, y.shape[1:-1], strict=True)
+    return _padded(y, [(-start, start + size - full, 0) for (start, size), full in edges])
+
+
+def _padded(y: jax.Array, config: Sequence[tuple[int, int, int]]) -> jax.Array:
+    return lax.pad(y, y.dtype.type(0), [(0, 0, 0), *config, (0, 0, 0)])
 
 
 def _output_extents(
@@ -140,8 +203,7 @@ def _output_extents(
     auto_pad: str,
     output_padding: Sequence[int],
     output_shape: Sequence[int],
-) -> list[tuple[int, int]]:
-    """For each axis, where the output starts within the full result, and its size."""
+) -> Extents:
     extents = []
     for axis, size in enumerate(sizes):
         stride, (before, after) = window.strides[axis], window.pads[axis]

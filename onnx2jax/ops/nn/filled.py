@@ -12,7 +12,7 @@ from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import NATIVE_FILLED
 from onnx2jax.lowering import Context
-from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.native import natively
 
 #: More rows for each head repay a copy of the buffer, and the kernels for whole matrices.
 FEW_ROWS = 16
@@ -25,15 +25,15 @@ def times_filled(
     heads = math.prod(buffer.shape[:-2])
     rows = widened(left).reshape(heads, -1, left.shape[-1])
     job = filled.Product(rows, buffer.reshape(-1, *buffer.shape[-2:]), jnp.asarray(length), turned)
-
-    def plain(ctx: Context) -> jax.Array:
-        at_once = partial(filled.at_once, job)
-        if buffer.shape[-2] <= filled.BLOCK:
-            return at_once()
-        # An accelerator would wait for its host at each turn of the loop.
-        return ctx.by_platform(
-            cpu=lambda: straight_through(at_once(), filled.by_blocks(job)), other=at_once
-        )
-
-    y = natively(ctx, NATIVE_FILLED, job, plain=plain)
+    y = natively(ctx, NATIVE_FILLED, job, plain=_plain)
     return y.reshape(*left.shape[:-1], -1).astype(left.dtype)
+
+
+def _plain(ctx: Context, job: filled.Product) -> jax.Array:
+    at_once = partial(filled.at_once, job)
+    if job.buffer.shape[1] <= filled.BLOCK:
+        return at_once()
+    # An accelerator would wait for its host at each turn of the loop.
+    return ctx.by_platform(
+        cpu=lambda: straight_through(at_once(), filled.by_blocks(job)), other=at_once
+    )

@@ -9,12 +9,19 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.native.normalization import Normalization
-from onnx2jax.kernels.normalization import inverse_rms, moments, root, standardize, widened
+from onnx2jax.kernels.normalization import (
+    inverse_rms,
+    moments,
+    rms_normalize,
+    root,
+    standardize,
+    widened,
+)
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.kernels.table import NATIVE_NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.native import natively
 
 
 @lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"))
@@ -72,14 +79,11 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    mean, variance = moments(x, _axes_from(axis, x))
-    inverse = lax.rsqrt(variance + epsilon)
-    y = (widened(x) - mean) * inverse * scale
-    stash = dtypes.canonical(dtypes.from_onnx(stash_type))
-    y = y if bias is None else y + bias
     job = Normalization(x, scale, bias, axis, epsilon, centres=True)
-    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y)
-    return y.astype(x.dtype), mean.astype(stash), inverse.astype(stash)
+    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=_normalized).astype(x.dtype)
+    mean, variance = moments(x, _axes_from(axis, x))
+    stash = dtypes.canonical(dtypes.from_onnx(stash_type))
+    return y, mean.astype(stash), lax.rsqrt(variance + epsilon).astype(stash)
 
 
 @lowering("RMSNormalization", since=23)
@@ -99,10 +103,15 @@ def divided_by_rms(
     ctx: Context, x: jax.Array, scale: jax.Array, axis: int, epsilon: float
 ) -> tuple[jax.Array, jax.Array]:
     """The scaled result, and the inverse of the root mean square."""
-    inverse = inverse_rms(x, _axes_from(axis, x), epsilon)
-    y = (widened(x) * inverse * scale).astype(scale.dtype)
     job = Normalization(x, scale, None, axis, epsilon, centres=False)
-    return natively(ctx, NATIVE_NORMALIZATION, job, plain=lambda _: y), inverse
+    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=_normalized).astype(scale.dtype)
+    return y, inverse_rms(x, _axes_from(axis, x), epsilon)
+
+
+def _normalized(ctx: Context, job: Normalization) -> jax.Array:
+    normalize = standardize if job.centres else rms_normalize
+    y = normalize(job.x, _axes_from(job.axis, job.x), job.epsilon) * job.scale
+    return y if job.bias is None else y + job.bias
 
 
 def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:

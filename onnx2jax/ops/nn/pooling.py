@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,9 +19,9 @@ from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
+from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 
 
@@ -55,14 +54,7 @@ def max_pool(
 ) -> tuple[ChannelsLast, ...]:
     _, window = _windows(x, **attributes)
     image = image_of(ctx, x)
-
-    bare = Context(ctx.options, ctx.platform)  # JAX keeps the function, which must hold no tracer
-
-    def pool(image: jax.Array) -> jax.Array:
-        return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
-
-    plain = partial(pooling.window_maximum, pool, image, window)
-    y = ChannelsLast(natively(ctx, NATIVE_MAX_POOL, _layer(image, window), plain=lambda _: plain()))
+    y = ChannelsLast(natively(ctx, NATIVE_MAX_POOL, _layer(image, window), plain=_maxima))
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))
@@ -105,10 +97,22 @@ def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> Chan
 
 
 def window_sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
-    layer = _layer(image, window)
-    return natively(
-        ctx, NATIVE_SUM_POOL, layer, plain=lambda ctx: _pool(ctx, image, window, lax.add, 0)
-    )
+    return natively(ctx, NATIVE_SUM_POOL, _layer(image, window), plain=_sums)
+
+
+def _sums(ctx: Context, layer: Layer) -> jax.Array:
+    return _pool(ctx, layer.x, layer.window, lax.add, 0)
+
+
+def _maxima(ctx: Context, layer: Layer) -> jax.Array:
+    assert layer.window is not None
+    # JAX keeps the function, which must hold no tracer.
+    bare, window = Context(ctx.options, ctx.platform, presumed=ctx.presumed), layer.window
+
+    def pool(image: jax.Array) -> jax.Array:
+        return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
+
+    return pooling.window_maximum(pool, layer.x, window)
 
 
 def _layer(image: jax.Array, window: Window) -> Layer:

@@ -12,8 +12,8 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
 from onnx2jax.kernels.table import NATIVE_LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.ops.dispatch import natively
 from onnx2jax.ops.math.products import product
+from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.recurrence import Recurrence, Scan, plain_scan
 
 
@@ -95,21 +95,25 @@ def lstm(
     states = b, sequence_lens, initial_h, initial_c, p
 
     def scan(direction: int, cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
-        def plain(_: Context) -> jax.Array:
-            outputs, last = recurrent.run(cell, sweep)
-            return jnp.concatenate([outputs, jnp.stack(last)])
-
         matrix = ctx.derived(_transposed_rows, r, direction=direction, start=0, stop=None)
-        y = natively(ctx, NATIVE_LSTM, sweep, matrix, plain=plain)
+        y = natively(ctx, NATIVE_LSTM, sweep, matrix, plain=_usual_lstm)
         return y[:-2], (y[-2], y[-1])
 
     names = [name.lower() for name in attributes.get("activations", ())]
     is_usual = names == ["sigmoid", "tanh", "tanh"] * (len(names) // 3) and p is None
     is_usual &= attributes.get("clip") is None and not attributes.get("input_forget")
-    # Under a transformation, the cell's own product is native, and has a derivative.
-    if ctx.native and ctx.platform and is_usual and r.shape[1] == 4 * r.shape[2]:
+    if ctx.native and is_usual and r.shape[1] == 4 * r.shape[2]:
         attributes["scan"] = scan
     return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes)
+
+
+def _usual_lstm(ctx: Context, sweep: Sweep, matrix: Tensor) -> jax.Array:
+    functions = Recurrence().functions(0, ["Sigmoid", "Tanh", "Tanh"])
+    recur = partial(product, ctx, w=matrix)
+    outputs, last = recurrent.run(
+        recurrent.lstm(recur, functions, lambda x: x, None, coupled=False), sweep
+    )
+    return jnp.concatenate([outputs, jnp.stack(last)])
 
 
 def lstm_by_products(

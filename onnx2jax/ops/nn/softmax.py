@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import NATIVE_SOFTMAX
 from onnx2jax.lowering import Context, lowering, normalize_axis
-from onnx2jax.ops.dispatch import natively
+from onnx2jax.ops.native import natively
 
 AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 
@@ -34,7 +34,7 @@ def _register(op_type: str, function: AlongAxis) -> None:
 
 def _softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
     kernels = NATIVE_SOFTMAX if axis == x.ndim - 1 else ()
-    return natively(ctx, kernels, x, plain=lambda _: jax.nn.softmax(x, axis))
+    return natively(ctx, kernels, x, plain=lambda _, x: jax.nn.softmax(x, axis))
 
 
 def _log_softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:

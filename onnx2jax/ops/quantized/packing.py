@@ -66,8 +66,8 @@ def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tu
 
 
 def _holder(width: int, word: DType) -> DType:
-    if width > 32 and not dtypes.x64_enabled():
-        raise ValueError(f"groups of {width} bits need `with jax.enable_x64(True):`")
+    if width > 32:
+        dtypes.require_64_bits()
     return np.promote_types(np.min_scalar_type(2**width - 1), word)
 
 

@@ -33,8 +33,8 @@ def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "u
 @lowering("BitCast", since=26, elementwise=True, folds=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     dtype = dtypes.from_onnx(to)
-    if not is_known(x) and not dtypes.x64_enabled() and dtypes.bits(dtype) >= 64:
-        raise ValueError("it needs 64-bit values. Call it inside `with jax.enable_x64(True):`")
+    if not is_known(x) and dtypes.bits(dtype) >= 64:
+        dtypes.require_64_bits()
     if dtypes.bits(x.dtype) != dtypes.bits(dtype):
         raise ValueError(f"{x.dtype} and {dtype} differ in width")
     if is_known(x) or x.dtype == dtype:
@@ -56,10 +56,6 @@ def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -
     if not is_known(x):
         if dtype == dtypes.STRING or dtypes.is_float6(dtype):
             raise NeedsHost("gives strings or 6-bit floats, which XLA cannot hold")
-        if dtype == np.int64 and dtypes.is_float(x.dtype) and not dtypes.x64_enabled():
-            # The nearest value that fits, which a later Clip or comparison makes right.
-            x, narrow = _as_float(x), np.dtype(np.int32)
-            return jnp.where((x >= 2.0**31) & (x < 2.0**63), 2**31 - 1, _truncated(x, narrow))
         dtype = dtypes.canonical(dtype)
     if x.dtype == dtype:
         return x

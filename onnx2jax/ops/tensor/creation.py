@@ -72,6 +72,7 @@ def arange(
     wide = dtypes.accumulator(start.dtype)
     if _worth_folding(ctx, count, start.dtype):
         return np.asarray(np.arange(count).astype(wide) * step + first).astype(start.dtype)
+    dtypes.narrow(limit)  # the values lie between it and the start, so they fit if those do
     steps = jnp.arange(count, dtype=dtypes.canonical(wide))
     values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
     return values.astype(dtypes.canonical(start.dtype))

@@ -13,7 +13,7 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.ops.tensor.indexing import check_bounds, element_index, tuple_index
+from onnx2jax.ops.tensor.indexing import check_bounds, element_index, traced_indices, tuple_index
 
 
 @lowering("Gather", folds=True, raw=("indices",))
@@ -27,7 +27,7 @@ def gather(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Arra
     scalar = indices.ndim == 0 and not is_symbolic(indices)
     if is_known(indices) and scalar and isinstance(size, int):
         return lax.index_in_dim(data, indices.item(), axis, keepdims=False)
-    return jnp.take(data, ctx.array(indices), axis)
+    return jnp.take(data, traced_indices(ctx, indices), axis)
 
 
 @lowering("GatherElements", since=11, folds=True, raw=("indices",))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import jax
+import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, namespace
@@ -51,7 +53,16 @@ def tuple_index(
 
 
 def _like(ctx: Context, data: Tensor, indices: Tensor) -> Array:
-    return indices if is_known(indices) and is_known(data) else ctx.array(indices)
+    return indices if is_known(indices) and is_known(data) else traced_indices(ctx, indices)
+
+
+def traced_indices(ctx: Context, indices: Tensor) -> jax.Array:
+    """In 32 bits under a transformation, which keeps the look-up where `checkify` can see it."""
+    array = ctx.array(indices)
+    if ctx.platform or array.dtype != np.int64:
+        return array
+    bounds = np.iinfo(np.int32)  # an index beyond them is beyond any axis, and stays so
+    return array.clip(bounds.min, bounds.max).astype(np.int32)
 
 
 def _positions(like: Array, shape: Sequence[int]) -> tuple[Array, ...]:

@@ -184,8 +184,10 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
 
 
 def _blend(x: jax.Array, axis: int, indices: Array, weights: Array) -> jax.Array:
-    exact = np.float32 if x.dtype.itemsize < 4 else np.float64
-    wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else dtypes.canonical(exact)
+    if dtypes.is_float(x.dtype):
+        wide = dtypes.accumulator(x.dtype)
+    else:
+        wide = np.dtype(np.float32) if x.dtype.itemsize < 4 else dtypes.double()
     taps = [
         jnp.take(x, index, axis, mode="clip").astype(wide)
         * _along(weight.astype(wide), axis, x.ndim)

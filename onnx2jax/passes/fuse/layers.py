@@ -3,6 +3,7 @@
 They start as a bare product with a constant. The other passes of this folder fill in the rest.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
+from onnx2jax.ops.detaching import Twin
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.conv import convolution_layer, convolve
 from onnx2jax.ops.quantized import quantizing
@@ -72,17 +74,13 @@ def dense(
 ) -> jax.Array:
     """With `scale`, `w` holds codes. `x` then may lie on a `grid`, or be quantised if `dynamic`."""
     finish = epilogue(bias, residual, steps, x.dtype)
-
-    def plain(ctx: Context) -> jax.Array:
-        if dynamic and scale is not None:
-            return finish(dynamic_quantize_mat_mul(ctx, x, w, ctx.array(scale), zero))
-        real = _real_weight(ctx, w, scale, zero, scaled)
-        return product(ctx, x, real, transposed=transposed, epilogue=finish)
-
-    if scale is None or w.ndim != 2 or not (dynamic or grid):
-        return plain(ctx)
     layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
+    if scale is None:
+        return _in_floats(ctx, layer, w)
     job = IntegerLayer(layer, grid, symmetric)
+    plain: Twin = _dynamically if dynamic else partial(_dequantizing, scaled)
+    if w.ndim != 2 or not (dynamic or grid):
+        return plain(ctx, job, w, scale, zero)
     return in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
@@ -104,26 +102,34 @@ def conv(
 ) -> ChannelsLast:
     added = None if residual is None else ctx.channels_last(residual)
     layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps), **attributes)
-
-    def plain(ctx: Context) -> jax.Array:
-        return convolve(ctx, layer, _real_weight(ctx, w, scale, zero, scaled))
-
-    if scale is None or grid is None or ctx.options.conv != "auto":
-        return ChannelsLast(plain(ctx))
-    job = IntegerLayer(layer, grid, symmetric)
+    if scale is None:
+        return ChannelsLast(convolve(ctx, layer, w))
+    job, plain = IntegerLayer(layer, grid, symmetric), partial(_dequantizing, scaled)
+    if grid is None or ctx.options.conv != "auto":
+        return ChannelsLast(plain(ctx, job, w, scale, zero))
     return ChannelsLast(in_integers(ctx, job, (w, scale, zero), scaled, plain))
 
 
-def _real_weight(
-    ctx: Context, w: Tensor, scale: Tensor | None, zero: Tensor | None, scaled: tuple[int, int]
-) -> Tensor:
+def _in_floats(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    if layer.window:
+        return convolve(ctx, layer, w)
+    return product(ctx, layer.x, w, transposed=layer.transposed, epilogue=layer.epilogue)
+
+
+def _dynamically(
+    ctx: Context, job: IntegerLayer, w: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> jax.Array:
+    return job.layer.epilogue(dynamic_quantize_mat_mul(ctx, job.layer.x, w, ctx.array(scale), zero))
+
+
+def _dequantizing(
+    scaled: tuple[int, int], ctx: Context, job: IntegerLayer, *stored: Tensor | None
+) -> jax.Array:
     """`scaled` is the axis that the scales lie along, and the size of their blocks."""
-    if scale is None:
-        return w
-    operands = (w, scale) if zero is None else (w, scale, zero)
+    operands = [x for x in stored if x is not None]
     if ctx.options.compact_weights:
-        return _dequantized(*map(ctx.array, operands), scaled=scaled)
-    return ctx.derived(_dequantized, *operands, scaled=scaled)
+        return _in_floats(ctx, job.layer, _dequantized(*map(ctx.array, operands), scaled=scaled))
+    return _in_floats(ctx, job.layer, ctx.derived(_dequantized, *operands, scaled=scaled))
 
 
 def _dequantized(codes: jax.Array, *factors: jax.Array, scaled: tuple[int, int]) -> jax.Array:

@@ -48,8 +48,8 @@ def epilogue(
         native = _NATIVE[node.op_type](node.attribute) if node.op_type in _NATIVE else ()
         is_plain = any(x is None or math.isnan(x) for operation in native for x in operation)
         apply = partial(node.lowering.function, **node.attributes)
-        added = partial(jnp.add, residual) if residual is not None and node.is_op("Add") else None
-        return Step(added or apply, () if is_plain else tuple(native))
+        operations = () if is_plain else tuple(native)
+        return Step(None if node.is_op("Add") else apply, operations, node.is_op("Relu"))
 
     return Epilogue(bias, tuple(map(step, steps)), residual, dtype)
 

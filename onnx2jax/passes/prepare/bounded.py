@@ -91,7 +91,7 @@ def arange(
     if dtypes.is_integer(wide):
         count = -((_int64(first) - _int64(last)) // _int64(step))
     else:
-        exact = dtypes.canonical(np.float64)
+        exact = dtypes.double()
         span = last.astype(exact) - first.astype(exact)
         # XLA would multiply by a constant divisor's reciprocal, and miss a whole quotient.
         count = _int64(jnp.ceil(span / lax.optimization_barrier(step.astype(exact))))

@@ -85,8 +85,6 @@ def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.A
     if value is None or isinstance(value, list) or is_host_only(value):
         raise InputError(f"{tensor!r} cannot be patched, because it is no tensor of numbers.")
     x: jax.Array = ctx.array(value)
-    if x.dtype != dtypes.canonical(x.dtype):  # an input, under a transformation with x64 off
-        x = ctx.array(np.asarray(x))
     given = f"{x.dtype}{list(x.shape)}"
     try:
         y = functions[tensor](x)

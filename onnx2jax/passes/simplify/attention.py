@@ -8,7 +8,8 @@ from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
-from onnx2jax.ops.dispatch import natively, run_kernel
+from onnx2jax.ops.dispatch import run_kernel
+from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.attending import in_half_precision
 from onnx2jax.passes.patterns import Expression, Match, Rule, op, ours, rewrite
 
@@ -67,8 +68,12 @@ def fused_attention(
     # Here, one key head can only serve several query heads by broadcasting.
     kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
     heads = Heads(job, extent=ctx.extent)
-    y = natively(ctx, kernels, heads, plain=lambda ctx: run_kernel(ctx, ATTENTION, job))
+    y = natively(ctx, kernels, heads, plain=_plain)
     y = in_half_precision(ctx, job, query.dtype, y)
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
         y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
     return y.astype(query.dtype)
+
+
+def _plain(ctx: Context, heads: Heads) -> jax.Array:
+    return run_kernel(ctx, ATTENTION, heads.attention)

@@ -51,7 +51,6 @@ class Layout(NamedTuple):
         family = (
             stage.graph,
             request.target,
-            request.weights.held,
             *((name, x.ndim, x.dtype) for name, x in arrays.items()),
             *((name, keys.form(x)) for name, x in sized.items()),
             *((name, keys.content(x)) for name, x in others.items()),

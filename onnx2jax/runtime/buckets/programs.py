@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.ir import Graph
+from onnx2jax.ir import Graph, Module
 from onnx2jax.lowering import Context
 from onnx2jax.padding import SOUND, WORDS, Bucket, Padder, Solution
 from onnx2jax.runtime.buckets.layout import Cell, Layout, Numbers
@@ -58,9 +58,14 @@ def drafted(request: Request, layout: Layout, cell: Cell, hints: Numbers, varian
 
 
 def _trace(
-    padder: Padder, stage: Stage, known: Mapping[str, Any], traced: Mapping[str, Any], ctx: Context
+    padder: Padder,
+    module: Module,
+    stage: Stage,
+    known: Mapping[str, Any],
+    traced: Mapping[str, Any],
+    ctx: Context,
 ) -> Trace:
-    trace = trace_stage(stage, known, traced, ctx, padder.interpret)
+    trace = trace_stage(module, stage, known, traced, ctx, padder.interpret)
     return replace(trace, formulas=padder.formulas)
 
 

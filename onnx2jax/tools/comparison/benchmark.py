@@ -33,6 +33,8 @@ class Result:
     mismatches: dict[str, str] = field(default_factory=dict)
     #: The peers that cannot run the model, and why.
     failures: dict[str, str] = field(default_factory=dict)
+    #: Not by runtime, but by the way in which our model is called.
+    form_seconds: dict[str, float] = field(default_factory=dict)
 
 
 def benchmark(
@@ -43,15 +45,20 @@ def benchmark(
     *,
     rounds: int,
     startup: bool,
+    forms: Mapping[str, Callable[[], Mapping[str, Any]]] | None = None,
     **options: Any,
 ) -> Result:
-    """`model` is `load(path, **options)`. With `startup`, also measure first results and memory."""
+    """`model` is `load(path, **options)`. With `startup`, also measure first results and memory.
+
+    `forms` are other ways to call the model, which are timed and checked in the same run.
+    """
     gpu, their_feeds = jax.default_backend() != "cpu", peers.plain_feeds(feeds)
-    by_name = model(feeds)
-    outputs = [by_name[spec.name] for spec in model.outputs]  # a graph may list one twice
+    ours: dict[str, Callable[[], Any]] = {OURS: partial(model, feeds), **(forms or {})}
+    results = [call() for call in ours.values()]
+    outputs = [[y[spec.name] for spec in model.outputs] for y in results]  # one may be listed twice
     graph = parts(model)[0].file.graph.pruned()
     result = Result(total_flops(graph, model.resolved_shapes(feeds)).flops)
-    contenders: dict[str, Callable[[], object]] = {OURS: lambda: _finish(model(feeds))}
+    contenders: dict[str, Callable[[], object]] = {x: partial(_finish, ours[x]) for x in ours}
     for name in peers.installed():
         try:
             contender = partial(peers.open_peer(name, path, gpu=gpu), their_feeds)
@@ -61,12 +68,14 @@ def benchmark(
             continue
         contenders[name] = contender
         try:
-            check(outputs, theirs)
+            for each in outputs:
+                check(each, theirs)
         except AssertionError as error:
             result.mismatches[name] = " ".join(str(error).split())[:200]
     result.seconds = best_times(contenders, rounds)
+    result.form_seconds = {name: result.seconds.pop(name) for name in forms or ()}
     if startup:
-        for name in contenders:
+        for name in result.seconds:
             settings = options if name == OURS else {"gpu": gpu}
             first = measure_startup(name, path, feeds, **settings)
             result.first_result_seconds[name], result.peak_bytes[name] = first
@@ -74,8 +83,8 @@ def benchmark(
     return result
 
 
-def _finish(outputs: Mapping[str, Any]) -> None:
-    for value in outputs.values():
+def _finish(call: Callable[[], Mapping[str, Any]]) -> None:
+    for value in call().values():
         if isinstance(value, jax.Array):
             value.block_until_ready()
 

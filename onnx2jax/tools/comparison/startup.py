@@ -20,7 +20,7 @@ class Startup(NamedTuple):
 
 
 def measure_startup(runtime: str, path: str, feeds: Mapping[str, Any], **settings: Any) -> Startup:
-    """`settings` are `gpu` for a peer; for onnx2jax, `load`'s options and a `cache` folder."""
+    """`settings` are `gpu` for a peer; for onnx2jax, `load`'s options, a `cache` and `jit`."""
     request = pickle.dumps((runtime, path, dict(feeds), settings))
     # It imports what this process does. Without -P, a json.py in the current folder would run.
     command = [sys.executable, "-P", "-m", __name__]
@@ -61,8 +61,9 @@ def _first_result(runtime: str, path: str, feeds: Any, settings: dict[str, Any])
 
         if cache := settings.pop("cache", None):
             enable_persistent_cache(cache)
-        started = time.perf_counter()
-        jax.block_until_ready(load(path, **settings)(feeds))
+        is_jitted, started = settings.pop("jit", False), time.perf_counter()
+        call = load(path, **settings).__call__
+        jax.block_until_ready((jax.jit(call) if is_jitted else call)(feeds))
     return Startup(time.perf_counter() - started, peak_bytes())
 
 

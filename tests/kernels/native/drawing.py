@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from hypothesis import settings
 
-from onnx2jax.kernels.epilogue import Operation
 from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
@@ -80,17 +79,8 @@ def padded(rng, layer: Layer) -> tuple[Layer, tuple[slice, ...]]:
     if finish.residual is not None and finish.residual.shape == layer.results:
         widths = [(0, a - b) for a, b in zip(roomy.results, layer.results, strict=True)]
         residual = np.pad(finish.residual, widths, constant_values=np.nan)
-        added = [_adding(step, residual) for step in finish.steps]
-        roomy = replace(roomy, epilogue=replace(finish, residual=residual, steps=tuple(added)))
+        roomy = replace(roomy, epilogue=replace(finish, residual=residual))
     return roomy, tuple(map(slice, layer.results))
-
-
-def _adding(step, residual):
-    return (
-        step._replace(apply=lambda y: y + residual)
-        if step.native == ((Operation.RESIDUAL,),)
-        else step
-    )
 
 
 def by_kernel(kernel, job, *weights):
@@ -99,6 +89,14 @@ def by_kernel(kernel, job, *weights):
         recipe = jax.make_jaxpr(lambda *given: how.recipe(*given, **how.options))(*weights)
         weights = packed_on_host(recipe, weights)
     return np.asarray(jax.jit(lambda *packed: kernel.run(job, *packed))(*weights))
+
+
+def compare_gradients(instruction_sets, kernel, job, plain, operands, cotangent):
+    want = jax.jit(lambda *x: jax.vjp(plain, *x)[1](cotangent))(*operands)
+    for chosen in instruction_sets():
+        got = jax.jit(lambda cotangent: kernel.pullback.run(job, cotangent))(cotangent)
+        for pair in zip(map(np.asarray, got), want, strict=True):
+            assert_close(*pair, (chosen.name, pair[0].shape))
 
 
 def assert_close(got, want, where):

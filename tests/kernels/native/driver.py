@@ -60,7 +60,7 @@ class Driver:
             return np.int64(x.size).tobytes() + x.tobytes()
 
         # A result starts as NaN, so that a test sees what the kernel leaves unwritten.
-        rooms = [np.full(x.shape, -1, np.int32).view(x.dtype) for x in results]
+        rooms = [np.full(x.shape, -1, f"i{x.dtype.itemsize}").view(x.dtype) for x in results]
         parts = [f"{instruction_set}\n{kernel}\n".encode(), listed(integers), listed(floats)]
         parts.append(np.int64([len(operands), len(results), next(self._threads)]).tobytes())
         for x in (*operands, *rooms):

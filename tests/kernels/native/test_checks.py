@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from onnx2jax.kernels.epilogue import Operation
 from onnx2jax.kernels.native import library
 
 DENSE, WINDOW = [1, 1, 1, 0] * 3, [1, 1, 1, 0, 3, 1, 1, 1, 3, 1, 1, 1]
@@ -34,7 +35,7 @@ def valid_calls(chosen, batch=2):
         "integers": layer(
             zeros(1, 1, words + 3, lanes, dtype="i4"),
             [*DENSE, 0, 0, 1],
-            zeros(batch * 30 * (words + 1), dtype="i4"),
+            zeros(batch * 30 * (words + 3), dtype="i4"),
         ),
         "blocks": layer(zeros(1, 1, 3, lanes, dtype="i4"), [*DENSE, 4, 16, 0]),
         "attention": ([heads, heads, heads, zeros(2), *masks, NO_SIZES], [heads], [1, 0]),
@@ -51,11 +52,26 @@ def valid_calls(chosen, batch=2):
         ),
         "softmax": ([rows], [rows], []),
         "transpose": ([heads], [heads.swapaxes(1, 2)], []),
+        "positive": ([rows.ravel()], [rows.ravel() > 0], []),
+        "activation": ([rows.ravel()] * 2, [rows.ravel()], []),
+        "attention_gradient": (
+            [heads, heads, heads, zeros(2), *masks, NO_SIZES, heads],
+            [zeros(batch, 21, 2, 4)],
+            [1, 0],
+        ),
+        "max_pool_gradient": ([x, y, NO_SIZES], [x], WINDOW),
+        "normalization_gradient": ([rows, zeros(9), rows], [rows], [1]),
+        "packing_winograd_lines": (
+            [x, zeros(1, 4, 4, 9), zeros(4), y, NO_SIZES, zeros(6, 3)],
+            [y],
+            [*WINDOW, lanes, 1, 3],
+        ),
     }
 
 
 def run(kernel, operands, results, integers, floats=None):
-    floats = ([1.0] if kernel == "normalization" else [0] * 4) if floats is None else floats
+    usual = {"normalization": [1], "normalization_gradient": [1], "activation": [Operation.GELU, 0]}
+    floats = usual.get(kernel, [0] * 4) if floats is None else floats
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     return np.asarray(
         jax.jit(lambda *x: library.call(kernel, x, types, integers, floats))(*operands)
@@ -89,7 +105,7 @@ def test_an_operand_of_another_size_or_type_is_refused(instruction_sets, kernel)
         assert f"kernel '{kernel}' failed" in refusal(kernel, *call), [x.shape for x in call[0]]
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name != "attention"])
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if "attention" not in name])
 def test_an_empty_batch_gives_an_empty_result(instruction_sets, kernel):
     for chosen in instruction_sets():
         assert run(kernel, *valid_calls(chosen, batch=0)[kernel]).size == 0

@@ -121,6 +121,7 @@ def test_layer_of_floats(instruction_sets, name):
     for rng in generators():
         layer = drawing.with_epilogue(rng, draw(rng))
         w = weight(rng, layer)
+        layer = replace(layer, packs_in_call=rng.random() < 0.5)
         compare(instruction_sets, rng, kernel, layer, plain(layer, w), w)
 
 
@@ -154,6 +155,18 @@ def test_pool(instruction_sets, is_maximum):
         layer.x.flat[rng.integers(layer.x.size)] = pick(rng, np.nan, np.inf, -np.inf)
         want = jax.jit(lambda x, window=window: pooling.by_window(x, window, *reduction))(layer.x)
         compare(instruction_sets, rng, kernel, layer, want)
+
+
+def test_max_pool_gradient(instruction_sets):
+    for rng in generators():
+        window = channelwise(rng).window
+        layer = convolution(rng, window, 1, 1, pick(rng, *COUNTS))
+        x = layer.x.round()  # for ties
+        x.flat[rng.integers(x.size, size=9)] = pick(rng, np.nan, np.inf, -np.inf)
+        pool = partial(pooling.by_window, window=window, combine=lax.max, identity=-np.inf)
+        plain = partial(pooling.window_maximum, pool, window=window)
+        job, cotangent = replace(layer, x=x), normal(rng, *layer.results)
+        drawing.compare_gradients(instruction_sets, floats.MAX_POOL, job, plain, [x], cotangent)
 
 
 def test_integers(instruction_sets):

@@ -1,4 +1,4 @@
-"""The kernels for attention, norms, LSTM and transposes against plain JAX."""
+"""The kernels for attention, norms, activations, LSTM and transposes against plain JAX."""
 
 from dataclasses import replace
 
@@ -9,10 +9,21 @@ import pytest
 
 from onnx2jax.kernels import attention_kernels, recurrent
 from onnx2jax.kernels.native import attention, moving, normalization
+from onnx2jax.kernels.native.activations import ACTIVATION, POSITIVE, Activation
 from onnx2jax.kernels.native.recurrent import LSTM
 from onnx2jax.kernels.normalization import rms_normalize, standardize
+from onnx2jax.passes.fuse.steps import epilogue
 from onnx2jax.support.extent import Extent
-from tests.kernels.native.drawing import COUNTS, assert_close, by_kernel, generators, normal, pick
+from tests.kernels.native.drawing import (
+    COUNTS,
+    STEPS,
+    assert_close,
+    by_kernel,
+    compare_gradients,
+    generators,
+    normal,
+    pick,
+)
 
 
 def drawn_attention(rng):
@@ -55,6 +66,22 @@ def test_attention(instruction_sets):
             assert_close(by_kernel(attention.ATTENTION, heads), want, (chosen.name, heads.scores))
 
 
+def test_attention_gradient(instruction_sets):
+    for rng in generators():
+        job = drawn_attention(rng)
+        k = job.transposed_key.repeat(job.query.shape[1] // job.value.shape[1], 1)
+        bias = job.bias if job.clears or job.bias is None else np.maximum(job.bias, -9)
+        job = replace(job, transposed_key=k, value=normal(rng, *k.mT.shape), bias=bias)
+        cotangent, cached = normal(rng, *job.query.shape), rng.random() < 0.5
+
+        def plain(q, k, v, job=job):
+            return attention_kernels.PLAIN.run(replace(job, query=q, transposed_key=k, value=v))
+
+        operands = job.query, k, job.value
+        heads = attention.Heads(job, cached)
+        compare_gradients(instruction_sets, attention.ATTENTION, heads, plain, operands, cotangent)
+
+
 def test_attention_skips_the_padding(instruction_sets):
     job = drawn_attention(np.random.default_rng(1))
     job = replace(job, kept=None, fill=None, bias=None)
@@ -86,6 +113,36 @@ def test_normalization(instruction_sets):
         job = normalization.Normalization(x, scale, bias, -1, 0.01, centres)
         for chosen in instruction_sets():
             assert_close(by_kernel(normalization.NORMALIZATION, job), want, (chosen.name, x.shape))
+
+
+def test_normalization_gradient(instruction_sets):
+    for rng in generators():
+        x, centres = rows(rng), rng.random() < 0.5
+        job = normalization.Normalization(x, normal(rng, x.shape[1]), None, -1, 0.01, centres)
+
+        def plain(x, job=job):
+            return (standardize if job.centres else rms_normalize)(x, (1,), 0.01) * job.scale
+
+        kernel = normalization.NORMALIZATION
+        compare_gradients(instruction_sets, kernel, job, plain, [x], normal(rng, *x.shape))
+
+
+@pytest.mark.parametrize("node", [x for x in STEPS if x.op_type in ("Swish", "Gelu")])
+def test_activation_and_its_gradient(instruction_sets, node):
+    x = np.float32([*np.arange(-40, 40, 1 / 128), 1e9, -1e9, np.nan])
+    job = Activation(x, *epilogue(None, None, [node]).steps)
+    for _ in instruction_sets():
+        np.testing.assert_allclose(
+            by_kernel(ACTIVATION, job), jax.jit(job.step.apply)(x), 2e-6, 5e-7
+        )
+    cotangent = np.linspace(-1, 1, len(x), dtype="f4")
+    compare_gradients(instruction_sets, ACTIVATION, job, job.step.apply, [x], cotangent)
+
+
+def test_positive(instruction_sets):
+    x = np.float32([0, -0.0, np.nan, np.inf, -np.inf, *normal(np.random.default_rng(0), 300_000)])
+    for _ in instruction_sets():
+        np.testing.assert_array_equal(by_kernel(POSITIVE, x), x > 0)
 
 
 def test_softmax(instruction_sets):

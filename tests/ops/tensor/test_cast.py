@@ -5,7 +5,6 @@ import pytest
 from onnx import TensorProto as T
 from onnx import helper
 
-import onnx2jax
 from tests.kit import INF, NAN, check, f32, f64, i32, i64, load, make, node, strings, u8
 
 FLOAT8 = [T.FLOAT8E4M3FN, T.FLOAT8E4M3FNUZ, T.FLOAT8E5M2, T.FLOAT8E5M2FNUZ]
@@ -125,7 +124,7 @@ def test_bit_cast(x, dtype):
     check(node("BitCast", {"x": x}, opset=26, to=to, case={"oracle": [x.view(dtype)]}))
 
 
-def test_bit_cast_refuses_narrowed_values():
-    model = load(node("BitCast", {"x": f64([1])}, opset=26, to=T.INT64))
-    with pytest.raises(onnx2jax.OperatorError, match="enable_x64"):
-        jax.jit(lambda x: model(x))(f32([1]))
+def test_bit_cast_sees_64_bits_under_jit():
+    body = "d = Cast<to=11>(x)\n b = BitCast<to=7>(d)\n y = Div(b, fraction)"
+    model = load(make(26, body, {"x": f32([1])}, {"fraction": i64(2**52)}, outputs="int64[1] y"))
+    assert jax.jit(lambda x: model(x))(f32([4]))["y"] == 1023 + 2

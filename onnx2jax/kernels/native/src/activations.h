@@ -39,16 +39,25 @@ INLINE Floats tanh(Floats x) {
     return magnitude(x) < 0.2F ? series : (1.0F - e) / (1.0F + e);
 }
 
-// To 2e-7. The polynomial is the logarithm of the normal distribution's tail.
-INLINE Floats gelu(Floats x) {
-    const Floats a = at_most(magnitude(x), all(14.0F));
-    const Floats tail =
-        power_of_two(polynomial(a, 2.38629473e-05F, -0.000689349727F, 0.00782352212F,
-                                -0.0530276808F, -0.459041512F, -1.15112185F, -1.0F));
-    return at_least(x, Floats{}) - a * tail;
+// Beyond this, the normal distribution's tail is zero in float32.
+constexpr float kFarTail = 14;
+
+// The share of that distribution above `a`, from 0 to `kFarTail`. The polynomial is its logarithm.
+INLINE Floats normal_tail(Floats a) {
+    return power_of_two(polynomial(a, 2.38629473e-05F, -0.000689349727F, 0.00782352212F,
+                                   -0.0530276808F, -0.459041512F, -1.15112185F, -1.0F));
 }
 
-INLINE Floats gelu_by_tanh(Floats x) { return gated(x, x * (1.59576912F + 0.0713548163F * x * x)); }
+// To 2e-7.
+INLINE Floats gelu(Floats x) {
+    const Floats a = at_most(magnitude(x), all(kFarTail));
+    return at_least(x, Floats{}) - a * normal_tail(a);
+}
+
+constexpr float kGateLinear = 1.59576912F;
+constexpr float kGateCubic = 0.0713548163F;
+
+INLINE Floats gelu_by_tanh(Floats x) { return gated(x, x * (kGateLinear + kGateCubic * x * x)); }
 
 // The nearest integer within the bounds, with ties to even. As in QuantizeLinear, NaN gives `low`.
 INLINE Floats level(Floats x, float low, float high) {

@@ -97,7 +97,7 @@ public:
         });
     }
 
-private:
+protected:
     static constexpr Index kPanel = (kRegisters == 32 ? 4 : 2) * kLanes;
     static constexpr Index kTile = tile_rows(kPanel / kLanes);
     static constexpr Index kTiles = 4;
@@ -112,7 +112,8 @@ private:
             scratch_of<float>((key_room * features_) + value_room + (kTiles * kTile * stride));
         float* values = keys + (key_room * features_);
         float* scores = values + value_room;
-        pack(batch, head, keys, values);
+        pack_turned(key_, batch, head, keys);
+        pack(value_, batch, head, values);
         const Index first_head = head * (query_.shape[1] / key_.shape[1]);
         const Index each = evened(rows.size(), kTiles * kTile);
         for (Index first = rows.begin; first < rows.end; first += each) {
@@ -183,27 +184,33 @@ private:
         for (Index tile = 0; tile < count; ++tile) tiles[tile].offsets = &kNoOffset;
     }
 
-    void pack(Index batch, Index head, float* keys, float* values) const {
+    // Panels of a head's positions, with a row for each feature.
+    void pack_turned(const Heads<const float>& x, Index batch, Index head, float* panels) const {
+        const Index features = x.shape[3];
         for (Index first = 0; first < keys_; first += kPanel) {
             const Index count = lesser(kPanel, keys_ - first);
-            float* panel = keys + (first * features_);
-            for (Index at = 0; at < features_ && count % kLanes != 0; ++at) {
+            float* panel = panels + (first * features);
+            for (Index at = 0; at < features && count % kLanes != 0; ++at) {
                 store(panel + (at * kPanel) + (count / kLanes * kLanes), Floats{});
             }
-            transpose_block(key_.row(batch, head, first), key_.strides[2], count, features_, panel,
+            transpose_block(x.row(batch, head, first), x.strides[2], count, features, panel,
                             kPanel);
         }
+    }
+
+    // Panels of its features, with a row for each position.
+    void pack(const Heads<const float>& x, Index batch, Index head, float* panels) const {
+        const Index features = x.shape[3];
         for (Index key = 0; key < keys_; ++key) {
-            const float* from = value_.row(batch, head, key);
-            for (Index at = 0; at < width_; at += kLanes) {
-                float* to = values + (((at / kPanel * keys_) + key) * kPanel) + (at % kPanel);
-                store(to, load(from + at, width_ - at));
+            const float* from = x.row(batch, head, key);
+            for (Index at = 0; at < features; at += kLanes) {
+                float* to = panels + (((at / kPanel * keys_) + key) * kPanel) + (at % kPanel);
+                store(to, load(from + at, features - at));
             }
         }
     }
 
     static INLINE Ints are_kept(const std::uint8_t* flags, Index count) {
-        using Flags __attribute__((vector_size(kLanes))) = std::uint8_t;
         Flags some{};
         __builtin_memcpy(&some, flags, count >= kLanes ? kLanes : count);
         return __builtin_convertvector(some, Ints) != 0;

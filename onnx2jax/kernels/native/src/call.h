@@ -41,6 +41,8 @@ struct Call {
     List<Index> integers;
     List<float> floats;
     Pool pool;
+    // How many of vmap's items lie one after another along the first axes.
+    Index items = 1;
 };
 
 // Thrown by a kernel before it touches memory.
@@ -63,6 +65,10 @@ void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), 
 
 // Memory of this thread's own, aligned for any vector, that is valid until it asks again.
 void* scratch(Index bytes);
+
+// Memory that all of a call's tasks may use, aligned likewise, until it is released.
+void* allocate(Index bytes);
+void release(void* memory);
 
 // Runs a kernel. Returns why it could not, or null.
 const char* run(const char* instruction_set, const char* kernel, const Call& call);

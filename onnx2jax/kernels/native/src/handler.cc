@@ -61,15 +61,22 @@ struct Mapped {
 };
 
 // Makes one job of all items, if they differ in just the tensors whose bits are set in `stackable`.
-void stack(Mapped* tensors, Index count, Index stackable, Index items) {
-    const auto is_stacked = [&](Index at) { return (stackable >> at & 1) != 0; };
+// One in `broadcast` may have all of the result's rows in each item, or else a single row for all.
+bool stack(Mapped* tensors, Index count, Index stackable, Index broadcast, const Mapped& result) {
     for (Index at = 0; at < count; ++at) {
-        if (tensors[at].items != (is_stacked(at) ? items : 1)) return;
+        const Mapped& tensor = tensors[at];
+        const Index rows = tensor.item.shape[0];
+        const bool broadcasts = (broadcast >> at & 1) != 0;
+        const bool is_stacked =
+            broadcasts ? tensor.items > 1 || rows > 1 : (stackable >> at & 1) != 0;
+        if (tensor.items != (is_stacked ? result.items : 1)) return false;
+        if (broadcasts && is_stacked && rows != result.item.shape[0]) return false;
     }
     for (Index at = 0; at < count; ++at) {
         tensors[at].item.shape[0] *= tensors[at].items;
         tensors[at].items = 1;
     }
+    return true;
 }
 
 // XLA maps a large program's temporaries afresh in each call. Small pages would fault one by one.
@@ -91,7 +98,7 @@ void schedule(void* pool, void (*work)(void*), void* argument) {
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   std::string_view instruction_set, std::string_view kernel,
                   ffi::Span<const Index> integers, ffi::Span<const float> floats, Index rank,
-                  Index stackable) {
+                  Index stackable, Index broadcast) {
     const std::string name(kernel);
     const auto refused = [&](const char* reason) {
         return ffi::Error::InvalidArgument("onnx2jax's kernel '" + name + "' failed: " + reason);
@@ -114,12 +121,14 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
         ask_for_large_pages(**buffer);
     }
     const Mapped& result = mapped[operands.size()];
-    if (result.items > 1) stack(mapped, count, stackable, result.items);
+    const Index items = result.items;
+    const bool is_stacked = items > 1 && stack(mapped, count, stackable, broadcast, result);
     Tensor tensors[kMostTensors];
     const Call call{{tensors, count},
                     {integers.begin(), static_cast<Index>(integers.size())},
                     {floats.begin(), static_cast<Index>(floats.size())},
-                    {std::max(static_cast<int>(pool.num_threads()), 1), &pool, schedule}};
+                    {std::max(static_cast<int>(pool.num_threads()), 1), &pool, schedule},
+                    is_stacked ? items : 1};
     const std::string instructions(instruction_set);
     for (Index item = 0; item < result.items; ++item) {
         for (Index at = 0; at < count; ++at) tensors[at] = mapped[at].at(item, result, axes);
@@ -139,7 +148,8 @@ XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                            .Attr<ffi::Span<const Index>>("integers")
                            .Attr<ffi::Span<const float>>("floats")
                            .Attr<Index>("rank")
-                           .Attr<Index>("stackable"));
+                           .Attr<Index>("stackable")
+                           .Attr<Index>("broadcast"));
 
 }  // namespace
 }  // namespace onnx2jax

@@ -1,12 +1,16 @@
 // All kernels, by name. This file is compiled once for each INSTRUCTION_SET.
 #include "attention.h"
+#include "attention_gradient.h"
 #include "blocks.h"
 #include "channelwise.h"
 #include "filled.h"
 #include "integers.h"
 #include "normalization.h"
+#include "packing.h"
+#include "pool_gradient.h"
 #include "product.h"
 #include "recurrent.h"
+#include "slopes.h"
 #include "transpose.h"
 #include "winograd.h"
 #include "winograd_lines.h"
@@ -26,16 +30,25 @@ constexpr Kernel kKernels[] = {
     {"winograd_squares_2", winograd<Squares<2>>},
     {"winograd_squares_4", winograd<Squares<4>>},
     {"winograd_lines", winograd<Lines>},
+    {"packing_product", packing_first<convolution<FloatWeights>>},
+    {"packing_winograd_squares_2", packing_first<winograd<Squares<2>>>},
+    {"packing_winograd_squares_4", packing_first<winograd<Squares<4>>>},
+    {"packing_winograd_lines", packing_first<winograd<Lines>>},
     {"channelwise", channelwise_convolution},
     {"max_pool", max_pool},
     {"integers", integer_convolution},
     {"blocks", block_product},
     {"attention", attention},
     {"filled", filled_product},
-    {"normalization", layer_normalization},
+    {"normalization", layer_normalization<false>},
     {"lstm", lstm},
     {"softmax", softmax},
     {"transpose", transpose},
+    {"activation", activation},
+    {"positive", positive},
+    {"attention_gradient", attention_gradient},
+    {"max_pool_gradient", max_pool_gradient},
+    {"normalization_gradient", layer_normalization<true>},
 };
 
 void run_kernel(const char* name, const Call& call) {

@@ -22,9 +22,25 @@ INLINE float mean_of(Index size, const Term& term) {
     return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / static_cast<float>(size);
 }
 
+// A row's mean, and what scales the differences from it.
+struct Standard {
+    float mean, factor;
+};
+
+INLINE Standard standard_of(const float* row, Index size, bool centres, float epsilon) {
+    const auto value = [=](Index at, Index lanes) { return load(row + at, lanes); };
+    const float mean = centres ? mean_of(size, value) : 0;
+    const float variance = mean_of(size, [=](Index at, Index lanes) {
+        const Floats centred = value(at, lanes) - mean;
+        return centred * centred;
+    });
+    return {mean, 1 / __builtin_sqrtf(variance + epsilon)};
+}
+
 // Its operands are the rows, a scale and a bias. Its integer says whether to centre, and its float
-// is added to the variance.
-inline void layer_normalization(const Call& call) {
+// is added to the variance. For the rows' gradient, their cotangents take the place of the bias.
+template <bool kGradient>
+void layer_normalization(const Call& call) {
     require_counts(call, 4, 1);
     const Tensor& x = tensor(call, 0, Type::kFloat32, 2);
     const Tensor& y = tensor(call, 3, Type::kFloat32, 2);
@@ -32,7 +48,8 @@ inline void layer_normalization(const Call& call) {
     require(call.floats.size == 1, "it has no epsilon");
     const Index size = x.shape[1];
     const auto* scale = optional<float>(call, 1, Type::kFloat32, size);
-    const auto* bias = optional<float>(call, 2, Type::kFloat32, size);
+    const auto* bias = optional<float>(call, 2, Type::kFloat32, kGradient ? size_of(x) : size);
+    require(!kGradient || size_of(x) == 0 || (scale && bias), "it has no scale or no cotangents");
     const bool centres = call.integers.items[0] != 0;
     const float epsilon = call.floats.items[0];
     if (size == 0) return;
@@ -40,19 +57,30 @@ inline void layer_normalization(const Call& call) {
         for (Index row = rows.begin; row < rows.end; ++row) {
             const float* from = floats_of(x) + (row * size);
             float* to = floats_of(y) + (row * size);
-            const auto value = [=](Index at, Index lanes) { return load(from + at, lanes); };
-            const float mean = centres ? mean_of(size, value) : 0;
-            const float variance = mean_of(size, [=](Index at, Index lanes) {
-                const Floats centred = value(at, lanes) - mean;
-                return centred * centred;
-            });
-            const float factor = 1 / __builtin_sqrtf(variance + epsilon);
-            for_vectors(size, [=](Index at, Index lanes) {
-                Floats result = (value(at, lanes) - mean) * factor;
-                if (scale) result *= load(scale + at, lanes);
-                if (bias) result += load(bias + at, lanes);
-                store(to + at, result, lanes);
-            });
+            const Standard standard = standard_of(from, size, centres, epsilon);
+            const auto normal = [=](Index at, Index lanes) {
+                return (load(from + at, lanes) - standard.mean) * standard.factor;
+            };
+            if constexpr (kGradient) {
+                const auto pulled = [=](Index at, Index lanes) {
+                    return load(bias + (row * size) + at, lanes) * load(scale + at, lanes);
+                };
+                const float shift = centres ? mean_of(size, pulled) : 0;
+                const float stretch = mean_of(size, [=](Index at, Index lanes) {
+                    return pulled(at, lanes) * normal(at, lanes);
+                });
+                for_vectors(size, [=](Index at, Index lanes) {
+                    const Floats rest = pulled(at, lanes) - shift - (normal(at, lanes) * stretch);
+                    store(to + at, rest * standard.factor, lanes);
+                });
+            } else {
+                for_vectors(size, [=](Index at, Index lanes) {
+                    Floats result = normal(at, lanes);
+                    if (scale) result *= load(scale + at, lanes);
+                    if (bias) result += load(bias + at, lanes);
+                    store(to + at, result, lanes);
+                });
+            }
         }
     });
 }

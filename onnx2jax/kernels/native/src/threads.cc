@@ -113,4 +113,8 @@ void* scratch(Index bytes) {
     return lines.data();
 }
 
+void* allocate(Index bytes) { return ::operator new (bytes, std::align_val_t{alignof(CacheLine)}); }
+
+void release(void* memory) { ::operator delete (memory, std::align_val_t{alignof(CacheLine)}); }
+
 }  // namespace onnx2jax

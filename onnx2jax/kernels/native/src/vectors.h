@@ -48,6 +48,7 @@ using Word __attribute__((may_alias)) = std::int32_t;
 using Floats __attribute__((vector_size(4 * kLanes))) = float;
 using Ints __attribute__((vector_size(4 * kLanes))) = std::int32_t;
 using Bits __attribute__((vector_size(4 * kLanes))) = std::uint32_t;
+using Flags __attribute__((vector_size(kLanes))) = std::uint8_t;
 
 constexpr float kInfinity = __builtin_inff();
 

@@ -1,0 +1,150 @@
+// The gradients of attention's queries, keys and values. It computes the weights again, for a few
+// queries at a time.
+#pragma once
+
+#include "attention.h"
+
+namespace onnx2jax {
+namespace {
+
+// It has attention's operands, with the cotangents in the result's place. Each query head has its
+// own keys, and values as wide as they. The result has the gradients' positions one after another.
+class AttentionGradient : Attention {
+public:
+    explicit AttentionGradient(const Call& call)
+        : Attention(call), result_(tensor(call, kOutput + 1, Type::kFloat32, 4), true) {
+        require(
+            key_.shape[1] == query_.shape[1] && width_ == features_ && batch_ == query_.shape[0],
+            "its keys and values are not like its queries");
+        require(result_.shape[0] == batch_ && result_.shape[1] == query_.shape[1] &&
+                    result_.shape[2] == queries_ + (2 * keys_) && result_.shape[3] == features_,
+                "its result has the wrong shape");
+    }
+
+    void run(const Call& call) const {
+        const Index heads = query_.shape[1];
+        const Index cost = 5 * queries_ * keys_ * pieces(features_, kLanes);
+        in_shares(call, batch_ * heads, cost, [&](Range some) {
+            for (Index task = some.begin; task < some.end; ++task) pull(task / heads, task % heads);
+        });
+    }
+
+private:
+    static constexpr Index kBlock = 8 * kTile;
+
+    void pull(Index batch, Index head) const {
+        const Index room = rounded_up(keys_, kPanel);
+        const Index stride = room + 16;
+        const Index matrix = room * features_;
+        const Index sums = stride * features_;
+        const Index panels = rounded_up(features_, kPanel) * keys_;
+        auto* turned_keys = scratch_of<float>((2 * (matrix + sums + (kBlock * stride))) + panels +
+                                              (kBlock * features_));
+        float* turned_values = turned_keys + matrix;
+        float* keys = turned_values + matrix;
+        // These two gradients add up with a row for each feature.
+        float* key_sums = keys + panels;
+        float* value_sums = key_sums + sums;
+        float* weights = value_sums + sums;
+        float* slopes = weights + (kBlock * stride);
+        float* spare = slopes + (kBlock * stride);
+        pack_turned(key_, batch, head, turned_keys);
+        pack_turned(value_, batch, head, turned_values);
+        pack(key_, batch, head, keys);
+        for (Index at = 0; at < 2 * sums; at += kLanes) store(key_sums + at, Floats{});
+
+        const Index each = evened(greater(queries_, 1), kBlock);
+        for (Index first = 0; first < queries_; first += each) {
+            const Index count = lesser(each, queries_ - first);
+            const Matrix queries{query_.row(batch, head, first), query_.strides[2]};
+            const Matrix cotangents{output_.row(batch, head, first), output_.strides[2]};
+            for (Index at = 0; at < keys_; at += kPanel) {
+                const Range columns{at, lesser(at + kPanel, rounded_up(keys_, kLanes))};
+                times(queries, count, features_, {turned_keys + (at * features_), kPanel}, weights,
+                      stride, columns, false);
+                times(cotangents, count, features_, {turned_values + (at * features_), kPanel},
+                      slopes, stride, columns, false);
+            }
+            for (Index i = 0; i < count; ++i) {
+                through_softmax(weights + (i * stride), slopes + (i * stride), batch, head,
+                                first + i);
+            }
+            for (Index at = 0; at < features_; at += kPanel) {
+                times({slopes, stride}, count, keys_, {keys + (at * keys_), kPanel},
+                      result_.row(batch, head, first), result_.strides[2],
+                      {at, lesser(at + kPanel, features_)}, false);
+            }
+            add_up(queries, count, {slopes, stride}, key_sums, spare);
+            add_up(cotangents, count, {weights, stride}, value_sums, spare);
+        }
+        for (Index part = 0; part < 2; ++part) {
+            transpose_block(key_sums + (part * sums), stride, features_, keys_,
+                            result_.row(batch, head, queries_ + (part * keys_)),
+                            result_.strides[2]);
+        }
+    }
+
+    struct Matrix {
+        const float* data;
+        Index stride;
+    };
+
+    // `count` rows times one panel, into these columns.
+    static void times(Matrix left, Index count, Index depth, Matrix right, float* to, Index stride,
+                      Range columns, bool resumes) {
+        const auto* weights = same_bits<const Word*>(right.data);
+        const Panel panel{weights,
+                          right.stride,
+                          columns.begin,
+                          columns.size(),
+                          resumes,
+                          nullptr,
+                          same_bits<std::uintptr_t>(weights),
+                          0};
+        const Index tiles = pieces(count, tile_rows(pieces(columns.size(), kLanes)));
+        for (Index tile = 0; tile < tiles; ++tile) {
+            const Range some = share(count, tile, tiles);
+            multiply<Floats>(matrix_rows(left.data + (some.begin * left.stride), left.stride, depth,
+                                         to + (some.begin * stride), stride, some.size()),
+                             panel);
+        }
+    }
+
+    // Adds the transpose of `rows` times `by_key`. Both have `count` rows.
+    void add_up(Matrix rows, Index count, Matrix by_key, float* sums, float* spare) const {
+        transpose_block(rows.data, rows.stride, count, features_, spare, count);
+        for (Index at = 0; at < keys_; at += kPanel) {
+            times({spare, count}, features_, count, {by_key.data + at, by_key.stride}, sums,
+                  by_key.stride, {at, lesser(at + kPanel, rounded_up(keys_, kLanes))}, true);
+        }
+    }
+
+    // Makes weights of a query's products, and the products' gradients of the weights'.
+    void through_softmax(float* weights, float* slopes, Index batch, Index head,
+                         Index position) const {
+        const float factor = exponentiate(weights, batch, head, position);
+        const std::uint8_t* kept = kept_.data ? kept_.row(batch, head, position) : nullptr;
+        Floats sums{};
+        for (Index at = 0; at < keys_; at += kLanes) {
+            const Floats shares = load(weights + at) * factor;
+            store(weights + at, shares);
+            sums += shares * load(slopes + at);
+        }
+        const float mean = sum_of_lanes(sums);
+        const float scale = factors_[0];
+        for (Index at = 0; at < keys_; at += kLanes) {
+            const Floats slope = load(weights + at) * (load(slopes + at) - mean) * scale;
+            store(slopes + at, kept ? (are_kept(kept + at, keys_ - at) ? slope : Floats{}) : slope);
+        }
+    }
+
+    Heads<float> result_;
+};
+
+inline void attention_gradient(const Call& call) {
+    require_counts(call, Attention::kOutput + 2, 2);
+    AttentionGradient(call).run(call);
+}
+
+}  // namespace
+}  // namespace onnx2jax

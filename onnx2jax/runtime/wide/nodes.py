@@ -1,0 +1,62 @@
+"""Which nodes cannot do with 32 bits, though their inputs fit in as many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx2jax import dtypes
+from onnx2jax.ir import Module, Node
+
+_ALL, _FIRST = slice(None), slice(1)
+#: Each element of their results is one of these inputs', or zero. The others are indices or sizes.
+MOVES = {
+    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"), _FIRST),
+    **dict.fromkeys(("Transpose", "Slice", "Split", "Tile", "Compress", "Trilu"), _FIRST),
+    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"), _FIRST),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "CenterCropPad", "ReverseSequence"), _FIRST),
+    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence"), _FIRST),
+    **dict.fromkeys(("ConcatFromSequence", "Optional", "OptionalGetElement"), _FIRST),
+    **dict.fromkeys(("Barrier", "Patch"), _FIRST),
+    **dict.fromkeys(("Concat", "SequenceConstruct"), _ALL),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND", "Pad"), slice(0, 3, 2)),
+    **dict.fromkeys(("SequenceInsert", "TensorScatter"), slice(2)),
+    "Where": slice(1, 3),
+    "OneHot": slice(2, 3),
+}
+# These choose among values, or give positions and sizes. A subgraph's nodes speak for themselves.
+_WITHOUT_ARITHMETIC = {
+    *MOVES,
+    *("Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin", "TopK", "Unique", "Sign"),
+    *("ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "MaxPool", "Multinomial", "Bernoulli"),
+    *("Shape", "Size", "SequenceLength", "EyeLike", "ConstantOfShape", "Constant", "Range"),
+    *("If", "Loop", "Scan", "SequenceMap", "Prepared"),
+}
+# These name the type that a node gives, or computes in.
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "softmax_precision")
+
+
+def needs_64_bits(
+    module: Module, node: Node, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> bool:
+    """Given its values in a trace with 32 bits. Those have lost the file's types."""
+    declared = [module.type_of(name).dtype for name in (*node.outputs, *node.inputs)]
+    if any(map(dtypes.is_wide, declared)) and not node.lowering.builtin:
+        return True
+    if any(x is not None and x.kind in "fc" and dtypes.is_wide(x) for x in declared):
+        return True
+    if any(node.attributes.get(name) == TensorProto.DOUBLE for name in _TYPE_ATTRIBUTES):
+        return True
+    op_type = node.op_type.removeprefix("Bounded")
+    if op_type in _WITHOUT_ARITHMETIC and node.attributes.get("reduction") not in ("add", "mul"):
+        return False
+    for y, dtype in zip(outputs, declared, strict=False):
+        may_be_wide = not node.domain if dtype is None else dtypes.is_wide(dtype)
+        if may_be_wide and getattr(y, "dtype", None) in (np.int32, np.uint32):
+            return op_type not in ("Cast", "CastLike") or not _keeps_value(inputs[0], y)
+    return False
+
+
+def _keeps_value(x: Any, y: Any) -> bool:
+    return bool(np.can_cast(dtypes.canonical(x.dtype), y.dtype))

@@ -1,0 +1,342 @@
+"""The native kernels under a caller's transformations, against the same model in plain JAX."""
+
+import gc
+import re
+import weakref
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify, jet
+
+import onnx2jax
+from onnx2jax.api.model import parts
+from onnx2jax.kernels.native import library
+from tests.kernels.native import drawing
+from tests.kernels.native.drawing import generators, pick
+from tests.kernels.test_choosing import CASES, dynamic_product, needs_library
+from tests.kit import f32, i32, load, make, node, rand, randint
+from tests.models import convnet, encoder, mlp
+
+pytestmark = [needs_library, pytest.mark.cpu_only, pytest.mark.usefixtures("default_kernels")]
+MESH = jax.sharding.Mesh(jax.devices()[:2], "rows")
+SPLIT = jax.NamedSharding(MESH, jax.P("rows"))
+
+
+def lowered(function, *arguments):
+    return jax.jit(function).lower(*arguments).as_text()
+
+
+def kernels_in(text):
+    return re.findall(r'kernel = "(\w+)"', text)
+
+
+def is_all_native(text):
+    return library.TARGET in text and not re.search("dot_general|stablehlo.convolution", text)
+
+
+def first_output(model, case):
+    """As a function of the first input."""
+    name = next(iter(case.feeds))
+    return lambda x: next(iter(model({**case.feeds, name: x}).values()))
+
+
+def assert_close(got, want, tolerance=1e-4):
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        np.testing.assert_allclose(a, b, tolerance, tolerance * max(np.abs(b).max(initial=0), 1e-2))
+
+
+def lstm(**feeds):
+    weights = {"w": rand(2, 32, 5), "r": rand(2, 32, 8), "b": rand(2, 64)}
+    inputs = ", ".join(["x", *weights, *feeds])
+    attributes = {"hidden_size": 8, "direction": "bidirectional"}
+    return node("LSTM", {"x": rand(6, 2, 5), **feeds}, weights, inputs=inputs, **attributes)
+
+
+def masked_attention(*shape):
+    body = "s = MatMul(q, k)\n m = Add(s, mask)\n p = Softmax(m)\n y = MatMul(p, v)"
+    feeds = {"q": rand(2, 2, 9, 8), "k": rand(2, 2, 8, 9), "v": rand(2, 2, 9, 8, seed=1)}
+    return make(17, body, {**feeds, "mask": rand(*shape)})
+
+
+def with_zero_points(dtype):
+    weight = {"b": randint(8, 3, 16, dtype="uint8"), "scales": rand(24) / 16}
+    weight["zeros"] = randint(8, 2, dtype=dtype) if dtype == "uint8" else rand(24) + 8
+    return node("com.microsoft.MatMulNBits", {"a": rand(2, 90)}, weight, K=90, N=8, block_size=32)
+
+
+BUILDERS = {
+    **{name: build for name, (build, _) in CASES.items()},
+    "convnet": convnet,
+    "lstm": lstm,
+    "lstm-with-lengths": lambda: lstm(lengths=i32([6, 3])),
+    "mask-for-all": lambda: masked_attention(1, 1, 9, 9),
+    "mask-for-each": lambda: masked_attention(2, 1, 1, 9),
+    "packed-zero-points": lambda: with_zero_points("uint8"),
+    "float-zero-points": lambda: with_zero_points("float32"),
+}
+each_kernel = pytest.mark.parametrize("name", BUILDERS)
+
+
+@each_kernel
+def test_one_frozen_function_is_native_here_and_plain_in_an_export(name):
+    model = load(case := BUILDERS[name](), kernels="native")
+    frozen, want = model.freeze(case.feeds), model(case.feeds)
+    function = jax.jit(lambda leaves, feeds: jax.tree.unflatten(structure, leaves)(feeds))
+    leaves, structure = jax.tree.flatten(frozen)
+    assert library.TARGET in function.lower(leaves, case.feeds).as_text()
+    exported = jax.export.export(function)(leaves, case.feeds)
+    for got in (
+        function(leaves, case.feeds),
+        exported.call(leaves, case.feeds),
+        frozen(case.feeds),
+    ):
+        assert_close(got, want)
+
+
+@each_kernel
+def test_each_item_of_a_vmap_gets_the_result_of_its_own_call(name):
+    model = load(case := BUILDERS[name](), kernels="native")
+    items = [
+        {
+            key: x * np.float32(n) if x.dtype.kind == "f" else x // int(n + 1)
+            for key, x in case.feeds.items()
+        }
+        for n in (1, 0.25, 2)
+    ]
+    many = jax.tree.map(lambda *x: np.stack(x, -1), *items)
+    want = jax.tree.map(lambda *y: np.stack(y), *map(model, items))
+    assert_close(jax.jit(jax.vmap(model, -1))(many), want, 1e-5)
+    one, xs = first_output(model, case), np.moveaxis(many[next(iter(case.feeds))], -1, 0)
+    assert_close(jax.vmap(jax.vmap(one))(np.stack([xs, -xs]))[1], np.stack([*map(one, -xs)]), 1e-5)
+
+
+@each_kernel
+def test_derivatives_are_those_of_plain_jax(name):
+    case, results = BUILDERS[name](), []
+    x = next(iter(case.feeds.values()))
+    for kernels in ("native", "xla"):
+        function = first_output(load(case, kernels=kernels), case)
+        gradient = jax.grad(lambda x, f=function: jnp.sin(f(x)).sum())
+        results.append(jax.jit(partial(jax.jvp, gradient))([x], [x[::-1]]))
+    assert_close(*results)
+
+
+def test_a_dynamic_scale_is_that_of_one_item_among_many():
+    model = load(case := dynamic_product("int8"), kernels="native")
+    xs = case.feeds["x"] * np.geomspace(1e-3, 1e3, 300, dtype="f4")[:, None, None, None]
+    xs[7] = np.nan
+    got = jax.jit(jax.vmap(first_output(model, case)))(xs)
+    np.testing.assert_array_equal(got, [model(x)["y"] for x in xs])
+
+
+def drawn_convolution(rng):
+    window = drawing.window(rng, pick(rng, 1, 2, 2, 3), cells=(1, 1, 2, 3, 3, 5))
+    groups, inputs, outputs = pick(rng, (1, 3, 20), (1, 24, 33), (1, 20, 1), (6, 1, 1), (2, 5, 9))
+    x = np.moveaxis(drawing.image(rng, window, groups * inputs), -1, 1)
+    pads = [*zip(*window.pads, strict=True)]
+    line = (
+        f"strides={[*window.strides]}, dilations={[*window.dilations]}, pads={[*pads[0], *pads[1]]}"
+    )
+    step = pick(rng, "Relu", "Tanh", "Identity")
+    body = f"c = Conv<group={groups}, {line}>(x, w, b)\n y = {step}(c)"
+    w = rand(groups * outputs, inputs, *window.shape) / np.float32(4 * inputs)
+    return make(17, body, {"x": x}, {"w": w, "b": rand(len(w))})
+
+
+def test_random_convolutions_have_native_derivatives_of_any_order():
+    for rng in generators():
+        case, results = drawn_convolution(rng), []
+        x = case.feeds["x"]
+        for options in ({"kernels": "xla", "conv": "lax"}, {}):
+            model = load(case, **options)
+
+            def loss(params, x, model=model):
+                return jnp.sin(model.apply(params, x)["y"]).sum()
+
+            second = jax.grad(lambda x, loss=loss: (jax.grad(loss, 1)({}, x) ** 2).sum())
+            results.append(
+                jax.jit(lambda p, x, f=second, g=loss: (f(x), jax.grad(g, (0, 1))(p, x)))(
+                    model.params, x
+                )
+            )
+        assert_close(*results)
+        assert is_all_native(lowered(second, x))
+
+
+PLACES = {
+    "scan": lambda f: lambda x: jax.lax.map(f, x[None])[0],
+    "cond": lambda f: lambda x: jax.lax.cond(x.sum() < 1e9, f, lambda x: 0 * f(x), x),
+    "checkpoint": jax.checkpoint,
+    "shard_map": partial(jax.shard_map, mesh=MESH, in_specs=jax.P("rows"), out_specs=jax.P("rows")),
+    "vmap": lambda f: jax.vmap(lambda row: f(row[None])[0]),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("form", ["closed over", "frozen", "argument", "tuned"])
+def test_values_and_gradients_are_native_in_every_place(form, place):
+    model = load(case := convnet(), kernels="native")
+    x = case.feeds["x"]
+    tuned = model.with_params(jax.tree.map(jnp.copy, model.params))
+    passed = {"frozen": model.freeze(x), "argument": model}.get(form)
+
+    def results(passed, x, closed=tuned if form == "tuned" else model, wrap=PLACES[place]):
+        function = wrap(lambda x: (passed or closed)(x)["y"])
+        return jax.value_and_grad(lambda x: jnp.sin(function(x)).sum())(x), jax.jvp(
+            function, [x], [x]
+        )
+
+    compiled = jax.jit(results).lower(passed, x)
+    assert is_all_native(compiled.as_text())
+    want = results(None, x, load(case, kernels="xla"), lambda f: f)
+    assert_close(compiled.compile()(passed, x), want)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_one_function_also_serves_a_mesh_and_other_platforms(frozen):
+    model = load(case := convnet())
+    x = case.feeds["x"]
+    function = jax.jit((model.freeze(x) if frozen else model).__call__)
+    assert is_all_native(function.lower(x).as_text())
+    late = jax.jit(function, in_shardings=SPLIT)  # whose trace shows no mesh
+    assert library.TARGET not in late.lower(x).as_text()
+    for got in (late(x), function(jax.device_put(x, SPLIT))):
+        assert_close(got, model(x))
+    for platforms in (["tpu"], ["cuda"], ["cpu", "tpu"]):
+        assert (
+            library.TARGET not in jax.export.export(function, platforms=platforms)(x).mlir_module()
+        )
+    assert "HIGHEST" in function.trace(x).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_shard_map_over_some_axes_only_is_plain():
+    model = load(case := convnet())
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("outer", "inner"))
+    specs = {"in_specs": jax.P("outer"), "out_specs": jax.P("outer"), "axis_names": {"outer"}}
+    function = jax.jit(jax.shard_map(first_output(model, case), mesh=mesh, **specs))
+    x = case.feeds["x"]
+    assert library.TARGET not in lowered(function, x)
+    assert_close(function(x), model(x)["y"])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_mapped_weights_take_the_plain_form(frozen):
+    model = load(case := convnet())
+    x, members = case.feeds["x"], [model, jax.tree.map(lambda w: w / 2, model)]
+    stacked = jax.tree.map(
+        lambda *w: jnp.stack(w), *(m.freeze(x) if frozen else m for m in members)
+    )
+    assert_close(jax.vmap(lambda m: m(x)["y"])(stacked), np.stack([m(x)["y"] for m in members]))
+
+
+def test_a_frozen_model_takes_sizes_that_suit_other_kernels():
+    weights = {"w": rand(64, 64, 3, 3) / 24}
+    case = node("Conv", {"x": rand(1, 64, 3, 3)}, weights, case={"dims": {"x": [1, 64, "h", "w"]}})
+    model, images = load(case), [rand(1, 64, 3, 3), rand(1, 64, 30, 30)]
+    for example, other in (images, images[::-1]):
+        function = jax.jit(lambda model, x: model(x))
+        frozen = model.freeze(example)
+        assert is_all_native(function.lower(frozen, other).as_text())
+        assert_close(function(frozen, other), model(other))
+
+
+def test_a_weight_is_packed_once_for_each_direction():
+    model = load(node("MatMul", {"x": (x := rand(8, 256))}, {"w": rand(256, 128)}))
+    function, cache = lambda x: model(x)["y"].sum(), parts(model)[1]
+
+    def copies():
+        return sum(array.nbytes for array in cache._arrays.values()) / (256 * 128 * 4)
+
+    for use in (function, jax.jit(function), lambda x: jax.vmap(function)(x[None])):
+        use(x)
+    jax.jvp(function, [x], [x])
+    assert copies() == 1
+    jax.grad(function)(x), jax.jit(jax.hessian(lambda x: function(x) ** 2)).trace(x)
+    assert copies() == 2
+    assert sum(x.nbytes for x in jax.tree.leaves(model.freeze(x))) == 256 * 128 * 4
+
+
+def test_a_model_as_an_argument_packs_within_its_kernels():
+    def kernels(batch):
+        model = load(
+            case := node(
+                "Conv", {"x": rand(batch, 256, 7, 7)}, {"w": rand(256, 256, 3, 3)}, pads=[1] * 4
+            )
+        )
+        return set(kernels_in(lowered(model.apply, model.params, case.feeds))) - {"transpose"}
+
+    assert kernels(1) == {"packing_product"}
+    assert kernels(32) == {"packing_winograd_squares_2"}  # which now repays its packing
+
+
+def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
+    def is_native(width, items, **options):
+        model = load(node("MatMul", {"x": rand(1, width)}, {"w": rand(width, width)}), **options)
+        function, x = jax.vmap(model.__call__), rand(items, 1, width)
+        assert_close(function(x)["y"], x @ rand(width, width))
+        return library.TARGET in lowered(function, x)
+
+    assert [is_native(32, 1), is_native(32, 64), is_native(4, 64)] == [False, True, False]
+    assert is_native(4, 1, kernels="native")
+
+
+def test_a_model_that_jax_has_traced_can_be_freed():
+    model = load(case := convnet())
+    jax.jit(jax.grad(lambda x, model=model: model(x)["y"].sum()))(case.feeds["x"])
+    cache = weakref.ref(parts(model)[1])
+    del model
+    gc.collect()
+    assert cache() is None
+
+
+def test_checkify_and_debug_nans_find_a_nan_that_a_kernel_makes():
+    body = "h = MatMul(x, w)\n n = IsNaN(h)\n y = Cast<to=1>(n)"
+    model = load(make(17, body, {"x": rand(8, 200)}, {"w": rand(200, 200)}), kernels="native")
+    function, x = jax.jit(lambda x: model(x)["y"]), np.full((8, 200), np.inf, "f4")
+    checked = checkify.checkify(function, checkify.float_checks)
+    assert "nan" in checked(x)[0].get()
+    assert checked(rand(8, 200))[0].get() is None
+    model = load(node("MatMul", {"x": x}, {"w": rand(200, 200)}), kernels="native")
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jax.jit(model.__call__)(x)
+    with jax.disable_jit():
+        assert_close(jax.vmap(model)(rand(2, 8, 200))["y"][1], model(rand(2, 8, 200)[1])["y"])
+
+
+def primitives(jaxpr):
+    for step in jaxpr.eqns:
+        yield step.primitive.name
+        for inner in jax.extend.core.jaxprs_in_params(step.params):
+            yield from primitives(inner)
+
+
+@pytest.mark.parametrize("build", [convnet, encoder, mlp, BUILDERS["mask-for-all"]])
+def test_with_xla_a_trace_has_only_ordinary_primitives(build):
+    case = build()
+    found = set(primitives(jax.make_jaxpr(load(case, kernels="xla").__call__)(case.feeds).jaxpr))
+    assert all(
+        hasattr(jax.extend.core.primitives, f"{name}_p") or hasattr(jax.lax, f"{name}_p")
+        for name in found
+    )
+    assert not found & {"cond", "platform_index"}
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_jet_reads_a_large_layer(rows):
+    case = make(
+        17, "h = MatMul(x, w)\n y = Tanh(h)", {"x": rand(rows, 512) / 9}, {"w": rand(512, 512)}
+    )
+    function, x = first_output(load(case, kernels="xla"), case), case.feeds["x"]
+    y, [slope] = jet.jet(function, [x], [[x]])
+    assert_close((y, slope), jax.jvp(function, [x], [x]))
+
+
+def test_the_backend_runs_under_transformations():
+    case = mlp()
+    run, x = onnx2jax.backend.prepare(case.model).run, case.feeds["x"]
+    outputs = jax.jit(run)([x])
+    assert_close([outputs[0], outputs["y"], jax.vmap(run)(x[None])[0][0]], [*run([x])] * 3)
+    assert np.abs(jax.grad(lambda x: run({"x": x})[0].sum())(x)).min() > f32(0)
