@@ -130,8 +130,8 @@ class Call:
 
     def doubt(self, sound: jax.Array) -> None:
         """Unless this holds at run time, a direct call goes to the exact program after all."""
-        if self.ledger.words is not None:
-            self.ledger.checks.append((self.node, sound))
+        if self.ledger.can_fall_back:
+            self.ledger.check(sound)
 
     def results(self) -> dict[str, Any]:
         """The node's outputs by name."""

@@ -20,6 +20,8 @@ from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
+from onnx2jax.padding.proving import ProvingLedger
+from onnx2jax.padding.sampled import SampledLedger
 from onnx2jax.padding.sizes import Dim, NoRule, Size, capacity, is_late, smaller
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
 from onnx2jax.padding.views import View
@@ -75,7 +77,7 @@ class Padder:
 
         `check` sees all values with their true shapes, and may hold the program to more guards.
         """
-        ledger = Ledger(values[WORDS], self._bucket.buffers)
+        ledger = SampledLedger(values[WORDS], self._bucket.buffers)
         symbols: list[Dim] = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
         symbols = [self._hints[x.place] if x.place in self._bucket.held else x for x in symbols]
         for name, axes in self._bucket.axes.items():
@@ -117,7 +119,7 @@ class Padder:
 
 def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
     """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
-    ledger = Ledger()
+    ledger = ProvingLedger()
     run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), ledger)
     for name in graph.outputs:
         if isinstance(y := values[name], Sized):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
@@ -45,7 +47,8 @@ class Size:
 
     ledger: "Ledger"
     place: int
-    #: Its value at each sample. The first is the hint: its value in the call being traced.
+    #: Its value at each sample, if the ledger takes any. The first is the hint: its value in the
+    #: call being traced.
     samples: NDArray
     #: The places of the symbols that it is computed from.
     roots: frozenset[int]
@@ -108,11 +111,28 @@ def apply(function: Callable[..., Any], *operands: Dim) -> Dim:
 
 
 def larger(a: Dim, b: Dim) -> Dim:
-    return apply(_larger, a, b)
+    return apply(maximum, a, b)
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
-    return apply(_smaller, a, b)
+    return apply(minimum, a, b)
+
+
+def chosen(condition: Dim, a: Dim, b: Dim) -> Dim:
+    return apply(select, condition, a, b)
+
+
+def floor(number: Dim) -> Dim:
+    return apply(rounded_down, number)
+
+
+def ceiling(number: Dim) -> Dim:
+    return -floor(-number)
+
+
+def holds(condition: Dim) -> bool:
+    """Whether it is true in every call."""
+    return agree(condition, True)
 
 
 def simplified(size: Dim) -> Dim:
@@ -143,6 +163,11 @@ def is_late(size: Dim) -> bool:
     return isinstance(size, Size) and size.late
 
 
+def is_proved(*sizes: Dim) -> bool:
+    """Whether one is a size of a program that has no other to fall back on."""
+    return any(isinstance(size, Size) and not size.ledger.can_fall_back for size in sizes)
+
+
 def _ledger(*sizes: Dim) -> "Ledger | None":
     return next((size.ledger for size in sizes if isinstance(size, Size)), None)
 
@@ -152,9 +177,18 @@ def samples_of(size: Dim) -> NDArray:
 
 
 # Plain arithmetic, which suits numbers and both kinds of array.
-def _larger(a: Any, b: Any) -> Any:
+def maximum(a: Any, b: Any) -> Any:
     return a * (a >= b) + b * (a < b)
 
 
-def _smaller(a: Any, b: Any) -> Any:
+def minimum(a: Any, b: Any) -> Any:
     return a * (a <= b) + b * (a > b)
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    return a * (condition != 0) + b * (condition == 0)
+
+
+def rounded_down(x: Any) -> Any:
+    whole = (jnp if isinstance(x, jax.Array) else np).floor(x).astype(int)
+    return whole.item() if isinstance(whole, np.generic) else whole

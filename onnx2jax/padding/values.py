@@ -150,7 +150,9 @@ class Sized:
             ledger = next(varying_sizes(self)).ledger
             return ledger.table(_listed, items, (len(items),), dtype).reshape(self.shape)
         parts = (
-            traced(x).astype(dtype) if isinstance(x, Size) else to_jax(np.array(x, self.dtype))
+            x.ledger.value(x).astype(dtype)
+            if isinstance(x, Size)
+            else to_jax(np.array(x, self.dtype))
             for x in items
         )
         return jnp.stack(list(parts)).reshape(self.shape)

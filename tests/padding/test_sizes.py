@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx2jax.padding import Formulas
-from onnx2jax.padding.ledger import Ledger
+from onnx2jax.padding.sampled import SampledLedger
 from onnx2jax.padding.sizes import Size, capacity, larger, same, smaller
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, larger, smaller, operator.eq, operator.lt]
@@ -34,7 +34,7 @@ def computed(steps, a, b):
 
 @given(STEPS, st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 40)), min_size=5))
 def test_a_call_gets_the_true_sizes_or_is_turned_away(steps, calls):
-    ledger = Ledger(jnp.zeros(8, np.int32))
+    ledger = SampledLedger(jnp.zeros(8, np.int32))
     solve = solver(ledger, computed(steps, *map(ledger.symbol, calls[0], (5000, 40))))
     assert solve(*calls[0]) == tuple(computed(steps, *calls[0]))
     for call in calls:
@@ -42,7 +42,7 @@ def test_a_call_gets_the_true_sizes_or_is_turned_away(steps, calls):
 
 
 def test_a_size_that_no_sample_tried_is_turned_away():
-    ledger = Ledger()
+    ledger = SampledLedger()
     n = ledger.symbol(10, 10**6)
     assert (n == 777_777) is False
     solve = solver(ledger, [n])
@@ -50,7 +50,7 @@ def test_a_size_that_no_sample_tried_is_turned_away():
 
 
 def test_axes_that_must_be_equal_keep_their_whole_range():
-    ledger = Ledger()
+    ledger = SampledLedger()
     total, past, new = map(ledger.symbol, (30, 20, 10), (500, 400, 100))
     same(total, past + new)
     assert capacity(3 * total) == 1500
@@ -59,7 +59,7 @@ def test_axes_that_must_be_equal_keep_their_whole_range():
 
 
 def test_multiples_of_a_stride_keep_their_whole_range():
-    ledger = Ledger()
+    ledger = SampledLedger()
     sides = [*map(ledger.symbol, (64, 96), (700, 500))]
     for side in sides:
         same(side, side // 32 * 32)

@@ -14,7 +14,14 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import ELEMENTWISE, Call, rule
-from onnx2jax.padding.sizes import apply, require
+from onnx2jax.padding.integers import spelled_out
+from onnx2jax.padding.intervals import Interval
+from onnx2jax.padding.sizes import (
+    Dim,
+    apply,
+    is_proved,
+    require,
+)
 from onnx2jax.padding.values import Sized, product, vector
 
 _MOST_ITEMS = 256
@@ -27,6 +34,10 @@ _MOVERS = {
     "Concat": range(_MOST_ITEMS),
 }
 _COMBINERS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+
+_ORDERING = "Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Where"
+_MONOTONE = {"Add", "Sub", "Mul", "Div", "Sum", "Neg", "Abs", "Sign", "Relu", "Reciprocal"}
+_MONOTONE |= {"Floor", "Ceil", "Round", "Sqrt", "Exp", "Log"}
 
 
 @rule("Shape")
@@ -91,7 +102,13 @@ def item_by_item(call: Call) -> Any:
     if node.is_op("Div", "Mod") and dtypes.is_integer(dtype):
         for _, divisor in rows:
             require(divisor != 0)
-    return Sized.of([apply(function, *row) for row in rows], columns[0].shape, dtype)
+    is_integral = all(x is not None and x.kind != "f" for x in (*types, dtype))
+
+    def item(row: tuple[Dim, ...]) -> Dim:
+        y = spelled_out(node, row, dtype) if is_integral and is_proved(*row) else None
+        return apply(function, *row) if y is None else y
+
+    return Sized.of([*map(item, rows)], columns[0].shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,20 @@ class _OnNumbers:
         if y.ndim == 0:
             return y.item()
         return y.astype({"b": bool, "f": np.float64}.get(y.dtype.kind, np.int64))
+
+    def is_monotone(self, *operands: Interval) -> Any:
+        """Where it is monotone in each operand, on either side of zero."""
+        if self.op_type == "Cast":  # an integer wraps
+            to = dtypes.from_onnx(dict(self.attributes)["to"])
+            largest = np.maximum(-operands[0].low, operands[0].high)
+            return to.kind != "i" or largest <= np.iinfo(to).max
+        if self.op_type in _ORDERING:
+            return True
+        if self.types[0] is None or self.types[0].kind != "f":
+            return False
+        if self.op_type == "Pow":
+            return (operands[0].low > 0) | (operands[1].low == operands[1].high)
+        return self.op_type in _MONOTONE
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_lowering"}

@@ -8,6 +8,9 @@ import numpy as np
 
 from onnx2jax.dtypes import DType
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched_by_labels,
+)
 from onnx2jax.padding.rules.common import broadcasts_to
 from onnx2jax.padding.rules.products import factors, product_shape
 from onnx2jax.padding.rules.slicing import with_margins
@@ -17,6 +20,8 @@ from onnx2jax.padding.sizes import (
     agree,
     capacity,
     fixed,
+    is_proved,
+    larger,
     require,
     same,
     simplified,
@@ -28,6 +33,7 @@ from onnx2jax.padding.values import Padded, broadcast, masked, same_shape, vecto
 @rule("onnx2jax.Attention")
 def spelled_out(call: Call) -> Any:
     names = [name for name in ("scale", "mask", "fill", "bias") if call[name] is not None]
+    call = _stretched(call)
     scores = product_shape(call["query"], call["transposed_key"])
     *batch, queries, keys = broadcast(scores, *(call[name].shape for name in names))
     *others, length, width = call["value"].shape
@@ -35,15 +41,31 @@ def spelled_out(call: Call) -> Any:
     q, k = factors(call["query"], call["transposed_key"])
     k, v = masked(k, 0, [-1]), masked(call["value"], 0, [-2])
     changes = {name: masked(call[name], 1, [-1]) for name in names}
+    if call["hide"] and is_proved(keys):  # with no keys, the first padded one takes the weight
+        changes["mask"] = masked(call["mask"], 0, [-1])
     changes["bias"] = without_padding(call, changes.get("bias"), keys, q.dtype)
     call = call.sized((), scores)
-    return Padded.of(call.run(query=q, transposed_key=k, value=v, **changes)[0], shape)
+    [y] = call.run(query=q, transposed_key=k, value=v, **changes)
+    return Padded.of(jnp.where(traced(keys) > 0, y, 0) if is_proved(keys) else y, shape)
+
+
+def _stretched(call: Call) -> Call:
+    """The axes of the scores have their places from the end as labels."""
+    labels: dict[int, list[int]] = {}
+    for index, x in enumerate(call.inputs):
+        if x is not None:
+            labels[index] = [*range(-x.ndim, 0)]
+    query, key, value = labels[0], labels[1], labels[2]
+    query[-1], key[-2], value[-2:] = 0, 1, (2, 3)  # these never broadcast
+    return stretched_by_labels(call, labels)
 
 
 def without_padding(call: Call, bias: Any, keys: Dim, dtype: DType) -> Any:
     """The bias, or one of zeros, with minus infinity for each padded key."""
     if not isinstance(keys, Size):
         return bias
+    if is_proved(keys):  # the softmax stays finite, and the padded value is zero
+        keys = larger(keys, 1)
     require(keys > 0)
     given = jnp.zeros((), dtype) if bias is None else call.lifted(bias).array
     return jnp.where(jnp.arange(capacity(keys), dtype=np.int32) < traced(keys), given, -np.inf)

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.sizes import Dim, NoRule, apply
+from onnx2jax.padding.sizes import Dim, NoRule
 from onnx2jax.padding.values import Padded, broadcast, same_shape, varying_sizes
 
 
@@ -40,16 +38,3 @@ def with_channels_last(x: Padded) -> Padded:
     """From (N, C, ...) to (N, ..., C)."""
     data = x.stored if x.layout.channels_last else jnp.moveaxis(x.stored, 1, -1)
     return Padded(data, (x.shape[0], *x.shape[2:], x.shape[1]))
-
-
-def floor(number: Dim) -> Dim:
-    return apply(_floor, number)
-
-
-def ceiling(number: Dim) -> Dim:
-    return -floor(-number)
-
-
-def _floor(x: Any) -> Any:
-    whole = (jnp if isinstance(x, jax.Array) else np).floor(x).astype(int)
-    return whole.item() if isinstance(whole, np.generic) else whole

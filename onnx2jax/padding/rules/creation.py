@@ -1,6 +1,7 @@
 """Operators that make a larger tensor from a smaller description."""
 
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,30 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, rule
-from onnx2jax.padding.rules.common import ceiling, floor
-from onnx2jax.padding.sizes import Size, apply, capacity, larger, require, simplified, traced
+from onnx2jax.padding.rules.broadcasting import (
+    stretched_with,
+)
+from onnx2jax.padding.sizes import (
+    Dim,
+    Size,
+    apply,
+    capacity,
+    ceiling,
+    floor,
+    larger,
+    require,
+    simplified,
+    traced,
+)
 from onnx2jax.padding.values import Padded, Sized, broadcast
 
 
 @rule("Expand")
 def expand(call: Call) -> Any:
-    target = call.dims("shape")
+    target: Sequence[Dim] = call.dims("shape")
     for size in target:
         require(size >= 0)
+    call, target = stretched_with(call, target, "data")
     shape = [*map(simplified, broadcast(call["data"].shape, target))]
     x = call.lifted(call["data"]).array
     return Padded.of(jnp.broadcast_to(x, [*map(capacity, shape)]), shape)

@@ -3,14 +3,21 @@
 from typing import Any
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched,
+)
 from onnx2jax.padding.rules.common import broadcasts_to
-from onnx2jax.padding.sizes import fixed, require
+from onnx2jax.padding.sizes import (
+    fixed,
+    require,
+)
 from onnx2jax.padding.values import broadcast, masked, same_shape
 
 
 @rule("onnx2jax.Rotary")
 def rotary(call: Call) -> Any:
     names = "x", "cos", "sin"
+    call = stretched(call, *names)
     shape = broadcast(*(call[name].shape for name in names))
     fixed(shape[-1])
     return carried(call.run(**{name: call[name] for name in names}), shape)

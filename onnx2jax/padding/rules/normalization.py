@@ -11,14 +11,21 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched,
+)
 from onnx2jax.padding.rules.common import broadcasts_to, data_of, image, with_channels_last
 from onnx2jax.padding.rules.reductions import true_mean
-from onnx2jax.padding.sizes import fixed, require
+from onnx2jax.padding.sizes import (
+    fixed,
+    require,
+)
 from onnx2jax.padding.values import Padded, broadcast
 
 
 @rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def over_last_axes(call: Call) -> Any:
+    call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
     x, *factors = (call.lifted(x) for x in call.inputs if x is not None)
     first = normalize_axis(call["axis"], x.ndim)
@@ -38,6 +45,7 @@ def over_last_axes(call: Call) -> Any:
 
 @rule("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
 def with_skip(call: Call) -> Any:
+    call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
     broadcasts_to(shape, broadcast(call["x"].shape, call["skip"].shape))
     fixed(shape[-1])

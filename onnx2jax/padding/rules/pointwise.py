@@ -8,8 +8,16 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import ELEMENTWISE, Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched,
+)
 from onnx2jax.padding.rules.common import data_of, no_rule
-from onnx2jax.padding.sizes import Size, require, same, smaller
+from onnx2jax.padding.sizes import (
+    Size,
+    require,
+    same,
+    smaller,
+)
 from onnx2jax.padding.values import Padded, Sized, broadcast, product
 
 
@@ -17,6 +25,7 @@ from onnx2jax.padding.values import Padded, Sized, broadcast, product
 def elementwise(call: Call) -> Any:
     for bound in call.inputs[1:] if call.node.is_op("Clip") else ():
         same(1 if bound is None else product(bound.shape), 1)
+    call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
     return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
 
@@ -77,8 +86,8 @@ def batch_normalization(call: Call) -> Any:
 
 @rule("onnx2jax.OnePosition")
 def one_position(call: Call) -> Any:
+    call, axis = stretched(call, "operands"), call["axis"]
     index, *operands = call.inputs
-    axis = call["axis"]
     [size] = broadcast(*([x.shape[axis]] for x in operands if x.ndim >= -axis), [1])
     if not isinstance(index, np.ndarray):
         return index, *operands

@@ -5,8 +5,18 @@ from string import ascii_letters
 from typing import Any
 
 from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched,
+    stretched_by_labels,
+    stretched_to,
+    stretched_with,
+    with_inputs,
+)
 from onnx2jax.padding.rules.common import broadcasts_to, data_of, no_rule
-from onnx2jax.padding.sizes import Dim, same
+from onnx2jax.padding.sizes import (
+    Dim,
+    same,
+)
 from onnx2jax.padding.values import (
     Padded,
     Shape,
@@ -19,6 +29,7 @@ from onnx2jax.padding.values import (
 def mat_mul(call: Call) -> Any:
     if call["transBatchA"] or call["transBatchB"]:
         raise no_rule(call, "with transBatch")
+    call = stretched(call, skip=2)
     shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
     a, b = factors(call["a"], call["b"], call["transA"], call["transB"])
     return Padded.of(call.run(a=a, b=b)[0], shape)
@@ -28,6 +39,7 @@ def mat_mul(call: Call) -> Any:
 def gemm(call: Call) -> Any:
     shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
     if adds := call["c"] is not None and call["beta"] != 0:
+        call, _ = stretched_with(call, shape, "c")
         broadcasts_to(call["c"].shape, shape)
     a, b = factors(call["a"], call["b"], call["transA"], call["transB"])
     return Padded.of(call.run(a=a, b=b, c=call["c"] if adds else None)[0], shape)
@@ -35,6 +47,9 @@ def gemm(call: Call) -> Any:
 
 @rule("onnx2jax.Dense")
 def dense(call: Call) -> Any:
+    shape = product_shape(call["x"], call["w"], False, call["transposed"])
+    call, common = stretched_with(call, shape, "bias", "residual")
+    call = with_inputs(call, {0: stretched_to(call["x"], common[:-1], skip=1)})
     shape = product_shape(call["x"], call["w"], False, call["transposed"])
     shape = broadcast(shape, *(x.shape for x in (call["bias"], call["residual"]) if x is not None))
     # The range that it quantises takes in zero.
@@ -65,7 +80,7 @@ def inner_axes(a: Any, b: Any, a_turned: Any, b_turned: Any) -> tuple[int, int]:
 @rule("Einsum")
 def einsum(call: Call) -> Any:
     terms, result = _spelled_out(call["equation"], [x.ndim for x in call.inputs])
-    sizes: dict[str, Dim] = {}
+    call, sizes = stretched_by_labels(call, dict(enumerate(terms))), dict[str, Dim]()
     for term, x in zip(terms, call.inputs, strict=True):
         for letter, size in zip(term, x.shape, strict=True):
             same(size, x.shape[term.index(letter)])

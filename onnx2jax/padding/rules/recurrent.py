@@ -6,7 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
-from onnx2jax.padding.sizes import Size, capacity, require, same, traced
+from onnx2jax.padding.sizes import (
+    Size,
+    capacity,
+    require,
+    same,
+    traced,
+)
 from onnx2jax.padding.values import Padded, masked, same_shape
 
 

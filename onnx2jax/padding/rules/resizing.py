@@ -13,7 +13,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ops.vision import resampling
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.rules.common import ceiling, floor, no_rule
+from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.sizes import (
     Dim,
     NoRule,
@@ -21,6 +21,8 @@ from onnx2jax.padding.sizes import (
     agree,
     apply,
     capacity,
+    ceiling,
+    floor,
     larger,
     require,
     smaller,

@@ -2,20 +2,23 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import require, same, smaller
+from onnx2jax.padding.sizes import agree, require, same, smaller, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, vector
 from onnx2jax.passes.prepare import bounded
 
 
 @rule("NonZero")
 def nonzero(call: Call) -> Any:
+    flags = call.values[call.node.inputs[0]]
     x = call.lifted(call["x"]).masked(0).array
     count, rows = bounded.nonzero(x, bound=x.size)
-    return Padded.of(rows, [x.ndim, call.ledger.count(count, x.size)])
+    return Padded.of(rows, [x.ndim, call.ledger.count(count, x.size, flags)])
 
 
 @rule("Compress")
@@ -27,21 +30,31 @@ def compress(call: Call) -> Any:
     axis, [length] = normalize_axis(axis, x.ndim), condition.shape
     if isinstance(condition, np.ndarray):
         return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
-    condition = call.lifted(condition)
-    rows = call.lifted(call.op("NonZero", condition.cut(0, 0, smaller(length, x.shape[axis]))))
+    flags = call.values[call.node.inputs[1]]  # as it came, so that one mask has one count
+    if not agree(used := smaller(length, x.shape[axis]), length):
+        flags = call.lifted(condition).cut(0, 0, used)
+    rows = call.lifted(call.op("NonZero", flags))
     return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
 
 
 @rule("Unique")
 def unique(call: Call) -> Any:
     x, axis = call.lifted(call["x"]), call["axis"]
-    x = fixed_along(x, range(x.ndim)).array
-    most = x.size if axis is None else x.shape[axis]
+    if axis is None:
+        x, axis = call.lifted(call.op("Reshape", x, vector([-1]))), 0
+    axis = normalize_axis(axis, x.ndim)
+    x = Padded(x.array, x.shape).masked(0, {*range(x.ndim)} - {axis})
+    length, most, data = x.shape[axis], x.data.shape[axis], x.array
     require(most > 0)
-    count, y, first, inverse, counts = bounded.unique(x, bound=most, **call.node.attributes)
-    size = call.ledger.count(count, most)
-    shape = [size] if axis is None else replaced(y.shape, normalize_axis(axis, y.ndim), size)
-    return Padded.of(y, shape), Padded.of(first, [size]), inverse, Padded.of(counts, [size])
+    # Padding that repeats the first slice adds no value, and only that one's count is too high.
+    if (inside := x.inside([axis])) is not None:
+        data = jnp.where(inside, data, lax.slice_in_dim(data, 0, 1, axis=axis))
+    found = bounded.unique(data, bound=most, axis=axis, sorted=call["sorted"])
+    count, y, first, inverse, counts = found
+    counts = counts.at[inverse[0]].add(traced(length) - most)
+    size = call.ledger.count(jnp.minimum(count, traced(length)), most)
+    shapes = replaced(x.shape, axis, size), [size], [length], [size]
+    return tuple(map(Padded.of, (y, first, inverse, counts), shapes))
 
 
 @rule("NonMaxSuppression")

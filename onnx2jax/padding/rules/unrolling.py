@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2jax.lowering import is_known
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.rules.control import run_subgraph
+from onnx2jax.padding.rules.subgraphs import run_subgraph
 
 
 @rule("Loop", first=True)
@@ -18,7 +18,9 @@ def unrolled(call: Call) -> Any:
     state, rows = call.inputs[2:], []
     is_counted = going is None and limit is not None
     for index in itertools.count() if limit is None else range(limit.item()):
-        if not (going is None or is_counted or call.ctx.known(going).item()):
+        if not (is_counted or is_known(going)):
+            return NotImplemented
+        if not (going is None or is_counted or going.item()):
             break
         named = zip((np.array(index), np.array(True)), body.inputs, strict=False)
         scalars = [x.reshape(1) if name in body.vectors else x for x, name in named]

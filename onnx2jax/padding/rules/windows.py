@@ -15,6 +15,9 @@ from onnx2jax.ops.attributes import require as require_choice
 from onnx2jax.ops.nn.pooling import window_sums
 from onnx2jax.ops.nn.windows import AUTO_PADS, explicit_window, halves
 from onnx2jax.padding.call import Call, fixed_along, rule
+from onnx2jax.padding.rules.broadcasting import (
+    stretched,
+)
 from onnx2jax.padding.rules.common import image, with_channels_last
 from onnx2jax.padding.rules.reductions import least
 from onnx2jax.padding.rules.reshaping import reshaped
@@ -100,6 +103,9 @@ def _slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> _Slide:
 @rule("Conv", "onnx2jax.Conv", "com.microsoft.FusedConv")
 @rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")
 def convolution(call: Call) -> Any:
+    name = "z" if call.node.op_type == "FusedConv" else "residual"
+    if call[name] is not None and call[name].ndim == call["x"].ndim:
+        call = stretched(call, "x", name, skip=call["x"].ndim - 1)
     (x, w), zero = _operands(call), call["x_zero"]
     fill = 0 if zero is None else call.lifted(zero).array.reshape(())
     is_float = call.node.op_type in ("Conv", "FusedConv")
@@ -109,7 +115,6 @@ def convolution(call: Call) -> Any:
     if call["channels_last"]:
         [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
         return with_channels_last(Padded.of(y, shape))
-    name = "z" if call.node.op_type == "FusedConv" else "residual"
     if call[name] is not None:
         total = broadcast(shape, call[name].shape)
         slide = slide.giving([*map(simplified, shape)])

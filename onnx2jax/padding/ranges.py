@@ -1,0 +1,44 @@
+"""The least and the greatest value of a formula, over all values of its counts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnx2jax.padding.intervals import Interval, cells, enclosure
+from onnx2jax.padding.sizes import Dim, Size
+
+
+@dataclass
+class Ranges:
+    """The formulas over one set of counts. Each is enclosed once, in the same cells."""
+
+    places: Sequence[Dim]
+    #: The greatest value of each count, by its place.
+    limits: Mapping[int, int]
+    budget: int
+    _found: dict[int, Interval] = field(init=False)
+
+    def __post_init__(self) -> None:
+        ranges = cells([*self.limits.values()], self.budget)
+        self._found = dict(zip(self.limits, ranges, strict=True))
+
+    def of(self, size: Size, facts: Iterable[Size]) -> tuple[float, float]:
+        """Bounds that hold wherever the facts do. They are crossed if that is nowhere."""
+        possible = np.array(True)
+        for fact in facts:
+            if fact.roots <= self.limits.keys():
+                possible = possible & (self._enclosed(fact).high > 0)
+        low, high = self._enclosed(size).ends
+        return low.min(where=possible, initial=np.inf), high.max(where=possible, initial=-np.inf)
+
+    def _enclosed(self, size: Size) -> Interval:
+        if size.place not in self._found and size.step:
+            operands = [self.places[place] for place in size.step.operands]
+            self._found[size.place] = enclosure(
+                size.step.function,
+                [self._enclosed(x) if isinstance(x, Size) else x for x in operands],
+                [np.result_type(x.samples if isinstance(x, Size) else x) for x in operands],
+                size.samples.dtype,
+            )
+        return self._found[size.place]

@@ -1,0 +1,113 @@
+"""If. Each branch is traced once, on padded values."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.errors import OperatorError
+from onnx2jax.ir import Graph
+from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.common import no_rule
+from onnx2jax.padding.rules.subgraphs import (
+    Traced,
+    check_sizes,
+    like,
+    run_subgraph,
+    scalar,
+    tensors,
+)
+from onnx2jax.padding.sizes import Dim, Size, chosen, is_late, is_proved, require, traced
+from onnx2jax.padding.values import Padded, Shape, Sized
+
+_BRANCHES = "then_branch", "else_branch"
+
+
+@rule("If")
+def known_branch(call: Call) -> Any:
+    if not isinstance(call["condition"], Sized | np.ndarray):
+        return NotImplemented
+    [condition] = call.dims("condition")
+    if is_proved(condition):
+        return NotImplemented
+    return tuple(run_subgraph(call, call["then_branch" if condition else "else_branch"]))
+
+
+@rule("If")
+def branches_of_one_shape(call: Call) -> Any:
+    if not call.ledger.can_fall_back:
+        return NotImplemented
+    check_sizes(call)
+    first: list[Padded] = []
+
+    def outputs(graph: Graph) -> list[jax.Array]:
+        values = run_subgraph(call, graph)
+        first[:] = first or tensors(call, values)
+        return like(call, values, first)
+
+    branches = [Traced.of(call, partial(outputs, call[name])) for name in _BRANCHES]
+    arrays, sound = lax.cond(scalar(call, call["condition"]), *branches)
+    call.doubt(sound)
+    return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
+
+
+@dataclass(frozen=True)
+class _Branch:
+    #: It gives the arrays, and then their true shapes.
+    run: Traced
+    shapes: list[Shape]
+
+
+@rule("If")
+def branches_of_any_shape(call: Call) -> Any:
+    """Under a transformation, a size that the branches disagree on depends on values."""
+    flag, outer = scalar(call, call["condition"]), len(call.ledger.places)
+    if isinstance(call["condition"], Sized):
+        [condition] = call.dims("condition")
+    else:
+        condition = call.ledger.count(flag, 1)
+    branches = []
+    for name, other, taken in zip(_BRANCHES, _BRANCHES[::-1], (1, 0), strict=True):
+        try:
+            branches.append(_traced_branch(call, call[name], condition == taken))
+        except (OperatorError, ValueError):  # the graph says that it fails if it runs
+            require(condition != taken)
+            return tuple(run_subgraph(call, call[other]))
+    if len({tuple(map(len, branch.shapes)) for branch in branches}) > 1:
+        raise no_rule(call, "where its branches differ in rank")
+    pairs = zip(*(branch.run.types[0] for branch in branches), strict=True)
+    rooms = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
+
+    def widened(branch: _Branch) -> Any:
+        (arrays, shapes), sound = branch.run()
+        pairs = zip(arrays, rooms, strict=True)
+        return [Padded(y, y.shape).with_room(room).array for y, room in pairs], shapes, sound
+
+    def joined(a: Dim, b: Dim, value: jax.Array, room: int) -> Dim:
+        if any(is_late(size) and max(size.roots) >= outer for size in (a, b)):
+            return call.ledger.count(value, room)  # a branch's own count does not outlive it
+        return chosen(condition, a, b)
+
+    arrays, values, sound = lax.cond(flag, *(partial(widened, branch) for branch in branches))
+    if any(branch.run.has_checks for branch in branches):
+        call.ledger.check(sound)
+    shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, rooms)
+    return tuple(map(Padded.of, arrays, shapes))
+
+
+def _traced_branch(call: Call, graph: Graph, condition: Dim) -> _Branch:
+    shapes: list[Shape] = []
+
+    def outputs() -> Any:
+        if isinstance(condition, Size):
+            call.ledger.assume(condition)
+        results = tensors(call, run_subgraph(call, graph))
+        shapes.extend(y.shape for y in results)
+        values = [[jnp.asarray(traced(size), np.int32) for size in shape] for shape in shapes]
+        return [y.array for y in results], values
+
+    return _Branch(Traced.of(call, outputs), shapes)

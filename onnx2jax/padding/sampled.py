@@ -1,0 +1,209 @@
+"""The sizes of a padded program, which can leave a call to another.
+
+Nothing here does algebra. Each formula is tried on a thousand samples of the symbols: one that
+always gives 64 is taken to be 64, and its largest result is the room that it gets. Each such
+conclusion becomes a guard, which every call checks for its own sizes.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.padding import samples
+from onnx2jax.padding.formulas import Step
+from onnx2jax.padding.ledger import Ledger, plainness
+from onnx2jax.padding.sizes import Dim, Size, is_late, require, samples_of, simplified
+
+
+@dataclass(eq=False)
+class SampledLedger(Ledger):
+    can_fall_back = True
+
+    #: They compute the sizes, and check the guards.
+    steps: list[Step] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # The samples that pass the host's guards, and those that pass the program's too.
+        self._valid = np.ones((2, samples.COUNT), bool)
+        # The places of the sizes that those samples are known to disagree on.
+        self._varying: set[int] = set()
+        self._made: dict[Hashable, Size] = {}
+        self._settled: dict[int, Dim] = {}
+        self._capacities: dict[int, int] = {}
+        self._definitions: dict[int, Dim] = {}
+        self._symbols: dict[int, Size] = {}
+        self._complete: set[frozenset[int]] = set()
+        # The places of the formulas that samples may misjudge, which would waste a run.
+        self._undecided: set[int] = set()
+
+    def symbol(self, hint: int, capacity: int) -> Size:
+        return self._symbol(samples.of_symbol(len(self.places), hint, capacity), capacity, False)
+
+    def count(self, value: jax.Array, most: int, flags: object = None) -> Dim:
+        if most == 0:
+            return 0
+        size = self._symbol(samples.of_count(len(self.places), most), most, True)
+        self._values[size.place] = value.astype(dtypes.canonical(np.int64))
+        if samples.is_complete(most):
+            self._complete.add(size.roots)
+        return size
+
+    def apply(self, function: Callable[..., Any], *operands: Dim) -> Dim:
+        sizes = [x for x in operands if isinstance(x, Size)]
+        if not sizes:
+            return function(*operands)
+        key = function, *(x.place if isinstance(x, Size) else repr(x) for x in operands)
+        if key not in self._made:
+            places = tuple(map(self.place, operands))
+            step = Step(len(self.places), function, places)
+            roots = frozenset[int]().union(*(x.roots for x in sizes))
+            late = any(x.late for x in sizes)
+            made = Size(self, len(self.places), self._sampled(step), roots, late, step)
+            self._made[key] = made
+            self.places.append(made)
+            self.steps.append(step)
+            if self._may_be_missed(made, operands) or self._undecided.intersection(places):
+                self._undecided.add(made.place)
+            else:
+                self._merge(made)
+        return self.simplified(self._made[key])
+
+    def simplified(self, size: Size) -> Dim:
+        if size.place in self._settled:
+            return simplified(self._settled[size.place])
+        if size.place in self._varying:
+            return size
+        values = size.samples[self._valid[int(size.late)]]
+        if (values == values[0]).all() and size.place not in self._undecided:
+            self.guard(size, values[0].item())
+            return values[0].item()
+        self._varying.add(size.place)
+        return size
+
+    def agree(self, a: Dim, b: Dim) -> bool:
+        valid = self._valid[int(is_late(a) or is_late(b))]
+        if not (samples_of(a) == samples_of(b))[valid].all():
+            return False
+        self.equate(a, b)
+        return True
+
+    def equate(self, a: Dim, b: Dim) -> Dim:
+        a, b = sorted((simplified(a), simplified(b)), key=plainness)
+        if a is b or not isinstance(b, Size):
+            require(a is b or a == b)
+            return a
+        require(b.late or samples_of(a)[0] == b.samples[0])
+        if not (samples_of(a) == b.samples)[self._valid[int(b.late)]].all():
+            self._redraw(b, a) or self._redraw(a, b)
+        self.guard(b, a)
+        return a
+
+    def guard(self, size: Size, value: Dim) -> None:
+        if size.place in self._settled:
+            self.equate(size, value)
+            return
+        step = Step(None, operator.eq, (size.place, self.place(value)))
+        passed = self._sampled(step)
+        roots = size.roots | (value.roots if isinstance(value, Size) else set())
+        if size.late and not (roots in self._complete and passed.all() and not self._definitions):
+            self.check(self.value(size) == self.value(value))
+        self.steps.append(step)
+        if not passed.all():
+            self._valid[int(size.late) :] &= passed
+            self._varying.clear()
+        require(self._valid[1].any())
+        self._settled[size.place] = value
+
+    def capacity(self, size: Size) -> int:
+        if size.place not in self._capacities:
+            require(size >= 0)
+            # A late guard fails only after a run, so it gets all that it might need.
+            values = size.samples if size.late else size.samples[self._valid[0]]
+            self._capacities[size.place] = max(int(values.max()), 1)
+            require(size <= self._capacities[size.place])
+        return self._capacities[size.place]
+
+    def with_capacity(self, size: Size, room: int) -> Size:
+        """The size, which gets exactly this room."""
+        require(size <= room)
+        self._capacities[size.place] = room
+        return size
+
+    def host_steps(self) -> list[Step]:
+        return [step for step in self.steps if not self._is_late(step)]
+
+    def _is_late(self, step: Step) -> bool:
+        return any(is_late(self.places[place]) for place in step.operands)
+
+    def _symbol(self, values: NDArray, capacity: int, late: bool) -> Size:
+        size = Size(self, len(self.places), values, frozenset([len(self.places)]), late)
+        self.places.append(size)
+        self._symbols[size.place], self._capacities[size.place] = size, capacity
+        return size
+
+    def _sampled(self, step: Step) -> NDArray:
+        operands = (self.places[place] for place in step.operands)
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                step.function(*(x.samples if isinstance(x, Size) else x for x in operands))
+            )
+
+    def _may_be_missed(self, made: Size, operands: Sequence[Dim]) -> bool:
+        """Whether it compares counts that pass each other between the samples."""
+        is_comparison = made.samples.dtype == bool and len(operands) == 2
+        if not (made.late and is_comparison) or made.roots in self._complete:
+            return False
+        a, b = (samples_of(x)[self._valid[1]] for x in operands)
+        answers = made.samples[self._valid[1]]
+        return bool((a < b).any() and (a > b).any() and (answers == answers[0]).all())
+
+    def _merge(self, size: Size) -> None:
+        """Let an earlier size stand for a new one, so that formulas do not pile up."""
+        if self.simplified(size) is not size:
+            return
+        valid = self._valid[int(size.late)]
+        probe = valid.argmax()
+        for other in self.places[: size.place]:
+            if (
+                isinstance(other, Size)
+                and other.samples[probe] == size.samples[probe]
+                and other.samples.dtype == size.samples.dtype
+                and other.late <= size.late
+                and other.place not in self._settled
+                and other.place not in self._undecided
+                and (other.samples == size.samples)[valid].all()
+            ):
+                self.guard(size, other)
+                return
+
+    def _redraw(self, symbol: Dim, value: Dim) -> bool:
+        """Give a symbol the samples of what it must equal, since few would match by chance."""
+        if not isinstance(symbol, Size) or symbol.step or symbol.place in self._definitions:
+            return False
+        if is_late(value) > symbol.late or symbol.place in self._sources(value):
+            return False
+        self._definitions[symbol.place] = value
+        self._varying.clear()
+        for _ in self._definitions:  # one may follow from another
+            self._valid[:] = True
+            for place, definition in self._definitions.items():
+                defined = self._symbols[place]
+                defined.samples = samples_of(definition)
+                within = (defined.samples >= 0) & (defined.samples <= self._capacities[place])
+                self._valid[int(defined.late) :] &= within
+            for step in self.steps:
+                if step.result is None:
+                    self._valid[int(self._is_late(step)) :] &= self._sampled(step)
+                else:
+                    self.places[step.result].samples = self._sampled(step)
+        return True
+
+    def _sources(self, value: Dim) -> set[int]:
+        roots = value.roots if isinstance(value, Size) else frozenset()
+        return set(roots).union(*(self._sources(self._definitions.get(root)) for root in roots))
