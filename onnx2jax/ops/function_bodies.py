@@ -34,6 +34,10 @@ def register_function_bodies() -> None:
             register(partial(_run_body, schema))
 
 
+def runs_body(node: Node) -> bool:
+    return getattr(node.lowering.function, "func", None) is _run_body
+
+
 def _body_opsets(schema: Any) -> list[int]:
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
 

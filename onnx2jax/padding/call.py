@@ -11,6 +11,7 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.registry import make_node
+from onnx2jax.ops.function_bodies import runs_body
 from onnx2jax.padding.ledger import Ledger
 from onnx2jax.padding.sizes import Dim, NoRule, Size, fixed, simplified, traced
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
@@ -23,6 +24,8 @@ Rule = Callable[["Call"], Any]
 RULES: dict[str, list[Rule]] = {}
 #: Stands for every operator whose lowering is elementwise.
 ELEMENTWISE = "<elementwise>"
+#: Under a transformation, stands for every operator that runs as the function that defines it.
+FUNCTION_BODY = "<function body>"
 
 
 def rule(*operators: str, first: bool = False) -> Callable[[Rule], Rule]:
@@ -141,9 +144,9 @@ class Call:
             try:
                 return evaluate(self.node, values, self.ctx)
             except NeedsHost:  # a rule may know a bound
-                if not rules_for(self.node):
+                if not self._rules():
                     raise
-        for serve in rules_for(self.node):
+        for serve in self._rules():
             if (outputs := serve(self)) is not NotImplemented:
                 break
         else:
@@ -154,6 +157,10 @@ class Call:
         return {
             name: _plain(y) for name, y in zip(self.node.outputs, outputs, strict=False) if name
         }
+
+    def _rules(self) -> list[Rule]:
+        by_body = not self.ledger.can_fall_back and runs_body(self.node)
+        return RULES[FUNCTION_BODY] if by_body else rules_for(self.node)
 
     def _index(self, name: str) -> int | None:
         names = [parameter.name for parameter in self.node.lowering.inputs]

@@ -1,21 +1,28 @@
-"""Finding a bound for a computed size: a count of true flags is at most the number of flags."""
+"""Turning a computed tensor that decides a shape into sizes, where the graph gives it a bound."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.ir import Graph
+from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Context
 from onnx2jax.padding.call import Call
+from onnx2jax.padding.extremes import REARRANGING, Analysis
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.padding.sizes import Dim, capacity
+from onnx2jax.padding.values import Sized
 
 _MOST_ITEMS = 16
-_KEEPING = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+_LARGEST = 2**30  # no axis is as long
+#: What these must know is their data, and no size.
+_SELECTING = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 
 
 @dataclass(frozen=True)
@@ -26,28 +33,69 @@ class Counts:
     ledger: Ledger
     _found: dict[str, Any] = field(default_factory=dict)
 
+    def for_node(self, node: Node) -> dict[str, Any]:
+        """The inputs that decide its shapes."""
+        static = () if node.is_op(*_SELECTING) else node.lowering.static
+        return {name: self[name] for name in node.inputs_in(static)}
+
     def __getitem__(self, name: str) -> Any:
-        """The value; as sizes, if it is computed from such counts and from other sizes alone."""
+        """The value; as sizes, if it is computed from counts and other sizes, or has a bound."""
         value, node = self.values[name], self.graph.producers.get(name)
         size = value.size if isinstance(value, jax.Array) else None
         is_small = isinstance(size, int) and size <= _MOST_ITEMS  # in an export it is symbolic
-        if node is None or not is_small or not dtypes.is_integer(value.dtype):
+        if node is None or not is_small:
             return value
-        if name in self._found:
-            return self._found[name]
-        if node.is_op("ReduceSum") and value.size == 1 and self._holds_flags(node.inputs[0]):
-            flags = self.values[node.inputs[0]]
-            most = (flags.data if isinstance(flags, Padded) else flags).size
-            value = Sized.of([self.ledger.count(value.reshape(()), most)], value.shape, np.int64)
-        elif not node.subgraphs:
-            inputs = {read: self[read] for read in node.reads}
-            if any(x is not self.values[read] for read, x in inputs.items()):
-                value = Call(node, inputs, self.ctx, self.ledger).results()[name]
-        return self._found.setdefault(name, value)
+        if name not in self._found:
+            self._found[name] = self._as_sizes(name, node)
+        return self._found[name]
 
-    def _holds_flags(self, name: str) -> bool:
-        while (node := self.graph.producers.get(name)) and node.is_op(*_KEEPING):
+    @cached_property
+    def _extremes(self) -> Analysis:
+        return Analysis(self.graph, self.values)
+
+    def _as_sizes(self, name: str, node: Node) -> Any:
+        value = self.values[name]
+        is_integer = dtypes.is_integer(value.dtype)
+        flags = self._flags(node.inputs[0]) if node.is_op("ReduceSum") else None
+        if flags is not None and value.size == 1 and is_integer:
+            most = math.prod(map(capacity, flags.shape))
+            count = self.ledger.count(value.reshape(()), most, flags)
+            return Sized.of([count], value.shape, self._dtype(name))
+        if node.subgraphs or (self.ledger.can_fall_back and not is_integer):
+            return value
+        if flags is None:
+            inputs = {read: self[read] for read in node.reads}
+            if any(isinstance(x, Sized) for x in inputs.values()):
+                ctx = replace(self.ctx, deciding={name})
+                if isinstance(y := Call(node, inputs, ctx, self.ledger).results()[name], Sized):
+                    return y
+        if self.ledger.can_fall_back or not is_integer:
+            return value
+        low, high = self._extremes.of(name)
+        if not high < _LARGEST:
+            return value
+        items = [self._bounded(item, low, math.floor(high)) for item in value.ravel()]
+        return Sized.of(items, value.shape, self._dtype(name))
+
+    def _bounded(self, item: jax.Array, low: float, high: int) -> Dim:
+        if low > -_LARGEST:
+            least = math.floor(low)
+            return (
+                self.ledger.count(item.astype(dtypes.canonical(np.int64)) - least, high - least)
+                + least
+            )
+        above = self.ledger.count(jnp.maximum(item, 0), max(high, 0))
+        return above - self.ledger.count(-jnp.clip(item, -_LARGEST, 0), _LARGEST)
+
+    def _dtype(self, name: str) -> Any:
+        """With x64 off, an int32 may stand for an int64, as the sizes that it meets are."""
+        dtype = self.values[name].dtype
+        return np.int64 if dtype == dtypes.canonical(np.int64) else dtype
+
+    def _flags(self, name: str) -> Any:
+        """The booleans that the value holds, as numbers. None if it is anything else."""
+        while (node := self.graph.producers.get(name)) and node.is_op(*REARRANGING):
             name = node.inputs[0]
             if self.values[name].dtype == bool:
-                return True
-        return False
+                return self.values[name]
+        return None

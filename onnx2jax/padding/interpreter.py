@@ -153,7 +153,7 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
         ledger.node = node
         try:
             with jax.named_scope(node.label):
-                sizes = {name: counts[name] for name in node.inputs_in(node.lowering.static)}
+                sizes = counts.for_node(node)
                 results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
                 if ctx.platform is None:  # a direct call has no derivatives
                     exposed = results.keys() - ledger.buffers

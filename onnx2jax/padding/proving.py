@@ -5,17 +5,20 @@ polynomials, so that equal formulas are one size, and interval arithmetic gives 
 cannot be proved is computed as the program runs.
 """
 
+import math
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
 from onnx2jax.padding.formulas import Step
 from onnx2jax.padding.ledger import Checks, Ledger, plainness
 from onnx2jax.padding.polynomials import Polynomial
@@ -34,7 +37,7 @@ from onnx2jax.padding.sizes import (
 
 # An operation on the first many cells takes microseconds. The second is a last resort.
 _CELLS, _MOST_CELLS = 2**12, 2**22
-_MOST_TERMS = 256
+_MOST_TERMS, _MOST_TABLES, _MOST_ENTRIES = 256, 2**13, 2**24
 _NO_BOUND = 2**31 - 1
 
 
@@ -112,16 +115,40 @@ class ProvingLedger(Ledger):
         self._facts.append(condition)
         self._settle(condition, True)
 
+    def bounds(self, size: Size) -> tuple[float, float]:
+        """Two numbers that it lies between. They may be infinite."""
+        if size.roots not in self._ranges:
+            self._ranges[size.roots] = self._over(size.roots, _CELLS)
+        return self._ranges[size.roots].of(size, self._facts)
+
     def capacity(self, size: Size) -> int:
         if size.place not in self._capacities:
             require(size >= 0)
-            _, most = self._bounds(size)
+            _, most = self.bounds(size)
             if most >= _NO_BOUND:
                 _, most = self._over(size.roots, _MOST_CELLS).of(size, self._facts)
             if most >= _NO_BOUND:
                 raise NoRule("has a size that depends on values, and no bound for it", [size])
             self._capacities.setdefault(size.place, max(int(most), 1))
         return self._capacities[size.place]
+
+    def table(
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Dim],
+        shape: tuple[int, ...],
+        dtype: DType,
+    ) -> jax.Array:
+        """One for each value of the counts, of which the program picks one."""
+        roots = sorted(frozenset[int]().union(*(x.roots for x in operands if isinstance(x, Size))))
+        extents = [self._limits[root] + 1 for root in roots]
+        if math.prod(extents) > _MOST_TABLES or math.prod([*extents, *shape]) > _MOST_ENTRIES:
+            raise NoRule("needs too many tables for a size that depends on values", operands)
+        tables = np.zeros((*extents, *shape), dtype)
+        for counts, numbers in self._over(roots, _MOST_CELLS).points(operands, self._facts):
+            table = np.asarray(function(*numbers), dtype)
+            tables[(*counts, *map(slice, table.shape))] = table
+        return jnp.asarray(tables)[tuple(self._values[root] for root in roots)]
 
     @contextmanager
     def nested(self) -> Iterator[Checks]:
@@ -147,7 +174,7 @@ class ProvingLedger(Ledger):
             operands = (self.places[place] for place in size.step.operands)
             if (found := self.apply(size.step.function, *operands)) is not size:
                 return found
-        low, high = self._bounds(size)
+        low, high = self.bounds(size)
         require(low <= high)
         return size.samples.dtype.type(low).item() if low == high else size
 
@@ -202,12 +229,7 @@ class ProvingLedger(Ledger):
             self.places.append(self._made[key])
         return self.simplified(self._made[key])
 
-    def _bounds(self, size: Size) -> tuple[float, float]:
-        if size.roots not in self._ranges:
-            self._ranges[size.roots] = self._over(size.roots, _CELLS)
-        return self._ranges[size.roots].of(size, self._facts)
-
-    def _over(self, roots: frozenset[int], budget: int) -> Ranges:
+    def _over(self, roots: Iterable[int], budget: int) -> Ranges:
         return Ranges(self.places, {root: self._limits[root] for root in roots}, budget)
 
 

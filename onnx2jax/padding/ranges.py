@@ -1,10 +1,11 @@
 """The least and the greatest value of a formula, over all values of its counts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.padding.intervals import Interval, cells, enclosure
 from onnx2jax.padding.sizes import Dim, Size
 
@@ -25,12 +26,28 @@ class Ranges:
 
     def of(self, size: Size, facts: Iterable[Size]) -> tuple[float, float]:
         """Bounds that hold wherever the facts do. They are crossed if that is nowhere."""
-        possible = np.array(True)
+        possible, (low, high) = self._possible(facts), self._enclosed(size).ends
+        return low.min(where=possible, initial=np.inf), high.max(where=possible, initial=-np.inf)
+
+    def points(
+        self, sizes: Sequence[Dim], facts: Iterable[Size]
+    ) -> Iterator[tuple[list[int], list[Dim]]]:
+        """The counts that the facts allow, each with the sizes then. Every cell must be a point."""
+
+        def at(size: Dim, cell: int) -> Dim:
+            if not isinstance(size, Size):
+                return size
+            return size.samples.dtype.type(self._enclosed(size).low[cell]).item()
+
+        for cell in np.flatnonzero(self._possible(facts)).tolist():
+            yield [at(self.places[x], cell) for x in self.limits], [at(x, cell) for x in sizes]
+
+    def _possible(self, facts: Iterable[Size]) -> NDArray:
+        possible = np.ones(self._found[next(iter(self.limits))].low.shape, bool)
         for fact in facts:
             if fact.roots <= self.limits.keys():
-                possible = possible & (self._enclosed(fact).high > 0)
-        low, high = self._enclosed(size).ends
-        return low.min(where=possible, initial=np.inf), high.max(where=possible, initial=-np.inf)
+                possible &= self._enclosed(fact).high > 0
+        return possible
 
     def _enclosed(self, size: Size) -> Interval:
         if size.place not in self._found and size.step:

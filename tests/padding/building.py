@@ -30,6 +30,9 @@ class Expression:
     def __truediv__(self, other):
         return op.Div(self, other)
 
+    def __rsub__(self, other):
+        return op.Sub(other, self)
+
     def __neg__(self):
         return op.Neg(self)
 

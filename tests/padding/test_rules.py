@@ -7,7 +7,7 @@ import onnx2jax
 from onnx2jax.ir import RNG_KEY
 from onnx2jax.lowering.registry import registered
 from onnx2jax.ops.ml.prepared import PREPARERS
-from onnx2jax.padding.call import ELEMENTWISE, RULES
+from onnx2jax.padding.call import ELEMENTWISE, FUNCTION_BODY, RULES
 from tests.kit import optimized
 from tests.padding.building import Example as E
 from tests.padding.building import bools, f32, i64, k, m, ms, n, op, u32
@@ -143,4 +143,4 @@ def test_each_lowering_is_covered_or_known_to_fall_back():
             uncovered.append(f"{operator} since {lowering.since}")
     assert not uncovered
     assert not listed & RULES.keys()
-    assert {*listed, *RULES} <= {*operators, ELEMENTWISE}
+    assert {*listed, *RULES} <= {*operators, ELEMENTWISE, FUNCTION_BODY}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast
@@ -20,6 +21,14 @@ def no_rule(call: Call, circumstance: str) -> NoRule:
 def data_of(x: Any) -> Any:
     """Any value, as a lowering takes it."""
     return x.data if isinstance(x, Padded) else x
+
+
+def lengths_within(call: Call, name: str, most: int) -> list[Dim]:
+    """`call.dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
+    if call.ledger.can_fall_back or not isinstance(given := call[name], jax.Array):
+        return call.dims(name)
+    call.ledger.check(((given >= 0) & (given <= most)).all())
+    return [call.ledger.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
 
 
 def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> None:

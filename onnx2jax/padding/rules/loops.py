@@ -1,7 +1,7 @@
 """Loop and Scan. A body is traced once, on padded values."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import jax
@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.lowering import Array, NeedsHost, normalize_axis
+from onnx2jax.lowering import NeedsHost, normalize_axis
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import no_rule
+from onnx2jax.padding.rules.states import Packed, State
 from onnx2jax.padding.rules.subgraphs import (
     Traced,
     check_sizes,
-    like,
     run_subgraph,
     scalar,
     tensors,
@@ -27,9 +27,12 @@ from onnx2jax.padding.values import (
     Shape,
     Sized,
     varying_sizes,
+    vector,
 )
 
-_MOST_STEPS = 4096
+_MOST_SKIPPED, _MOST_TRACES = 4096, 6
+#: The number of an iteration, whether to run it, its state, and whether all checks have passed.
+Carry: TypeAlias = tuple[jax.Array, jax.Array, Packed, jax.Array]
 #: From the iteration's number and the state: whether to go on, the next state, and the outputs.
 Step: TypeAlias = Callable[[jax.Array, list[Padded]], tuple[Any, list[Any], list[Any]]]
 
@@ -39,7 +42,6 @@ def loop(call: Call) -> Any:
     check_sizes(call)
     body, limit, condition = call["body"], call["limit"], call["condition"]
     state = tensors(call, call.inputs[2:])
-    collects = len(body.outputs) > 1 + len(state)
     if isinstance(limit, Sized | np.ndarray):
         limit = larger(call.dims("limit")[0], 0)
     elif limit is not None:
@@ -47,13 +49,16 @@ def loop(call: Call) -> Any:
     is_open = limit is None or isinstance(limit, jax.Array)
 
     def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
-        scalars: list[Array] = [index, np.array(True)]  # or the body would not be running
+        number: Any = index
+        if not (is_open or call.ledger.can_fall_back):  # it may decide a shape
+            number = Sized.of([call.ledger.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
+        scalars = number, np.array(True)  # or the body would not be running
         named = zip(scalars, body.inputs, strict=False)
-        inputs = [x.reshape(1) if name in body.vectors else x for x, name in named]
+        inputs = [
+            call.op("Reshape", x, vector([1])) if name in body.vectors else x for x, name in named
+        ]
         going, *results = run_subgraph(call, body, [*inputs, *state], index)
         going = np.array(True) if condition is None and limit is not None else going
-        if collects and (is_open or not _is_true(going) or not _is_true(condition)):
-            raise NeedsHost("collects an output from each iteration, and stops on a computed value")
         return going, results[: len(state)], results[len(state) :]
 
     state, outputs = _iterated(call, step, state, limit, condition)
@@ -108,48 +113,77 @@ def _iterated(
     call: Call, step: Step, initial: list[Padded], limit: Dim | jax.Array | None, condition: Any
 ) -> tuple[list[Padded], list[Padded]]:
     """The final state, and each output stacked over the iterations."""
-    shapes, outer = list[Shape](), len(call.ledger.places)
+    ledger, is_open = call.ledger, limit is None or isinstance(limit, jax.Array)
+    state = State(call, initial, None if is_open else capacity(limit))
+    shapes, outer = list[Shape](), len(ledger.places)
+    ends_early = not _is_true(condition)
 
-    def once(index: jax.Array, arrays: list[jax.Array]) -> Any:
-        state = [Padded(y, x.shape) for y, x in zip(arrays, initial, strict=True)]
-        going, following, outputs = step(index, state)
-        going, following = scalar(call, going), like(call, following, initial)
+    def once(index: jax.Array, packed: Packed) -> Any:
+        nonlocal ends_early
+        current = state.unpacked(packed)
+        going, following, outputs = step(index, current)
+        ends_early |= not _is_true(going)
+        going, packed = scalar(call, going), state.following(current, following)
         outputs = tensors(call, outputs)
         if any(size.late and max(size.roots) >= outer for size in varying_sizes(outputs)):
             raise no_rule(call, "where it collects outputs whose sizes depend on values")
-        shapes.extend(y.shape for y in outputs)
-        return going, following, [y.array for y in outputs]
+        if outputs and (is_open or (ends_early and ledger.can_fall_back)):
+            raise NeedsHost("collects an output from each iteration, and stops on a computed value")
+        shapes[:] = (y.shape for y in outputs)
+        return going, packed, [y.array for y in outputs]
 
-    # The outputs' buffers can be made only once the body has been traced.
-    zero, arrays = jnp.zeros((), dtypes.canonical(np.int64)), [x.array for x in initial]
-    body = Traced.of(call, once, zero, arrays)
-    buffers = [jnp.zeros((max(capacity(limit), 1), *y.shape), y.dtype) for y in body.types[2]]
-    last = traced(limit)
-
-    def goes_on(carry: Any) -> Any:
-        index, going, *_, sound = carry
-        return going & sound & (last is None or index < last)
-
-    def advanced(carry: Any) -> Any:
-        index, _, arrays, buffers, _ = carry
-        (going, arrays, outputs), sound = body(index, arrays)
-        pairs = zip(buffers, outputs, strict=True)
-        buffers = [lax.dynamic_update_index_in_dim(ys, y, index, 0) for ys, y in pairs]
-        return index + 1, going, arrays, buffers, sound
-
-    def skipping(_: Any, carry: Any) -> Any:
-        return lax.cond(goes_on(carry), advanced, lambda carry: carry, carry)
-
-    start = zero, scalar(call, condition), arrays, buffers, jnp.array(True)
-    is_open = limit is None or isinstance(limit, jax.Array)
-    if call.ledger.can_fall_back or is_open or capacity(limit) > _MOST_STEPS:
-        *_, arrays, buffers, sound = lax.while_loop(goes_on, advanced, start)
-    else:  # a fixed number of steps has gradients
-        *_, arrays, buffers, sound = lax.fori_loop(0, capacity(limit), skipping, start)
+    # The state's room and the outputs' buffers are known only once the body has been traced.
+    zero = jnp.zeros((), dtypes.canonical(np.int64))
+    for _ in range(_MOST_TRACES):
+        rooms, packed = dict(state.rooms), state.packed(initial)
+        body = Traced.of(call, once, zero, packed)
+        if state.rooms == rooms:
+            break
+    else:
+        raise no_rule(call, "while its state grows without a bound")
+    start = zero, scalar(call, condition), packed, jnp.array(True)
+    skips = not (ledger.can_fall_back or is_open) and capacity(limit) <= _MOST_SKIPPED
+    (trips, _, packed, sound), buffers = (_skipping if skips else _stopping)(body, start, limit)
     if body.has_checks:
-        call.ledger.check(sound)
-    state = [Padded.of(y, x.shape) for y, x in zip(arrays, initial, strict=True)]
-    return state, [Padded.of(y, (limit, *shape)) for y, shape in zip(buffers, shapes, strict=True)]
+        ledger.check(sound)
+    rows = ledger.count(trips, capacity(limit)) if ends_early and shapes else limit
+    outputs = [Padded.of(y, (rows, *shape)) for y, shape in zip(buffers, shapes, strict=True)]
+    return state.unpacked(packed), outputs
+
+
+def _stopping(body: Traced, start: Carry, limit: Any) -> tuple[Carry, list[jax.Array]]:
+    rows = max(capacity(limit), 1) if body.types[2] else 0
+    buffers, last = [jnp.zeros((rows, *y.shape), y.dtype) for y in body.types[2]], traced(limit)
+
+    def advanced(pair: Any) -> Any:
+        (index, *_), (carry, outputs) = pair[0], _advanced(body, pair[0])
+        columns = zip(pair[1], outputs, strict=True)
+        return carry, [lax.dynamic_update_index_in_dim(ys, y, index, 0) for ys, y in columns]
+
+    return lax.while_loop(lambda pair: _goes_on(pair[0], last), advanced, (start, buffers))
+
+
+def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.Array]]:
+    """It takes all the steps that there is room for, and so it has gradients."""
+    blanks, last = [jnp.zeros(y.shape, y.dtype) for y in body.types[2]], traced(limit)
+
+    def step(carry: Carry, _: None) -> Any:
+        return lax.cond(
+            _goes_on(carry, last), partial(_advanced, body), lambda x: (x, blanks), carry
+        )
+
+    return lax.scan(step, start, length=capacity(limit))
+
+
+def _goes_on(carry: Carry, last: Any) -> jax.Array:
+    index, going, _, sound = carry
+    return going & sound & (last is None or index < last)
+
+
+def _advanced(body: Traced, carry: Carry) -> tuple[Carry, list[jax.Array]]:
+    index, _, packed, _ = carry
+    (going, packed, outputs), sound = body(index, packed)
+    return (index + 1, going, packed, sound), outputs
 
 
 def _is_true(condition: Any) -> bool:

@@ -9,6 +9,7 @@ from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.sizes import (
     Size,
     capacity,
+    is_proved,
     require,
     same,
     traced,
@@ -29,7 +30,7 @@ def recurrence(call: Call) -> Any:
     changes["x"], limits = fixed_along(call["x"], [2]), call["sequence_lens"]
     steps, quantizes = changes["x"].shape[1 - rows], call.node.op_type == "DynamicQuantizeLSTM"
     if isinstance(steps, Size) or quantizes:
-        require(steps > 0)
+        require(is_proved(steps) or steps > 0)
         lengths = jnp.full(capacity(batch), traced(steps), np.int32)
         lengths = lengths if limits is None else jnp.minimum(call.lifted(limits).array, lengths)
         limits = Padded(lengths, (batch,))
@@ -37,6 +38,12 @@ def recurrence(call: Call) -> Any:
     if quantizes:  # by the range of all rows, so padded ones must start at zero and take no step
         changes = {name: masked(x, 0) for name, x in changes.items()}
     y, *lasts = call.run(**changes)
+    if is_proved(steps) and call["sequence_lens"] is None:
+        # A length of zero clears the state, but a sequence of no steps leaves it as it was.
+        for index, name in enumerate(("initial_h", "initial_c")[: len(lasts)]):
+            if name in states and lasts[index] is not None:
+                first = call.lifted(call[name]).array
+                lasts[index] = jnp.where(traced(steps) > 0, lasts[index], first)
     if call["layout"]:
         return *carried([y], (batch, steps)), *carried(lasts, (batch,))
     return *carried([y], (steps, 0, batch)), *carried(lasts, (0, batch))

@@ -14,6 +14,7 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.common import lengths_within
 from onnx2jax.padding.sizes import capacity, require, traced
 from onnx2jax.padding.values import Padded, Shape, product, replaced
 
@@ -94,8 +95,9 @@ def position(call: Call) -> Any:
 
 @rule("TopK")
 def top_k(call: Call) -> Any:
-    x, [count] = call.lifted(call["x"]), call.dims("k")
+    x = call.lifted(call["x"])
     axis = normalize_axis(call["axis"], x.ndim)
+    [count] = lengths_within(call, "k", x.data.shape[axis])
     require(count <= x.shape[axis])
     # NaN ranks last either way, and of equal values the earlier comes first.
     worst = greatest if call["largest"] == 0 else least

@@ -23,6 +23,7 @@ from onnx2jax.padding.sizes import (
     capacity,
     ceiling,
     floor,
+    is_proved,
     larger,
     require,
     smaller,
@@ -108,7 +109,7 @@ def _plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
         require(scale > 0)
     if not sizes:
         pairs = zip(lengths, scales, strict=True)
-        sizes = [old if agree(scale, 1) else apply(_scaled, old, scale) for old, scale in pairs]
+        sizes = [old if agree(scale, 1) else _scaled_size(old, scale) for old, scale in pairs]
     elif (policy := call["keep_aspect_ratio_policy"]) != "stretch":
         scale = reduce({"not_larger": smaller, "not_smaller": larger}[policy], scales)
         return [(floor(scale * old + 0.5), scale) for old in lengths]
@@ -134,10 +135,16 @@ def _method(call: Call) -> _Method:
     return method
 
 
+def _scaled_size(size: Dim, scale: Dim) -> Dim:
+    is_whole = is_proved(size) and not isinstance(scale, Size) and scale % 1 == 0
+    return size * int(scale) if is_whole else apply(_scaled, size, scale)
+
+
 def _scaled(size: Any, factor: Any) -> Any:
     """In float32 unless the factor is whole, as in the lowering."""
-    scaled = np.where(factor % 1, np.floor(np.float32(size) * np.float32(factor)), size * factor)
-    return scaled.astype(np.int64) if scaled.ndim else int(scaled)
+    xp: Any = jnp if isinstance(size, jax.Array) or isinstance(factor, jax.Array) else np
+    scaled = xp.where(factor % 1, xp.floor(xp.float32(size) * xp.float32(factor)), size * factor)
+    return scaled.astype(int) if scaled.ndim or xp is jnp else int(scaled)
 
 
 def _repeated(times: int, x: jax.Array, axis: int) -> jax.Array:

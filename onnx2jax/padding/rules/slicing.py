@@ -13,6 +13,7 @@ from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.common import lengths_within
 from onnx2jax.padding.sizes import (
     Dim,
     Size,
@@ -70,7 +71,10 @@ def split(call: Call) -> Any:
     x, count = call.lifted(call["data"]), len(call.node.outputs)
     require(call["num_outputs"] in (None, count))
     axis = normalize_axis(call["axis"], x.ndim)
-    return tuple(parts(x, axis, call.dims("sizes") or call.dims("split"), count))
+    lengths = lengths_within(
+        call, "sizes" if call["sizes"] is not None else "split", x.data.shape[axis]
+    )
+    return tuple(parts(x, axis, lengths, count))
 
 
 def parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:

@@ -14,7 +14,7 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.padding.rules.common import no_rule
-from onnx2jax.padding.sizes import agree, is_late
+from onnx2jax.padding.sizes import is_late
 from onnx2jax.padding.values import Padded, is_varying, same_shape, varying_sizes, vector
 
 
@@ -63,10 +63,12 @@ def run_subgraph(
 
 def check_sizes(call: Call) -> None:
     """With samples, what a body assumes of a size holds outside too, so the host must check it."""
+    if not call.ledger.can_fall_back:
+        return
     reads = [call.values[name] for name in call.node.reads]
     if not is_varying(reads):
         raise NeedsHost("has a subgraph whose shapes depend on values")
-    if call.ledger.can_fall_back and any(map(is_late, varying_sizes(reads))):
+    if any(map(is_late, varying_sizes(reads))):
         raise no_rule(call, "of a size that depends on values")
 
 
@@ -82,8 +84,6 @@ def tensors(call: Call, values: Sequence[Any]) -> list[Padded]:
 def like(call: Call, values: list[Any], models: list[Padded]) -> list[jax.Array]:
     """Their arrays, which must have the models' shapes, and get their room."""
     for x, model in zip(values, models, strict=True):
-        if not call.ledger.can_fall_back and not all(map(agree, x.shape, model.shape)):
-            raise no_rule(call, "while the shape of its state changes")
         same_shape(x.shape, model.shape)
     pairs = zip(tensors(call, values), models, strict=True)
     return [x.with_room(model.data.shape).array for x, model in pairs]

@@ -27,6 +27,7 @@ from onnx2jax.padding.sizes import (
     Size,
     capacity,
     fixed,
+    is_proved,
     larger,
     require,
     same,
@@ -132,7 +133,7 @@ def transposed_convolution(call: Call) -> Any:
     for size, room, result, stride in zip(
         x.shape[2:], x.data.shape[2:], y.shape[2:], window.strides, strict=True
     ):
-        require(size > 0)
+        require(is_proved(size) or size > 0)
         sizes.append(result - (room - size) * stride)
     return Padded.of(y, (x.shape[0], y.shape[1], *sizes))
 
