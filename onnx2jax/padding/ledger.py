@@ -76,13 +76,14 @@ class Ledger(ABC):
         self.checks.append((self.node, sound))
 
     def value(self, size: Dim) -> Any:
-        """Its value within the program. A late integer is as wide as JAX allows."""
+        """Its value within the program. A late one has 64 bits, as on the host, if JAX allows."""
         if not isinstance(size, Size):
             return size
         if size.place not in self._values:
             if size.late and size.step:
                 operands = (self.value(self.places[place]) for place in size.step.operands)
-                self._values[size.place] = size.step.function(*operands)
+                wide = dtypes.canonical(size.samples.dtype)
+                self._values[size.place] = size.step.function(*operands).astype(wide)
             else:
                 dtype = np.int32 if size.samples.dtype.kind in "iu" else size.samples.dtype
                 self._values[size.place] = self.table(_same, [size], (), np.dtype(dtype))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Node
@@ -187,6 +188,12 @@ def minimum(a: Any, b: Any) -> Any:
 
 def select(condition: Any, a: Any, b: Any) -> Any:
     return a * (condition != 0) + b * (condition == 0)
+
+
+def divide(a: Any, b: Any) -> Any:
+    if isinstance(a, jax.Array):  # XLA would multiply by a reciprocal, and miss a whole quotient
+        b = lax.optimization_barrier(jnp.asarray(b))
+    return a / b
 
 
 def rounded_down(x: Any) -> Any:

@@ -146,6 +146,8 @@ BOUNDS = {
     "difference": zeros(op.Abs(n - m)),
     "remainder": zeros(op.Mod(n * 5, m + 1)),
     "root": zeros(whole(op.Ceil(op.Sqrt(real(n * m))))),
+    "wraps": zeros(whole(op.Cast(n * 50, to=3)) + 200),
+    "range-of-floats": op.Range(0.0, real(n + 4), 0.75),
     "fraction": op.TopK(a, [whole(real(n) * 0.7)], axis=0).outputs(2)[0],
     "arg-max": op.Range(0, op.ArgMax(op.Reshape(DATA, [-1]), keepdims=0), 1),
     "longest-row": op.Range(

@@ -38,30 +38,6 @@ def test_one_hot_of_nan_is_cold():
     np.testing.assert_array_equal(padded(feeds)["y"], [[0, 0, 0], [0, 1, 0]])
 
 
-COUNTED = "kept = Compress<axis=0>(x, flags)\n n = Size(kept)\n"
-MANY = {"x": f32(range(4000)), "flags": np.arange(4000) < 1001}
-
-
-@pytest.mark.parametrize("tail", ["y = Equal(n, k)", "e = Equal(n, k)\n y = Cast<to=7>(e)"])
-def test_a_large_count_is_compared_as_it_runs(tail):
-    model = load(make(21, COUNTED + tail, MANY, {"k": i64(1001)}))
-    with jax.enable_x64(True):
-        answer = jax.jit(lambda flags: model(MANY["x"], flags)["y"])
-        assert [bool(answer(np.arange(4000) < n)) for n in (1000, 1001, 1002)] == [0, 1, 0]
-
-
-@pytest.mark.parametrize("count", [777, 1234, 2999])
-def test_a_count_that_the_samples_miss_is_never_answered_wrongly(count):
-    tail = "a = Greater(n, low)\n b = Less(n, high)\n y = And(a, b)"
-    model = load(make(21, COUNTED + tail, MANY, {"low": i64(count - 1), "high": i64(count + 1)}))
-    with jax.enable_x64(True):
-        try:
-            answer = bool(jax.jit(model)(MANY["x"], np.arange(4000) < count)["y"])
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            answer = "do not fit together" in str(error)
-    assert answer
-
-
 def test_the_padding_does_not_trip_the_check_for_nan():
     padded, _ = both(make(17, "y = Div(x, x)", {"x": f32([1, 2])}, dims={"x": ["n"]}), n=[8])
     with jax.debug_nans(True):

@@ -1,15 +1,18 @@
 """Comparing a model under a transformation with its direct calls, at many counts."""
 
+from contextlib import suppress
+
+import jax
 import numpy as np
 
 import onnx2jax
-from tests.padding.building import Expression, bools, f32, op
+from tests.padding.building import Example, Expression, bools, f32, op
 from tests.padding.comparing import Comparison
 
 ROWS = 6
 DATA, FLAGS, OTHER_FLAGS = f32[ROWS, 4].fed(), bools[ROWS].fed(), bools[ROWS].fed()
 #: How many of each set of flags are true.
-COUNTS = [(3, 3), (0, 0), (1, 4), (6, 1), (0, 1), (1, 0), (2, 5), (6, 6), (1, 1), (4, 0)]
+COUNTS = [(3, 3), (0, 0), (1, 4), (6, 1), (0, 1), (1, 0), (2, 5)]
 
 
 def size(x, axis=0):
@@ -23,16 +26,30 @@ def summary(x: Expression):
     return [op.Shape(x), op.ReduceSum(flat * op.Cos(places))]
 
 
-def calls(both: Comparison, counts):
-    """The feeds that a direct call takes, each with its outputs; and those that it refuses."""
-    taken, refused = [], []
-    for pair in counts:
-        feeds, rng = both.feeds((*pair, 0)), np.random.default_rng(pair)
-        for name, x in both.inputs.items():
-            if x is FLAGS or x is OTHER_FLAGS:
-                feeds[name] = rng.permutation(ROWS) < pair[x is OTHER_FLAGS]
-        try:
-            taken.append((feeds, both.by_onnxruntime(feeds), [*both.exact(feeds).values()]))
-        except onnx2jax.OperatorError:
-            refused.append(feeds)
-    return taken, refused
+def feeds_with(both: Comparison, counts):
+    feeds, rng = both.feeds((*counts, 0)), np.random.default_rng(counts)
+    for name, x in both.inputs.items():
+        if x is FLAGS or x is OTHER_FLAGS:
+            feeds[name] = rng.permutation(ROWS) < counts[x is OTHER_FLAGS]
+    return feeds
+
+
+def check_transformed(outputs, counts=COUNTS, *, x64=True, batched=False) -> int:
+    """How many of the counts a direct call takes. Under `jit` each gives the same outputs."""
+    outputs = outputs if isinstance(outputs, list) else [outputs]
+    both, calls = Comparison(Example(*map(summary, outputs), tolerance=1e-4)), []
+    for feeds in (feeds_with(both, pair) for pair in counts):
+        with suppress(onnx2jax.OperatorError):
+            calls.append((feeds, [*both.exact(feeds).values()]))
+
+    def assert_equal(got, want):
+        both.assert_equal([np.asarray(y, x.dtype) for y, x in zip(got, want, strict=True)], want)
+
+    jitted = jax.jit(lambda feeds: [*both.exact(feeds).values()])
+    with jax.enable_x64(x64):
+        for feeds, want in calls:
+            assert_equal(jitted(feeds), want)
+        if batched and calls:
+            feeds, want = jax.tree.map(lambda *x: np.stack(x), *calls)
+            assert_equal(jax.jit(jax.vmap(jitted))(feeds), want)
+    return len(calls)

@@ -1,6 +1,5 @@
 """Operators that make a larger tensor from a smaller description."""
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from onnx2jax.padding.sizes import (
     apply,
     capacity,
     ceiling,
+    divide,
     floor,
     larger,
     require,
@@ -96,7 +96,7 @@ def arange(call: Call) -> Any:
     if dtypes.is_integer(dtype):
         count = -((first - last) // step)
     else:
-        count = ceiling(apply(operator.truediv, last - first, step))
+        count = ceiling(apply(divide, last - first, step))
     count, wide = larger(count, 0), dtypes.canonical(dtypes.accumulator(dtype))
     start, delta = (call.lifted(call[name]).array.reshape(()) for name in ("start", "delta"))
     values = jnp.arange(capacity(count), dtype=wide) * delta + start
