@@ -14,7 +14,7 @@ from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Context
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.extremes import REARRANGING, Analysis
+from onnx2jax.padding.extremes import REARRANGING, ValueRanges
 from onnx2jax.padding.ledger import Ledger
 from onnx2jax.padding.sizes import Dim, capacity
 from onnx2jax.padding.values import Sized
@@ -50,8 +50,8 @@ class Counts:
         return self._found[name]
 
     @cached_property
-    def _extremes(self) -> Analysis:
-        return Analysis(self.graph, self.values)
+    def _extremes(self) -> ValueRanges:
+        return ValueRanges(self.graph, self.values)
 
     def _as_sizes(self, name: str, node: Node) -> Any:
         value = self.values[name]

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
 from onnx2jax.ir import Graph, Node
+from onnx2jax.lowering import ChannelsLast
+from onnx2jax.padding.sizes import Dim
 from onnx2jax.padding.values import Padded, Sized
 
 Extremes = tuple[float, float]
@@ -21,7 +25,7 @@ _DEEPEST = 32
 
 
 @dataclass(frozen=True)
-class Analysis:
+class ValueRanges:
     graph: Graph
     values: Mapping[str, Any]
     _found: dict[str, Extremes] = field(default_factory=dict)
@@ -31,20 +35,20 @@ class Analysis:
         if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf":
             return value.min().item(), value.max().item()
         if isinstance(value, Sized):
-            bounds = [x if np.isscalar(x) else x.ledger.bounds(x) for x in value.items.flat]
-            return min(map(np.min, bounds)).item(), max(map(np.max, bounds)).item()
+            lows, highs = zip(*map(self._of_size, value.items.flat), strict=True)
+            return min(lows), max(highs)
         if value.dtype == bool:
             return 0, 1
         if name not in self._found:
             is_followed = node and depth < _DEEPEST and name == node.outputs[0]
-            low, high = self._result(node, depth + 1) if node and is_followed else _ANY
-            limits = np.iinfo(value.dtype) if value.dtype.kind in "iu" else None
-            if limits and not limits.min <= low <= high <= limits.max:  # it may wrap
-                low, high = limits.min, limits.max
-            elif dtypes.is_float(value.dtype) and value.dtype.itemsize < 4:  # it may round up
-                low, high = _ANY
-            self._found[name] = low, high
+            found = self._result(node, depth + 1) if node and is_followed else _ANY
+            self._found[name] = _rounded(*found, value.dtype)
         return self._found[name]
+
+    @staticmethod
+    def _of_size(size: Dim) -> Extremes:
+        low, high = (size, size) if np.isscalar(size) else size.ledger.bounds(size)
+        return float(low), float(high)
 
     def _result(self, node: Node, depth: int) -> Extremes:
         def operand(index: int) -> Extremes:
@@ -60,16 +64,18 @@ class Analysis:
             return 0, room(node.inputs[0])[node.attribute("axis")] - 1
         if node.is_op("NonZero"):
             return 0, max(room(node.inputs[0]), default=1) - 1
+        first = self.values[node.inputs[0]] if node.input(0) else None
+        is_full = isinstance(first, jax.Array | ChannelsLast) and 0 not in first.shape
         if node.is_op("ReduceSum", "CumSum"):
-            terms = math.prod(room(node.inputs[0]))
-            terms //= math.prod(room(node.outputs[0])) or 1 if node.is_op("ReduceSum") else 1
-            low, high = operand(0)
-            return min(low * terms, 0), max(high * terms, 0)
+            terms, (low, high) = math.prod(room(node.inputs[0])), operand(0)
+            if node.is_op("ReduceSum") and is_full:
+                terms //= math.prod(room(node.outputs[0]))
+            return min(low * max(terms, 1), 0), max(high * max(terms, 1), 0)
         if node.is_op("ReduceMax", "ReduceMin"):  # of nothing, it is the type's limit
-            return _ANY if isinstance(self.values[node.inputs[0]], Padded) else operand(0)
+            return operand(0) if is_full else _ANY
         if node.is_op("Mod") and not node.attribute("fmod") and operand(1)[0] > 0:
             return 0, operand(1)[1] - dtypes.is_integer(self.values[node.outputs[0]].dtype)
-        if node.is_op("Clip"):
+        if node.is_op("Clip") and node.lowering.since >= 11:
             floor = operand(1) if node.input(1) else (-math.inf,) * 2
             ceiling = operand(2) if node.input(2) else (math.inf,) * 2
             low, high = map(min, map(max, operand(0), floor), ceiling)
@@ -86,3 +92,16 @@ class Analysis:
             corners = [a * b for a in operand(0) for b in operand(1)]
             return (min(corners), max(corners)) if np.isfinite(np.float64(corners)).all() else _ANY
         return (max if node.is_op("Max") else min)(lows), (min if node.is_op("Min") else max)(highs)
+
+
+def _rounded(low: float, high: float, dtype: DType) -> Extremes:
+    """The extremes of such numbers once they have this type."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if limits.min <= low <= high <= limits.max:
+            return math.trunc(low), math.trunc(high)
+        return limits.min, limits.max  # they may wrap
+    if dtype not in (np.float32, np.float64):
+        return _ANY
+    with np.errstate(over="ignore"):
+        return float(dtype.type(low)), float(dtype.type(high))

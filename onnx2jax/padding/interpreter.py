@@ -81,7 +81,7 @@ class Padder:
         symbols: list[Dim] = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
         symbols = [self._hints[x.place] if x.place in self._bucket.held else x for x in symbols]
         for name, axes in self._bucket.axes.items():
-            shape = _with_symbols(values[name].shape, axes, symbols)
+            shape = _with_symbols(values[name].shape, axes, symbols, ledger)
             if name == RNG_KEY:  # the runtime does not know that its shape is fixed
                 same_shape(shape, (2, 2))
                 values[name] = values[name][:2, :2]
@@ -89,7 +89,9 @@ class Padder:
                 values[name] = Padded(values[name], shape)
         for name, items in self._bucket.items.items():
             x = values[name]
-            values[name] = Sized.of(_with_symbols(x.ravel().tolist(), items, symbols), *_type(x))
+            values[name] = Sized.of(
+                _with_symbols(x.ravel().tolist(), items, symbols, ledger), *_type(x)
+            )
         run_nodes(graph, values, ctx, ledger)
         check(values)
         tensors = Counter[tuple[int, ...]]()
@@ -169,7 +171,9 @@ def _harmless(y: Any) -> Any:
     return y.masked(1) if isinstance(y, Padded) and dtypes.is_float(y.dtype) else y
 
 
-def _with_symbols(numbers: Any, places: tuple[Varies, ...], symbols: list[Dim]) -> Any:
+def _with_symbols(
+    numbers: Any, places: tuple[Varies, ...], symbols: list[Dim], ledger: SampledLedger
+) -> Any:
     def size(most: int, at: Varies) -> Dim:
         if isinstance(at, Clipped):
             total = smaller(symbols[at.symbol], most)
@@ -177,7 +181,7 @@ def _with_symbols(numbers: Any, places: tuple[Varies, ...], symbols: list[Dim]) 
             total = sum(symbols[term] for term in at)
         else:
             return most if at is None else symbols[at]
-        return total.ledger.with_capacity(total, most) if isinstance(total, Size) else total
+        return ledger.with_capacity(total, most) if isinstance(total, Size) else total
 
     return tuple(size(*pair) for pair in zip(numbers, places, strict=True))
 

@@ -15,7 +15,14 @@ from onnx2jax.padding.polynomials import Polynomial
 from onnx2jax.padding.sizes import divide, maximum, minimum, rounded_down, select
 
 _EXACT = 2.0**53 - 1  # float64 holds every integer up to this
-_MONOTONE = {operator.add, operator.sub, operator.mul, divide, maximum, minimum}
+_MONOTONE: set[Callable[..., Any]] = {
+    operator.add,
+    operator.sub,
+    operator.mul,
+    divide,
+    maximum,
+    minimum,
+}
 _MONOTONE |= {operator.lt, operator.le, operator.gt, operator.ge, rounded_down}
 
 

@@ -147,7 +147,7 @@ class ProvingLedger(Ledger):
         tables = np.zeros((*extents, *shape), dtype)
         for counts, numbers in self._over(roots, _MOST_CELLS).points(operands, self._facts):
             table = np.asarray(function(*numbers), dtype)
-            tables[(*counts, *map(slice, table.shape))] = table
+            tables[tuple(counts)][tuple(map(slice, table.shape))] = table
         return jnp.asarray(tables)[tuple(self._values[root] for root in roots)]
 
     @contextmanager

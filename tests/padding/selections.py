@@ -73,6 +73,9 @@ EMPTY = {
         lambda x: op.Where(op.Less(op.ReduceSum(b, [1], keepdims=0), -3.0), -np.inf, x),
     ),
     "multi-head": ms.MultiHeadAttention(tokens, others, others, num_heads=2),
+    "multi-head-biased": ms.MultiHeadAttention(
+        tokens, others, others, f32[12], num_heads=2, unidirectional=1
+    ),
     "softmax": op.Softmax(a, axis=0) + op.LogSoftmax(a, axis=0) + op.Hardmax(a, axis=0),
     **{
         name: getattr(op, name)(a, [0])
@@ -111,6 +114,7 @@ EMPTY = {
     "gather-elements": op.GatherElements(a, op.Unsqueeze(labels, [1]), axis=1),
     "pad": op.Pad(a, [1, 0, m, 0], 2.0),
     "pad-edge": op.Pad(a, [0, 1, 0, 1], mode="edge"),
+    "pad-nothing": op.Pad(a, [op.Min(n, 1), 0, 0, 0], mode="edge"),
     "pad-wrap": op.Pad(a, [1, 0, 0, 0], mode="wrap"),
     "tile": op.Tile(a, [m, 1]),
     "cum-sum": op.CumSum(a, 0, reverse=1, exclusive=1),
@@ -122,6 +126,7 @@ EMPTY = {
     "resize-a-batch": op.Resize(images, None, None, [n, 1, 3, 3], mode="linear"),
     "repeat": op.Resize(line, None, [1.0, 1, 2]),
     "resize-along": op.Resize(line, None, None, [1, 4, 5], mode="linear"),
+    "resize-by-a-fraction": op.Resize(line, None, [1.0, 1, 1.5], mode="cubic"),
     "one-hot": op.OneHot(labels, 4, [0.0, 1.0]),
     "cross-entropy": op.SoftmaxCrossEntropyLoss(a, labels),
     "weighted-loss": op.NegativeLogLikelihoodLoss(a, labels, f32[4], ignore_index=1),
@@ -134,6 +139,7 @@ SELECTING = {
     "unique-rows": op.Unique(op.Round(op.Slice(a, [0], [2], [1])), axis=0).outputs(4),
     "unique-columns": op.Unique(op.Sign(a), axis=1).outputs(4),
     "unique-elements": op.Unique(op.Round(line * 2.0)).outputs(4),
+    "known-flags": op.Compress(a, [True, False, True, True], axis=0),
     "nonzero": op.NonZero(op.Greater(a, 0.0)),
     "by-another-selection": op.Compress(
         a, op.Greater(op.ReduceSum(b, [1], keepdims=0), 0.0), axis=0

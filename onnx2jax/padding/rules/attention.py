@@ -46,7 +46,12 @@ def spelled_out(call: Call) -> Any:
     changes["bias"] = without_padding(call, changes.get("bias"), keys, q.dtype)
     call = call.sized((), scores)
     [y] = call.run(query=q, transposed_key=k, value=v, **changes)
-    return Padded.of(jnp.where(traced(keys) > 0, y, 0) if is_proved(keys) else y, shape)
+    return Padded.of(zero_without(keys, y), shape)
+
+
+def zero_without(keys: Dim, y: Any) -> Any:
+    """Attention over no keys gives zeros."""
+    return jnp.where(traced(keys) > 0, y, 0) if is_proved(keys) else y
 
 
 def _stretched(call: Call) -> Call:
@@ -64,7 +69,7 @@ def without_padding(call: Call, bias: Any, keys: Dim, dtype: DType) -> Any:
     """The bias, or one of zeros, with minus infinity for each padded key."""
     if not isinstance(keys, Size):
         return bias
-    if is_proved(keys):  # the softmax stays finite, and the padded value is zero
+    if is_proved(keys):  # with no keys, the softmax must stay finite for the gradient
         keys = larger(keys, 1)
     require(keys > 0)
     given = jnp.zeros((), dtype) if bias is None else call.lifted(bias).array

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
-from onnx2jax.padding.rules.attention import without_padding
+from onnx2jax.padding.rules.attention import without_padding, zero_without
 from onnx2jax.padding.rules.common import broadcasts_to, no_rule
 from onnx2jax.padding.sizes import (
     Dim,
@@ -18,6 +18,7 @@ from onnx2jax.padding.sizes import (
     capacity,
     fixed,
     hint,
+    is_proved,
     larger,
     same,
     simplified,
@@ -60,8 +61,10 @@ def multi_head(call: Call) -> Any:
     batch = _common_size(call, [*inputs, *pasts], batch=True)
     queries, new = _common_size(call, inputs[:1]), _common_size(call, inputs[1:] or inputs)
     start = _common_size(call, pasts) if pasts else 0
-    if call["unidirectional"] and not agree(queries, new) and queries == 1:
-        queries = same(queries, 1)  # it then sees every key, so it must have no padding
+    # A single query sees every key, which the lowering can tell only if it has no padding.
+    may_see_all = call["unidirectional"] and not agree(queries, new)
+    if may_see_all and not is_proved(queries) and queries == 1:
+        queries = same(queries, 1)
     _check_masks(call, (batch, call["num_heads"], queries, start + new))
     keys = simplified(start + new)
     changes = {name: _cleared(call, name) for name in (*inputs, *pasts)}
@@ -73,7 +76,11 @@ def multi_head(call: Call) -> Any:
     elif pasts:
         fixed(start)
     bias = without_padding(call, call["attention_bias"], keys, call["query"].dtype)
-    y, *others = call.run(attention_bias=bias, key_padding_mask=call["key_padding_mask"], **changes)
+    changes |= {"attention_bias": bias, "key_padding_mask": call["key_padding_mask"]}
+    y, *others = call.run(**changes)
+    if may_see_all and is_proved(queries):
+        y = jnp.where(traced(queries) == 1, call.run(unidirectional=0, **changes)[0], y)
+    y = zero_without(keys, y)
     return _results([y, *others], batch, queries, keys)
 
 

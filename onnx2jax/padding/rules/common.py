@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.sizes import Dim, NoRule
-from onnx2jax.padding.values import Padded, broadcast, same_shape, varying_sizes
+from onnx2jax.padding.sizes import Dim, NoRule, is_proved, larger, require
+from onnx2jax.padding.values import Padded, broadcast, product, same_shape, varying_sizes
 
 
 def no_rule(call: Call, circumstance: str) -> NoRule:
@@ -29,6 +29,11 @@ def lengths_within(call: Call, name: str, most: int) -> list[Dim]:
         return call.dims(name)
     call.ledger.check(((given >= 0) & (given <= most)).all())
     return [call.ledger.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
+
+
+def require_to_read(condition: Dim, *result: Dim) -> None:
+    """What a node needs of its input, unless one of these sizes of its result is zero."""
+    require(larger(condition, product(result) == 0) if is_proved(condition) else condition)
 
 
 def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> None:

@@ -13,7 +13,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ops.vision import resampling
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.rules.common import no_rule
+from onnx2jax.padding.rules.common import no_rule, require_to_read
 from onnx2jax.padding.sizes import (
     Dim,
     NoRule,
@@ -47,6 +47,8 @@ class _Method:
 
     def table(self, part: int, size: int, resized: int, scale: float) -> NDArray:
         """The indices that each output reads, or else their weights, as (taps, outputs)."""
+        if resized == 0:
+            return np.zeros((0, 0))
         axis = resampling.Axis(size, resized, scale)
         places = axis.coordinates(
             "asymmetric" if scale == 1 else self.coordinate_transformation_mode
@@ -105,8 +107,8 @@ def _plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
     require(bool(scales) != bool(sizes))
     if sizes:
         scales = [_ratio(new, old) for new, old in zip(sizes, lengths, strict=True)]
-    for scale in scales:
-        require(scale > 0)
+    for scale, size in zip(scales, sizes or [1] * len(scales), strict=True):
+        require_to_read(scale > 0, size)
     if not sizes:
         pairs = zip(lengths, scales, strict=True)
         sizes = [old if agree(scale, 1) else _scaled_size(old, scale) for old, scale in pairs]
@@ -153,7 +155,7 @@ def _repeated(times: int, x: jax.Array, axis: int) -> jax.Array:
 
 def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, scale: Dim) -> Any:
     sizes = x.shape[axis], resized, scale
-    require(x.shape[axis] > 0)
+    require_to_read(x.shape[axis] > 0, resized)
     varies = any(isinstance(size, Size) for size in sizes)
     taps = method.taps(scale)
     if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:

@@ -10,6 +10,7 @@ from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.common import require_to_read
 from onnx2jax.padding.sizes import require, traced
 from onnx2jax.padding.values import Padded, same_shape
 
@@ -30,7 +31,7 @@ def grid_sample(call: Call) -> Any:
         return carried(call.run(x=x, grid=grid), shape)
     axes = []
     for axis, length in enumerate(x.shape[2:]):
-        require(length > 0)
+        require_to_read(length > 0, *shape)
         unit = widened(grid.array[..., -1 - axis]) + 1
         size = jnp.asarray(traced(length), unit.dtype)
         at = unit / 2 * (size - 1) if call["align_corners"] else (unit * size - 1) / 2

@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import agree, require, same, smaller, traced
+from onnx2jax.padding.sizes import agree, holds, is_proved, require, same, smaller, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, vector
 from onnx2jax.passes.prepare import bounded
 
@@ -28,7 +28,9 @@ def compress(call: Call) -> Any:
         x, axis = call.op("Reshape", x, vector([-1])), 0
     x, condition = call.lifted(x), call["condition"]
     axis, [length] = normalize_axis(axis, x.ndim), condition.shape
-    if isinstance(condition, np.ndarray):
+    # Flags past the true end select nothing. A padded direct call falls back if there are any.
+    is_within = not is_proved(x.shape[axis]) or holds(length <= x.shape[axis])
+    if isinstance(condition, np.ndarray) and is_within:
         return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
     flags = call.values[call.node.inputs[1]]  # as it came, so that one mask has one count
     if not agree(used := smaller(length, x.shape[axis]), length):

@@ -13,7 +13,7 @@ from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.rules.common import lengths_within
+from onnx2jax.padding.rules.common import lengths_within, require_to_read
 from onnx2jax.padding.sizes import (
     Dim,
     Size,
@@ -169,8 +169,8 @@ def with_margins(x: Padded, axis: int, before: Dim, after: Dim, fill: Any) -> Pa
 def _with_copies(x: Padded, axis: int, before: Dim, after: Dim, source: Callable[..., Any]) -> Any:
     first = larger(-before, 0)  # what is cropped is not copied
     kept = x.shape[axis] - first + smaller(after, 0)
-    require(kept > 0)
     start, size = traced(larger(before, 0)), x.shape[axis] + before + after
+    require_to_read(kept > 0, size)
     return x.taken(axis, size, lambda i: traced(first) + source(i - start, traced(kept)))
 
 
