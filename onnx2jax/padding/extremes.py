@@ -12,7 +12,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import ChannelsLast
-from onnx2jax.padding.sizes import Dim
+from onnx2jax.padding.sizes import Dim, Size
 from onnx2jax.padding.values import Padded, Sized
 
 Extremes = tuple[float, float]
@@ -47,7 +47,7 @@ class ValueRanges:
 
     @staticmethod
     def _of_size(size: Dim) -> Extremes:
-        low, high = (size, size) if np.isscalar(size) else size.ledger.bounds(size)
+        low, high = size.ledger.bounds(size) if isinstance(size, Size) else (size, size)
         return float(low), float(high)
 
     def _result(self, node: Node, depth: int) -> Extremes:

@@ -68,6 +68,10 @@ class Ledger(ABC):
     def capacity(self, size: Size) -> int:
         """The room that an axis of this size gets."""
 
+    def bounds(self, size: Size) -> tuple[float, float]:
+        """Two numbers that it is proved to lie between. They may be infinite."""
+        return -math.inf, math.inf
+
     def assume(self, condition: Size) -> None:
         """Conclusions may rest on this, which is true where it is asked, as within a branch."""
         del condition

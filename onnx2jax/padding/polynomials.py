@@ -50,12 +50,16 @@ class Polynomial:
         return Polynomial.of((x + y, a * b) for x, a in self.terms for y, b in other.terms)
 
     def quotient(self, divisor: "Polynomial") -> "Polynomial":
-        """That of the terms which a divisor of one term divides evenly. Zero for any other."""
-        if len(divisor.terms) != 1:
-            return Polynomial(())
-        [(common, scale)] = divisor.terms
-        return Polynomial.of(
+        """That of the terms which a divisor of one term divides evenly.
+
+        A longer divisor must divide the whole evenly, or else this is zero.
+        """
+        if not divisor.terms:
+            return divisor
+        common, scale = divisor.terms[-1]
+        found = Polynomial.of(
             (tuple((Counter(factors) - Counter(common)).elements()), c // scale)
             for factors, c in self.terms
             if c % scale == 0 and Counter(common) <= Counter(factors)
         )
+        return found if len(divisor.terms) == 1 or found * divisor == self else Polynomial(())

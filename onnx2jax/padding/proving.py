@@ -59,6 +59,8 @@ class ProvingLedger(Ledger):
         self._counts: dict[int, tuple[object, Size]] = {}
 
     def count(self, value: jax.Array, most: int, flags: object = None) -> Dim:
+        if jax.export.is_symbolic_dim(most):
+            raise NoRule("has a size that depends on values, and a bound that is symbolic")
         if most == 0:
             return 0
         if id(flags) in self._counts:
@@ -116,7 +118,6 @@ class ProvingLedger(Ledger):
         self._settle(condition, True)
 
     def bounds(self, size: Size) -> tuple[float, float]:
-        """Two numbers that it lies between. They may be infinite."""
         if size.roots not in self._ranges:
             self._ranges[size.roots] = self._over(size.roots, _CELLS)
         return self._ranges[size.roots].of(size, self._facts)
@@ -186,8 +187,8 @@ class ProvingLedger(Ledger):
             if function is not operator.mul or len(p.terms) * len(q.terms) <= _MOST_TERMS:
                 return self._sum(function(p, q))
         elif function in (operator.floordiv, operator.mod):
-            p, q = _polynomial(a), _polynomial(b)
-            whole, rest = self._sum(p.quotient(q)), self._sum(p - p.quotient(q) * q)
+            quotient = _polynomial(a).quotient(_polynomial(b))
+            whole, rest = self._sum(quotient), self._sum(_polynomial(a) - quotient * _polynomial(b))
             if not isinstance(rest, Size) and rest == 0:
                 return whole if function is operator.floordiv else 0
             if function is operator.mod and holds(a >= 0) and holds(a < b):
@@ -205,10 +206,18 @@ class ProvingLedger(Ledger):
             for low, high in ((a, b), (b, a)):
                 if holds(low <= high):
                     return high if function is maximum else low
-            operands = tuple(sorted(operands, key=plainness))
+            return self._extreme(function, *sorted(operands, key=plainness))
         elif function is select and (not isinstance(a, Size) or self.agree(operands[1], b)):
             return operands[1] if isinstance(a, Size) or a else b
         return self._formula(function, *operands)
+
+    def _extreme(self, function: Callable[..., Any], a: Dim, b: Dim) -> Dim:
+        """Intervals cannot tell that a minimum is at most its operands, so it is noted."""
+        y = self._formula(function, a, b)
+        for x in (a, b):
+            if isinstance(truth := y <= x if function is minimum else y >= x, Size):
+                self._settled[truth.place] = self._simplified[truth.place] = True
+        return y
 
     def _sum(self, polynomial: Polynomial) -> Dim:
         variables = [self.places[place] for place in polynomial.variables]

@@ -139,6 +139,7 @@ SELECTING = {
     "unique-rows": op.Unique(op.Round(op.Slice(a, [0], [2], [1])), axis=0).outputs(4),
     "unique-columns": op.Unique(op.Sign(a), axis=1).outputs(4),
     "unique-elements": op.Unique(op.Round(line * 2.0)).outputs(4),
+    "unique-of-nothing": op.Unique(op.Slice(a, [n], [n]), axis=0).outputs(4),
     "known-flags": op.Compress(a, [True, False, True, True], axis=0),
     "nonzero": op.NonZero(op.Greater(a, 0.0)),
     "by-another-selection": op.Compress(
@@ -247,6 +248,7 @@ STEPS = [
     lambda x, y: op.Reshape(op.Transpose(x), [-1, 4]),
     lambda x, y: op.Reshape(op.Reshape(x, [2, size(x), 2]), op.Shape(x)),
     lambda x, y: op.Reshape(op.Unsqueeze(x, [1]) * op.Slice(y, [0], [2]), [-1, 4]),
+    lambda x, y: op.Reshape(op.Reshape(x, [1, size(x), -1]), [-1, 4]),
     lambda x, y: op.MatMul(op.MatMul(x, op.Transpose(y)), y),
     lambda x, y: op.Reshape(attention(op.Unsqueeze(x, [0]), op.Unsqueeze(y, [0])), [-1, 4]),
     lambda x, y: op.Reshape(

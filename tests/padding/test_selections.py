@@ -91,6 +91,9 @@ def test_a_product_of_counts_keeps_64_bits():
         pytest.param(op.Pad(op.NonZero(MANY), [0, 0, 0, 2_000_000 - count]), id="padded-to-all"),
         pytest.param(op.Slice(op.Concat(a, DATA, axis=0), [0], [5]), id="first-of-enough"),
         pytest.param(op.ReduceSum(op.Reshape(op.Concat(a, a, axis=1), [-1, 8]), [0]), id="divides"),
+        pytest.param(
+            op.ReduceSum(op.TopK(op.NonZero(MANY), [op.Min(count, 9)]).outputs(2)[0]), id="top-k"
+        ),
         pytest.param(selections.EMPTY["self-attention"], id="attention"),
     ],
 )
@@ -119,6 +122,14 @@ def test_what_a_direct_call_refuses_fails_as_it_runs(y):
     jax.block_until_ready(jitted(feeds_with(both, COUNTS[0])))
     with pytest.raises(Exception, match="do not fit together"):
         jax.block_until_ready(jitted(feeds_with(both, (2, 5))))
+
+
+def test_an_open_axis_gets_no_more_room_than_it_needs():
+    """The bound of a quotient of many counts would otherwise be that of its dividend."""
+    parts = [op.Compress(DATA, bools[6].fed(), axis=0) for _ in range(20)]
+    rows = op.Concat(*parts, axis=0)
+    both = Comparison(Example(op.ReduceSum(op.Reshape(rows, [1, size(rows), -1]))))
+    assert "f32[1,120,4]" in str(jax.make_jaxpr(both.exact)(both.feeds((0, 0, 0))))
 
 
 def test_a_size_without_a_bound_is_refused():

@@ -69,11 +69,11 @@ def without_padding(call: Call, bias: Any, keys: Dim, dtype: DType) -> Any:
     """The bias, or one of zeros, with minus infinity for each padded key."""
     if not isinstance(keys, Size):
         return bias
-    if is_proved(keys):  # with no keys, the softmax must stay finite for the gradient
-        keys = larger(keys, 1)
-    require(keys > 0)
+    # With no keys the first stays in, so that the softmax is finite for the gradient.
+    kept = larger(keys, 1) if is_proved(keys) else keys
+    require(kept > 0)
     given = jnp.zeros((), dtype) if bias is None else call.lifted(bias).array
-    return jnp.where(jnp.arange(capacity(keys), dtype=np.int32) < traced(keys), given, -np.inf)
+    return jnp.where(jnp.arange(capacity(keys), dtype=np.int32) < traced(kept), given, -np.inf)
 
 
 @rule("Attention")

@@ -15,8 +15,10 @@ from onnx2jax.padding.sizes import (
     Size,
     agree,
     capacity,
+    chosen,
     hint,
     is_late,
+    is_proved,
     require,
     same,
     simplified,
@@ -28,13 +30,17 @@ from onnx2jax.padding.values import Padded, Shape, product
 @rule("Reshape")
 def reshape(call: Call) -> Any:
     x, target = call.lifted(call["data"]), call.dims("shape")
+    written = target
     if not call["allowzero"]:
         target = [_unless_zero(size, x.shape[axis : axis + 1]) for axis, size in enumerate(target)]
     open_axes = [axis for axis, size in enumerate(target) if not is_late(size) and size < 0]
     if open_axes:
         [axis] = open_axes
+        if_filled = [n if is_proved(n) else m for n, m in zip(written, target, strict=True)]
         require(target.pop(axis) == -1)
-        target.insert(axis, _rest(x.shape, target))
+        del if_filled[axis]
+        rest = _rest_by_counts(x.shape, target, if_filled)
+        target.insert(axis, _rest(x.shape, target) if rest is None else rest)
     return reshaped(x, target)
 
 
@@ -45,6 +51,20 @@ def _unless_zero(size: Dim, own: Shape) -> Dim:
     if is_late(size):
         return size + own[0] * (size == 0) if own else size
     return own[0] if size == 0 else size
+
+
+def _rest_by_counts(shape: Shape, given: Sequence[Dim], if_filled: Sequence[Dim]) -> Dim | None:
+    """Like `_rest`, with a tight bound, if the input is empty whenever a count stands for a copy.
+
+    `if_filled` is what `given` comes to unless a count is 0.
+    """
+    if not is_proved(*if_filled) or all(map(agree, given, if_filled)):
+        return None
+    total, divisor = product(shape), product(if_filled)
+    if not agree(total // divisor * divisor, total):
+        return None
+    require(product(given) != 0)
+    return chosen(divisor == 0, 0, total // divisor)
 
 
 def _rest(shape: Shape, given: Sequence[Dim]) -> Dim:

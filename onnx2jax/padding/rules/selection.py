@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import agree, holds, is_proved, require, same, smaller, traced
+from onnx2jax.padding.sizes import agree, holds, is_proved, same, smaller, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, vector
 from onnx2jax.passes.prepare import bounded
 
@@ -46,15 +46,15 @@ def unique(call: Call) -> Any:
         x, axis = call.lifted(call.op("Reshape", x, vector([-1]))), 0
     axis = normalize_axis(axis, x.ndim)
     x = Padded(x.array, x.shape).masked(0, {*range(x.ndim)} - {axis})
-    length, most, data = x.shape[axis], x.data.shape[axis], x.array
-    require(most > 0)
+    length, most = x.shape[axis], max(x.data.shape[axis], 1)
+    data = x.with_room(replaced(x.data.shape, axis, most)).array
     # Padding that repeats the first slice adds no value, and only that one's count is too high.
     if (inside := x.inside([axis])) is not None:
         data = jnp.where(inside, data, lax.slice_in_dim(data, 0, 1, axis=axis))
     found = bounded.unique(data, bound=most, axis=axis, sorted=call["sorted"])
     count, y, first, inverse, counts = found
     counts = counts.at[inverse[0]].add(traced(length) - most)
-    size = call.ledger.count(jnp.minimum(count, traced(length)), most)
+    size = call.ledger.count(jnp.minimum(count, traced(length)), x.data.shape[axis])
     shapes = replaced(x.shape, axis, size), [size], [length], [size]
     return tuple(map(Padded.of, (y, first, inverse, counts), shapes))
 
