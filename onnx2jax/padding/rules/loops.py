@@ -114,7 +114,8 @@ def _iterated(
 ) -> tuple[list[Padded], list[Padded]]:
     """The final state, and each output stacked over the iterations."""
     ledger, is_open = call.ledger, limit is None or isinstance(limit, jax.Array)
-    state = State(call, initial, None if is_open else capacity(limit))
+    most = None if is_open or ledger.can_fall_back else capacity(limit)
+    state = State(call, initial, most)
     shapes, outer = list[Shape](), len(ledger.places)
     ends_early = not _is_true(condition)
 
@@ -142,7 +143,7 @@ def _iterated(
     else:
         raise no_rule(call, "while its state grows without a bound")
     start = zero, scalar(call, condition), packed, jnp.array(True)
-    skips = not (ledger.can_fall_back or is_open) and capacity(limit) <= _MOST_SKIPPED
+    skips = most is not None and most <= _MOST_SKIPPED
     (trips, _, packed, sound), buffers = (_skipping if skips else _stopping)(body, start, limit)
     if body.has_checks:
         ledger.check(sound)

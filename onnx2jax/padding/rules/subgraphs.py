@@ -18,7 +18,7 @@ from onnx2jax.padding.sizes import is_late
 from onnx2jax.padding.values import Padded, is_varying, same_shape, varying_sizes, vector
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Traced:
     """A branch or a body, traced ahead of the control flow that needs to know its results."""
 
