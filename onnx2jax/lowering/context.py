@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.dtypes import DType, NDArray, Needs64Bits
 from onnx2jax.ir import RNG_KEY, Graph, Node, Options
 from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering import values as kinds
@@ -139,6 +139,11 @@ class Context:
         """The same array. XLA fuses nothing across it."""
         held = partial(lax.optimization_barrier, x)
         return self.by_platform(cpu=held, other=lambda: x) if cpu_only else held()
+
+    def check_width(self, node: Node, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Start the trace again with 64 bits, if the node's outputs need them."""
+        if self.needs_64_bits and self.needs_64_bits(node, inputs, outputs):
+            raise Needs64Bits
 
     def is_argument(self, x: object) -> bool:
         return any(x is argument for argument in self.arguments)

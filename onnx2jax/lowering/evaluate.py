@@ -80,8 +80,7 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
             if (folded := _fold(node, entry, roles, inputs, values, ctx)) is not None:
                 return folded
     outputs = _trace(node, entry, roles, inputs, ctx)
-    if ctx.needs_64_bits and ctx.needs_64_bits(node, inputs, outputs):
-        raise Needs64Bits
+    ctx.check_width(node, inputs, outputs)
     return outputs
 
 

@@ -157,6 +157,8 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
             with jax.named_scope(node.label):
                 sizes = counts.for_node(node)
                 results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
+                if any(map(_is_computed_by_rule, results.values())):
+                    ctx.check_width(node, [*map(values.get, node.inputs)], [*results.values()])
                 if ctx.platform is None:  # a direct call has no derivatives
                     exposed = results.keys() - ledger.buffers
                     results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
@@ -164,6 +166,11 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
             obstacle.node = obstacle.node or node
             raise
         values.update(results)
+
+
+def _is_computed_by_rule(y: Any) -> bool:
+    """Within the program. The host's sizes are Python integers, which do not overflow."""
+    return isinstance(y, Padded) or any(map(is_late, varying_sizes(y)))
 
 
 def _harmless(y: Any) -> Any:

@@ -34,8 +34,9 @@ def cut_input_risk(
     for node, _ in readers:
         if (large := next(_large_constants(node, constants), None)) is not None:
             raise OperatorError(
-                f"{node} cannot run: the {dtype} value {large} does not fit in 32 bits, so the input "
-                f"that it meets is meant to be as large. But {cut}. Call the model directly, or {_REMEDY}"
+                f"{node} cannot run: the {dtype} value {large} does not fit in 32 bits, so the "
+                f"input that it meets is meant to be as large. But {cut}. Call the model "
+                f"directly, or {_REMEDY}"
             )
     if not dtypes.is_integer(dtype):
         is_rounded = readers and name not in graph.outputs and all(_rounds(x) for x, _ in readers)

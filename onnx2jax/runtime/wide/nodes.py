@@ -53,10 +53,12 @@ def needs_64_bits(
         return False
     for y, dtype in zip(outputs, declared, strict=False):
         may_be_wide = not node.domain if dtype is None else dtypes.is_wide(dtype)
-        if may_be_wide and getattr(y, "dtype", None) in (np.int32, np.uint32):
-            return op_type not in ("Cast", "CastLike") or not _keeps_value(inputs[0], y)
+        if may_be_wide and hasattr(y, "dtype") and _held(y) in (np.int32, np.uint32):
+            return op_type not in ("Cast", "CastLike") or not np.can_cast(
+                _held(inputs[0]), _held(y)
+            )
     return False
 
 
-def _keeps_value(x: Any, y: Any) -> bool:
-    return bool(np.can_cast(dtypes.canonical(x.dtype), y.dtype))
+def _held(x: Any) -> dtypes.DType:
+    return dtypes.canonical(x.dtype)
