@@ -40,5 +40,5 @@ class Kernel(Generic[Job]):
     #: "gpu" is for direct calls only, so that a frozen model needs no further packing.
     runs_on: Literal["cpu", "gpu", "accelerators", "all"] = "cpu"
     pullback: Pullback[Job] | None = None
-    #: For a native kernel under a transformation: how many of `vmap`'s items make it beat XLA.
-    pays_from: Callable[[Job], float] = lambda job: 1
+    #: For a native kernel under a transformation: whether it beats XLA, mapped over so many items.
+    pays: Callable[[Job, int], bool] = lambda job, items: True

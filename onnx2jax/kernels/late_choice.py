@@ -40,8 +40,8 @@ class Forms:
     linear: int = 0
     #: From that result's cotangent and the other operands, to the cotangents of the linear ones.
     transpose: Callable[[Arrays], Arrays] = list
-    #: How many times as much work it would take for the native form to be the faster.
-    pays_from: float = 1
+    #: Whether the native form is the faster, for so many items of a `vmap`.
+    pays: Callable[[int], bool] = lambda items: True
 
     def __call__(self, operands: Arrays) -> Arrays:
         results: Arrays = _choice.bind(*shards.varying_alike(operands), forms=self)
@@ -59,7 +59,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, forms: Forms) -> Any:
     platform = None if others else _PLATFORMS.get(first, first)
     is_stored = module.lowering_parameters.for_export
     is_native = platform == "cpu" and not is_stored and _is_one_device(module.axis_context)
-    form = forms.native if is_native and forms.pays_from <= 1 else partial(forms.plain, platform)
+    form = forms.native if is_native and forms.pays(1) else partial(forms.plain, platform)
     return mlir.lower_fun(lambda *arrays: form(arrays), multiple_results=True)(ctx, *operands)
 
 
@@ -108,7 +108,6 @@ def _batch(operands: Arrays, given: Sequence[int | None], *, forms: Forms) -> An
         return jax.vmap(function, (axes,) * len(lists))(*map(list, lists))
 
     operands = [*map(in_front, operands, given, axes)]
-    has_rows = isinstance(size, int) and size > 0 and 0 not in axes[len(axes) - forms.weights :]
     batched = replace(
         forms,
         results=[jax.ShapeDtypeStruct((size, *y.shape), y.dtype) for y in forms.results],
@@ -116,8 +115,9 @@ def _batch(operands: Arrays, given: Sequence[int | None], *, forms: Forms) -> An
         plain=lambda platform, operands: mapped(partial(forms.plain, platform), operands),
         jvp=partial(mapped, forms.jvp),
         transpose=partial(mapped, forms.transpose, axes=[0, *axes[forms.linear :]]),
-        pays_from=forms.pays_from / size if has_rows else 1,
+        pays=lambda items: forms.pays(items * size),
     )
+    has_rows = isinstance(size, int) and size > 0 and 0 not in axes[len(axes) - forms.weights :]
     return batched(operands) if has_rows else batched.plain(None, operands), [0] * len(
         forms.results
     )

@@ -4,7 +4,6 @@ A direct call knows which it needs. Under a transformation the job becomes one p
 twin and its derivatives are traced only if JAX asks for them.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -18,6 +17,8 @@ from onnx2jax.kernels.late_choice import Arrays, Forms, Tangents
 from onnx2jax.lowering import Context, Tensor
 from onnx2jax.ops import dispatch
 from onnx2jax.ops.detaching import Detached, Twin, Work, detach
+
+_MANY_ITEMS = 1 << 20
 
 
 def natively(
@@ -66,6 +67,10 @@ def natively(
         fixed, function = work.attached(primals), smooth or (lambda moving, _: moving.by(plain))
         return _pushed(partial(work.run, lambda x: [function(x, fixed)]), primals, tangents)
 
+    def pays(items: int) -> bool:
+        return insists or kernel.pays(work.attached(types).job, items)
+
+    insists, types = ctx.options.kernels == "native", [*map(jax.typeof, operands)]
     results, linear = jax.eval_shape(native, operands), int(transpose is not None)
     forms = Forms(
         kernel.name,
@@ -76,7 +81,7 @@ def natively(
         work.weights,
         linear,
         transposed,
-        _pays_from(ctx, kernel, job),
+        pays,
     )
     return forms(operands)[0]
 
@@ -85,12 +90,9 @@ def native_kernel(
     ctx: Context, table: Sequence[Kernel[Job]], job: Job, weights: Sequence[Tensor]
 ) -> Kernel[Job] | None:
     suited = (x for x in table if ctx.native and x.supports(job))
-    worthwhile = (x for x in suited if _pays_from(ctx, x, job) < math.inf)
-    return next((x for x in worthwhile if dispatch.is_held(ctx, x, job, weights)), None)
-
-
-def _pays_from(ctx: Context, kernel: Kernel[Job], job: Job) -> float:
-    return 1 if ctx.platform or ctx.options.kernels == "native" else kernel.pays_from(job)
+    if not ctx.platform and ctx.options.kernels != "native":
+        suited = (x for x in suited if x.pays(job, 1) or x.pays(job, _MANY_ITEMS))
+    return next((x for x in suited if dispatch.is_held(ctx, x, job, weights)), None)
 
 
 def _pushed(

@@ -272,6 +272,20 @@ def test_a_model_as_an_argument_packs_within_its_kernels():
     assert kernels(32) == {"packing_winograd_squares_2"}  # which now repays its packing
 
 
+def test_a_large_matrix_is_never_packed_within_a_call():
+    model = load(
+        node(
+            "MatMul",
+            {"x": rand(1, 2048)},
+            {"w": (w := rand(2048, 2050))},
+            case={"dims": {"x": None}},
+        )
+    )
+    for x, is_native in ((rand(2, 2048), True), (rand(99, 2048), False)):
+        assert (library.TARGET in lowered(model.apply, model.params, x)) == is_native
+        assert_close(jax.jit(model.apply)(model.params, x)["y"], x @ w)
+
+
 def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
     def is_native(width, items, **options):
         model = load(node("MatMul", {"x": rand(1, width)}, {"w": rand(width, width)}), **options)

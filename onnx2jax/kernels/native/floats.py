@@ -94,13 +94,22 @@ def _has_few_outputs(layer: Layer) -> bool:
     return _is_float(layer) and _share_of_columns(layer) < 0.8
 
 
-def _pays_from(layer: Layer) -> float:
-    """XLA fuses a tiny dense layer with its neighbours, and with the whole of a loop around it."""
-    size = math.prod(layer.shape)
-    if layer.window or size > (1 << 14 if layer.packs_in_call else 1 << 12):
-        return 1
-    rows = math.prod(layer.x.shape[:-1])
-    return math.inf if max(layer.shape) <= 8 else (16 if layer.packs_in_call else 4) / rows
+def _pays(layer: Layer, items: int) -> bool:
+    """XLA fuses a tiny dense layer with its neighbours, and with the whole of a loop around it.
+
+    It also packs a matrix while it multiplies, where ours must first be packed whole. That needs
+    many rows and room in the cache, unless the rows are so few that they read it as it lies.
+    """
+    size, rows = math.prod(layer.shape), items * math.prod(layer.x.shape[:-1])
+    if layer.window:
+        return True
+    if max(layer.shape) <= 8:
+        return False
+    if not layer.packs_in_call:
+        return size > 1 << 12 or rows >= 4
+    if size <= 1 << 14:
+        return rows >= 16
+    return size <= 1 << 18 or rows <= 8 or (rows >= 64 and size <= 1 << 22)
 
 
 def _is_channelwise(layer: Layer) -> bool:
@@ -157,7 +166,7 @@ def _of_panels(
         run,
         supports,
         lambda layer: None if layer.packs_in_call else packs(layer),
-        pays_from=_pays_from,
+        pays=_pays,
     )
 
 
@@ -191,7 +200,7 @@ COLUMNS = Kernel[Layer](
     lambda layer, w: layer.run("columns", w),
     _has_few_outputs,
     lambda layer: _panels(layer, 1),
-    pays_from=_pays_from,
+    pays=_pays,
 )
 PRODUCT = _of_panels(
     "native", "product", _is_float, lambda layer: _panels(layer, _width(layer)), np.eye(1)

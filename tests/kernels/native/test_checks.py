@@ -61,6 +61,11 @@ def valid_calls(chosen, batch=2):
         ),
         "max_pool_gradient": ([x, y, NO_SIZES], [x], WINDOW),
         "normalization_gradient": ([rows, zeros(9), rows], [rows], [1]),
+        "packing_product": (
+            [x, zeros(1, 4, 4, 1), zeros(4), y, NO_SIZES, zeros(1, 1)],
+            [y],
+            [*DENSE, lanes, 0, 1],
+        ),
         "packing_winograd_lines": (
             [x, zeros(1, 4, 4, 9), zeros(4), y, NO_SIZES, zeros(6, 3)],
             [y],

@@ -6,12 +6,12 @@
 #include "filled.h"
 #include "integers.h"
 #include "normalization.h"
-#include "packing.h"
 #include "pool_gradient.h"
 #include "product.h"
 #include "recurrent.h"
 #include "slopes.h"
 #include "transpose.h"
+#include "unpacked.h"
 #include "winograd.h"
 #include "winograd_lines.h"
 #include "winograd_squares.h"
@@ -30,7 +30,7 @@ constexpr Kernel kKernels[] = {
     {"winograd_squares_2", winograd<Squares<2>>},
     {"winograd_squares_4", winograd<Squares<4>>},
     {"winograd_lines", winograd<Lines>},
-    {"packing_product", packing_first<convolution<FloatWeights>>},
+    {"packing_product", packing_product},
     {"packing_winograd_squares_2", packing_first<winograd<Squares<2>>>},
     {"packing_winograd_squares_4", packing_first<winograd<Squares<4>>>},
     {"packing_winograd_lines", packing_first<winograd<Lines>>},

@@ -45,6 +45,12 @@ public:
         return {data, Type::kFloat32, 4, {w_.shape[0], pieces(outputs_, width_), rows, width_}};
     }
 
+    // Whether the weights are just a matrix. If so, its lines have an output each, or an input
+    // each.
+    [[nodiscard]] bool is_plain() const { return cells_ * points_ == 1; }
+    [[nodiscard]] bool is_by_output() const { return by_output_; }
+    [[nodiscard]] Index outputs() const { return outputs_; }
+
     void run(const Call& call, const Tensor& to) const {
         const Index each = rounded_up(pieces(kRowsAtOnce, cells_), cells_ < kLine ? kLine : 1);
         const Index blocks = pieces(inputs_, each);
@@ -72,9 +78,8 @@ private:
     void pack(Index group, Index first_output, Range inputs, float* panel) const {
         const Index rows = inputs.size() * cells_;
         const Index columns = lesser(width_, outputs_ - first_output);
-        const bool is_plain = cells_ * points_ == 1;
         float* turned =
-            is_plain ? panel + (inputs.begin * width_) : scratch_of<float>(rows * width_);
+            is_plain() ? panel + (inputs.begin * width_) : scratch_of<float>(rows * width_);
         for (Index at = 0; columns < width_ && at < rows * width_; at += kLanes) {
             store(turned + at, Floats{});
         }
@@ -90,7 +95,7 @@ private:
             for_vectors(columns,
                         [=](Index at, Index lanes) { store(to + at, load(from + at, lanes)); });
         }
-        if (is_plain) return;
+        if (is_plain()) return;
         if (taps_ == 1) return transform<1>(turned, inputs, panel);
         taps_ <= 3 ? transform<3>(turned, inputs, panel)
                    : transform<kMostTaps>(turned, inputs, panel);
@@ -136,7 +141,24 @@ private:
     Index line_, outputs_, inputs_, cells_, points_, taps_;
 };
 
-// A layer's kernel, for a call that has the weights as the file does.
+// A call that has the weights as the file does, as one that has these in their place.
+class WithWeights {
+public:
+    WithWeights(const Call& given, const Tensor& weights) : tensors_(), call_(given) {
+        for (Index at = 0; at < kResult; ++at) tensors_[at] = given.tensors.items[at];
+        tensors_[kWeights] = weights;
+        tensors_[kResult] = given.tensors.items[kResult + 1];
+        call_.tensors = {tensors_, kResult + 1};
+        call_.integers.size = kWindowIntegers;
+    }
+
+    [[nodiscard]] const Call& call() const { return call_; }
+
+private:
+    Tensor tensors_[kResult + 1];
+    Call call_;
+};
+
 template <void (*kKernel)(const Call&)>
 void packing_first(const Call& call) {
     require_counts(call, kResult + 2, kWindowIntegers + Packer::kIntegers);
@@ -146,15 +168,8 @@ void packing_first(const Call& call) {
         ~Memory() { release(data); }
     };
     const Memory memory{allocate(size_of(packer.packed(nullptr)) * Index{sizeof(float)})};
-    const Tensor* given = call.tensors.items;
-    const Tensor tensors[] = {given[kInput], packer.packed(memory.data),
-                              given[kBias],  given[kResidual],
-                              given[kSizes], given[kResult + 1]};
-    packer.run(call, tensors[kWeights]);
-    Call packed = call;
-    packed.tensors = {tensors, kResult + 1};
-    packed.integers.size = kWindowIntegers;
-    kKernel(packed);
+    packer.run(call, packer.packed(memory.data));
+    kKernel(WithWeights(call, packer.packed(memory.data)).call());
 }
 
 }  // namespace
