@@ -19,7 +19,6 @@ from onnx2jax.generation.sampling import INVALID
 from onnx2jax.generation.task import Task
 from onnx2jax.ir import Weight
 from onnx2jax.kernels.vmapping import largest
-from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
@@ -93,9 +92,6 @@ class _Hoisted(WeightSource):
     def __init__(self, source: WeightSource) -> None:
         self._source, self.apart = source, source.apart
         self._packed: dict[Weight, jax.Array] = {}
-
-    def supply(self, *, traced: bool) -> Supply:
-        return self._source.supply(traced=traced)
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:
         missing = [weight for weight in weights if weight not in self._packed]

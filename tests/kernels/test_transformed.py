@@ -286,6 +286,13 @@ def test_a_large_matrix_is_never_packed_within_a_call():
         assert_close(jax.jit(model.apply)(model.params, x)["y"], x @ w)
 
 
+def test_a_transposed_param_is_read_as_it_lies():
+    body = "t = Transpose(w)\n y = MatMul(x, t)"
+    model = load(make(17, body, {"x": (x := rand(2, 300))}, {"w": (w := rand(500, 300))}))
+    assert "stablehlo.transpose" not in lowered(model.apply, model.params, x)
+    assert_close([jax.jit(model.apply)(model.params, x)["y"], model(x)["y"]], [x @ w.T] * 2)
+
+
 def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
     def is_native(width, items, **options):
         model = load(node("MatMul", {"x": rand(1, width)}, {"w": rand(width, width)}), **options)

@@ -1,6 +1,7 @@
 """Multiplying by a matrix that may be a weight."""
 
 import jax
+import jax.numpy as jnp
 
 from onnx2jax.kernels.dense_kernels import Product
 from onnx2jax.kernels.epilogue import Epilogue
@@ -20,6 +21,8 @@ def product(
     epilogue: Epilogue | None = None,
 ) -> jax.Array:
     """`x @ w`, or `x @ w.T`, in the dtype that it is summed in; and then the epilogue."""
+    if isinstance(w, Weight) and w.recipe is jnp.matrix_transpose and w.ndim == 2:
+        w, transposed = w.operands[0], not transposed  # as of a head that is tied to embeddings
     layer = Layer(
         x, w.shape, w.dtype, transposed, epilogue=epilogue or Epilogue(), extent=ctx.extent
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import OperatorError
@@ -102,6 +103,9 @@ def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[s
         return None
 
     operands = list(weights.values())
+    if node.is_op("Transpose") and operands[0].ndim == 2 and _swaps(node.attribute("perm")):
+        # A product recognises this recipe, and reads the matrix as it lies.
+        return {node.outputs[0]: derive(jnp.matrix_transpose, operands, node.outputs[0])}
     known = {name: x for name, x in inputs.items() if name not in weights}
     contents = tuple((x.shape, x.dtype, x.tobytes()) for x in known.values())
     key = (node.lowering, node.inputs, repr(node.attributes), contents)
@@ -112,6 +116,10 @@ def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[s
     # A broadcast is cheaper to redo in each call than to keep.
     read = sum(getattr(inputs[name], "size", 0) for name in node.inputs if name)
     return results if all(weight.size <= read for weight in results.values()) else None
+
+
+def _swaps(order: Iterable[int] | None) -> bool:
+    return order is None or [*order] == [1, 0]
 
 
 def _context(options: Options) -> Context:
