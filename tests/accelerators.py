@@ -23,6 +23,7 @@ def pretend_gpu(monkeypatch):
         return (cuda or default)(*operands)
 
     monkeypatch.setattr(runner, "choose_target", choose)
+    monkeypatch.setattr(target, "_default_platform", lambda: "gpu")
     monkeypatch.setattr(jax.lax, "platform_dependent", branch)
     monkeypatch.setattr(weight_cache, "_pack_on_host", lambda weights, leaves: None)
 

@@ -14,6 +14,7 @@ from jax.experimental import checkify, jet
 import onnx2jax
 from onnx2jax.api.model import parts
 from onnx2jax.kernels.native import library
+from tests.generation.decoders import decoder
 from tests.kernels.native import drawing
 from tests.kernels.native.drawing import generators, pick
 from tests.kernels.test_choosing import CASES, dynamic_product, needs_library
@@ -291,6 +292,20 @@ def test_a_transposed_param_is_read_as_it_lies():
     model = load(make(17, body, {"x": (x := rand(2, 300))}, {"w": (w := rand(500, 300))}))
     assert "stablehlo.transpose" not in lowered(model.apply, model.params, x)
     assert_close([jax.jit(model.apply)(model.params, x)["y"], model(x)["y"]], [x @ w.T] * 2)
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_generation_is_native(is_passed):
+    model, prompt = onnx2jax.load(decoder("grouped"), kernels="native"), i32([[3, 14, 15]])
+
+    def both(passed, prompt):
+        steps = onnx2jax.Decoder(passed or model)
+        logits, _ = steps.extend(steps.prefill(prompt, capacity=8)[1], prompt[:, 0])
+        return onnx2jax.generate(passed or model, prompt, 4), logits
+
+    compiled = jax.jit(both).lower(passed := model if is_passed else None, prompt)
+    assert {"packing_product", "product"} & {*kernels_in(compiled.as_text())}
+    assert_close(compiled.compile()(passed, prompt), both(None, prompt))
 
 
 def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
