@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.kernels import checks, shards
+from onnx2jax.support.operands import partly
 
 Arrays: TypeAlias = Sequence[jax.Array]
 #: None stands for zeros.
@@ -36,10 +37,10 @@ class Forms:
     jvp: Callable[[Arrays, Tangents], tuple[Arrays, Arrays]]
     #: How many of the last operands are weights.
     weights: int = 0
-    #: How many of the first operands it is linear in. It then has one result.
+    #: How many of the first operands `transpose` is for. The function is linear in those.
     linear: int = 0
-    #: From that result's cotangent and the other operands, to the cotangents of the linear ones.
-    transpose: Callable[[Arrays], Arrays] = list
+    #: From the results' cotangents and the other operands, to the cotangents of the linear ones.
+    transpose: Callable[[Arrays], Arrays] | None = None
     #: Whether the native form is the faster, for so many items of a `vmap`.
     pays: Callable[[int], bool] = lambda items: True
 
@@ -87,11 +88,17 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], *, forms: Forms) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, forms: Forms) -> list[Any]:
-    [cotangent], fixed = cotangents, operands[forms.linear :]
-    if type(cotangent) is ad.Zero:
-        return [None] * len(operands)
-    pulled = zip(operands, forms.transpose([cotangent, *fixed]), strict=False)
-    return [y if ad.is_undefined_primal(x) else None for x, y in pulled] + [None] * len(fixed)
+    """The plain form serves for whatever else a caller finds the function to be linear in."""
+    places = [at for at, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    cotangents = [*map(ad.instantiate_zeros, cotangents)]
+    if forms.transpose and max(places) < forms.linear:
+        pulled = forms.transpose([*cotangents, *operands[forms.linear :]])
+        found = {at: pulled[at] for at in places}
+    else:
+        zeros = {at: ad.instantiate_zeros(ad.Zero(operands[at].aval)) for at in places}
+        plain = partial(partly, partial(forms.plain, None), operands)
+        [found] = jax.vjp(plain, zeros)[1](cotangents)
+    return [*map(found.get, range(len(operands)))]
 
 
 def _batch(operands: Arrays, given: Sequence[int | None], *, forms: Forms) -> Any:
@@ -108,13 +115,14 @@ def _batch(operands: Arrays, given: Sequence[int | None], *, forms: Forms) -> An
         return jax.vmap(function, (axes,) * len(lists))(*map(list, lists))
 
     operands = [*map(in_front, operands, given, axes)]
+    backward = [*(0 for _ in forms.results), *axes[forms.linear :]]
     batched = replace(
         forms,
         results=[jax.ShapeDtypeStruct((size, *y.shape), y.dtype) for y in forms.results],
         native=partial(mapped, forms.native),
         plain=lambda platform, operands: mapped(partial(forms.plain, platform), operands),
         jvp=partial(mapped, forms.jvp),
-        transpose=partial(mapped, forms.transpose, axes=[0, *axes[forms.linear :]]),
+        transpose=forms.transpose and partial(mapped, forms.transpose, axes=backward),
         pays=lambda items: forms.pays(items * size),
     )
     has_rows = isinstance(size, int) and size > 0 and 0 not in axes[len(axes) - forms.weights :]

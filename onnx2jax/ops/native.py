@@ -17,6 +17,7 @@ from onnx2jax.kernels.late_choice import Arrays, Forms, Tangents
 from onnx2jax.lowering import Context, Tensor
 from onnx2jax.ops import dispatch
 from onnx2jax.ops.detaching import Detached, Twin, Work, detach
+from onnx2jax.support.operands import partly
 
 _MANY_ITEMS = 1 << 20
 
@@ -71,17 +72,16 @@ def natively(
         return insists or kernel.pays(work.attached(types).job, items)
 
     insists, types = ctx.options.kernels == "native", [*map(jax.typeof, operands)]
-    results, linear = jax.eval_shape(native, operands), int(transpose is not None)
     forms = Forms(
         kernel.name,
-        results,
-        native,
-        twin,
-        jvp,
-        work.weights,
-        linear,
-        transposed,
-        pays,
+        results=jax.eval_shape(native, operands),
+        native=native,
+        plain=twin,
+        jvp=jvp,
+        weights=work.weights,
+        linear=1 if transpose else 0,
+        transpose=transposed if transpose else None,
+        pays=pays,
     )
     return forms(operands)[0]
 
@@ -99,11 +99,8 @@ def _pushed(
     function: Callable[[Arrays], Arrays], primals: Arrays, tangents: Tangents
 ) -> tuple[Arrays, Arrays]:
     moving = {at: x for at, x in enumerate(tangents) if x is not None}
-
-    def of_moving(given: dict[int, jax.Array]) -> Arrays:
-        return function([given.get(at, x) for at, x in enumerate(primals)])
-
-    results, pushed = jax.jvp(of_moving, [{at: primals[at] for at in moving}], [moving])
+    given = {at: primals[at] for at in moving}
+    results, pushed = jax.jvp(partial(partly, function, primals), [given], [moving])
     return results, pushed
 
 
@@ -135,12 +132,21 @@ def _linearized(
     def pulled_natively(operands: Arrays) -> Arrays:
         return work.run(lambda x: pullback.run(x.job, operands[0]), operands[1:], "cpu")
 
-    def plain_jvp(function: Any) -> Any:
-        return partial(_pushed, partial(function, None))
-
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in primals[:count]]
-    back = Forms(f"{forms.name}_pullback", types, pulled_natively, pulled, plain_jvp(pulled))
-    ahead = partial(pushed, "cpu"), pushed, plain_jvp(pushed)
-    linear = Forms(f"{forms.name}_tangent", forms.results, *ahead, linear=count, transpose=back)
+    back = Forms(
+        f"{forms.name}_pullback",
+        results=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in primals[:count]],
+        native=pulled_natively,
+        plain=pulled,
+        jvp=partial(_pushed, partial(pulled, None)),
+    )
+    linear = Forms(
+        f"{forms.name}_tangent",
+        results=forms.results,
+        native=partial(pushed, "cpu"),
+        plain=pushed,
+        jvp=partial(_pushed, partial(pushed, None)),
+        linear=count,
+        transpose=back,
+    )
     given = zip(primals, tangents[:count], strict=False)
     return linear([*(jnp.zeros_like(x) if dx is None else dx for x, dx in given), *primals])

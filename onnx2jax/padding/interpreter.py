@@ -157,8 +157,9 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
             with jax.named_scope(node.label):
                 sizes = counts.for_node(node)
                 results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
-                if any(map(_is_computed_by_rule, results.values())):
-                    ctx.check_width(node, [*map(values.get, node.inputs)], [*results.values()])
+                inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
+                if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
+                    ctx.check_width(node, inputs, outputs)
                 if ctx.platform is None:  # a direct call has no derivatives
                     exposed = results.keys() - ledger.buffers
                     results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
@@ -168,9 +169,12 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
         values.update(results)
 
 
-def _is_computed_by_rule(y: Any) -> bool:
-    """Within the program. The host's sizes are Python integers, which do not overflow."""
-    return isinstance(y, Padded) or any(map(is_late, varying_sizes(y)))
+def _is_rule_in_program(inputs: list[Any], outputs: list[Any]) -> bool:
+    """Sizes that the host computes are Python integers, which do not overflow."""
+    is_traced = any(isinstance(y, Padded | jax.Array) for y in outputs)
+    return (
+        is_varying([*inputs, *outputs]) if is_traced else any(map(is_late, varying_sizes(outputs)))
+    )
 
 
 def _harmless(y: Any) -> Any:

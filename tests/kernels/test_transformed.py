@@ -308,6 +308,26 @@ def test_generation_is_native(is_passed):
     assert_close(compiled.compile()(passed, prompt), both(None, prompt))
 
 
+@pytest.mark.parametrize("name", ["convnet", "norm", "attention"])
+def test_a_pullback_can_be_transposed_back(name):
+    """As a solver of linear systems does."""
+    case = BUILDERS[name]()
+    function, x = first_output(load(case), case), next(iter(case.feeds.values()))
+    y, pull = jax.vjp(function, x)
+    assert_close(jax.linear_transpose(pull, y)((x[::-1],))[0], jax.jvp(function, [x], [x[::-1]])[1])
+
+
+def test_a_linear_model_can_be_transposed_in_its_input_and_in_its_weight():
+    body = "c = Conv(x, w)\n h = Mul(c, half)\n y = AveragePool<kernel_shape=[2, 2]>(h)"
+    model = load(
+        make(17, body, {"x": (x := rand(1, 8, 9, 9))}, {"w": rand(16, 8, 3, 3), "half": f32(0.5)})
+    )
+    by_weight, by_input = lambda params: model.apply(params, x)["y"], lambda x: model(x)["y"]
+    for function, at in ((by_input, x), (by_weight, model.params)):
+        y, pull = jax.vjp(function, at)
+        assert_close(jax.linear_transpose(function, at)(y), pull(y))
+
+
 def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
     def is_native(width, items, **options):
         model = load(node("MatMul", {"x": rand(1, width)}, {"w": rand(width, width)}), **options)

@@ -48,6 +48,8 @@ CONSTANTS = {
     "table": rand(40, 2),
     "axes": i64([-1, 1]),
     "near": i64(BIG + 1),
+    "far": f64(1.7e12),
+    "none": bools([False, False]),
     "prime": i64(2_654_435_761),
     "epoch": i64(1_700_000_000_000),
     "keep": bools([True, False]),
@@ -96,6 +98,8 @@ def case_of(lines, **feeds):
         (LOOP.format(trips="ten", start="zero", step="Add(s, x)"), i64(BIG)),
         ("m = Mul(x, prime); h = Mod(m, ten); y = Gather(table, h)", i64([7, 50_000])),
         ("m = Mul(x, prime); r = Reshape(m, axes); s = Div(r, prime); y = Neg(s)", LARGE),
+        ("c = Compress(x, none); m = ReduceMin(c); y = Cast<to=1>(m)", LARGE),
+        ("n = Less(x, zero); c = Compress(x, n); m = ReduceMax(c); y = Cast<to=1>(m)", LARGE),
         ("y = ReduceL2(x)", i32([BIG, 1000])),
         (LOOP.format(trips="x", start="one", step="Mul(s, two)"), i64(40)),
     ],
@@ -320,6 +324,14 @@ def test_a_wide_input_that_is_not_traced_keeps_its_bits():
     [
         "y = Sub(x, epoch)",
         "r = Reshape(x, axes); y = Greater(r, epoch)",
+        "s = Shape(x); full = Expand(epoch, s); y = Greater(x, full)",
+        "s = Shape(x); f = ConstantOfShape<value=int64[1] {5000000000}>(s); y = Less(x, f)",
+        "d = Cast<to=11>(x); y = Sub(d, far)",
+        """y = Scan<num_scan_inputs=1, body=b (int64 item) => (bool z) {
+            z = Greater(item, epoch) }>(x)""",
+        """t = Size(x); c = Cast<to=9>(t)
+        z = If<then_branch=a () => (int64[2] p) { p = Identity(x) },
+            else_branch=b () => (int64[2] q) { q = Neg(x) }>(c); y = Sub(z, epoch)""",
         "later = Add(epoch, ten); y = Equal(later, x)",
         "y = ai.onnx.ml.LabelEncoder<keys_int64s=[5000000000], values_int64s=[1]>(x)",
     ],
@@ -328,7 +340,7 @@ def test_a_cut_input_that_meets_a_large_constant_is_refused(lines):
     model = load(case_of(lines, x=LARGE))
     for _ in range(2):
         with pytest.raises(
-            OperatorError, match=r"node 'y'.*does not fit.*input 'x'.*jax.enable_x64"
+            OperatorError, match=r"node '[yz]'.*does not fit.*input 'x'.*jax.enable_x64"
         ):
             jax.jit(model)(LARGE)
 

@@ -22,6 +22,9 @@ _READING, _WRITING = 12, 16
 # What packing a vector within a call costs: as it is, and as a point of Winograd's method.
 _COPYING, _TRANSFORMING = 12, 24
 _DEEPEST_LINE = 4096
+_MOST_UNPACKED_ROWS = 8  # as in unpacked.h
+# The elements of a matrix that stays in such a cache.
+_IN_SECOND_CACHE, _IN_LAST_CACHE = 1 << 18, 1 << 22
 
 
 def _lanes() -> int:
@@ -36,10 +39,10 @@ def _is_float(layer: Layer) -> bool:
     return layer.dtype == np.float32 and layer.is_usual
 
 
-def _cost(layer: Layer, rows: int, depth: int, packing: int = _COPYING) -> float:
+def _cost(layer: Layer, rows: int, depth: int, packed: int = _COPYING) -> float:
     """Of a product. Fetching a vector of weights takes as long as `lanes` rows, partly at once."""
     per_vector = (
-        max(rows, _lanes()) + _lanes() / 2 + layer.packs_in_call * packing / layer.x.shape[0]
+        max(rows, _lanes()) + _lanes() / 2 + layer.packs_in_call * packed / layer.x.shape[0]
     )
     return depth * _vectors(layer.outputs // layer.groups) * per_vector
 
@@ -95,21 +98,21 @@ def _has_few_outputs(layer: Layer) -> bool:
 
 
 def _pays(layer: Layer, items: int) -> bool:
-    """XLA fuses a tiny dense layer with its neighbours, and with the whole of a loop around it.
-
-    It also packs a matrix while it multiplies, where ours must first be packed whole. That needs
-    many rows and room in the cache, unless the rows are so few that they read it as it lies.
-    """
+    """For a dense layer. These limits were measured on perceptrons, alone and in loops."""
     size, rows = math.prod(layer.shape), items * math.prod(layer.x.shape[:-1])
     if layer.window:
         return True
-    if max(layer.shape) <= 8:
+    if max(layer.shape) <= 8:  # most lanes would idle
         return False
-    if not layer.packs_in_call:
-        return size > 1 << 12 or rows >= 4
-    if size <= 1 << 14:
-        return rows >= 16
-    return size <= 1 << 18 or rows <= 8 or (rows >= 64 and size <= 1 << 22)
+    # XLA fuses a tiny layer with its neighbours, and with the whole of a loop around it.
+    tiny, fewest_rows = (1 << 14, 16) if layer.packs_in_call else (1 << 12, 4)
+    if size <= tiny:
+        return rows >= fewest_rows
+    # XLA packs a matrix while it multiplies. Ours is packed first, unless the rows are few.
+    is_packed_first = layer.packs_in_call and rows > _MOST_UNPACKED_ROWS
+    return (
+        not is_packed_first or size <= _IN_SECOND_CACHE or (rows >= 64 and size <= _IN_LAST_CACHE)
+    )
 
 
 def _is_channelwise(layer: Layer) -> bool:

@@ -3,7 +3,8 @@
 Nothing can bring their upper halves back. But the graph may show that they had some.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph, Node, Weight
 from onnx2jax.runtime.wide.nodes import MOVES
 
-_WHOLE = (TensorProto.INT64, TensorProto.UINT64)
+_WIDE = (TensorProto.INT64, TensorProto.UINT64, TensorProto.DOUBLE)
 _OFFSETS = {"Add", "Sub", "Sum"}
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Clip"}
 # The attributes that hold a lookup's keys.
@@ -30,9 +31,14 @@ def cut_input_risk(
 ) -> str | None:
     """A warning for an input of this wide dtype, if one is due. A certain loss raises."""
     cut = f"JAX has cut the {dtype} input {name!r} to {dtypes.narrower(dtype)}, as x64 is off"
-    readers = list(_readers(graph, name, ()))
-    for node, _ in readers:
-        if (large := next(_large_constants(node, constants), None)) is not None:
+    flow = _Flow(graph)
+    readers = flow.readers(name)
+    for node, place in readers:
+        met = [node.attributes[key] for key in _KEYS if key in node.attributes]
+        if node.op_type in _OFFSETS | _COMPARISONS:
+            others = (*node.inputs[:place], *node.inputs[place + 1 :])
+            met += [flow.constant(x, constants) for other in others for x in flow.sources(other)]
+        for large in (value for x in met for value in _beyond(dtype, x)):
             raise OperatorError(
                 f"{node} cannot run: the {dtype} value {large} does not fit in 32 bits, so the "
                 f"input that it meets is meant to be as large. But {cut}. Call the model "
@@ -43,33 +49,72 @@ def cut_input_risk(
         return None if is_rounded else f"{cut}. To keep all its digits, {_REMEDY}"
     if any(node.op_type in _LOOKUPS and place == 1 for node, place in readers):
         return None
-    split = next((x for x, _ in _readers(graph, name, _OFFSETS) if x.op_type in _SPLITS), None)
-    if split is None:
-        return None
-    return f"{cut}, and {split} takes it apart. If its values may be larger, {_REMEDY}"
+    for node, _ in _Flow(graph, through=_OFFSETS).readers(name):
+        if node.op_type in _SPLITS:
+            return f"{cut}, and {node} takes it apart. If its values may be larger, {_REMEDY}"
+    return None
 
 
-def _readers(graph: Graph, name: str, through: Iterable[str]) -> Iterator[tuple[Node, int]]:
-    """The nodes that do more than move the value, each with the place where it reads that."""
-    names = {name}
-    for node in graph.walk():
-        moved = range(len(node.inputs))[MOVES.get(node.op_type, slice(0))]
-        for place in (at for at, read in enumerate(node.inputs) if read in names):
-            stays_whole = node.op_type == "Cast" and node.attributes["to"] in _WHOLE
-            if place in moved or stays_whole or node.op_type in through:
-                names.update(node.outputs)
-            elif node.op_type not in ("Shape", "Size"):
-                yield node, place
+class _Flow:
+    """Where values go whole: through nodes that move them, and into and out of subgraphs."""
+
+    def __init__(self, graph: Graph, through: Collection[str] = ()) -> None:
+        self._targets = defaultdict[str, list[str]](list)
+        self._origins = defaultdict[str, list[str]](list)
+        self._readers = defaultdict[str, list[tuple[Node, int]]](list)
+        self._fills: dict[str, Any] = {}
+        for node in graph.walk():
+            if node.op_type == "ConstantOfShape":
+                self._fills[node.outputs[0]] = node.attributes.get("value")
+            links = [*_through_subgraphs(node)]
+            keeps = node.op_type == "Cast" and node.attributes["to"] in _WIDE
+            moved = slice(None) if keeps or node.op_type in through else MOVES.get(node.op_type)
+            for place, name in enumerate(node.inputs):
+                if moved and place in range(len(node.inputs))[moved]:
+                    links += [(name, output) for output in node.outputs]
+                elif not node.subgraphs and node.op_type not in ("Shape", "Size"):
+                    self._readers[name].append((node, place))
+            for origin, target in filter(all, links):
+                self._targets[origin].append(target)
+                self._origins[target].append(origin)
+
+    def readers(self, name: str) -> list[tuple[Node, int]]:
+        """The nodes that do more than move the value, each with the place where it reads that."""
+        return [reader for x in _reached(name, self._targets) for reader in self._readers[x]]
+
+    def sources(self, name: str) -> list[str]:
+        return _reached(name, self._origins)
+
+    def constant(self, name: str, constants: Mapping[str, Any]) -> Any:
+        found = constants.get(name, self._fills.get(name))
+        return found.value if isinstance(found, Weight) else found
 
 
-def _large_constants(node: Node, constants: Mapping[str, Any]) -> Iterator[Any]:
-    given = [node.attributes[key] for key in _KEYS if key in node.attributes]
-    if node.op_type in _OFFSETS | _COMPARISONS:
-        given += [constants.get(name) for name in node.inputs]
-    for x in given:
-        values = np.asarray(x.value if isinstance(x, Weight) else x)
-        if dtypes.is_wide(values.dtype) and values.dtype.kind != "c":
-            yield from values[~(dtypes.fits_32_bits(values) | dtypes.is_end(values))][:1]
+def _through_subgraphs(node: Node) -> Iterator[tuple[str, str]]:
+    """The operands and the results of If, Loop and Scan line up with a body's at their ends."""
+    for body in node.subgraphs:
+        yield from zip(reversed(node.inputs), reversed(body.inputs), strict=False)
+        yield from zip(reversed(body.outputs), reversed(node.outputs), strict=False)
+
+
+def _reached(name: str, links: Mapping[str, list[str]]) -> list[str]:
+    found, seen = [name], {name}
+    for x in found:
+        found += (new := [y for y in dict.fromkeys(links.get(x, ())) if y not in seen])
+        seen.update(new)
+    return found
+
+
+def _beyond(dtype: dtypes.DType, constant: Any) -> Iterator[Any]:
+    """Its values that an input of this dtype could no longer have. A fill does not count."""
+    values = np.asarray(constant)
+    if not dtypes.is_wide(values.dtype) or "c" in (values.dtype.kind, dtype.kind):
+        return
+    if dtypes.is_integer(dtype) and not dtypes.is_integer(values.dtype):
+        size = np.abs(values)  # the input has been cast to float64
+        yield from values[(size > np.iinfo(dtypes.narrower(dtype)).max + 1) & (size < 2.0**63)]
+    else:
+        yield from values[~(dtypes.fits_32_bits(values) | dtypes.is_end(values))]
 
 
 def _rounds(node: Node) -> bool:

@@ -49,7 +49,10 @@ def needs_64_bits(
     if any(node.attributes.get(name) == TensorProto.DOUBLE for name in _TYPE_ATTRIBUTES):
         return True
     op_type = node.op_type.removeprefix("Bounded")
-    if op_type in _WITHOUT_ARITHMETIC and node.attributes.get("reduction") not in ("add", "mul"):
+    computes = node.attributes.get("reduction") in ("add", "mul")
+    if op_type in ("ReduceMax", "ReduceMin"):  # of nothing, they give an end of their type
+        computes = not all(isinstance(size, int) and size for size in inputs[0].shape)
+    if op_type in _WITHOUT_ARITHMETIC and not computes:
         return False
     for y, dtype in zip(outputs, declared, strict=False):
         may_be_wide = not node.domain if dtype is None else dtypes.is_wide(dtype)

@@ -5,6 +5,7 @@ The flag alone would not do: JAX differentiates, maps and lowers a trace after i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -14,6 +15,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
+
+from onnx2jax.support.operands import partly
 
 #: From some arrays to a list of others. It closes over no tracer.
 Function: TypeAlias = Callable[..., Sequence[Any]]
@@ -59,15 +62,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, body: _Body) 
     return results, [0] * len(results)
 
 
-def _of_some(body: _Body, operands: Sequence[Any], places: Sequence[int]) -> Function:
-    """The body's float results, as a function of the operands in these places."""
-
-    def function(*some: Any) -> list[Any]:
-        given = dict(zip(places, some, strict=True))
-        results = body.function(*(given.get(at, x) for at, x in enumerate(operands)))
-        return [*filter(_is_inexact, results)]
-
-    return function
+def _floats(body: _Body, operands: Sequence[Any]) -> list[Any]:
+    return [*filter(_is_inexact, body.function(*operands))]
 
 
 def _is_inexact(x: Any) -> bool:
@@ -81,8 +77,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, body: _Body) -> Any
     count, results = len(primals), _scope.bind(*primals, body=body)
 
     def pushed(*operands: Any) -> Any:
-        function = _of_some(body, operands[:count], moving)
-        return jax.jvp(function, [operands[at] for at in moving], [*operands[count:]])[1]
+        function = partial(partly, partial(_floats, body), operands[:count])
+        steps = dict(zip(moving, operands[count:], strict=True))
+        return jax.jvp(function, [{at: operands[at] for at in moving}], [steps])[1]
 
     given = [*primals, *(tangents[at] for at in moving)]
     found = iter(in_64_bits(pushed, *given) if any(map(_is_inexact, results)) else ())
@@ -93,25 +90,19 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, body: _Body) -> Any
 @_with_x64
 def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> list[Any]:
     linear = {at: x.aval for at, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    known = {at: x for at, x in enumerate(operands) if at not in linear}
-    given = {at: x for at, x in enumerate(cotangents) if type(x) is not ad.Zero}
-    kinds = [aval.to_tangent_aval() for aval in body.closed.out_avals]
-    places, count = [*known], len(operands)
-    chosen = [*given]
+    known = [at for at in range(len(operands)) if at not in linear]
+    pairs = zip(cotangents, body.closed.out_avals, strict=True)
+    given = [ad.instantiate_zeros(x) for x, result in pairs if _is_inexact(result)]
+    count = len(operands)
 
     def pulled(*arrays: Any) -> Any:
-        fixed = dict(zip(places, arrays, strict=False))
-        function = _of_some(body, [*map(fixed.get, range(count))], [*linear])
-        _, pull = jax.vjp(function, *map(_zeros, linear.values()))
-        own = dict(zip(chosen, arrays[len(places) :], strict=True))
-        return pull([own[at] if at in own else _zeros(kind) for at, kind in enumerate(kinds)])
+        fixed = dict(zip(known, arrays, strict=False))
+        function = partial(partly, partial(_floats, body), [*map(fixed.get, range(count))])
+        zeros = {at: ad.instantiate_zeros(ad.Zero(aval)) for at, aval in linear.items()}
+        return jax.tree.leaves(jax.vjp(function, zeros)[1]([*arrays[len(known) :]]))
 
-    found = dict(zip(linear, in_64_bits(pulled, *known.values(), *given.values()), strict=True))
-    return [*map(found.get, range(count))]
-
-
-def _zeros(aval: Any) -> Any:
-    return ad.instantiate_zeros(ad.Zero(aval))
+    results = in_64_bits(pulled, *(operands[at] for at in known), *given)
+    return [*map(dict(zip(linear, results, strict=True)).get, range(count))]
 
 
 _scope = Primitive("in_64_bits")

@@ -158,7 +158,7 @@ inline void integer_convolution(const Call& call) {
 
     Word* codes = static_cast<Word*>(room.data);
     Word* sums = codes + (positions * inputs);
-    auto* grids = same_bits<Grid*>(sums + positions);
+    auto* grids = static_cast<Grid*>(static_cast<void*>(sums + positions));
     const Index count = scale == 0 ? call.items : 1;
     // The margin holds one zero point.
     require(count == 1 || size_of(layer.y) == positions * layer.outputs, "its items have margins");

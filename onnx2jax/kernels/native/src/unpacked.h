@@ -85,7 +85,7 @@ private:
                 Floats weights[kInputs];
                 UNROLLED for (int i = 0; i < kInputs; ++i) {
                     weights[i] = load(w + (i * stride) + at, lanes);
-                    prefetch(same_bits<std::uintptr_t>(w + at) + (4 * (i + kInputs) * stride));
+                    prefetch(same_bits<std::uintptr_t>(w + at) + (stride * 4 * (i + kInputs)));
                 }
                 for (Index row = 0; row < count_; ++row) {
                     float* y = y_[row] + columns.begin + at;
