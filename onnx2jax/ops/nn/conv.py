@@ -163,7 +163,9 @@ def _by_phases(
         edges = zip(full.pads, skipped, added, strict=True)
         own = replace(full, pads=tuple((pad - first, more) for (pad, _), first, more in edges))
         layer = Layer(image, dense.shape, w.dtype, True, own, groups, extent=extent)
-        return convolve(ctx, layer, dense).reshape(shape)
+        y = convolve(ctx, layer, dense)
+        # XLA would compute a plain form within the loop that interleaves, one element at a time.
+        return (y if ctx.native else lax.optimization_barrier(y)).reshape(shape)
 
     runs = list(map(conv_transpose.phase_runs, cells, strides))
     y = conv_transpose.interleaved([*map(part, itertools.product(*runs))], [*map(len, runs)])

@@ -82,3 +82,11 @@ def test_wrong_channel_count_is_named():
     case = node("Conv", {"x": rand(1, 3, 4)}, {"w": rand(1, 2, 2)}, case={"oracle": []})
     with pytest.raises(OperatorError, match="needs 2 channels, but the input has 3"):
         check(case)
+
+
+@pytest.mark.parametrize(("cells", "stride"), [(3, 2), (2, 3), (5, 3)])
+def test_a_transposed_convolution_spreads_a_nan_no_further_than_its_kernel(cells, stride):
+    x = rand(1, 2, 5, 5)
+    x[0, 0, 2, 2] = float("nan")
+    weight = {"w": rand(2, 3, cells, cells)}
+    check(node("ConvTranspose", {"x": x}, weight, strides=[stride, stride]), jit=True)
