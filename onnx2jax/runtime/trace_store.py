@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.extend.backend
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir.weights import derive
@@ -36,13 +37,15 @@ class TraceStore:
         trace: Callable[[], Trace],
         known: Mapping[str, Any],
         traced: Mapping[str, Any],
-        platform: str,
+        device_platform: str,
         stage: Stage,
         options: object,
     ) -> Trace:
         """`trace()`, or what it gave before for equal arguments."""
         # Nothing tells whether a user's lowering has changed since.
         if self.folder is None or not all(node.lowering.builtin for node in stage.graph.walk()):
+            return trace()
+        if (platform := _lowering_platform(device_platform)) is None:
             return trace()
         inputs = abstract(list(traced.values()))
         try:
@@ -65,6 +68,13 @@ class TraceStore:
 
 #: `enable_persistent_cache` gives it a folder.
 STORE = TraceStore()
+
+
+def _lowering_platform(device_platform: str) -> str | None:
+    """A device calls itself "gpu", but a program is for "cuda" or for "rocm"."""
+    backends = jax.extend.backend.backends().items()
+    names = [name for name, backend in backends if backend.platform == device_platform]
+    return names[0] if len(names) == 1 else None
 
 
 def _sealed(data: bytes) -> bytes:

@@ -10,12 +10,15 @@ import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from onnx2jax.errors import InputError
 from onnx2jax.support import files
 
 _ENTRY = re.compile(r".+-[0-9a-f]{64}-cache")
 _SOUND = "checked-by-onnx2jax"  # lists the entries that need not be read again
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"  # how each of its frames starts
 
 
 def remove_damaged(folder: Path) -> None:
@@ -25,7 +28,8 @@ def remove_damaged(folder: Path) -> None:
     with suppress(OSError):
         known = set((folder / _SOUND).read_bytes().splitlines())
     for entry in folder.glob("*-cache"):
-        with suppress(OSError):  # another process may be doing the same
+        # Another process may be doing the same. An entry that cannot be judged here stays.
+        with suppress(OSError, ImportError, MemoryError):
             if not _ENTRY.fullmatch(entry.name):
                 continue
             stat = entry.stat()
@@ -40,10 +44,17 @@ def remove_damaged(folder: Path) -> None:
 
 
 def _decompresses(data: bytes) -> bool:
-    """JAX uses Zstandard where it is installed, and otherwise zlib."""
-    with suppress(zlib.error):
-        return bool(zlib.decompress(data))
-    for module in ("compression.zstd", "zstandard"):
-        with suppress(Exception):  # it is not installed, or raises an error of its own
-            return bool(importlib.import_module(module).decompress(data))
-    return False
+    """JAX uses Zstandard where it is installed, and otherwise zlib. A cache may hold both."""
+    codec: Any = _zstandard() if data.startswith(_ZSTANDARD) else zlib
+    damaged: type[Exception] = zlib.error if codec is zlib else codec.ZstdError
+    try:
+        return bool(codec.decompress(data))
+    except damaged:
+        return False
+
+
+def _zstandard() -> ModuleType:
+    try:
+        return importlib.import_module("compression.zstd")  # from Python 3.14
+    except ImportError:
+        return importlib.import_module("zstandard")

@@ -1,13 +1,21 @@
-"""Each run is a process of its own, since the cache is global."""
+"""Each run is a process of its own, since JAX's cache is global."""
 
 import json
 import subprocess
 import sys
+import zlib
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import onnx
+import pytest
 
-from tests.kit import expected, f32, make, rand, rename
+from onnx2jax.runtime.trace_store import STORE
+from onnx2jax.support import cache_repair
+from tests.accelerators import pretend_gpu
+from tests.kit import expected, f32, load, make, rand, rename
 
 SCRIPT = """
 import json, sys
@@ -107,3 +115,45 @@ def test_a_later_process_reuses_a_padded_program_for_other_sizes(tmp_path):
 
     assert start("14", "10") == ["1", *FRESH]
     assert start("12", "4") == ["1", *STORED]
+
+
+@pytest.mark.parametrize(
+    ("backends", "platforms"),
+    [(["cuda"], [("cuda",)]), (["rocm"], [("rocm",)]), (["cuda", "rocm"], [])],
+)
+def test_a_gpus_trace_is_stored_for_its_own_kind(tmp_path, monkeypatch, backends, platforms):
+    """Then JAX refuses to run it, as there is only a CPU."""
+    pretend_gpu(monkeypatch)
+    clients = {name: SimpleNamespace(platform="gpu") for name in backends}
+    monkeypatch.setattr(jax.extend.backend, "backends", lambda: clients)
+    monkeypatch.setattr(STORE, "folder", tmp_path)
+    read, deserialize = [], jax.export.deserialize
+    monkeypatch.setattr(jax.export, "deserialize", lambda x: read.append(deserialize(x)) or read[0])
+    with pytest.raises(Exception, match="platforms") if platforms else nullcontext():
+        load(variant())(X)
+    assert [exported.platforms for exported in read] == platforms
+
+
+def test_only_entries_that_are_known_to_be_damaged_are_removed(tmp_path, monkeypatch):
+    # A Zstandard frame that holds one raw block.
+    frame = bytes.fromhex("28b52ffd2007390000") + b"program"
+    deflated = zlib.compress(b"program")
+    entries = {"zstd": frame, "cutzstd": frame[:-1], "zlib": deflated, "cutzlib": deflated[:-1]}
+    for name, data in (entries | {"empty": b""}).items():
+        (tmp_path / f"{name}-{'0' * 64}-cache").write_bytes(data)
+
+    def kept():
+        cache_repair.remove_damaged(tmp_path)
+        return {entry.name.split("-")[0] for entry in tmp_path.glob("*-cache")}
+
+    def decompress(data):
+        if data != frame:
+            raise EOFError
+        return b"program"
+
+    monkeypatch.setitem(sys.modules, "compression.zstd", None)
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    assert kept() == {"zlib", "zstd", "cutzstd"}
+    zstandard = SimpleNamespace(decompress=decompress, ZstdError=EOFError)
+    monkeypatch.setitem(sys.modules, "zstandard", zstandard)
+    assert kept() == {"zlib", "zstd"}
