@@ -1,6 +1,8 @@
 """The command line: one module for each command, imported only when that command runs."""
 
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -12,7 +14,11 @@ from onnx2jax.cli.interrupts import interruptible
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     with console.attached():
-        return exits.guarded(lambda: _execute(arguments), as_json="--json" in arguments)
+        code = exits.guarded(lambda: _execute(arguments), as_json="--json" in arguments)
+    if argv is None and code == exits.INTERRUPTED:
+        # The exit may wait for a thread that compiles. A second Ctrl-C need not.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(code))
+    return code
 
 
 @interruptible()

@@ -13,7 +13,7 @@ from onnx2jax.errors import InputError, LoadError, Onnx2JaxError, UnsupportedOpE
 from onnx2jax.tools.comparison.peers import ComparisonError
 
 NEGATIVE, BAD_INPUT, BAD_MODEL, CANNOT_RUN, UNAVAILABLE = range(1, 6)
-_BUG, _INTERRUPTED, _BROKEN_PIPE = 70, 130, 141
+_BUG, INTERRUPTED, _BROKEN_PIPE = 70, 130, 141
 
 HELP = """\
 exit codes:
@@ -71,7 +71,7 @@ def guarded(command: Callable[[], int], *, as_json: bool) -> int:
 
 def _explained(error: BaseException) -> tuple[str, str, int]:
     if isinstance(error, KeyboardInterrupt):
-        return "KeyboardInterrupt", "interrupted.", _INTERRUPTED
+        return "KeyboardInterrupt", "interrupted.", INTERRUPTED
     for kind, code in _CODES.items():
         if isinstance(error, kind):
             return type(error).__name__, with_flags(str(error)), code

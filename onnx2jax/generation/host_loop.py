@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from onnx2jax.generation.sampling import INVALID
 from onnx2jax.generation.sequences import capacity_for
 from onnx2jax.generation.task import Task
 from onnx2jax.runtime.target import with_these_settings
+from onnx2jax.support.background import Threads
 
 # A direct call makes room for this many new tokens at first, and for more when they come.
 _EXPECTED = 256
@@ -26,7 +26,7 @@ _EXPECTED = 256
 def on_host(task: Task, on_token: Callable[[NDArray], object] | None) -> NDArray:
     prompts, columns = task.prompts, list[NDArray]()
     ended = np.zeros(len(prompts.shown), bool)
-    with ThreadPoolExecutor(1) as pool:
+    with Threads() as pool:
         steps = _steps(task, columns, ended, pool, in_bursts=not (on_token or task.processor))
         for chosen in itertools.islice(steps, task.count):
             if (invalid := (chosen == INVALID) & ~ended).any():
@@ -49,7 +49,7 @@ def _nan_error(index: Any, lengths: NDArray) -> InputError:
 
 
 def _steps(
-    task: Task, columns: list[NDArray], ended: NDArray, pool: Executor, *, in_bursts: bool
+    task: Task, columns: list[NDArray], ended: NDArray, pool: Threads, *, in_bursts: bool
 ) -> Iterator[NDArray]:
     """Each step's tokens. The caller brings the result's `columns` and `ended` up to date."""
     prompts = task.prompts

@@ -22,6 +22,7 @@ from onnx2jax.runtime.runner import Runner
 from onnx2jax.runtime.shapes import Finding, infer_shapes
 from onnx2jax.runtime.target import choose_target
 from onnx2jax.runtime.weight_cache import WeightSource
+from onnx2jax.support import compat
 
 _REPEATS = 5
 
@@ -48,7 +49,7 @@ def profile(
     with jax.enable_x64(True):
         arguments = [(launch.weights, *launch.request.traced.values()) for launch in launches]
         pairs = list(zip((launch.program.function for launch in launches), arguments, strict=True))
-        compiled = [function.lower(*args).compile() for function, args in pairs]
+        compiled = [compat.compiled(function.lower(*args)) for function, args in pairs]
         runs = fastest_runs([partial(function, *args) for function, args in pairs], _REPEATS)
 
     groups, trace, intermediates, elapsed = [], [], 0, 0.0

@@ -1,7 +1,6 @@
 """A trace, jitted and ready to run."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.sharding import Sharding
 from onnx2jax.dtypes import unshared
 from onnx2jax.runtime.tracing import Trace, abstract
 from onnx2jax.runtime.weight_cache import WeightList, WeightSource
+from onnx2jax.support import background, compat
 
 # XLA stops at 256 bits. Where there are wider vectors, elementwise kernels gain a sixth from them.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -43,15 +43,13 @@ class Program:
         """Compile for a direct call, and pack the weights."""
         inputs = [*map(unshared, inputs)]
         if placement is not None:  # the arrays' own shardings count
-            executable = self.function.lower(
-                source.arguments(self.weights, placement), *inputs
-            ).compile()
+            weights = source.arguments(self.weights, placement)
+            executable = compat.compiled(self.function.lower(weights, *inputs))
         else:
-            with ThreadPoolExecutor(1) as pool:
+            with background.Threads() as pool:
                 packing = pool.submit(jax.enable_x64(True)(source.arguments), self.weights, None)
-                executable = self.function.lower(
-                    abstract(list(self.weights.weights)), *inputs
-                ).compile()
+                shapes = abstract(list(self.weights.weights))
+                executable = compat.compiled(self.function.lower(shapes, *inputs))
                 packing.result()
         if self.formulas:  # jit would compile again whenever a NumPy array takes a JAX one's place
             self._call = executable

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
@@ -34,7 +33,7 @@ from onnx2jax.session.providers import (
 )
 from onnx2jax.session.results import to_numpy
 from onnx2jax.session.values import OrtValue, dtype_of, placed, unwrapped, wrapped
-from onnx2jax.support import forks
+from onnx2jax.support import background, forks
 from onnx2jax.support.warning import warn
 
 LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
@@ -158,7 +157,7 @@ class InferenceSession:
                 results, message = [], str(error) or repr(error)
             callback(results, user_data, message)
 
-        threading.Thread(target=work).start()
+        background.spawn(work)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must give, each with `name`, `type` and `shape`."""

@@ -1,5 +1,7 @@
 """What differs between the supported versions of JAX."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,6 +34,24 @@ def checkpointed(function: Callable[[], Any], operands: Iterable[jax.Array]) -> 
     if jax.__version_info__ >= (0, 11, 1) or jax.default_backend() != "cpu" or x is None:
         return recomputed()
     return jax.lax.cond(x[(0,) * x.ndim].astype(bool), recomputed, recomputed)
+
+
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """`lowered.compile()`, and only then any Ctrl-C that came meanwhile.
+
+    jaxlib 0.10 raises at once and leaves XLA at work, so that the process crashes as it exits.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not (in_main_thread and callable(handler := signal.getsignal(signal.SIGINT))):
+        return lowered.compile()
+    pressed = []
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        return lowered.compile()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])
 
 
 def embeds_closed_over_arrays() -> bool:

@@ -5,7 +5,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import with_these_settings
+from onnx2jax.support.background import Threads
 
 # Calls in one cell may need different programs, as on the two sides of an If.
 _MOST_VARIANTS = 4
@@ -150,7 +150,7 @@ class Family:
             others.append((spare, hints))
         if not (others := others[: max(info.maxsize - info.currsize - 1, 0)]):
             return draft.compiled()
-        with ThreadPoolExecutor(1 + len(others)) as pool:
+        with Threads() as pool:
             own = pool.submit(with_these_settings(draft.compiled))
             for other, sizes in others:
                 started = time.perf_counter()
