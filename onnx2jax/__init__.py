@@ -15,6 +15,7 @@ from onnx2jax.errors import (
     OperatorError,
     UnsupportedOpError,
 )
+from onnx2jax.support import recording
 from onnx2jax.support.moved import register_former_modules
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ _LAZY = {
 }
 
 register_former_modules()
+recording.start()
 
 
 def __dir__() -> list[str]:

@@ -1,15 +1,11 @@
-"""Weights and adapters that were added to onnxruntime's options, which cannot be read back.
-
-`patch_onnxruntime` calls the functions in `RECORDERS` after the methods of those names.
-"""
+"""Applying the weights that were added to onnxruntime's options, and refusing what cannot be."""
 
 import posixpath
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import onnx
@@ -21,44 +17,10 @@ from onnx2jax.ir.limits import Limits
 from onnx2jax.reading import protos, sources, tensors
 from onnx2jax.reading.external import Origin, find_beside
 from onnx2jax.session.values import check_fits, unwrapped
+from onnx2jax.support.recording import Additions, additions_to
 
 _FOLDER = "session.model_external_initializers_file_folder_path"
-
-
-@dataclass
-class _Weights:
-    values: dict[str, Any] = field(default_factory=dict)
-    #: The names that the model must have. Other values may be meant for another model.
-    required: set[str] = field(default_factory=set)
-    files: dict[str, memoryview] = field(default_factory=dict)
-
-
-_weights: WeakKeyDictionary[Any, _Weights] = WeakKeyDictionary()
-_with_adapters: WeakSet[Any] = WeakSet()
-
-
-def _add_initializer(options: Any, name: str, value: Any) -> None:
-    _weights.setdefault(options, _Weights()).values[name] = value
-
-
-def _add_external(options: Any, names: Sequence[str], values: Sequence[Any]) -> None:
-    added = _weights.setdefault(options, _Weights())
-    added.values.update(zip(names, values, strict=True))
-    added.required.update(names)
-
-
-def _add_files(options: Any, names: Sequence[str], buffers: Any, lengths: Sequence[int]) -> None:
-    files = _weights.setdefault(options, _Weights()).files
-    for name, buffer, length in zip(names, buffers, lengths, strict=True):
-        files[posixpath.normpath(name)] = memoryview(buffer).cast("B")[:length]
-
-
-RECORDERS: dict[tuple[str, str], Callable[..., None]] = {
-    ("SessionOptions", "add_initializer"): _add_initializer,
-    ("SessionOptions", "add_external_initializers"): _add_external,
-    ("SessionOptions", "add_external_initializers_from_files_in_memory"): _add_files,
-    ("RunOptions", "add_active_adapter"): lambda options, adapter: _with_adapters.add(options),
-}
+_VALUE_LAYOUT = "session.gqa_value_layout"
 
 
 def config_entry(sess_options: Any, key: str) -> str:
@@ -68,8 +30,17 @@ def config_entry(sess_options: Any, key: str) -> str:
         return ""
 
 
+def refuse_other_layouts(sess_options: Any) -> None:
+    """Of all entries, only this one changes what the inputs and outputs mean."""
+    if (layout := config_entry(sess_options, _VALUE_LAYOUT)) not in ("", "BNSH"):
+        raise InputError(
+            f"{_VALUE_LAYOUT} is {layout!r}, but onnx2jax takes and gives the cache of values as "
+            "the file declares it. Leave that entry out, and pass (batch, heads, length, features)."
+        )
+
+
 def refuse_adapters(run_options: Any) -> None:
-    if isinstance(run_options, Hashable) and run_options in _with_adapters:
+    if (added := additions_to(run_options)) and added.has_adapter:
         raise Onnx2JaxError(
             "run_options has an active adapter, which onnx2jax cannot apply. Pass the adapter's "
             "parameters as inputs: AdapterFormat.read_adapter(path).get_parameters() has them."
@@ -78,17 +49,17 @@ def refuse_adapters(run_options: Any) -> None:
 
 def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -> sources.Source:
     """The source itself, or a model in which the weights of `sess_options` replace its own."""
-    is_recorded = isinstance(sess_options, Hashable) and sess_options in _weights
-    if not ((folder := config_entry(sess_options, _FOLDER)) or is_recorded):
+    recorded = additions_to(sess_options)
+    if not ((folder := config_entry(sess_options, _FOLDER)) or recorded):
         return source
-    added = _weights[sess_options] if is_recorded else _Weights()
+    added = recorded or Additions()
     proto, origin, cut = sources.read(source)
     find = partial(find_beside, Path(folder, "model")) if folder else origin.find_beside
     origin = _Supplied(origin.label, find, added=added)
     arrays = tensors.detach(proto, origin, cut, Limits.chosen(limits or {}))
     for tensor in protos.tensors(proto):
         _fill(tensor, tensors.attached(tensor, arrays))
-    names = _replace(proto, added.values)
+    names = _replace(proto, added.weights)
     if unknown := added.required - names:
         raise InputError(
             f"add_external_initializers was given {min(unknown)!r}, but {origin.label} has no "
@@ -101,13 +72,14 @@ def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -
 class _Supplied(Origin):
     """The files that added weights stand for need not exist."""
 
-    added: _Weights = field(default_factory=_Weights)
+    added: Additions = field(default_factory=Additions)
 
     def view(self, location: str, offset: int, size: int, tensor: str) -> memoryview:
-        if tensor in self.added.values:
+        if tensor in self.added.weights:
             return np.zeros(size, np.uint8).data
-        if (file := self.added.files.get(posixpath.normpath(location))) is not None:
-            return file[offset : offset + size]
+        for name, (buffer, length) in self.added.files.items():
+            if posixpath.normpath(name) == posixpath.normpath(location):
+                return memoryview(buffer).cast("B")[:length][offset : offset + size]
         return super().view(location, offset, size, tensor)
 
 

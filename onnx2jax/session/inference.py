@@ -16,7 +16,12 @@ from onnx2jax.api.model import parts
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
-from onnx2jax.session.additions import config_entry, refuse_adapters, with_added_weights
+from onnx2jax.session.additions import (
+    config_entry,
+    refuse_adapters,
+    refuse_other_layouts,
+    with_added_weights,
+)
 from onnx2jax.session.binding import IOBinding
 from onnx2jax.session.kinship import akin
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
@@ -33,7 +38,7 @@ from onnx2jax.session.providers import (
 )
 from onnx2jax.session.results import to_numpy
 from onnx2jax.session.values import OrtValue, dtype_of, placed, unwrapped, wrapped
-from onnx2jax.support import background, forks
+from onnx2jax.support import background, forks, recording
 from onnx2jax.support.warning import warn
 
 LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
@@ -48,8 +53,8 @@ class InferenceSession:
         sess_options: onnxruntime's `SessionOptions`. `enable_profiling` applies, and the entries
             "session.disable_cpu_ep_fallback" and
             "session.model_external_initializers_file_folder_path". So do weights that were added
-            while `patch_onnxruntime` was in force; others cannot be read back. The rest are
-            ignored.
+            after onnx2jax was imported. "session.gqa_value_layout" must be the default, and the
+            rest are ignored.
         providers: Names or `(name, options)` pairs. The first that JAX has a device for is used,
             and otherwise the CPU. The default is JAX's default device.
         provider_options: A dict for each name in `providers`. Only `device_id` has an effect.
@@ -60,7 +65,7 @@ class InferenceSession:
     _model_path: str | None = None
     _model_bytes: bytes | None = None
     _profiling_start_time_ns = 0
-    #: Gives each run its random key. Only the patch can see `onnxruntime.set_seed`.
+    #: Gives each run its random key. It is None unless `onnxruntime.set_seed` was called.
     _run_seeds: np.random.Generator | None = None
 
     def __init__(
@@ -82,7 +87,10 @@ class InferenceSession:
         self._sess_options = sess_options
         self._choice: Provider | Request
         self.__place(providers, provider_options)
+        refuse_other_layouts(sess_options)
         _warn_of_ignored(sess_options, kwargs)
+        seed = recording.seed()
+        self._run_seeds = None if seed is None else np.random.default_rng(seed % 2**64)
         self._model_path = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         )

@@ -7,18 +7,14 @@ first. Such an object needs the patch no longer.
 
 import importlib
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from onnx2jax.errors import InputError, LoadError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.session import additions
 from onnx2jax.session.binding import IOBinding
 from onnx2jax.session.inference import LOAD_OPTIONS, InferenceSession
 from onnx2jax.session.kinship import joined
@@ -26,7 +22,6 @@ from onnx2jax.session.kinship import joined
 _lock = threading.Lock()
 _patches: dict[object, dict[str, Any]] = {}  # the options of those in force, the latest last
 _changes = ExitStack()
-_seeds: deque[int] = deque(maxlen=1)  # the last that `onnxruntime.set_seed` was given
 
 
 def patch_onnxruntime(**load_options: Any) -> AbstractContextManager[object]:
@@ -83,17 +78,8 @@ def _install(ort: Any) -> None:
         self.__class__ = joined(IOBinding, ort.IOBinding, self.__class__)
         return IOBinding.__init__(self, session)
 
-    def record(note: Callable[..., None], original: Any, *args: Any) -> None:
-        original(*args)  # it checks the arguments, and onnxruntime may get these options too
-        note(*args)
-
     _intercept(_their_session(), "__init__", start_session)
     _intercept(ort.IOBinding, "__init__", start_binding)
-    _intercept(ort, "set_seed", partial(record, _seeds.append))
-    _changes.callback(_seeds.clear)
-    for (owner, name), note in additions.RECORDERS.items():
-        if hasattr(getattr(ort, owner), name):
-            _intercept(getattr(ort, owner), name, partial(record, note))
 
 
 def _intercept(owner: object, name: str, handler: Callable[..., None]) -> None:
@@ -114,7 +100,6 @@ class _Adopted(InferenceSession):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with _lock:
             options = next(reversed(_patches.values()), {})
-            self._run_seeds = np.random.default_rng(int(_seeds[0]) % 2**64) if _seeds else None
         try:
             InferenceSession.__init__(self, *args, **(options | kwargs))
         except LoadError as error:

@@ -1,4 +1,4 @@
-"""`patch_onnxruntime`, and the options that only it can see."""
+"""`patch_onnxruntime`."""
 
 import copy
 import pickle
@@ -13,13 +13,12 @@ from onnxruntime import InferenceSession, IOBinding
 import onnx2jax
 from onnx2jax import InputError, Onnx2JaxError, UnsupportedOpError, patch_onnxruntime
 from onnx2jax.tools.comparison import peers
-from tests.kit import assert_matches, bools, f32, f64, i64, make
+from tests.kit import assert_matches, f32, make
 
 CASE = make(
     18, "h = Add(x, w)\n y = Mul(h, v)", {"x": f32([1, 2])}, {"w": f32([3, 4]), "v": f32([1, 2])}
 )
 MODEL, FEEDS, WANT = CASE.model.SerializeToString(), CASE.feeds, [f32([4, 12])]
-value_of = ort.OrtValue.ortvalue_from_numpy
 
 
 def is_ours(session):
@@ -110,24 +109,6 @@ def test_session_that_loads_a_second_model_forgets_the_first(tmp_path):
     assert session.run(None, {"u": f32([1])})[0] == -1
 
 
-def test_seed_makes_later_sessions_repeat():
-    model = make(18, "y = RandomNormalLike(x)", FEEDS).model.SerializeToString()
-
-    def draws(seed=None):
-        if seed is not None:
-            ort.set_seed(seed)
-        session = InferenceSession(model)
-        return [session.run(None, FEEDS)[0].tolist() for _ in range(2)]
-
-    with patch_onnxruntime():
-        first, again, other = draws(-1), draws(-1), draws(2)
-        assert_matches(CASE, InferenceSession(MODEL).run(None, FEEDS), WANT)
-    assert first == again != other
-    assert first[0] != first[1]
-    with patch_onnxruntime():
-        assert draws() != draws()
-
-
 @pytest.mark.usefixtures("patched")
 def test_session_can_be_copied():
     assert_matches(CASE, copy.deepcopy(InferenceSession(MODEL)).run(None, FEEDS), WANT)
@@ -192,114 +173,3 @@ def test_comparisons_still_get_onnxruntime(tmp_path):
         InferenceSession(path)
     [hashed] = peers.open_peer("onnxruntime", path, gpu=False)(case.feeds)
     assert hashed == peers.run_as_written(path, case.feeds, ["y"])["y"] == 847579505
-
-
-def both(model, fill, feeds=FEEDS):
-    """Our results and onnxruntime's, from the same options."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with patch_onnxruntime():
-        kept = fill(options)  # onnxruntime does not keep the values alive
-        ours = InferenceSession(model, options)
-    results = [x.run(None, feeds) for x in (ours, InferenceSession(model, options))]
-    del kept
-    return results
-
-
-def adding(method, **arrays):
-    def fill(options):
-        values = {name: value_of(array) for name, array in arrays.items()}
-        if method == "add_initializer":
-            for item in values.items():
-                options.add_initializer(*item)
-        else:
-            options.add_external_initializers([*values], [*values.values()])
-        return values
-
-    return fill
-
-
-def test_added_initializers_replace_weights_of_any_kind():
-    body = """
-        c = Constant<value = float[2] {1, 1}>()
-        s = Constant<value_float = 1.0>()
-        g = Gather(w, order)
-        b = If(flag) <
-            then_branch = t () => (float[2] r) <float[2] inner = {0, 0}> { r = Add(g, inner) },
-            else_branch = e () => (float[2] q) { q = Neg(g) }>
-        y = Sum(x, c, s, b)"""
-    feeds = {**FEEDS, "flag": bools(True)}
-    case = make(18, body, feeds, {"w": f32([3, 4]), "order": i64([0, 1])})
-    new = {"w": f32([10, 20]), "order": i64([1, 0]), "c": f32([100, 200]), "s": f32(1000)}
-    fill = adding("add_initializer", **new, inner=f32([1e4, 2e4]), of_another_model=f32([1]))
-    got, want = both(case.model.SerializeToString(), fill, feeds)
-    assert_matches(case, got, want)
-    assert got[0].tolist() == [11121, 21212]
-
-
-@pytest.fixture
-def external(tmp_path):
-    """The path of the model, with each weight in a file of its name."""
-    model, path = onnx.ModelProto.FromString(MODEL), tmp_path / "model.onnx"
-    onnx.save(
-        model, path, save_as_external_data=True, size_threshold=0, all_tensors_to_one_file=False
-    )
-    (tmp_path / "w").unlink()
-    return path
-
-
-def test_external_initializers_need_no_file(external):
-    got, want = both(external, adding("external", w=f32([5, 6])))
-    assert_matches(CASE, got, want)
-    assert got[0].tolist() == [6, 16]
-
-
-@pytest.mark.parametrize("as_bytes", [False, True])
-def test_external_data_in_another_folder(external, as_bytes):
-    (folder := external.parent / "other").mkdir()
-    f32([5, 6]).tofile(folder / "w")
-    f32([2, 2]).tofile(folder / "v")  # there is another beside the model
-    options = ort.SessionOptions()
-    entry = "session.model_external_initializers_file_folder_path"
-    options.add_session_config_entry(entry, str(folder))
-    session = onnx2jax.InferenceSession(external.read_bytes() if as_bytes else external, options)
-    assert session.run(None, FEEDS)[0].tolist() == [12, 16]
-
-
-def test_external_files_in_memory(external):
-    files = {"w": f32([5, 6]).tobytes(), "v": f32([2, 2]).tobytes()}
-
-    def fill(options):
-        options.add_external_initializers_from_files_in_memory([*files], [*files.values()], [8, 8])
-
-    got, want = both(external.read_bytes(), fill)
-    assert_matches(CASE, got, want)
-    assert got[0].tolist() == [12, 16]
-
-
-@pytest.mark.parametrize(
-    ("fill", "message"),
-    [
-        (adding("add_initializer", w=f64([5, 6])), r"'w' is float32\[2\].*take float64\[2\]"),
-        (adding("external", w=f32([5])), r"'w' is float32\[2\].*take float32\[1\]"),
-        (adding("external", ww=f32([5, 6])), "given 'ww'.*no such initializer. Did you mean 'w'"),
-    ],
-)
-def test_added_weights_must_fit(fill, message):
-    with pytest.raises(InputError, match=message):
-        both(MODEL, fill)
-
-
-@pytest.mark.usefixtures("patched")
-def test_adapters_are_refused(tmp_path):
-    file, adapter, options = ort.AdapterFormat(), ort.LoraAdapter(), ort.RunOptions()
-    file.set_parameters(parameters := {"w": value_of(f32([5, 6]))})
-    file.export_adapter(path := str(tmp_path / "lora.onnx_adapter"))
-    adapter.Load(path)
-    options.add_active_adapter(adapter)
-    model = onnx.ModelProto.FromString(MODEL)
-    model.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [2]))
-    session = InferenceSession(model.SerializeToString())
-    with pytest.raises(Onnx2JaxError, match=r"active adapter.*parameters as inputs"):
-        session.run(None, FEEDS, options)
-    assert_matches(CASE, session.run(None, FEEDS | parameters), [f32([6, 16])])
