@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property, partial
@@ -40,6 +39,29 @@ class Checkpoint:
         except Exception as error:  # a word outside its vocabulary, or bytes that are not UTF-8
             raise InputError(f"the tokenizer cannot encode {text!r}: {error}") from error
 
+    def prompt(self, text: str) -> list[int]:
+        """With the tokens that the tokenizer puts around a text, unless its settings differ."""
+        whole, own = self.encoded(text), self.encoded(text, add_special_tokens=False)
+        starts = range(len(whole) - len(own), 0, -1)
+        start = next((at for at in starts if whole[at : at + len(own)] == own), 0)
+        before, after = whole[:start], whole[start + len(own) :]
+        return [*self._as_set("bos_token", before), *own, *self._as_set("eos_token", after)]
+
+    def _as_set(self, name: str, added: list[int]) -> list[int]:
+        """What the tokenizer has added on one side, with this token or without it."""
+        wanted = self._json(_SETTINGS, self._places).get(f"add_{name}")
+        if not isinstance(wanted, bool) or not (wanted or added):
+            return added
+        if (token := self._special_token(name)) is None:
+            return added
+        if not wanted:
+            return [x for x in added if x != token]
+        return added if token in added else [token, *added]
+
+    def _special_token(self, name: str) -> int | None:
+        text = self._special_tokens.get(name)
+        return self.token(text, f"{name} in {_SETTINGS}") if text else None
+
     def token(self, text: str, role: str) -> int:
         tokens = self.encoded(text, add_special_tokens=False)
         if len(tokens) != 1:
@@ -56,8 +78,8 @@ class Checkpoint:
             tokens += ends if isinstance(ends, list) else [ends]
             if not all(type(token) is int for token in tokens):
                 raise InputError(f"eos_token_id in {name} must be token ids, but it is {ends!r}.")
-        if text := self._special_tokens.get("eos_token"):
-            tokens.append(self.token(text, f"eos_token in {_SETTINGS}"))
+        if (end := self._special_token("eos_token")) is not None:
+            tokens.append(end)
         if not tokens:
             raise InputError(
                 f"none of {', '.join(_CONFIGS)} and {_SETTINGS} beside the model names its "
@@ -67,14 +89,7 @@ class Checkpoint:
 
     def chat(self, message: str) -> list[int]:
         """The tokens of a conversation that starts with the user's message."""
-        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        # The templates of models that also take images want a list of parts.
-        for content in (str, lambda text: [{"type": "text", "text": text}]):
-            before, found, after = self._rendered(content(marker)).partition(marker)
-            if found:
-                break
-        else:
-            raise InputError("the model's chat template leaves out the user's message.")
+        content, before, after = self._frame()
         text = self._rendered(content(message))
         added = self._description.get("added_tokens") or []
         if not any(token.get("special") and token["content"] in message for token in added):
@@ -87,6 +102,23 @@ class Checkpoint:
         parts = (before, None), (text[len(before) : len(text) - len(after)], plain), (after, None)
         each = (self.encoded(x, tokenizer=own, add_special_tokens=False) for x, own in parts)
         return [token for tokens in each for token in tokens]
+
+    def _frame(self) -> tuple[Callable[[str], Any], str, str]:
+        """The form in which the template takes a message, and its texts before and after it."""
+        marker = "\N{OBJECT REPLACEMENT CHARACTER}" * 2  # a loop over a string would part them
+        failures = []
+        # The templates of models that also take images want a list of parts.
+        for content in (str, lambda text: [{"type": "text", "text": text}]):
+            try:
+                before, found, after = self._rendered(content(marker)).partition(marker)
+            except InputError as error:
+                failures.append(error)
+            else:
+                if found:
+                    return content, before, after
+        if failures:
+            raise failures[0]
+        raise InputError("the model's chat template leaves out the user's message.")
 
     def _rendered(self, content: Any) -> str:
         return _rendered(self._template, content, self._special_tokens)
@@ -172,13 +204,19 @@ def _around(source: str) -> tuple[Place, Place]:
 
 
 def _in_folder(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).is_file() else None
+    """A link to nothing counts, so that reading it fails: its download did not finish."""
+    path = folder / name
+    return path if path.is_file() or path.is_symlink() else None
 
 
 def _downloaded(file: HubFile) -> Path | None:
-    with suppress(LoadError):
-        return file.download()
-    return None
+    try:
+        return file.download_if_present()
+    except LoadError as error:
+        raise LoadError(
+            f"{error}\nThat file may say how a text starts or ends. To do without the hub, name "
+            "the model by its path in a folder of downloaded files."
+        ) from error
 
 
 def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:

@@ -20,7 +20,7 @@ from onnx2jax.support.text import printable
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("tokenizers", "generate")
     model, files = load_model(args, progress), Checkpoint(args.model, args.tokenizer)
-    prompt = files.chat(args.prompt) if args.chat else files.encoded(args.prompt)
+    prompt = files.chat(args.prompt) if args.chat else files.prompt(args.prompt)
     stops = [files.token(text, "--stop") for text in args.stop]
     ends = files.end_tokens() if args.chat or args.stop_at_eos else []
     options = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}

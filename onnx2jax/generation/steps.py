@@ -144,11 +144,13 @@ class Step:
         """From the graph's outputs, which may have any room."""
         ids = row.tokens[IDS]
         logits = jnp.asarray(logits[0], dtypes.accumulator(logits.dtype))
-        is_token = (ids >= 0) & ((ids < logits.shape[-1]) | (EMBEDDINGS in row.tokens))
+        is_token = (ids >= 0) & (ids < logits.shape[-1])
+        if EMBEDDINGS in row.tokens:  # a placeholder is beyond the vocabulary, but has an embedding
+            is_token |= (ids >= 0) & ~jnp.isnan(row.tokens[EMBEDDINGS]).any(-1)
         sound &= (is_token | (jnp.arange(len(ids), dtype=np.int32) >= row.new)).all()
         if self.kind == "scores":
             scores = jax.nn.log_softmax(resized(logits, len(ids), 0)[:-1])
-            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=np.nan)
+            values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=0)
             values = values[:, 0]
         else:
             values = logits if logits.ndim == 1 else logits[-1]

@@ -43,14 +43,14 @@ class Task:
         return xp.pad(self.prompts.shown, [(0, 0), (0, self.count)], constant_values=self.pad)
 
     def seen(self, vocabulary: int) -> Any:
-        """Which tokens the prompts have, if a penalty needs to know."""
+        """Which tokens the prompts have, if a penalty needs to know. A placeholder is none."""
         if self.sampler.penalty is None:
             return None
         ids, xp = self.prompts.ids, arrays_for(self.prompts.ids)
         ids = xp.where(np.arange(ids.shape[1]) < self.prompts.lengths[:, None], ids, ids[:, :1])
         if is_traced(ids):
             return marked(jnp.zeros((len(ids), vocabulary), bool), ids)
-        return np.array([np.bincount(row, minlength=vocabulary) > 0 for row in ids])
+        return np.array([np.isin(np.arange(vocabulary), row) for row in ids])
 
     def chosen(self, logits: jax.Array, tokens: Any, seen: Any, step: Any) -> Chosen:
         logits = self.sampler.penalized(logits, seen)

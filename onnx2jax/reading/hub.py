@@ -64,10 +64,26 @@ class HubFile:
                 f"network and, for a private model, your login. The hub client says: {error}"
             ) from error
 
+    def download_if_present(self) -> Path | None:
+        """None only if the hub says, or has said before, that the repository has no such file."""
+        client = _client()
+        try:
+            return self.download()
+        except LoadError as error:
+            if isinstance(error.__cause__, client.errors.LocalEntryNotFoundError):  # no answer
+                place = {"revision": self.revision, "repo_type": self.kind}
+                noted = client.try_to_load_from_cache(self.repo, str(self.path), **place)
+                if noted is not None and not isinstance(noted, str):
+                    return None
+            elif isinstance(error.__cause__, client.errors.EntryNotFoundError):
+                return None
+            raise
+
 
 def _client() -> ModuleType:
     try:
         import huggingface_hub
+        import huggingface_hub.errors
     except ImportError as error:
         raise LoadError(
             "loading from hf:// needs huggingface_hub. Run `pip install huggingface_hub`."

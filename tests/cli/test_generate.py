@@ -4,12 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, errors
 
+from onnx2jax.cli.checkpoint import Checkpoint
+from onnx2jax.errors import InputError, LoadError
 from tests.generation.decoders import VOCABULARY, decoder, wanted
 from tests.kit import Case
 
 MODEL = Case(decoder("grouped"), {})
 TEMPLATE = "{{ bos_token }} {% generation %}{{ messages[0].content }}{% endgeneration %} w9"
+AROUND = {"SpecialToken": "<s>", "Sequence": "A"}
+ADDRESS = "hf://org/repo/model.onnx"
 
 
 def write(name, content):
@@ -87,3 +92,89 @@ def test_missing_and_bad_files_are_explained(generate, settings, flag, message):
 
 def test_a_missing_tokenizer_is_explained(cli):
     assert "--tokenizer" in cli("generate", MODEL, "w3").err
+
+
+@pytest.mark.usefixtures("generate")
+@pytest.mark.parametrize(
+    ("adds", "settings", "want"),
+    [
+        (False, {"add_bos_token": True}, [1, 3]),
+        (True, {"add_bos_token": True}, [1, 3]),
+        (True, {"add_bos_token": False}, [3]),
+        (True, {"add_bos_token": None}, [1, 3]),
+        (False, {"add_bos_token": False, "add_eos_token": True}, [3, 2]),
+    ],
+)
+def test_the_settings_choose_the_tokens_around_a_prompt(adds, settings, want):
+    start, text = ({kind: {"id": x, "type_id": 0}} for kind, x in AROUND.items())
+    special = {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}}
+    template = {"single": [start, text], "special_tokens": special}
+    template["pair"] = [start, text, {"Sequence": {"id": "B", "type_id": 1}}]
+    if adds:
+        description = json.loads(Path("tokenizer.json").read_text())
+        description["post_processor"] = {"type": "TemplateProcessing", **template}
+        write("tokenizer.json", description)
+    write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "w2", **settings})
+    assert Checkpoint("model.onnx", None).prompt("w3") == want
+
+
+def test_a_prompt_starts_as_the_settings_say(generate):
+    write("tokenizer_config.json", {"bos_token": "<s>", "add_bos_token": True})
+    assert generate("w3", "--json").json["prompt_tokens"] == [1, 3]
+
+
+@pytest.mark.usefixtures("generate")
+@pytest.mark.parametrize(
+    "part",
+    [
+        "{{ part.text }}",
+        "{{ part['text'] + ' ' }}",
+        "{{ part.get('text') }}",
+        "{{ part.text if part.type == 'text' else raise_exception('unknown part') }}",
+        "{{ part if part is string else part.text }} ",
+    ],
+)
+def test_a_template_may_want_a_list_of_parts(part):
+    template = "w7 {% for part in messages[0].content %}" + part + "{% endfor %} w9"
+    Path("chat_template.jinja").write_text(template)
+    assert Checkpoint("model.onnx", None).chat("w3 w4") == [7, 3, 4, 9]
+
+
+@pytest.fixture
+def hub(generate, monkeypatch, tmp_path):
+    """Serves the folder as a repository. A file that is entered in the result fails that way."""
+    failures = {}
+
+    def download(repo, filename, revision):
+        if filename in failures or not Path(filename).exists():
+            raise failures.get(filename, errors.EntryNotFoundError("404"))
+        return str(Path(filename).absolute())
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    write("config.json", {"eos_token_id": 2})
+    return failures
+
+
+@pytest.mark.parametrize("failure", [errors.LocalEntryNotFoundError("offline"), TimeoutError()])
+def test_a_failed_download_is_no_missing_file(hub, failure):
+    assert Checkpoint(ADDRESS, None).end_tokens() == [2]
+    hub["generation_config.json"] = failure
+    with pytest.raises(LoadError, match=r"cannot download 'generation_config\.json'"):
+        Checkpoint(ADDRESS, None).end_tokens()
+
+
+def test_offline_a_file_that_was_missing_still_is(hub):
+    hub["generation_config.json"] = errors.LocalEntryNotFoundError("offline")
+    for name in ("refs/main", ".no_exist/commit/generation_config.json"):
+        (path := Path("hub/models--org--repo", name)).parent.mkdir(parents=True)
+        path.write_text("commit")
+    assert Checkpoint(ADDRESS, None).end_tokens() == [2]
+
+
+@pytest.mark.usefixtures("generate")
+def test_a_link_to_nothing_is_no_missing_file():
+    write("config.json", {"eos_token_id": 2})
+    Path("generation_config.json").symlink_to("blob")
+    with pytest.raises(InputError, match=r"cannot read .*generation_config\.json"):
+        Checkpoint("model.onnx", None).end_tokens()

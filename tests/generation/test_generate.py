@@ -118,6 +118,21 @@ def test_a_fixed_batch_takes_any_number_of_prompts():
     assert got[:, -3:].tolist() == [wanted(x, 3)[-3:] for x in (PROMPT, SHORT, SHORT)]
 
 
+def test_placeholders_are_neither_penalised_nor_scored():
+    model, table = onnx2jax.load(decoder("embedded")), loaded().params["wte"]
+    ids, given = np.array([[SHORT[0], 99]]), {"inputs_embeds": table[np.array([SHORT])]}
+
+    def penalised(ids):
+        return onnx2jax.generate(model, ids, 5, embed=table, inputs=given, repetition_penalty=9)
+
+    want = penalised(np.array([[SHORT[0]] * 2]))[0, 2:].tolist()
+    assert penalised(ids)[0, 2:].tolist() == jax.jit(penalised)(ids)[0, 2:].tolist() == want
+    scorer = onnx2jax.Decoder(model, embed=table)
+    assert scorer.log_probs(ids, inputs=given).tolist() == [[0]]
+    with pytest.raises(onnx2jax.InputError):  # nothing stands in for it
+        scorer.log_probs(ids)
+
+
 def test_a_model_may_take_embeddings():
     model, table = onnx2jax.load(decoder("embedded")), loaded().params["wte"]
     for embed in (table, lambda ids: table[ids]):
