@@ -106,22 +106,21 @@ def tree_ensemble_classifier(
     # a probability if no weight is negative and no sigmoid follows, and otherwise a margin.
     voted = set(class_ids)
     lone = min(voted) if columns == 2 and len(voted) == 1 else None
-    unsigned = bool((weights >= 0).all())
-    is_probability = unsigned and post_transform != "LOGISTIC"
-    if lone == 0 and len(base) < 2:
+    is_probability = bool((weights >= 0).all()) and post_transform != "LOGISTIC"
+    if lone == 0:
         columns, finish = 1, both_classes(post_transform, is_probability=is_probability)
-    elif lone == 0:
-        base = base[:1]
+        base = base[:1] if len(base) == 2 else base
 
     def classify(
         model: Prepared, base: jax.Array, labels: jax.Array, x: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         scores = model(x) + base
-        if lone is None:
-            best = jnp.argmax(scores, axis=1)
-        else:
-            best = (scores[:, lone] > (0.5 if unsigned else 0)).astype(np.int32)
-        return labels[best], finish(scores).astype(np.float32)
+        finished = finish(scores)
+        if lone is not None:
+            best = (scores[:, lone] > (0.5 if is_probability else 0)).astype(np.int32)
+        else:  # the other transforms keep the order, but may round two scores to one
+            best = jnp.argmax(finished if post_transform == "SOFTMAX_ZERO" else scores, axis=1)
+        return labels[best], finished.astype(np.float32)
 
     trees = _numbered(class_treeids, class_nodeids, class_ids, weights, columns, **nodes)
     return Partial(classify, forest(*trees, "SUM"), _base(base, columns), labels)

@@ -50,7 +50,7 @@ def trees(prefix, targets, *, modes=MODES, votes=1, positive=False, count=12):
         for target in np.roll(targets, tree)[:votes]
     ]
     weights = rng.uniform(0 if positive else -1, 1, len(cast)) * 2 / count
-    return {
+    attributes = {
         "nodes_treeids": [tree for tree, _ in nodes],
         "nodes_nodeids": [node for _, node in nodes],
         "nodes_modes": [str(rng.choice(modes)) if n in children else "LEAF" for _, n in nodes],
@@ -64,6 +64,10 @@ def trees(prefix, targets, *, modes=MODES, votes=1, positive=False, count=12):
         f"{prefix}_ids": [vote[2] for vote in cast],
         f"{prefix}_weights": weights.tolist(),
     }
+    # In onnxruntime NaN passes every BRANCH_NEQ, whatever the node says.
+    unequal = np.array(attributes["nodes_modes"]) == "BRANCH_NEQ"
+    missing = unequal | attributes["nodes_missing_value_tracks_true"]
+    return attributes | {"nodes_missing_value_tracks_true": missing.tolist()}
 
 
 def classifier(labels, targets, *, post="NONE", base=None, **shape):
@@ -94,7 +98,41 @@ def test_tree_classifier(post):
 @pytest.mark.parametrize("post", ["NONE", "LOGISTIC"])
 @pytest.mark.parametrize("positive", [False, True])
 def test_binary_tree_classifier_with_one_score(positive, post, base):
-    check(classifier([7, 3], [0], post=post, base=base, positive=positive, count=4))
+    case = classifier([7, 3], [0], post=post, base=base, positive=positive, count=4)
+    if post == "LOGISTIC" and (positive or base == [-0.8, 0.2]):
+        case.oracle = "reference"  # onnxruntime's label may be the less probable class
+    elif base == [-0.8, 0.2]:  # with these, onnxruntime gives the second class no score
+        case.oracle = expected(classifier([7, 3], [0], base=base[:1], positive=positive, count=4))
+    check(case)
+
+
+def stump(mode, **attributes):
+    """A classifier of one test against 1. Its first leaf is the true branch."""
+    return ml(
+        "TreeEnsembleClassifier", f32([[1], [2], [NAN]]), outputs="label scores",
+        nodes_treeids=[0] * 3, nodes_nodeids=[0, 1, 2], nodes_featureids=[0] * 3,
+        nodes_modes=[mode, "LEAF", "LEAF"], nodes_values=[1.0] * 3, nodes_truenodeids=[1, 0, 0],
+        nodes_falsenodeids=[2, 0, 0], class_treeids=[0, 0], class_nodeids=[1, 2], **attributes,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("tracks_true", [0, 1])
+def test_nan_goes_where_the_node_says_even_if_it_tests_inequality(tracks_true):
+    votes = {"class_ids": [1, 2], "class_weights": [1.0, 1.0], "classlabels_int64s": [0, 1, 2]}
+    case = stump("BRANCH_NEQ", nodes_missing_value_tracks_true=[tracks_true, 0, 0], **votes)
+    case.oracle = "reference"
+    check(case)
+
+
+@pytest.mark.parametrize(
+    ("post", "ids", "weights", "labels"),
+    [("LOGISTIC", [0, 0], [0.2, 0.7], [0, 1]), ("SOFTMAX_ZERO", [1, 2], [-1.0, -2.0], [0, 1, 2])],
+)
+def test_a_trees_label_is_the_most_probable_class(post, ids, weights, labels):
+    votes = {"class_ids": ids, "class_weights": weights, "classlabels_int64s": labels}
+    case = stump("BRANCH_LEQ", post_transform=post, **votes)
+    label, scores = load(case)(case.feeds).values()
+    assert label.tolist() == scores.argmax(1).tolist() == [1, labels[-1], labels[-1]]
 
 
 def test_a_forest_too_large_to_keep_features_in_its_links(monkeypatch):
