@@ -199,7 +199,10 @@ def _cast(spec: ValueSpec, array: Any, dtype: DType, literal: bool) -> Any:
         if _is_whole(array.dtype):
             changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
         else:
-            changed = np.isfinite(array) & ~np.isfinite(converted)
+            changed = np.isfinite(array) != np.isfinite(converted)
+            if dtypes.bits(dtype) < 8:  # these have no infinity, and stop at their largest value
+                info = jnp.finfo(dtype)
+                changed |= abs(array.astype(float)) > float(info.max) * (1 + float(info.eps) / 2)
     if np.any(changed):
         raise InputError(
             f"input {spec.name!r} must be {dtype}, which cannot hold the {array.dtype} value "

@@ -88,8 +88,11 @@ def _run(job: Attention) -> jax.Array:
     empty, ignored = peak == -np.inf, peak <= _SWALLOWING  # rows in which no score counts
     if job.kept is not None:
         ignored |= ~jnp.atleast_1d(job.kept).any(-1, keepdims=True)
-    bias = jnp.where(empty, 0, jnp.maximum(bias - peak, _MASKED)).astype(dtype)
-    y = _attend(jnp.where(ignored, 0, q).astype(dtype), job.transposed_key.mT, job.value, bias)
+    bias = jnp.where(empty, 0, jnp.maximum(bias - peak, _MASKED))
+    # A key that no query sees is padding. It may hold anything, even what outweighs its bias.
+    unseen = ((bias == _MASKED) | empty | ignored).all((1, 2), keepdims=True)
+    k = jnp.where(unseen, 0, job.transposed_key).mT
+    y = _attend(jnp.where(ignored, 0, q).astype(dtype), k, job.value, bias.astype(dtype))
     return jnp.where(empty, 0 if job.clears else np.nan, y)
 
 

@@ -66,6 +66,8 @@ def test_scalars_and_python_integers_convert():
         (np.int8, jnp.array([300]), "cannot hold the int32 value 300"),
         (np.float32, [2**24 + 1], "cannot hold the int64 value 16777217"),
         (np.float32, np.array([1e300]), r"cannot hold the float64 value 1e\+300"),
+        (jnp.float4_e2m1fn, f32([100]), "cannot hold the float32 value 100"),
+        (jnp.float4_e2m1fn, f32([np.nan]), "cannot hold the float32 value nan"),
         (np.bool_, [2], "cannot hold the int64 value 2"),
         (np.int64, f32([1.5]), "must be int64, but it is float32"),
         (np.float32, np.zeros(1, np.uint8), "must be float32, but it is uint8"),

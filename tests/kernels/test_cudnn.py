@@ -132,6 +132,16 @@ def test_other_jobs_are_declined(name, calls):
     assert not calls
 
 
+def test_a_key_that_no_query_sees_may_hold_anything(calls):
+    feeds = GROUPED | {"k": GROUPED["k"].copy(), "mask": SEEN & bools([1, 1, 1, 0, 1])}
+    case = node("Attention", feeds, opset=23, scale=1.0)
+    fused, plain = pair(case)
+    want = plain(feeds)["y"]
+    feeds["k"][:, :, 3] = 60000
+    assert_rounded(fused(feeds)["y"], want)
+    assert calls
+
+
 def test_padding_does_not_reach_the_result(calls):
     dims = {"q": (3, 2, "m", 8), "k": (3, 2, 8, "n"), "v": (3, 2, "n", 8)}
     case = spelled("p = Softmax(s)", dims=dims)

@@ -153,6 +153,9 @@ def dynamic_quantize_lstm(
         right = integer.right_operand(ctx, weight, zero[direction], _DIRECTIONS[direction])
         return partial(_dynamic_product, ctx, b=right, b_scale=scale[direction])
 
+    if sequence_lens is not None:  # or what lies past a row's end would set the scale of all
+        is_live = jnp.arange(x.shape[1 if attributes.get("layout") else 0])[:, None] < sequence_lens
+        x = jnp.where((is_live.T if attributes.get("layout") else is_live)[..., None], x, 0)
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p
     return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes)

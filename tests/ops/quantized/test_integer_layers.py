@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.kit import check, expected, f32, i8, i32, load, make, node, rand, randint, u8
+from tests.kit import (
+    check,
+    expected,
+    f32,
+    i8,
+    i32,
+    load,
+    make,
+    node,
+    rand,
+    randint,
+    u8,
+)
 
 
 def contrib(op_type, feeds, consts, *, inputs=None, outputs="y", atol=1e-5, **attributes):
@@ -119,6 +131,23 @@ def test_dynamic_quantize_lstm(dtype, full):
     attributes["inputs"] = "x w r b lengths h c p w_scale w_zero r_scale r_zero"
     feeds = {"x": rand(6, 3, 5)}
     check(contrib("DynamicQuantizeLSTM", feeds, consts, outputs="y, y_h, y_c", **attributes))
+
+
+@pytest.mark.parametrize("fill", [1e4, np.nan])
+def test_dynamic_quantize_lstm_takes_no_scale_from_padding(fill):
+    consts = named("w", weights(2, 5, 16, dtype="int8", columns=(2,)))
+    consts |= named("r", weights(2, 4, 16, dtype="int8", columns=(2,), seed=1))
+    lengths = np.int32([5, 1, 3])
+    is_live = (np.arange(6)[:, None] < lengths)[..., None]
+    case = contrib(
+        "DynamicQuantizeLSTM", {"x": rand(6, 3, 5) * is_live}, consts | {"lengths": lengths},
+        inputs="x w r b lengths h c p w_scale w_zero r_scale r_zero", outputs="y, y_h, y_c",
+        direction="bidirectional", hidden_size=4,
+    )  # fmt: skip
+    model, x = load(case), case.feeds["x"]
+    got = model(np.where(is_live, x, f32(fill)))["y"]
+    np.testing.assert_array_equal(got, model(x)["y"])
+    np.testing.assert_allclose(got, expected(case)[0], atol=0.01)  # a step of the state's grid
 
 
 def tensor(name, *shape, dtype, seed=0):
