@@ -63,7 +63,7 @@ sys.exit(cli.main())
     with child(script, tmp_path) as process:
         assert process.stdout.readline() == "working\n"
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130
+        assert process.wait(60) == 130
         assert process.communicate() == ("", "onnx2jax: KeyboardInterrupt: interrupted.\n")
 
 
