@@ -5,6 +5,7 @@ positions along it needs a rule, which masks the padding and works out the resul
 """
 
 from onnx2jax.padding import rules  # noqa: F401 - registers them
+from onnx2jax.padding.costs import Cost
 from onnx2jax.padding.formulas import Formulas, Solution
 from onnx2jax.padding.interpreter import (
     SOUND,
@@ -15,17 +16,20 @@ from onnx2jax.padding.interpreter import (
     Varies,
     interpret_with_bounds,
 )
-from onnx2jax.padding.sizes import NoRule
+from onnx2jax.padding.sizes import LONGEST, NoRule, TooLarge
 
 __all__ = [
+    "LONGEST",
     "SOUND",
     "WORDS",
     "Bucket",
     "Clipped",
+    "Cost",
     "Formulas",
     "NoRule",
     "Padder",
     "Solution",
+    "TooLarge",
     "Varies",
     "interpret_with_bounds",
 ]

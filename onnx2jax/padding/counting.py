@@ -16,11 +16,10 @@ from onnx2jax.lowering import Context
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.extremes import REARRANGING, ValueRanges
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import Dim, capacity
+from onnx2jax.padding.sizes import LONGEST, Dim, capacity
 from onnx2jax.padding.values import Sized
 
 _MOST_ITEMS = 16
-_LARGEST = 2**30  # no axis is as long
 #: What these must know is their data, and no size.
 _SELECTING = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 
@@ -32,6 +31,8 @@ class Counts:
     ctx: Context
     ledger: Ledger
     _found: dict[str, Any] = field(default_factory=dict)
+    #: Those that are right only down to `-LONGEST`, which is enough for the end of a Slice.
+    _clipped: set[str] = field(default_factory=set)
 
     def for_node(self, node: Node) -> dict[str, Any]:
         """The inputs that decide its shapes."""
@@ -65,27 +66,31 @@ class Counts:
             return value
         if flags is None:
             inputs = {read: self[read] for read in node.reads}
-            if any(isinstance(x, Sized) for x in inputs.values()):
+            if is_clipped := not self._clipped.isdisjoint(inputs):
+                self._clipped.add(name)
+            is_exact = not (is_clipped and node.is_op("Div", "Mod"))
+            if is_exact and any(isinstance(x, Sized) for x in inputs.values()):
                 ctx = replace(self.ctx, deciding={name})
                 if isinstance(y := Call(node, inputs, ctx, self.ledger).results()[name], Sized):
                     return y
         if self.ledger.can_fall_back or not is_integer:
             return value
         low, high = self._extremes.of(name)
-        if not high < _LARGEST:
+        if not high < LONGEST:
             return value
+        (self._clipped.add if low <= -LONGEST else self._clipped.discard)(name)
         items = [self._bounded(item, low, math.floor(high)) for item in value.ravel()]
         return Sized.of(items, value.shape, self._dtype(name))
 
     def _bounded(self, item: jax.Array, low: float, high: int) -> Dim:
-        if low > -_LARGEST:
+        if low > -LONGEST:
             least = math.floor(low)
             return (
                 self.ledger.count(item.astype(dtypes.canonical(np.int64)) - least, high - least)
                 + least
             )
         above = self.ledger.count(jnp.maximum(item, 0), max(high, 0))
-        return above - self.ledger.count(-jnp.clip(item, -_LARGEST, 0), _LARGEST)
+        return above - self.ledger.count(-jnp.clip(item, -LONGEST, 0), LONGEST)
 
     def _dtype(self, name: str) -> Any:
         """With x64 off, an int32 may stand for an int64, as the sizes that it meets are."""

@@ -73,8 +73,14 @@ class ValueRanges:
             return min(low * max(terms, 1), 0), max(high * max(terms, 1), 0)
         if node.is_op("ReduceMax", "ReduceMin"):  # of nothing, it is the type's limit
             return operand(0) if is_full else _ANY
+        is_integer = dtypes.is_integer(self.values[node.outputs[0]].dtype)
         if node.is_op("Mod") and not node.attribute("fmod") and operand(1)[0] > 0:
-            return 0, operand(1)[1] - dtypes.is_integer(self.values[node.outputs[0]].dtype)
+            return 0, operand(1)[1] - is_integer
+        if node.is_op("Mod") and is_integer and operand(1)[0] > 0:
+            return 1 - operand(1)[1], operand(1)[1] - 1
+        if node.is_op("Div") and is_integer and operand(1)[0] > 0:
+            quotients = [math.trunc(a / b) for a in operand(0) for b in operand(1)]
+            return min(quotients), max(quotients)
         if node.is_op("Clip") and node.lowering.since >= 11:
             floor = operand(1) if node.input(1) else (-math.inf,) * 2
             ceiling = operand(2) if node.input(2) else (math.inf,) * 2

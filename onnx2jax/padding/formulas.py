@@ -1,15 +1,15 @@
 """What a padded program needs from the host in each call: its true sizes, and its guards."""
 
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.padding.costs import Cost, CostModel
 
 
 class Step(NamedTuple):
@@ -51,18 +51,25 @@ class Formulas:
     room: int
     shapes: Mapping[str, tuple[int, ...]]
     values: Mapping[str, tuple[NDArray, DType]]
-    #: The padded tensors: for the places of some sizes, the elements that they multiply.
-    tensors: Mapping[tuple[int, ...], int]
+    costs: CostModel
+
+    @cached_property
+    def padded_cost(self) -> Cost:
+        """That of the program itself, in which each size takes all of its room."""
+        return self.costs.at(self.costs.capacities)
 
     def work(self, symbols: Sequence[int]) -> int:
         """How many elements a program of exactly these sizes would make. It stands for its time."""
+        return self.cost(symbols).elements
+
+    def cost(self, symbols: Sequence[int]) -> Cost:
+        """That of a program of exactly these sizes."""
         numbers = [*symbols, *self.constants[len(symbols) :]]
         with suppress(ArithmeticError, ValueError):
             for result, function, operands in self.steps:
                 if result is not None:
                     numbers[result] = function(*[numbers[place] for place in operands])
-        sizes = ([max(numbers[place] or 0, 1) for place in places] for places in self.tensors)
-        return sum(map(operator.mul, map(math.prod, sizes), self.tensors.values()))
+        return self.costs.at(numbers)
 
     def solve(self, symbols: Sequence[int]) -> Solution | None:
         """None if the program does not serve these sizes."""

@@ -1,7 +1,6 @@
 """Interpreting a graph on padded values, from its inputs' symbols to its outputs' formulas."""
 
-import math
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -22,7 +21,7 @@ from onnx2jax.padding.formulas import Formulas
 from onnx2jax.padding.ledger import Ledger
 from onnx2jax.padding.proving import ProvingLedger
 from onnx2jax.padding.sampled import SampledLedger
-from onnx2jax.padding.sizes import Dim, NoRule, Size, capacity, is_late, smaller
+from onnx2jax.padding.sizes import Dim, NoRule, Size, is_late, smaller
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
 from onnx2jax.padding.views import View
 from onnx2jax.passes.tune import late_errors
@@ -57,6 +56,9 @@ class Bucket:
     held: frozenset[int] = frozenset()
     #: The values that hold finite padding already, and that are too large to go over again.
     buffers: Mapping[str, View] = field(default_factory=dict)
+    #: Whether a size that is huge in rare calls gets room only for the usual ones. For example,
+    #: scaling an image's short side to 256 makes the long one huge if the image is one pixel high.
+    trimmed: bool = False
 
 
 class Padder:
@@ -77,7 +79,7 @@ class Padder:
 
         `check` sees all values with their true shapes, and may hold the program to more guards.
         """
-        ledger = SampledLedger(values[WORDS], self._bucket.buffers)
+        ledger = SampledLedger(values[WORDS], self._bucket.buffers, trimmed=self._bucket.trimmed)
         symbols: list[Dim] = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
         symbols = [self._hints[x.place] if x.place in self._bucket.held else x for x in symbols]
         for name, axes in self._bucket.axes.items():
@@ -94,11 +96,6 @@ class Padder:
             )
         run_nodes(graph, values, ctx, ledger)
         check(values)
-        tensors = Counter[tuple[int, ...]]()
-        for x in (x for x in values.values() if isinstance(x, Padded)):
-            sizes = [x.shape[axis] for axis in x.padded_axes if not is_late(x.shape[axis])]
-            rest = x.data.size // math.prod(map(capacity, sizes))
-            tensors[tuple(size.place for size in sizes)] += rest
         shapes, sized = {}, {}
         for name in graph.outputs[:-1]:
             y = values[name]
@@ -114,7 +111,7 @@ class Padder:
         constants = [None if isinstance(x, Size) else x for x in ledger.places]
         steps, room = ledger.host_steps(), values[WORDS].size
         self.formulas = Formulas(
-            constants, steps, ledger.tables, ledger.used, room, shapes, sized, tensors
+            constants, steps, ledger.tables, ledger.used, room, shapes, sized, ledger.costs
         )
         return [values[name] for name in graph.outputs]
 
@@ -167,6 +164,9 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
             obstacle.node = obstacle.node or node
             raise
         values.update(results)
+    for x in values.values():
+        if isinstance(x, Padded):
+            ledger.note_tensor(x.shape)
 
 
 def _is_rule_in_program(inputs: list[Any], outputs: list[Any]) -> bool:

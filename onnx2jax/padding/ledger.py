@@ -15,7 +15,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
 from onnx2jax.padding.formulas import Table
-from onnx2jax.padding.sizes import Dim, NoRule, Size, is_late
+from onnx2jax.padding.sizes import Dim, NoRule, Size, check_int32, is_late
 from onnx2jax.padding.views import View
 
 Checks = list[tuple[Node | None, jax.Array]]
@@ -76,6 +76,14 @@ class Ledger(ABC):
         """Conclusions may rest on this, which is true where it is asked, as within a branch."""
         del condition
 
+    def note_tensor(self, shape: Sequence[Dim]) -> None:
+        """The program makes a padded tensor. This is for weighing it against an exact one."""
+        del shape
+
+    def note_product(self, *sizes: Dim) -> None:
+        """Like `note_tensor`, for as many multiplications as these sizes multiply to."""
+        del sizes
+
     def check(self, sound: jax.Array) -> None:
         self.checks.append((self.node, sound))
 
@@ -89,8 +97,10 @@ class Ledger(ABC):
                 wide = dtypes.canonical(size.samples.dtype)
                 self._values[size.place] = size.step.function(*operands).astype(wide)
             else:
-                dtype = np.int32 if size.samples.dtype.kind in "iu" else size.samples.dtype
-                self._values[size.place] = self.table(_same, [size], (), np.dtype(dtype))
+                if (dtype := size.samples.dtype).kind in "iu":
+                    check_int32(size.samples[0], [size])  # `Formulas.solve` checks other calls'
+                    dtype = np.dtype(np.int32)
+                self._values[size.place] = self.table(_same, [size], (), dtype)
         return self._values[size.place]
 
     def traced(self, size: Size) -> Any:

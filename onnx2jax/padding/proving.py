@@ -24,6 +24,7 @@ from onnx2jax.padding.ledger import Checks, Ledger, plainness
 from onnx2jax.padding.polynomials import Polynomial
 from onnx2jax.padding.ranges import Ranges
 from onnx2jax.padding.sizes import (
+    LONGEST,
     Dim,
     NoRule,
     Size,
@@ -38,7 +39,6 @@ from onnx2jax.padding.sizes import (
 # An operation on the first many cells takes microseconds. The second is a last resort.
 _CELLS, _MOST_CELLS = 2**12, 2**22
 _MOST_TERMS, _MOST_TABLES, _MOST_ENTRIES = 256, 2**13, 2**24
-_NO_BOUND = 2**31 - 1
 
 
 @dataclass(eq=False)
@@ -126,9 +126,9 @@ class ProvingLedger(Ledger):
         if size.place not in self._capacities:
             require(size >= 0)
             _, most = self.bounds(size)
-            if most >= _NO_BOUND:
+            if most >= LONGEST:
                 _, most = self._over(size.roots, _MOST_CELLS).of(size, self._facts)
-            if most >= _NO_BOUND:
+            if most >= LONGEST:
                 raise NoRule("has a size that depends on values, and no bound for it", [size])
             self._capacities.setdefault(size.place, max(int(most), 1))
         return self._capacities[size.place]

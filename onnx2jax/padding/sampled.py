@@ -5,6 +5,7 @@ always gives 64 is taken to be 64, and its largest result is the room that it ge
 conclusion becomes a guard, which every call checks for its own sizes.
 """
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,23 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.padding import samples
+from onnx2jax.padding.costs import CostModel, Term
 from onnx2jax.padding.formulas import Step
 from onnx2jax.padding.ledger import Ledger, plainness
-from onnx2jax.padding.sizes import Dim, Size, is_late, require, samples_of, simplified
+from onnx2jax.padding.sizes import (
+    LONGEST,
+    Dim,
+    Size,
+    TooLarge,
+    capacity,
+    is_late,
+    require,
+    samples_of,
+    simplified,
+)
+
+# A size that rare calls make this many times larger than usual can be trimmed, but not below this.
+_OUTLYING, _LEAST_TRIMMED = 4, 32
 
 
 @dataclass(eq=False)
@@ -27,6 +42,9 @@ class SampledLedger(Ledger):
 
     #: They compute the sizes, and check the guards.
     steps: list[Step] = field(default_factory=list)
+    #: As in `Bucket`.
+    trimmed: bool = False
+    costs: CostModel = field(default_factory=CostModel)
 
     def __post_init__(self) -> None:
         # The samples that pass the host's guards, and those that pass the program's too.
@@ -125,9 +143,23 @@ class SampledLedger(Ledger):
             require(size >= 0)
             # A late guard fails only after a run, so it gets all that it might need.
             values = size.samples if size.late else size.samples[self._valid[0]]
-            self._capacities[size.place] = max(int(values.max()), 1)
-            require(size <= self._capacities[size.place])
+            room = max(int(values.max()), 1)
+            if self.trimmed and not size.late:
+                usual = size.samples[: samples.CORNERS][self._valid[0, : samples.CORNERS]]
+                if room > _OUTLYING * (most := int(usual.max(initial=_LEAST_TRIMMED))):
+                    room = most + most // 2
+            if room >= LONGEST:  # before a rule makes a table of that length
+                raise TooLarge(f"needs room for {room:,} positions", [size])
+            self._capacities[size.place] = room
+            require(size <= room)
         return self._capacities[size.place]
+
+    def note_tensor(self, shape: Sequence[Dim]) -> None:
+        self.costs.add_tensor(*self._term(shape))
+
+    def note_product(self, *sizes: Dim) -> None:
+        term, coefficient = self._term([*map(simplified, sizes)])
+        self.costs.multiplications[term] += coefficient
 
     def with_capacity(self, size: Size, room: int) -> Size:
         """The size, which gets exactly this room."""
@@ -137,6 +169,13 @@ class SampledLedger(Ledger):
 
     def host_steps(self) -> list[Step]:
         return [step for step in self.steps if not self._is_late(step)]
+
+    def _term(self, sizes: Sequence[Dim]) -> tuple[Term, int]:
+        """Their product. The host does not know a late size, so its room stands for it."""
+        known = [size for size in sizes if isinstance(size, Size) and not size.late]
+        others = (size for size in sizes if is_late(size) or not isinstance(size, Size))
+        self.costs.capacities.update((size.place, self.capacity(size)) for size in known)
+        return tuple(size.place for size in known), math.prod(map(capacity, others))
 
     def _is_late(self, step: Step) -> bool:
         return any(is_late(self.places[place]) for place in step.operands)

@@ -11,7 +11,8 @@ COUNT = 1024
 
 # Many models take only multiples of a stride or of a patch, on all their axes at once.
 _STRIDES = np.resize([1, 1, 1, 1, 1, 2, 4, 8, 14, 16, 28, 32, 32, 56, 64, 128], COUNT)
-_CORNERS = 17
+#: The first samples, which are the hint and the bucket's largest sizes.
+CORNERS = 17
 
 
 def of_symbol(seed: int, hint: int, capacity: int) -> NDArray:
@@ -22,7 +23,7 @@ def of_symbol(seed: int, hint: int, capacity: int) -> NDArray:
     few = np.minimum(most, 40)
     choices = most, most - rng.integers(few + 1), rng.integers(few // 4 + 1), rng.integers(most + 1)
     kind = rng.choice(5, COUNT, p=[0.3, 0.2, 0.1, 0.3, 0.1])
-    kind[:_CORNERS] = 0
+    kind[:CORNERS] = 0
     kind[0] = 4
     return np.asarray(np.choose(kind, [*(x * stride for x in choices), hint]), np.int64)
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: A `Size`, or a Python number.
 Dim: TypeAlias = Any
+#: No axis of a padded tensor is as long, so that the sum of two positions fits an int32.
+LONGEST = 2**30
 
 
 class NoRule(Exception):
@@ -33,6 +35,16 @@ class NoRule(Exception):
 
     def __str__(self) -> str:
         return f"{self.node or 'the model'} {self.reason}"
+
+
+class TooLarge(NoRule):
+    """The rules could serve these sizes, but not in so much room."""
+
+
+def check_int32(number: int, sizes: Iterable[Dim]) -> None:
+    """For the most that the program makes of these sizes, which it holds in 32 bits."""
+    if not -(2**31) <= number < 2**31:
+        raise TooLarge(f"counts to {number:,} when it is padded, which 32 bits cannot hold", sizes)
 
 
 def _binary(function: Callable[[Any, Any], Any], *, swapped: bool = False) -> Any:
@@ -129,6 +141,12 @@ def floor(number: Dim) -> Dim:
 
 def ceiling(number: Dim) -> Dim:
     return -floor(-number)
+
+
+def note_product(*sizes: Dim) -> None:
+    """A node does as many multiplications as these sizes multiply to."""
+    if ledger := _ledger(*sizes):
+        ledger.note_product(*sizes)
 
 
 def holds(condition: Dim) -> bool:

@@ -16,8 +16,10 @@ from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.lowering.values import Layout, to_jax
 from onnx2jax.padding.sizes import (
+    LONGEST,
     Dim,
     Size,
+    TooLarge,
     capacity,
     hint,
     is_late,
@@ -35,6 +37,10 @@ class Padded:
 
     data: jax.Array | ChannelsLast
     shape: Shape
+
+    def __post_init__(self) -> None:
+        if any(isinstance(room, int) and room >= LONGEST for room in self.data.shape):
+            raise TooLarge(f"has an axis of {LONGEST:,} or more when it is padded", self.shape)
 
     @staticmethod
     def of(data: jax.Array | ChannelsLast, shape: Iterable[Dim]) -> "Padded":

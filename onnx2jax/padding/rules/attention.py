@@ -22,6 +22,7 @@ from onnx2jax.padding.sizes import (
     fixed,
     is_proved,
     larger,
+    note_product,
     require,
     same,
     simplified,
@@ -87,6 +88,7 @@ def standard(call: Call) -> Any:
         k, v = call.op("Concat", past, k, axis=2), call.op("Concat", call["past_value"], v, axis=2)
     batch, keys = same(same(q.shape[0], k.shape[0]), v.shape[0]), same(k.shape[2], v.shape[2])
     scores = batch, q.shape[1], q.shape[2], keys
+    note_product(*scores, q.shape[3] + v.shape[3])
     mask = _allowed(call, scores)
     q, k, v = (fixed_along(call.lifted(x), [1, 3]) for x in (q, k, v))
     # The mask now says all that these did.

@@ -20,6 +20,7 @@ from onnx2jax.padding.sizes import (
     hint,
     is_proved,
     larger,
+    note_product,
     same,
     simplified,
     traced,
@@ -167,5 +168,6 @@ def _cleared(call: Call, name: str) -> Any:
 
 def _results(outputs: list[Any], batch: Dim, queries: Dim, keys: Dim) -> tuple[Any, ...]:
     """From the result, the present keys and values, and the scores."""
+    note_product(batch, queries, keys, 2 * outputs[0].shape[-1])
     shapes = (batch, queries), (batch, 0, keys), (batch, 0, keys), (batch, 0, queries, keys)
     return tuple(carried([y], shape)[0] for y, shape in zip(outputs, shapes, strict=False))

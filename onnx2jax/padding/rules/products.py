@@ -15,6 +15,7 @@ from onnx2jax.padding.rules.broadcasting import (
 from onnx2jax.padding.rules.common import broadcasts_to, data_of, no_rule
 from onnx2jax.padding.sizes import (
     Dim,
+    note_product,
     same,
 )
 from onnx2jax.padding.values import (
@@ -61,9 +62,11 @@ def dense(call: Call) -> Any:
 def product_shape(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> Shape:
     """That of `a @ b`."""
     left, right = inner_axes(a, b, a_turned, b_turned)
-    same(a.shape[left], b.shape[right])
+    inner = same(a.shape[left], b.shape[right])
     rows, columns = ([x.shape[-3 - at]] if x.ndim > 1 else [] for x, at in ((a, left), (b, right)))
-    return *broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns
+    shape = *broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns
+    note_product(*shape, inner)
+    return shape
 
 
 def factors(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> tuple[Any, Any]:
@@ -85,6 +88,7 @@ def einsum(call: Call) -> Any:
         for letter, size in zip(term, x.shape, strict=True):
             same(size, x.shape[term.index(letter)])
             [sizes[letter]] = broadcast([sizes.get(letter, 1)], [size])
+    note_product(*sizes.values())
     operands = []
     for term, x in zip(terms, call.inputs, strict=True):
         summed = [axis for axis, letter in enumerate(term) if letter not in result]

@@ -15,7 +15,7 @@ from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import lengths_within
-from onnx2jax.padding.sizes import capacity, require, traced
+from onnx2jax.padding.sizes import capacity, check_int32, require, traced
 from onnx2jax.padding.values import Padded, Shape, product, replaced
 
 
@@ -63,6 +63,7 @@ def true_mean(x: Padded, axes: Sequence[int]) -> jax.Array:
     """As `x` is stored, with the axes kept, and in float32 or wider if it is a float."""
     stored = widened(x.masked(0, axes).stored)
     sums = stored.sum([*map(x.layout.axis, axes)], keepdims=True)
+    check_int32(product(x.data.shape[axis] for axis in axes), x.shape)
     count = jnp.asarray(traced(product(x.shape[axis] for axis in axes))).astype(sums.dtype)
     return sums / count if dtypes.is_float(x.dtype) else lax.div(sums, jnp.maximum(count, 1))
 

@@ -15,6 +15,7 @@ from onnx2jax.padding.sizes import (
     Size,
     agree,
     capacity,
+    check_int32,
     chosen,
     hint,
     is_late,
@@ -160,6 +161,7 @@ def _is_dense(shape: Shape) -> bool:
 
 def _places(old: Shape, new: Shape) -> jax.Array:
     """For each place in the flattened `new`, the one in the flattened `old` that it reads."""
+    check_int32(max(_room(old), _room(new)), [*old, *new])
     room, position = [*map(capacity, new)], jnp.int32(0)
     for axis, size in enumerate(new):
         position = position * traced(size) + lax.broadcasted_iota(np.int32, room, axis)

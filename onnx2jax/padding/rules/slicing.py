@@ -15,6 +15,7 @@ from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import lengths_within, require_to_read
 from onnx2jax.padding.sizes import (
+    LONGEST,
     Dim,
     Size,
     agree,
@@ -29,15 +30,15 @@ from onnx2jax.padding.sizes import (
 )
 from onnx2jax.padding.values import Padded, replaced, same_shape
 
-_FAR = 2**30  # past the end of any axis, and yet far from overflowing
-
 
 @rule("Slice", "DynamicSlice")
 def sliced(call: Call) -> Any:
     x = call.lifted(call["data"])
     starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
     axes = call.axes("axes", x.ndim) or range(len(starts))
-    steps = [max(min(fixed(step), _FAR), -_FAR) for step in call.dims("steps")] or [1] * len(starts)
+    steps = [max(min(fixed(step), LONGEST), -LONGEST) for step in call.dims("steps")] or [1] * len(
+        starts
+    )
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         require(step != 0)
         size, back = x.shape[axis], int(step < 0)
@@ -52,8 +53,8 @@ def sliced(call: Call) -> Any:
 
 def _bounds(call: Call, name: str) -> list[Any]:
     if isinstance(given := call[name], jax.Array):
-        return list(jnp.clip(given, -_FAR, _FAR).astype(np.int32).reshape(-1))
-    return [smaller(larger(bound, -_FAR), _FAR) for bound in call.dims(name)]
+        return list(jnp.clip(given, -LONGEST, LONGEST).astype(np.int32).reshape(-1))
+    return [smaller(larger(bound, -LONGEST), LONGEST) for bound in call.dims(name)]
 
 
 def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) -> Padded:

@@ -21,6 +21,11 @@ def roomy(size: int) -> int:
     return _power_of_two(size + size // 2)
 
 
+def ahead(size: int) -> int:
+    """The same, where room is costly."""
+    return coarse(size + size // 16 + 1)
+
+
 def chosen(sizes: Sequence[int], beyond: Ladder) -> Ladder:
     """The user's sizes, and another ladder past the last of them."""
     return lambda size: min((n for n in sizes if n >= size), default=0) or beyond(size)

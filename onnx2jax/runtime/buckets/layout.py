@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnx2jax.lowering.values import is_host_only
+from onnx2jax.padding import LONGEST
 from onnx2jax.runtime import keys
 from onnx2jax.runtime.request import Request
 
 Numbers = tuple[int, ...]
 
 _MOST_ITEMS = 16
-_LARGEST = 2**30
+_GROWING = 4  # calls in a row, each larger than the last
 
 
 class Layout(NamedTuple):
@@ -105,10 +106,12 @@ class History:
     twins: Numbers = ()
     #: How many times in a row the numbers have grown, and none has shrunk.
     rises: int = 0
+    #: The call before those.
+    before_rises: Numbers = ()
 
     def after(self, numbers: Numbers) -> "History":
         if not self.first:
-            return History((numbers,), numbers, numbers, numbers, numbers)
+            return History((numbers,), numbers, numbers, numbers, numbers, 0, numbers)
         if numbers == self.last:
             return self
         is_new = len(self.first) < 3 and numbers not in self.first
@@ -122,10 +125,18 @@ class History:
             tuple(map(max, self.high, numbers)),
             tuple(labels.setdefault(pair, len(labels)) for pair in pairs),
             self.rises + 1 if grew else 0,
+            self.before_rises if grew else numbers,
         )
+
+    @property
+    def is_growing(self) -> bool:
+        return self.rises >= _GROWING
 
     def varied(self) -> set[int]:
         return {place for place, low in enumerate(self.low) if low != self.high[place]}
+
+    def rising(self) -> set[int]:
+        return {place for place, old in enumerate(self.before_rises) if old != self.last[place]}
 
     def cell(
         self, places: Collection[int], names: Sequence[Hashable], limit: Callable[[int, int], int]
@@ -138,7 +149,7 @@ class History:
         groups, limits, varied = defaultdict(list), list(self.last), self.varied()
         for place in sorted(places):
             number = self.last[place]
-            if 0 <= number < _LARGEST and (bucket := limit(place, number)) > (number == 1):
+            if 0 <= number < LONGEST and (bucket := limit(place, number)) > (number == 1):
                 limits[place] = bucket
                 groups[self.twins[place], bucket, place in varied or names[place]].append(place)
         return Cell(tuple(map(tuple, groups.values())), tuple(limits))

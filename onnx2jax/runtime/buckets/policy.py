@@ -12,10 +12,11 @@ import jax
 import numpy as np
 
 from onnx2jax.ir import Module
-from onnx2jax.runtime.buckets import ladders, programs
+from onnx2jax.ir.limits import EXHAUSTION
+from onnx2jax.runtime.buckets import ladders, programs, waste
 from onnx2jax.runtime.buckets.dimensions import names_of
 from onnx2jax.runtime.buckets.family import Family, Served
-from onnx2jax.runtime.buckets.layout import History, Layout
+from onnx2jax.runtime.buckets.layout import Cell, History, Layout
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
@@ -24,7 +25,6 @@ from onnx2jax.support import background
 from onnx2jax.support.warning import warn
 
 _MOST_FAMILIES = 1024
-_GROWING = 4  # calls in a row, each larger than the last
 # A shape gets its exact program once it has had `_FREQUENT` of `_WINDOW` padded calls.
 _FREQUENT, _WINDOW, _MOST_PROMOTED = 24, 192, 6
 # A tighter bucket is compiled once it would have saved this share of a compile's time.
@@ -38,6 +38,7 @@ class Buckets:
         self._module, self._cache = module, cache
         self._families: OrderedDict[Hashable, Family] = OrderedDict()
         self._lock = threading.Lock()
+        self._has_warned = False
 
     def run(self, request: Request) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The stage's computed and known outputs, or None if they take an exact program."""
@@ -48,21 +49,20 @@ class Buckets:
         if not (served := family.serving(layout.numbers)):
             if self._cache.is_building(request.key()):  # another thread has begun the exact one
                 return None
-            if family.forced or history.rises >= _GROWING:
-                ladder = ladders.roomy if history.rises >= _GROWING else ladders.coarse
-                served = family.build(request, layout, partial(family.cell, history, ladder), None)
-            else:
-                served = family.build(
-                    request, layout, partial(family.cell_for_all, history), history
-                )
+            spread = None if family.forced or history.is_growing else history
+            served = family.build(request, layout, partial(family.cells, history), spread)
             if served is None:
                 return None
         else:
             self._cache.find(served.key)
         started = time.perf_counter()
-        outputs = programs.run(served.program, request, layout, served.cell, served.solution)
+        try:
+            outputs = programs.run(served.program, request, layout, served.cell, served.solution)
+        except EXHAUSTION as error:  # the exact program may still fit the memory
+            family.suspect(layout.numbers, served.cell, error)
+            return None
         family.history = history
-        if outputs and history.rises < _GROWING:
+        if outputs and not history.is_growing:
             self._tighten(request, layout, family, served, time.perf_counter() - started)
         if outputs and self._module.options.shapes == "auto":
             self._promote(request, layout, family)
@@ -73,6 +73,12 @@ class Buckets:
         if found := self._find(request):
             layout, family = found
             family.history = family.history.after(layout.numbers)
+            if (error := family.confirmed_failure(layout.numbers)) and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"each new shape may compile, because a padded program failed ({error}). The "
+                    'results are not affected. Load the model with shapes="exact" to accept this.'
+                )
 
     def warm_up(self, request: Request, dimensions: Collection[str]) -> bool:
         """Compile the request's own bucket, if it pads these dimensions or always pads any."""
@@ -80,8 +86,10 @@ class Buckets:
             return False
         layout, family = found
         also = [place for place, names in enumerate(family.names) if {*names} & {*dimensions}]
-        choose = partial(family.cell, History().after(layout.numbers), ladders.coarse, also)
-        served = family.build(request, layout, choose, None)
+        history, family.warmed = History().after(layout.numbers), family.warmed.union(also)
+        served = family.build(
+            request, layout, lambda: [family.cell(history, ladders.coarse, also)], None
+        )
         if obstacle := next(filter(None, map(family.rigid.get, also)), None):
             warn(f"calls within the ranges will still compile for new shapes, because {obstacle}.")
         return served is not None
@@ -103,13 +111,13 @@ class Buckets:
             return None
         with self._lock:
             if layout.family not in self._families:
-                self._families[layout.family] = self._new_family(layout)
+                self._families[layout.family] = self._new_family(request, layout)
                 if len(self._families) > _MOST_FAMILIES:
                     self._families.popitem(last=False)
             self._families.move_to_end(layout.family)
             return layout, self._families[layout.family]
 
-    def _new_family(self, layout: Layout) -> Family:
+    def _new_family(self, request: Request, layout: Layout) -> Family:
         module, options = self._module, self._module.options
         names, forced, chosen = [], set(), {}
         for place, (name, axis) in enumerate(layout.places):
@@ -125,7 +133,8 @@ class Buckets:
                 forced.add(place)
             for dimension in {*names[-1]} & options.buckets.keys():
                 chosen[place] = tuple(map(int, options.buckets[dimension]))
-        return Family(self._cache, names, frozenset({*forced, *chosen}), chosen)
+        tolerated = waste.tolerance(len(request.stage.graph.nodes))
+        return Family(self._cache, names, frozenset({*forced, *chosen}), chosen, tolerated)
 
     def _tighten(
         self, request: Request, layout: Layout, family: Family, served: Served, seconds: float
@@ -146,7 +155,10 @@ class Buckets:
         lost = family.lost[cell] = family.lost.get(cell, 0) + seconds * max(1 - share, 0)
         price = _PAYBACK * cost.seconds
         if lost >= 0 and (is_chosen or lost > price) and self._has_room():
-            choose = partial(family.cell, history, ladders.fine)
+
+            def choose() -> list[Cell]:
+                return [family.cell(history, ladders.fine)]
+
             # A padded trace reads only the shapes of arrays, but the values of `others`.
             layout = layout._replace(others=jax.tree.map(np.copy, layout.others))
             if _in_background(partial(family.build, request, layout, choose, None)):

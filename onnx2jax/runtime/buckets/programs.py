@@ -9,9 +9,12 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph, Module
+from onnx2jax.ir.limits import LimitExceeded
 from onnx2jax.lowering import Context
-from onnx2jax.padding import SOUND, WORDS, Bucket, Padder, Solution
+from onnx2jax.padding import SOUND, WORDS, Bucket, Padder, Solution, TooLarge
+from onnx2jax.runtime.buckets import waste
 from onnx2jax.runtime.buckets.layout import Cell, Layout, Numbers
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.program import Program
@@ -50,11 +53,21 @@ def drafted(request: Request, layout: Layout, cell: Cell, hints: Numbers, varian
         traced[WORDS] = np.zeros(room, np.int32)
         inputs = {name: request.placed(x) for name, x in traced.items()}
         padded = replace(request, stage=stage, fixed=fixed, traced=inputs)
-        trace = padded.trace(partial(_trace, Padder(bucket, hints)), (bucket, variant))
-        assert trace.formulas is not None
-        if trace.formulas.used <= room:
+        try:
+            trace = padded.trace(partial(_trace, Padder(bucket, hints)), (bucket, variant))
+        except TooLarge:
+            if bucket.trimmed:
+                raise
+            bucket = replace(bucket, trimmed=True)
+            continue
+        formulas = trace.formulas
+        assert formulas is not None
+        if not bucket.trimmed and waste.is_wasteful(formulas, waste.SLIGHT, cell.capacities, hints):
+            bucket = replace(bucket, trimmed=True)
+        elif formulas.used > room:
+            room = formulas.used
+        else:
             return Draft(padded, trace)
-        room = trace.formulas.used
 
 
 def _trace(
@@ -65,7 +78,12 @@ def _trace(
     traced: Mapping[str, Any],
     ctx: Context,
 ) -> Trace:
-    trace = trace_stage(module, stage, known, traced, ctx, padder.interpret)
+    try:
+        trace = trace_stage(module, stage, known, traced, ctx, padder.interpret)
+    except OperatorError as error:
+        if isinstance(error.__cause__, LimitExceeded):
+            raise TooLarge("exceeds a limit when it is padded") from error
+        raise
     return replace(trace, formulas=padder.formulas)
 
 
