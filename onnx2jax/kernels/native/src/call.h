@@ -65,6 +65,8 @@ void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), 
 
 // Memory of this thread's own, aligned for any vector, that is valid until it asks again.
 void* scratch(Index bytes);
+// Ends this thread's use of it. A small block is kept for the next call.
+void trim_scratch();
 
 // Memory that all of a call's tasks may use, aligned likewise, until it is released.
 void* allocate(Index bytes);

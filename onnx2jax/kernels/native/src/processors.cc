@@ -44,6 +44,9 @@ std::vector<const InstructionSet*> supported() {
 const char* run(const char* instruction_set, const char* kernel, const Call& call) {
     for (int index = 0; const InstructionSet* set = onnx2jax_instruction_set(index); ++index) {
         if (std::strcmp(set->name, instruction_set) != 0) continue;
+        const struct Trimming {
+            ~Trimming() { trim_scratch(); }
+        } at_the_end;
         try {
             set->run(kernel, call);
             return nullptr;

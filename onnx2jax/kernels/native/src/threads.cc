@@ -1,4 +1,6 @@
 // Sharing tasks between the caller and a pool's threads, and each thread's scratch memory.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -56,7 +58,8 @@ struct Job {
         return arrived++;
     }
 
-    void work() {
+    // Returns how many tasks it has run.
+    Index work() {
         Index finished = 0;
         for (std::size_t turn = 0, first = home(); turn < shares.size(); ++turn) {
             Share& share = shares[(first + turn) % shares.size()];
@@ -68,19 +71,76 @@ struct Job {
                 }
             }
         }
-        done += finished;
+        return finished;
     }
 };
 
 // A helper may start after the caller has returned, so it shares in owning the job.
 void help(void* share) {
     const std::unique_ptr<std::shared_ptr<Job>> job(static_cast<std::shared_ptr<Job>*>(share));
-    (*job)->work();
+    const Index finished = (*job)->work();
+    if (finished > 0) trim_scratch();
+    (*job)->done += finished;
 }
 
-struct alignas(64) CacheLine {
-    std::byte bytes[64];
+constexpr std::align_val_t kCacheLine{64};
+
+// Between calls, each thread keeps a small block. Larger ones stay while their sum is in the
+// budget.
+constexpr Index kSmallScratch = Index{1} << 20;
+constexpr Index kScratchBudget = Index{32} << 20;
+std::atomic<Index> large_scratch{0};
+
+class Scratch {
+public:
+    Scratch() = default;
+    Scratch(const Scratch&) = delete;
+    Scratch& operator=(const Scratch&) = delete;
+    ~Scratch() { clear(); }
+
+    void* reserve(Index bytes) {
+#ifdef __SANITIZE_ADDRESS__
+        clear();  // what an earlier task asked for must not hide an overrun
+#endif
+        if (bytes <= size_) return memory_;
+        clear();
+        memory_ = bytes > kSmallScratch ? mapped(bytes) : allocate(bytes);
+        size_ = bytes;
+        return memory_;
+    }
+
+    void trim() {
+        if (size_ > kSmallScratch && large_scratch > kScratchBudget) clear();
+    }
+
+private:
+    // `malloc` would keep a freed block in the thread's own arena.
+    static void* mapped(Index bytes) {
+        void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+        if (memory == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+        madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+        large_scratch += bytes;
+        return memory;
+    }
+
+    void clear() {
+        if (size_ > kSmallScratch) {
+            munmap(memory_, size_);
+            large_scratch -= size_;
+        } else {
+            release(memory_);
+        }
+        memory_ = nullptr;
+        size_ = 0;
+    }
+
+    void* memory_ = nullptr;
+    Index size_ = 0;
 };
+
+thread_local Scratch own_scratch;
 
 }  // namespace
 
@@ -96,25 +156,19 @@ void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index), 
         if (share != nullptr) pool.schedule(pool.owner, help, share);
     }
     // The caller waits only for tasks that are running, so a busy pool cannot make it hang.
-    job->work();
+    job->done += job->work();
     for (Index spins = 0; job->done < count; ++spins) {
         spins < kSpinsBeforeYielding ? relax() : std::this_thread::yield();
     }
     if (job->starved) throw std::bad_alloc();
 }
 
-void* scratch(Index bytes) {
-    thread_local std::vector<CacheLine> lines;
-    const std::size_t count = (static_cast<std::size_t>(bytes) / sizeof(CacheLine)) + 1;
-#ifdef __SANITIZE_ADDRESS__
-    lines.clear();  // what an earlier task asked for must not hide an overrun
-#endif
-    if (count > lines.size()) lines = std::vector<CacheLine>(count);
-    return lines.data();
-}
+void* scratch(Index bytes) { return own_scratch.reserve(((bytes / 64) + 1) * 64); }
 
-void* allocate(Index bytes) { return ::operator new (bytes, std::align_val_t{alignof(CacheLine)}); }
+void trim_scratch() { own_scratch.trim(); }
 
-void release(void* memory) { ::operator delete (memory, std::align_val_t{alignof(CacheLine)}); }
+void* allocate(Index bytes) { return ::operator new(bytes, kCacheLine); }
+
+void release(void* memory) { ::operator delete(memory, kCacheLine); }
 
 }  // namespace onnx2jax
