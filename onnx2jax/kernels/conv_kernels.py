@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.dtypes import DType
-from onnx2jax.kernels import conv, grouped, matmul, narrow, winograd
+from onnx2jax.kernels import conv, grouped, matmul, narrow
 from onnx2jax.kernels.derivatives import Method, differentiated
 from onnx2jax.kernels.kernel import Kernel, Packing
 from onnx2jax.kernels.window import Window
@@ -89,23 +89,14 @@ def _groups(c: Convolution) -> dict[str, int]:
     return {"groups": c.groups}
 
 
-def _with_bundled_gradients(method: Method, order: tuple[int, ...]) -> Method:
+def _with_quick_gradients(method: Method, order: tuple[int, ...]) -> Method:
     """`order` turns the method's packing into that of `grouped.one_by_one`."""
 
-    def bundled(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
-        return grouped.bundled(x, kernel.transpose(order), window, groups)
+    def repacked(other: Method) -> Method:
+        return lambda x, kernel, window, groups: other(x, kernel.transpose(order), window, groups)
 
-    return differentiated(method, by_image=bundled, by_kernel=bundled)
-
-
-def _tile(c: Convolution) -> int:
-    return (c.is_dense and winograd.tile_size(c.results, c.shape, c.window)) or 0
-
-
-def _run_winograd(c: Convolution, w: jax.Array) -> jax.Array:
-    tile = _tile(c)
-    scratch = winograd.scratch(c.shape, tile)
-    return c.window.by_bands(lambda x, part: winograd.convolve(x, w, part, 1, tile), c.x, scratch)
+    by_image, by_kernel = repacked(grouped.in_a_loop), repacked(grouped.bundled)
+    return differentiated(method, by_image=by_image, by_kernel=by_kernel)
 
 
 def _idles_lax(c: Convolution) -> bool:
@@ -116,10 +107,6 @@ def _idles_lax(c: Convolution) -> bool:
 
 def _has_few_rows(window: Window) -> bool:
     return len(window.shape) == 2 and 1 < window.shape[0] <= 3 and window.strides[0] == 1
-
-
-def _neighbours(c: Convolution) -> int:
-    return min(32 // c.outputs, 8)
 
 
 LAX = replace(_kernel("lax", conv.direct, conv.channels_last, lambda c: True), runs_on="all")
@@ -140,14 +127,14 @@ POINTWISE_BY_ROWS = _kernel(
 POINTWISE = _kernel("matmul", conv.im2col, conv.channels_last, lambda c: c.cells == 1)
 INTERLEAVED = _kernel(
     "interleaved",
-    _with_bundled_gradients(grouped.interleaved, (3, 0, 1, 2)),
+    _with_quick_gradients(grouped.interleaved, (3, 0, 1, 2)),
     grouped.by_lane,
     lambda c: c.is_grouped and c.inputs * c.cells <= 72 and c.groups >= 8,
     packing=_groups,
 )
 BATCHED = _kernel(
     "batched",
-    _with_bundled_gradients(grouped.batched, (0, 2, 1, 3)),
+    _with_quick_gradients(grouped.batched, (0, 2, 1, 3)),
     grouped.by_group,
     lambda c: c.is_grouped and c.inputs <= 32 and c.cells <= 25 and c.is_unstrided,
     packing=_groups,
@@ -167,9 +154,6 @@ SEPARATE = _kernel(
     grouped.one_by_one,
     lambda c: c.is_grouped and c.inputs > 16 and c.groups <= 32,
     packing=_groups,
-)
-WINOGRAD = Kernel(
-    "winograd", _run_winograd, _tile, lambda c: Packing(winograd.pack, {"tile": _tile(c)})
 )
 IM2COL_BY_ROWS = _kernel(
     "im2col",
@@ -206,13 +190,4 @@ STACKED = _kernel(
         and c.inputs >= min(8 * c.outputs, 96)
         and _has_few_rows(c.window)
     ),
-)
-WIDENED = _kernel(
-    "widened",
-    narrow.widened,
-    narrow.side_by_side,
-    lambda c: (
-        c.is_dense and 0 < c.outputs <= 16 and c.results[-1] >= 32 and c.window.dilations[-1] == 1
-    ),
-    packing=lambda c: {"count": _neighbours(c), "stride": c.window.strides[-1]},
 )

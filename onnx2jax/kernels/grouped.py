@@ -60,8 +60,19 @@ def separate(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
     return jnp.concatenate(results, -1)
 
 
+def in_a_loop(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For the image's gradient through many groups: `separate`, compiled once."""
+    kernels = kernel.reshape(groups, *window.shape, *kernel.shape[2:])
+    parts = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, kernel.shape[2]), -2, 0)
+    y = lax.map(lambda pair: conv.direct_on_cpu(pair[0], pair[1], window, 1), (parts, kernels))
+    return lax.collapse(jnp.moveaxis(y, 0, -2), -2)
+
+
 def bundled(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
-    """For the gradients of narrow groups: `separate`, with several on each kernel's diagonal."""
+    """For the kernel's gradient: `separate`, with several groups on each kernel's diagonal.
+
+    That gradient drops what is off the diagonal. Anywhere else, those zeros would multiply a NaN.
+    """
     _, cells, inputs, outputs = kernel.shape
     size = max(n for n in range(1, max(_BUNDLE // inputs, 1) + 1) if groups % n == 0)
     blocks = kernel.reshape(groups // size, size, cells, inputs, 1, outputs).swapaxes(1, 2)

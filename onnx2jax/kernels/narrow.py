@@ -1,13 +1,12 @@
 """Convolutions with few outputs, on CPU, over (N, ..., C). Each has its way to pack the kernel."""
 
-from dataclasses import replace
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.conv import channels_last, direct_on_cpu
+from onnx2jax.kernels.conv import direct_on_cpu
 from onnx2jax.kernels.window import Window
 
 
@@ -33,24 +32,3 @@ def stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
     down = window.along(0)
     y = down.padded(lax.optimization_barrier(direct_on_cpu(x, kernel, window.along(1), groups)))
     return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
-
-
-def side_by_side(w: jax.Array, *, count: int, stride: int) -> jax.Array:
-    """One wider kernel whose outputs are those of `count` neighbouring positions."""
-    others = [(0, 0)] * (w.ndim - 1)
-    shifted = [jnp.pad(w, [*others, (i * stride, (count - 1 - i) * stride)]) for i in range(count)]
-    return channels_last(jnp.concatenate(shifted))
-
-
-def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
-    *others, width = window.output_sizes(x.shape[1:-1])
-    (before, after), stride = window.pads[-1], window.strides[-1]
-    count = (kernel.shape[-3] - window.shape[-1]) // stride + 1
-    wide = replace(
-        window,
-        shape=kernel.shape[:-2],
-        strides=(*window.strides[:-1], stride * count),
-        pads=(*window.pads[:-1], (before, after + -width % count * stride)),
-    )
-    y = direct_on_cpu(x, kernel, wide, groups)
-    return y.reshape(x.shape[0], *others, y.shape[-2] * count, y.shape[-1] // count)[..., :width, :]

@@ -39,6 +39,7 @@ def _plainly(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "abs": _plainly(np.abs),
     "add": _plainly(np.add),
     "and": _plainly(np.bitwise_and),
     "bitcast_convert_type": _bitcast,

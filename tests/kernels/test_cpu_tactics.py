@@ -14,16 +14,6 @@ pytestmark = pytest.mark.usefixtures("plain_kernels")
 @pytest.mark.parametrize(
     ("method", "image", "kernel", "attributes"),
     [
-        ("winograd", (2, 128, 15, 17), (128, 128, 3, 3), {"pads": [1, 1, 1, 1]}),
-        ("winograd", (1, 128, 17, 12), (130, 128, 3, 3), {"pads": [0, 3, 0, 1]}),
-        ("winograd", (2, 48, 41, 38), (64, 48, 3, 3), {"pads": [1, 2, 0, 1]}),
-        ("winograd", (1, 384, 7, 6), (384, 384, 3, 3), {"pads": [1, 1, 1, 1]}),
-        ("winograd", (3, 384, 9, 9), (384, 384, 3, 3), {}),
-        ("winograd", (1, 128, 15, 14), (128, 128, 5, 2), {"pads": [2, 0, 2, 1]}),
-        ("winograd", (2, 128, 301), (192, 128, 3), {"pads": [1, 1]}),
-        ("winograd", (1, 192, 203), (192, 192, 7), {"pads": [6, 0]}),
-        ("winograd", (1, 128, 150, 2), (160, 128, 5, 1), {"pads": [0, 1, 0, 0]}),
-        ("winograd", (1, 128, 2, 12, 11), (128, 128, 1, 3, 3), {"pads": [0, 1, 1, 0, 1, 1]}),
         (
             "interleaved",
             (2, 32, 7, 6),
@@ -53,8 +43,6 @@ pytestmark = pytest.mark.usefixtures("plain_kernels")
         ("im2col", (2, 128, 7, 9), (128, 128, 3, 3), {"strides": [2, 2], "pads": [1, 0, 1, 1]}),
         ("im2col", (1, 256, 5, 1), (128, 256, 5, 1), {}),
         ("matmul", (1, 512, 9, 9), (256, 512, 1, 1), {"strides": [2, 1]}),
-        ("widened", (2, 3, 6, 71), (16, 3, 3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 0]}),
-        ("widened", (1, 2, 140), (1, 2, 33), {"strides": [3], "pads": [4, 0]}),
     ],
 )
 def test_convolution_matches_onnxruntime_and_has_the_plain_gradient(

@@ -135,9 +135,6 @@ def integer_convolution(image, kernel, **attributes):
     ("case", "conv"),
     [
         pytest.param(
-            convolution((1, 48, 41, 38), (64, 48, 3, 3), pads=[1, 2, 0, 1]), "auto", id="winograd"
-        ),
-        pytest.param(
             convolution((2, 3, 34, 50), (192, 3, 16, 16), strides=[16, 16]), "auto", id="patches"
         ),
         pytest.param(convolution((2, 12, 7, 6), (15, 4, 3, 2), group=3), "auto", id="groups"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from onnx2jax.kernels import conv_transpose, narrow
+from onnx2jax.kernels import conv_transpose
 from onnx2jax.kernels.native import packing
 from onnx2jax.passes.fuse.batch_norm import folded_kernel
 from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
@@ -22,7 +22,6 @@ RECIPES = {
         lambda w: conv_transpose.phases(w, groups=2, strides=(2, 2), runs=((0, 1), (1, 2))),
         W,
     ),
-    "side-by-side": (lambda w: narrow.side_by_side(w, count=2, stride=1), W),
     "batch-norm": (lambda w, x: folded_kernel(w, x, x * x, epsilon=1e-5), W, rand(6)),
     "blocks": (
         lambda *stored: packing.block_panels(*stored, outputs=6, bits=4, width=8),

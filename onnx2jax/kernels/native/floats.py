@@ -62,6 +62,9 @@ def _quickest(layer: Layer) -> str:
     costs = {"product": _cost(layer, positions, depth)}
     if _has_few_outputs(layer):
         costs["product"] *= _share_of_columns(layer)
+    # The rounding of Winograd's method would let a causal layer's inputs reach earlier results.
+    if layer.is_causal:
+        return "product"
     if (window.shape, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1)):
         for side in (2, 4):
             squares = math.prod(-(-size // side) for size in results)
@@ -69,8 +72,7 @@ def _quickest(layer: Layer) -> str:
             costs[f"winograd_squares_{side}"] = cost
     cells, size, apart = (x[layer.axes[-1]] for x in (window.shape, results, window.dilations))
     depth = depth // cells * -(-cells // 3)
-    # Its rounding would let a causal layer's inputs reach earlier results. Its gradient is causal
-    # in the other direction.
+    # Margins can make it causal too. Its gradient is then causal in the other direction.
     is_causal = max(window.pads[layer.axes[-1]]) >= (cells - 1) * apart
     if (
         window.strides[layer.axes[-1]] == 1
@@ -187,7 +189,7 @@ def _winograd(
 
 def _squares(side: int) -> Kernel[Layer]:
     transform = packing.square_transform(side)
-    return _winograd(f"winograd_squares_{side}", transform, packing.winograd_squares, side=side)
+    return _winograd(f"winograd_squares_{side}", transform, packing.WINOGRAD_SQUARES, side=side)
 
 
 CHANNELWISE = Kernel[Layer](
@@ -197,7 +199,7 @@ CHANNELWISE = Kernel[Layer](
     lambda layer: Packing(packing.by_cell, {"lanes": _lanes()}),
 )
 SMALL_SQUARES, LARGE_SQUARES = _squares(2), _squares(4)
-LINES = _winograd("winograd_lines", packing.line_transform(4), packing.winograd_lines)
+LINES = _winograd("winograd_lines", packing.line_transform(4), packing.WINOGRAD_LINES)
 COLUMNS = Kernel[Layer](
     "native_columns",
     lambda layer, w: layer.run("columns", w),

@@ -39,6 +39,8 @@ class Layer:
     extent: Extent | None = None
     #: Whether the kernel gets the weight in the file's layout, and must pack it in every call.
     packs_in_call: bool = False
+    #: Whether the graph shows that its input runs in time, although its margins do not.
+    is_causal: bool = False
 
     @property
     def outputs(self) -> int:

@@ -80,24 +80,35 @@ def square_transform(side: int) -> NDArray:
     return np.kron(line_transform(side), line_transform(side))
 
 
-def _at_points(transform: NDArray, taps: jax.Array, groups: int, width: int) -> jax.Array:
-    """Panels with a matrix for each point, from (outputs, taps, ...)."""
-    given = _panels(taps.reshape(groups, len(taps) // groups, -1), width)
-    given = given.reshape(groups * given.shape[1], taps.shape[1], -1)
-    points = jnp.matmul(transform.astype(np.float32), given, precision="highest")
-    return points.reshape(groups, len(points) // groups, -1, width)
+def _with_points(taps: jax.Array, transform: NDArray, pieces: jax.Array) -> jax.Array:
+    """Panels with a matrix for each point, a row with each filter's total magnitude, and `taps`.
+
+    `pieces` is (panels, the taps that the transform takes, the rest).
+    """
+    points = jnp.matmul(transform.astype(np.float32), pieces, precision="highest")
+    totals = abs(taps).sum(2, keepdims=True)
+    return jnp.concatenate([points.reshape(*taps.shape[:2], -1, taps.shape[3]), totals, taps], 2)
 
 
 def winograd_squares(w: jax.Array, *, side: int, groups: int, width: int) -> jax.Array:
-    taps = lax.collapse(w, 2).swapaxes(1, 2)
-    return _at_points(square_transform(side), taps, groups, width)
+    taps = panels(w, groups=groups, transposed=True, width=width)
+    return _with_points(taps, square_transform(side), taps.reshape(-1, 9, w.shape[1] * width))
 
 
 def winograd_lines(w: jax.Array, *, groups: int, width: int) -> jax.Array:
     """Along the last axis that has several taps."""
-    cells = [size for size in w.shape[2:] if size > 1][-1]
-    threes = _padded(w.reshape(*w.shape[:2], -1, cells), 3, 3).reshape(*w.shape[:2], -1, 3)
-    return _at_points(line_transform(4), threes.transpose(0, 3, 2, 1), groups, width)
+    taps = panels(w, groups=groups, transposed=True, width=width)
+    cells, each = [size for size in w.shape[2:] if size > 1][-1], w.shape[1] * width
+    count = groups * taps.shape[1]
+    threes = _padded(taps.reshape(count, -1, cells, each), 3, 2).reshape(count, -1, 3, each)
+    return _with_points(taps, line_transform(4), lax.collapse(threes.swapaxes(1, 2), 2))
+
+
+def from_winograd(
+    packed: jax.Array, w: Any, *, groups: int, width: int, side: int = 4
+) -> list[jax.Array]:
+    taps = packed[:, :, -math.prod(w.shape[1:]) :]
+    return from_panels(taps, w, groups=groups, transposed=True, width=width)
 
 
 def by_cell(w: jax.Array, *, lanes: int) -> jax.Array:
@@ -195,5 +206,7 @@ def from_block_panels(
 
 
 PANELS = Invertible(panels, from_panels)
+WINOGRAD_SQUARES = Invertible(winograd_squares, from_winograd)
+WINOGRAD_LINES = Invertible(winograd_lines, from_winograd)
 INTEGER_PANELS = Invertible(integer_panels, from_integer_panels)
 BLOCK_PANELS = Invertible(block_panels, from_block_panels)

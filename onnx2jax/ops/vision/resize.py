@@ -60,7 +60,7 @@ def resize(
                 y = jnp.take(y, traced.nearest(rounding), axis, mode="clip")
             else:
                 cubic_a = cubic_coeff_a if mode == "cubic" else None
-                y = _blend(y, axis, *traced.weighted(cubic_a, bool(exclude_outside)))
+                y = _blend(y, axis, *traced.weighted(cubic_a, bool(exclude_outside)), antialias)
             continue
         coordinates = plan.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
@@ -74,7 +74,7 @@ def resize(
                 antialias=bool(antialias),
                 exclude_outside=bool(exclude_outside),
             )
-            y = _blend(y, axis, indices, weights)
+            y = _blend(y, axis, indices, weights, antialias)
         if crops:
             beyond = (coordinates < 0) | (coordinates > plan.size - 1)
             outside = outside | _along(beyond, axis, y.ndim)
@@ -183,7 +183,8 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
     return spread.reshape(*before, size * times, *after)
 
 
-def _blend(x: jax.Array, axis: int, indices: Array, weights: Array) -> jax.Array:
+def _blend(x: jax.Array, axis: int, indices: Array, weights: Array, antialias: int) -> jax.Array:
+    """An antialiasing filter's taps are filled up with zeros, which must not multiply a NaN."""
     if dtypes.is_float(x.dtype):
         wide = dtypes.accumulator(x.dtype)
     else:
@@ -193,6 +194,11 @@ def _blend(x: jax.Array, axis: int, indices: Array, weights: Array) -> jax.Array
         * _along(weight.astype(wide), axis, x.ndim)
         for index, weight in zip(indices, weights, strict=True)
     ]
+    if antialias and dtypes.is_float(x.dtype):
+        taps = [
+            jnp.where(_along(w != 0, axis, x.ndim), tap, 0)
+            for tap, w in zip(taps, weights, strict=True)
+        ]
     return sum(taps[1:], taps[0])
 
 

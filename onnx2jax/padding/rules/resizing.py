@@ -160,7 +160,7 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
     taps = method.taps(scale)
     if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:
         raise NoRule("has no rule for antialiasing by a scale that varies so widely", sizes)
-    needed, taps = taps, capacity(taps)
+    taps = capacity(taps)
 
     def table(part: int, dtype: Any) -> Any:
         if not varies:
@@ -179,8 +179,8 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         if not dtypes.is_float(call["x"].dtype):  # a choice could round a tie the other way
             return sum(terms)
         # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
-        if isinstance(needed, Size):
-            terms = [jnp.where(tap < traced(needed), term, 0) for tap, term in enumerate(terms)]
+        if method.antialias:
+            terms = [jnp.where(w != 0, term, 0) for w, term in zip(weights, terms, strict=True)]
         if not isinstance(scale, Size):
             return sum(terms)
         unchanged = jnp.take(stored, np.arange(capacity(resized)), at, mode="clip")

@@ -3,6 +3,7 @@
 They start as a bare product with a constant. The other passes of this folder fill in the rest.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -98,10 +99,12 @@ def conv(
     grid: tuple[float, int] | None = None,
     symmetric: bool = False,
     steps: tuple[Node, ...] = (),
+    causal: bool = False,
     **attributes: Any,
 ) -> ChannelsLast:
     added = None if residual is None else ctx.channels_last(residual)
     layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps), **attributes)
+    layer = replace(layer, is_causal=causal)
     if scale is None:
         return ChannelsLast(convolve(ctx, layer, w))
     job, plain = IntegerLayer(layer, grid, symmetric), partial(_dequantizing, scaled)

@@ -100,10 +100,9 @@ def compare_gradients(instruction_sets, kernel, job, plain, operands, cotangent)
 
 
 def assert_close(got, want, where):
-    """Where plain JAX is not finite, a kernel may give NaN in place of an infinity."""
     want = np.asarray(want)
     assert got.shape == want.shape, where
     finite = np.isfinite(want)
-    assert not np.isfinite(got[~finite]).any(), where
+    np.testing.assert_array_equal(got[~finite], want[~finite], str(where))
     scale = max(np.abs(want[finite]).max(initial=0), 1)
     np.testing.assert_allclose(got[finite], want[finite], 1e-5, 1e-5 * scale, err_msg=str(where))

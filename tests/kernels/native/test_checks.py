@@ -27,9 +27,9 @@ def valid_calls(chosen, batch=2):
     return {
         "product": layer(zeros(1, 1, 36, lanes), WINDOW),
         "columns": layer(zeros(1, 4, 36, 1), WINDOW),
-        "winograd_squares_2": layer(zeros(1, 1, 64, lanes), WINDOW),
-        "winograd_squares_4": layer(zeros(1, 1, 144, lanes), WINDOW),
-        "winograd_lines": layer(zeros(1, 1, 72, lanes), WINDOW),
+        "winograd_squares_2": layer(zeros(1, 1, 64 + 1 + 36, lanes), WINDOW),
+        "winograd_squares_4": layer(zeros(1, 1, 144 + 1 + 36, lanes), WINDOW),
+        "winograd_lines": layer(zeros(1, 1, 72 + 1 + 36, lanes), WINDOW),
         "channelwise": layer(zeros(9, 1, lanes), WINDOW),
         "max_pool": layer(NONE, WINDOW),
         "integers": layer(

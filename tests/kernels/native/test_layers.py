@@ -137,11 +137,66 @@ def test_what_is_not_finite_reaches_its_results_and_no_other_image(instruction_s
     want = np.asarray(plain(layer, w))
     for chosen in instruction_sets():
         got = by_kernel(kernel, layer, w)
-        # Winograd's method mixes the positions of a square, so NaN may reach a neighbour.
-        spared = np.isfinite(got) | (kernel.name != "native_winograd")
-        assert_close(got, np.where(spared, want, np.nan), chosen.name)
-        assert not np.isfinite(got[~np.isfinite(want)]).any()
+        assert_close(got, want, chosen.name)
         assert np.isfinite(got[1:]).all()
+
+
+WINOGRAD = ["small-squares", "large-squares", "lines"]
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_winograd_errs_in_proportion_to_a_results_own_window(instruction_sets, name):
+    """In a hole, that makes it exact."""
+    kernel, draw = KERNELS[name]
+    for rng in [*generators()][::2]:
+        layer = replace(draw(rng), packs_in_call=rng.random() < 0.5)
+        w = weight(rng, layer)
+        layer.x[:, *(slice(rng.integers(n), None) for n in layer.x.shape[1:-1])] *= pick(
+            rng, 0, 1e-4
+        )
+        layer.x.flat[rng.integers(layer.x.size, size=2)] = pick(rng, 1e4, 1e20, np.nan, np.inf)
+        layer.x[...] *= pick(rng, 1, 1, 1e-25, 1e15)
+        want = np.asarray(plain(layer, w))
+        room = 1e-4 * np.asarray(
+            plain(replace(layer, x=abs(layer.x)), np.full_like(w, abs(w).max()))
+        )
+        given, part = drawing.padded(rng, layer) if rng.random() < 0.4 else (layer, ())
+        for chosen in instruction_sets():
+            got, finite = by_kernel(kernel, given, w)[part], np.isfinite(want)
+            np.testing.assert_array_equal(got[~finite], want[~finite], chosen.name)
+            assert (abs(got[finite] - want[finite]) <= room[finite]).all(), chosen.name
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+@pytest.mark.parametrize("packs_in_call", [False, True])
+def test_winograd_leaves_a_handmade_filter_to_the_direct_product(
+    instruction_sets, name, packs_in_call
+):
+    window = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    rng, shape = np.random.default_rng(0), (2 * 21, 9, 3, 3)
+    layer = Layer(
+        normal(rng, 1, 9, 9, 18), shape, FLOAT, True, window, 2, packs_in_call=packs_in_call
+    )
+    ordinary = normal(rng, *shape)
+    ordinary[5] = 0  # a pruned filter is no reason
+    filters = [
+        rng.integers(-9, 9, shape[1:]),
+        np.outer([1, 2, 1], [1, 2, 1]) / 16,
+        normal(rng, 9, 1, 1) * [[0, 1, 0], [1, 1, 1], [0, 1, 0]],
+        normal(rng, 3, 3) * (np.arange(9) == 7)[:, None, None],
+    ]
+    weights = np.stack([ordinary] * (1 + len(filters)))
+    for index, taps in enumerate(filters, 1):
+        weights[index, -index] = taps
+
+    def results(kernel):
+        how = kernel.packs(layer)
+        run = jax.jit(lambda w: kernel.run(layer, how.recipe(w, **how.options) if how else w))
+        return map(run, weights)
+
+    for _ in instruction_sets():
+        are_direct = map(np.array_equal, results(KERNELS[name][0]), results(floats.PRODUCT))
+        assert [*are_direct] == [False] + [True] * len(filters)
 
 
 @pytest.mark.parametrize("is_maximum", [True, False])

@@ -61,6 +61,18 @@ Item* scratch_of(Index count) {
     return static_cast<Item*>(scratch(count * static_cast<Index>(sizeof(Item))));
 }
 
+// Memory that all of a call's tasks may use.
+template <class Item>
+struct Shared {
+    Item* const items;
+
+    explicit Shared(Index count)
+        : items(static_cast<Item*>(allocate(count * static_cast<Index>(sizeof(Item))))) {}
+    Shared(const Shared&) = delete;
+    Shared& operator=(const Shared&) = delete;
+    ~Shared() { release(items); }
+};
+
 inline void require(bool holds, const char* otherwise) {
     if (!holds) throw Refusal{otherwise};
 }

@@ -17,6 +17,8 @@ struct Layer {
     Index groups, panels, panel_rows, width;
     // Of one group.
     Index inputs = 0, outputs = 0;
+    // The rows at the start of each panel that serve another method.
+    Index skipped_rows = 0;
 
     // With `by_column`, a panel is the weights of one output.
     Layer(const Call& call, Type weights, bool by_column = false)
@@ -41,7 +43,7 @@ struct Layer {
     }
 
     [[nodiscard]] const Word* panel(Index group, Index index, Index row = 0) const {
-        const Index first = (((group * panels) + index) * panel_rows) + row;
+        const Index first = (((group * panels) + index) * panel_rows) + skipped_rows + row;
         return static_cast<const Word*>(w.data) + (first * width);
     }
 

@@ -23,21 +23,30 @@ public:
 
     explicit Packer(const Call& call)
         : w_(tensor(call, kWeights, Type::kFloat32, 4)),
-          transform_(tensor(call, kTransform, Type::kFloat32, 2)),
+          transform_(floats_of(tensor(call, kTransform, Type::kFloat32, 2))),
           width_(call.integers.items[kWindowIntegers]),
           by_output_(call.integers.items[kWindowIntegers + 1] != 0),
           line_(call.integers.items[kWindowIntegers + 2]),
           outputs_(w_.shape[by_output_ ? 1 : 2]),
           inputs_(w_.shape[by_output_ ? 2 : 1]),
           cells_(w_.shape[3]),
-          points_(transform_.shape[0]),
-          taps_(transform_.shape[1]) {
+          points_(call.tensors.items[kTransform].shape[0]),
+          taps_(call.tensors.items[kTransform].shape[1]) {
         require(size_of(w_) > 0 && is_panel_width(width_), "it has no weights to pack");
         require(by_output_ || cells_ == 1, "its weights have the inputs first, but a window");
         require(line_ > 0 && cells_ % line_ == 0, "its cells do not divide into lines");
         require(points_ > 0 && points_ <= kMostPoints && taps_ > 0 && taps_ <= kMostTaps &&
                     taps_ <= line_,
                 "its transform has an odd size");
+    }
+
+    // One that stores the taps themselves.
+    [[nodiscard]] Packer untransformed() const {
+        static constexpr float kOne = 1;
+        Packer plain = *this;
+        plain.transform_ = &kOne;
+        plain.points_ = plain.taps_ = 1;
+        return plain;
     }
 
     [[nodiscard]] Tensor packed(void* data) const {
@@ -106,7 +115,7 @@ private:
     void transform(const float* turned, Range inputs, float* panel) const {
         float factors[kMostPoints][kTaps] = {};
         for (Index at = 0; at < points_ * taps_; ++at) {
-            factors[at / taps_][at % taps_] = floats_of(transform_)[at];
+            factors[at / taps_][at % taps_] = transform_[at];
         }
         const Index per_line = pieces(line_, taps_);
         const Index width = width_;
@@ -135,7 +144,8 @@ private:
         }
     }
 
-    const Tensor &w_, &transform_;
+    const Tensor& w_;
+    const float* transform_;
     Index width_;
     bool by_output_;
     Index line_, outputs_, inputs_, cells_, points_, taps_;
@@ -159,17 +169,12 @@ private:
     Call call_;
 };
 
-template <void (*kKernel)(const Call&)>
-void packing_first(const Call& call) {
-    require_counts(call, kResult + 2, kWindowIntegers + Packer::kIntegers);
-    const Packer packer(call);
-    struct Memory {
-        void* data;
-        ~Memory() { release(data); }
-    };
-    const Memory memory{allocate(size_of(packer.packed(nullptr)) * Index{sizeof(float)})};
-    packer.run(call, packer.packed(memory.data));
-    kKernel(WithWeights(call, packer.packed(memory.data)).call());
+// Runs `kernel` on the call as it would be with packed weights.
+template <class Kernel>
+void with_packed(const Call& call, const Packer& packer, const Kernel& kernel) {
+    const Shared<float> memory(size_of(packer.packed(nullptr)));
+    packer.run(call, packer.packed(memory.items));
+    kernel(WithWeights(call, packer.packed(memory.items)).call());
 }
 
 }  // namespace

@@ -53,6 +53,23 @@ public:
         });
     }
 
+    // Only the results that are marked. `marks` has a place for each position of each group.
+    void run(const Call& call, const bool* marks) const {
+        const Index count = layer_.groups * positions_;
+        Index marked = 0;
+        for (Index at = 0; at < count; ++at) marked += marks[at] ? 1 : 0;
+        const Index work = marked * patches_.depth() * pieces(layer_.outputs, kLanes);
+        const Index wanted = pieces(task_count(call, work), layer_.groups);
+        const Index parts = lesser(wanted, pieces(tiles_, kMostTiles));
+        const Index panel_parts = lesser(wanted / parts, layer_.panels);
+        in_parallel(call, layer_.groups * parts * panel_parts, [&](Index task) {
+            const Index group = task / panel_parts % layer_.groups;
+            const Range positions = share(positions_, task / panel_parts / layer_.groups, parts);
+            run_marked(group, positions, share(layer_.panels, task % panel_parts, panel_parts),
+                       marks + (group * positions_));
+        });
+    }
+
 private:
     static constexpr Index kMostTiles = 16;
     // Weights that stay in the second cache while tiles pass over them.
@@ -62,10 +79,7 @@ private:
         const bool cached = patches_.depth() * panels.size() * layer_.width <= kCachedWords;
         const Index few = within(256 / panels.size() / layer_.width, 1, 8);
         const Index each = evened(tiles.size(), cached ? few : kMostTiles);
-        const Index per_tile = (kMostRows * patches_.chunk_depth()) + kLanes;
-        const Index decoded = patches_.chunk_depth() * layer_.width;
-        Word* spare = scratch_of<Word>(decoded + (each * per_tile));
-        const Index chunks = patches_.chunks();
+        Word* spare = scratch_of<Word>(spare_words(each));
         // The first tiles have one row more than the others.
         const Index rows_each = positions_ / tiles_;
         const Index taller = positions_ % tiles_;
@@ -73,21 +87,57 @@ private:
         Word* y = static_cast<Word*>(layer_.y.data) + (group * layer_.outputs);
         Tile block[kMostTiles];
         Chunk chunk;
+        patches_.find_chunk(0, chunk);
         for (Index first = tiles.begin; first < tiles.end; first += each) {
             const Index count = lesser(each, tiles.end - first);
             for (Index at = 0; at < count; ++at) {
                 const Index rows = rows_each + (first + at < taller ? 1 : 0);
                 patches_.start(block[at], rows, place, group, y, layer_.y.shape[kAxes]);
             }
-            for (Index index = 0; index < chunks; ++index) {
-                if (chunks > 1 || first == tiles.begin) patches_.find_chunk(index, chunk);
-                for (Index at = 0; at < count; ++at) {
-                    patches_.point(block[at], chunk, spare + decoded + (at * per_tile));
-                }
-                multiply_chunk({block, count}, group, panels, chunk, !cached, spare);
-            }
-            finish({block, count}, panels);
+            run_block(block, count, group, panels, chunk, !cached, spare);
         }
+    }
+
+    void run_marked(Index group, Range positions, Range panels, const bool* marks) const {
+        const Index most_rows = tile_rows(pieces(layer_.width, kLanes));
+        Word* spare = scratch_of<Word>(spare_words(kMostTiles));
+        Word* y = static_cast<Word*>(layer_.y.data) + (group * layer_.outputs);
+        Tile block[kMostTiles];
+        Chunk chunk;
+        patches_.find_chunk(0, chunk);
+        for (Index at = positions.begin; at < positions.end;) {
+            Index count = 0;
+            while (at < positions.end && count < kMostTiles) {
+                Index rows = 0;
+                while (rows < lesser(most_rows, positions.end - at) && marks[at + rows]) ++rows;
+                if (rows > 0) {
+                    Place place = layer_.window.place(at);
+                    patches_.start(block[count++], rows, place, group, y, layer_.y.shape[kAxes]);
+                }
+                at += greater(rows, 1);
+            }
+            if (count > 0) run_block(block, count, group, panels, chunk, true, spare);
+        }
+    }
+
+    // Room for a chunk of decoded weights, and then for copies of so many tiles' inputs.
+    [[nodiscard]] Index spare_words(Index tiles) const {
+        const Index depth = patches_.chunk_depth();
+        return (depth * layer_.width) + (tiles * ((kMostRows * depth) + kLanes));
+    }
+
+    // If rows have a single chunk, `chunk` is that one.
+    INLINE void run_block(Tile* block, Index count, Index group, Range panels, Chunk& chunk,
+                          bool fetches, Word* spare) const {
+        const Index chunks = patches_.chunks();
+        for (Index index = 0; index < chunks; ++index) {
+            if (chunks > 1) patches_.find_chunk(index, chunk);
+            for (Index at = 0; at < count; ++at) {
+                patches_.point(block[at], chunk, spare + spare_words(at));
+            }
+            multiply_chunk({block, count}, group, panels, chunk, fetches, spare);
+        }
+        finish({block, count}, panels);
     }
 
     void multiply_chunk(List<Tile> tiles, Index group, Range panels, const Chunk& chunk,

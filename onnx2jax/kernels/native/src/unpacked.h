@@ -119,7 +119,7 @@ inline void packing_product(const Call& call) {
     const Layer layer(unpacked.call(), Type::kFloat32);
     require(layer.outputs == packer.outputs(), "its weights have the wrong number of outputs");
     if (!packer.is_plain() || !FewRows::suits(layer)) {
-        return packing_first<convolution<FloatWeights>>(call);
+        return with_packed(call, packer, convolution<FloatWeights>);
     }
     require(layer.window.cells() == 1 && layer.panel_rows == layer.inputs,
             "its weights do not fit its input");

@@ -196,6 +196,8 @@ INLINE std::uint32_t sum_of_lanes(Bits x) {
     return folded<std::uint32_t, kLanes>(&x, [](auto a, auto b) { return a + b; });
 }
 
+INLINE bool any(Ints holds) { return sum_of_lanes(same_bits<Bits>(holds)) != 0; }
+
 INLINE float largest_lane(Floats x) {
     return folded<float, kLanes>(&x, [](auto a, auto b) { return a > b ? a : b; });
 }

@@ -74,6 +74,12 @@ struct Window {
         return place;
     }
 
+    [[nodiscard]] Index position(const Place& place) const {
+        Index flat = place.at[0];
+        UNROLLED for (int i = 1; i < kAxes; ++i) flat = (flat * axes[i].results) + place.at[i];
+        return flat;
+    }
+
     void advance(Place& place, int index = kAxes - 1) const {
         while (++place.at[index] == axes[index].results && index > 0) place.at[index--] = 0;
     }

@@ -3,9 +3,13 @@
 // A `Form` divides a `group`'s results into `count()` pieces. It `read`s a piece's inputs as
 // `kPoints` rows that lie `apart`, each `depth()` long. Each point has a matrix of its own, and a
 // panel holds one after the other. From the rows' products, the form then `write`s the piece.
+//
+// Results for which that will not do, as winograd_checks.h tells, are direct products of the taps.
 #pragma once
 
-#include "layer.h"
+#include "packing.h"
+#include "product.h"
+#include "winograd_checks.h"
 
 namespace onnx2jax {
 namespace {
@@ -13,7 +17,7 @@ namespace {
 constexpr Index kWinogradTiles = 6;
 
 template <class Form>
-void winograd_block(const Form& form, Range some_pieces, Range panels) {
+void winograd_block(const Form& form, Range some_pieces, Range panels, bool* marks) {
     const Layer& layer = form.layer;
     const Index count = some_pieces.size();
     const Index depth = form.depth();
@@ -29,7 +33,8 @@ void winograd_block(const Form& form, Range some_pieces, Range panels) {
     Place corners[kWinogradTiles * kMostRows];
     for (Index i = 0; i < count; ++i) {
         corners[i] = form.corner(some_pieces.begin + i);
-        form.read(corners[i], zeros, inputs + (i * stride), inputs_apart);
+        const bool is_even = form.read(corners[i], zeros, inputs + (i * stride), inputs_apart);
+        if (!is_even && panels.begin == 0) mark_spoiled(form, corners[i], marks);
     }
 
     const Index tiles = pieces(count, tile_rows(width / kLanes));
@@ -41,7 +46,9 @@ void winograd_block(const Form& form, Range some_pieces, Range panels) {
         const Index columns = rounded_up(outputs.size(), kLanes);
         const Word* weights = layer.panel(form.group, index);
         for (Index point = 0; point < Form::kPoints; ++point, weights += depth * width) {
-            const auto next = same_bits<std::uintptr_t>(weights + (depth * width));
+            const auto next = same_bits<std::uintptr_t>(point + 1 < Form::kPoints
+                                                            ? weights + (depth * width)
+                                                            : layer.panel(form.group, index + 1));
             Panel panel{weights, width, 0, columns, false, nullptr, next, step};
             for (Index tile = 0; tile < tiles; ++tile, panel.ahead += step * depth) {
                 const Range some = shares[tile];
@@ -56,22 +63,20 @@ void winograd_block(const Form& form, Range some_pieces, Range panels) {
     for (Index i = 0; i < count; ++i) form.finish(corners[i], layer.columns(panels));
 }
 
+// Returns whether it has marked any result as spoiled.
 template <class Form>
-void winograd(const Call& call) {
-    require_counts(call, kResult + 1, kWindowIntegers);
-    const Layer layer(call, Type::kFloat32);
-    const Form form(layer);
-    require(layer.window.cells() <= size_of(layer.w) &&
-                layer.panel_rows == Form::kPoints * form.depth(),
-            "its weights do not fit its input");
-    if (layer.window.positions() == 0) return;
+bool by_points(const Call& call, const Form& form, bool* marks) {
+    const Layer& layer = form.layer;
+    const Index results = layer.groups * layer.window.positions();
+    __builtin_memset(marks, 0, results);
     // A block's inputs should stay in the second cache, yet it reads all the weights again.
     const Index tile = tile_rows(layer.width / kLanes);
     const Index per_tile = Form::kPoints * (form.depth() + layer.width) * tile;
     const Index tiles =
         within(Index{64} * 1024 / per_tile, form.depth() > 64 ? 3 : 2, kWinogradTiles);
     const Index count = form.count();
-    const Index work = layer.groups * count * layer.panel_rows * pieces(layer.outputs, kLanes);
+    const Index work =
+        layer.groups * count * Form::kPoints * form.depth() * pieces(layer.outputs, kLanes);
     const Index threads = lesser(task_count(call, work), call.pool.threads);
     const Index all_tiles = pieces(count, tile);
     Index blocks = pieces(all_tiles, tiles);
@@ -86,9 +91,110 @@ void winograd(const Call& call) {
             own.group = task / parts / blocks;
             const Range block = share(all_tiles, task / parts % blocks, blocks);
             winograd_block(own, {count * block.begin / all_tiles, count * block.end / all_tiles},
-                           share(layer.panels, task % parts, parts));
+                           share(layer.panels, task % parts, parts), marks);
         }
     });
+    return __builtin_memchr(marks, 1, results) != nullptr;
+}
+
+// The marked results, or all if there are no marks.
+inline void by_taps(const Call& call, const Layer& layer, const bool* marks) {
+    const auto* x = static_cast<const Word*>(layer.x.data);
+    const Patches patches(layer.window, x, layer.x.shape[kAxes], layer.inputs, 0);
+    const FloatWeights weights{layer};
+    const Product<FloatWeights> product(layer, patches, weights);
+    marks ? product.run(call, marks) : product.run(call);
+}
+
+// `totals(group, output)` and `taps(group, output, input, cell)` are for a vector of filters, from
+// this output's on.
+template <class Totals, class Taps>
+bool is_handmade(const Layer& layer, const Totals& totals, const Taps& taps) {
+    const Index cells = layer.window.cells();
+    for (Index group = 0; group < layer.groups; ++group) {
+        for (Index output = 0; output < layer.outputs; output += kLanes) {
+            const auto own = [&](Index input, Index cell) {
+                return taps(group, output, input, cell);
+            };
+            if (has_handmade_filter(totals(group, output), layer.inputs, cells, own)) return true;
+        }
+    }
+    return false;
+}
+
+// After its points, a panel has a row of totals for `has_handmade_filter`, and then one for each
+// cell and input.
+template <class Form>
+void winograd(const Call& call) {
+    require_counts(call, kResult + 1, kWindowIntegers);
+    const Layer layer(call, Type::kFloat32);
+    const Form form(layer);
+    require(layer.window.cells() <= size_of(layer.w), "its weights do not fit its input");
+    Layer direct = layer;
+    direct.skipped_rows = (Form::kPoints * form.depth()) + 1;
+    require(layer.panel_rows == direct.skipped_rows + (layer.window.cells() * layer.inputs),
+            "its weights do not fit its input");
+    if (layer.window.positions() == 0) return;
+    const auto stored = [&](Index group, Index output, Index row) {
+        return load(direct.panel(group, output / layer.width, row) + (output % layer.width));
+    };
+    const auto totals = [&](Index group, Index output) { return stored(group, output, -1); };
+    const auto taps = [&](Index group, Index output, Index input, Index cell) {
+        return stored(group, output, (cell * layer.inputs) + input);
+    };
+    if (is_handmade(layer, totals, taps)) return by_taps(call, direct, nullptr);
+    const Shared<bool> marks(layer.groups * layer.window.positions());
+    if (by_points(call, form, marks.items)) by_taps(call, direct, marks.items);
+}
+
+// For weights in the file's layout. It packs the taps only if a result needs them.
+template <class Form>
+void packing_winograd(const Call& call) {
+    require_counts(call, kResult + 2, kWindowIntegers + Packer::kIntegers);
+    const Packer packer(call);
+    const Tensor& w = call.tensors.items[kWeights];
+    const WithWeights unpacked(call, packer.packed(w.data));
+    const Layer layer(unpacked.call(), Type::kFloat32);
+    const Index cells = layer.window.cells();
+    require(packer.is_by_output() && w.shape[1] == layer.outputs && w.shape[2] == layer.inputs &&
+                w.shape[3] == cells && layer.panel_rows == Form::kPoints * Form(layer).depth(),
+            "its weights do not fit its input");
+    if (layer.window.positions() == 0) return;
+    const Index depth = layer.inputs * cells;
+    const auto by_filter = [&](Index group, Index output, const auto& value) {
+        Floats values{};
+        for (Index lane = 0; lane < lesser(kLanes, layer.outputs - output); ++lane) {
+            values[lane] =
+                value(floats_of(w) + (((group * layer.outputs) + output + lane) * depth));
+        }
+        return values;
+    };
+    const auto totals = [&](Index group, Index output) {
+        return by_filter(group, output, [=](const float* filter) {
+            float total = 0;  // as far as it takes to tell it from zero
+            for (Index at = 0; at < depth && total <= kNearlyZero; at += kLanes) {
+                total += sum_of_lanes(magnitude(load(filter + at, depth - at)));
+            }
+            return total;
+        });
+    };
+    const auto taps = [&](Index group, Index output, Index input, Index cell) {
+        return by_filter(group, output,
+                         [=](const float* filter) { return filter[(input * cells) + cell]; });
+    };
+    const auto directly = [&](const bool* marks) {
+        with_packed(call, packer.untransformed(), [&](const Call& packed) {
+            by_taps(packed, Layer(packed, Type::kFloat32), marks);
+        });
+    };
+    if (is_handmade(layer, totals, taps)) return directly(nullptr);
+    const Shared<bool> marks(layer.groups * layer.window.positions());
+    bool is_spoiled = false;
+    with_packed(call, packer, [&](const Call& packed) {
+        const Layer points(packed, Type::kFloat32);
+        is_spoiled = by_points(packed, Form(points), marks.items);
+    });
+    if (is_spoiled) directly(marks.items);
 }
 
 }  // namespace

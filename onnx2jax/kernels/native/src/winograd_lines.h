@@ -4,6 +4,7 @@
 #pragma once
 
 #include "layer.h"
+#include "winograd_checks.h"
 #include "winograd_transforms.h"
 
 namespace onnx2jax {
@@ -38,12 +39,21 @@ struct Lines {
         return place;
     }
 
-    void read(const Place& place, const float* zeros, float* points, Index apart) const {
+    template <class Visit>
+    void for_results(const Place& corner, const Visit& visit) const {
+        Place place = corner;
+        for (Index j = 0; j < length(corner); ++j, place.at[3] += width.dilation) visit(place);
+    }
+
+    // Returns whether the inputs are surely even enough for all results.
+    bool read(const Place& place, const float* zeros, float* points, Index apart) const {
         const Window& window = layer.window;
         const Range zs = window.cells_inside(place, 1);
         const Range ys = window.cells_inside(place, 2);
         const Index first = window.input_at(place);
         const Index inputs = layer.inputs;
+        const Index results = length(place);
+        Energies<2> energies;
         for (Index z = 0; z < window.axes[1].cells; ++z) {
             for (Index y = 0; y < window.axes[2].cells; ++y) {
                 const bool has_row = z >= zs.begin && z < zs.end && y >= ys.begin && y < ys.end;
@@ -52,24 +62,32 @@ struct Lines {
                     for (Index j = 0; j < kPoints; ++j) {
                         const Index x = width.start(place.at[3]) + ((tap + j) * width.dilation);
                         const bool counts = has_row && x >= 0 && x < width.size &&
-                                            tap + j < width.cells + kSide - 1;
+                                            tap + j < width.cells + results - 1;
                         cells[j] = counts
                                        ? layer.input(first + window.cell_at(z, y, tap + j), group)
                                        : zeros;
                     }
+                    const float* anchors[] = {cells[anchor(0, results)], cells[anchor(1, results)]};
                     for_vectors(
                         inputs, [&](Index at, Index lanes) __attribute__((always_inline)) {
-                            transform<kSide>([&](int j) { return load(cells[j] + at, lanes); },
-                                             [&](int j, Floats value) {
-                                                 store(points + (j * apart) + at, value, lanes);
-                                             });
+                            UNROLLED for (int i = 0; i < 2; ++i) {
+                                if (tap == 0)
+                                    energies.add_to_anchor(i, load(anchors[i] + at, lanes));
+                            }
+                            energies.total +=
+                                transform<kSide>([&](int j) { return load(cells[j] + at, lanes); },
+                                                 [&](int j, Floats value) {
+                                                     store(points + (j * apart) + at, value, lanes);
+                                                 });
                         });
                 }
             }
         }
+        return energies.are_even();
     }
 
     [[nodiscard]] Index length(const Place& place) const {
+        if (place.at[3] + ((kSide - 1) * width.dilation) < width.results) return kSide;
         return lesser(kSide, pieces(width.results - place.at[3], width.dilation));
     }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layer.h"
+#include "winograd_checks.h"
 #include "winograd_transforms.h"
 
 namespace onnx2jax {
@@ -11,6 +12,7 @@ template <int kSide>
 struct Squares {
     static constexpr Index kPatch = kSide + 2;
     static constexpr Index kPoints = kPatch * kPatch;
+    static constexpr int kAnchors = kSide == 2 ? 1 : 4;
     const Layer& layer;
     Index group = 0;
     Index rows, columns;
@@ -37,26 +39,54 @@ struct Squares {
                  square % columns * kSide}};
     }
 
-    void read(const Place& place, const float* zeros, float* points, Index apart) const {
+    // How many results a square has along an axis.
+    [[nodiscard]] Index length(const Place& corner, int axis) const {
+        return lesser(kSide, layer.window.axes[axis].results - corner.at[axis]);
+    }
+
+    template <class Visit>
+    void for_results(const Place& corner, const Visit& visit) const {
+        for (Index i = 0; i < length(corner, 2); ++i) {
+            for (Index j = 0; j < length(corner, 3); ++j) {
+                visit(Place{{corner.at[0], 0, corner.at[2] + i, corner.at[3] + j}});
+            }
+        }
+    }
+
+    // Returns whether the inputs are surely even enough for all results.
+    bool read(const Place& place, const float* zeros, float* points, Index apart) const {
         const Axis& height = layer.window.axes[2];
         const Axis& width = layer.window.axes[3];
         const Index first = layer.window.input_at(place);
         const Index inputs = layer.inputs;
+        const Index down = length(place, 2);
+        const Index across = length(place, 3);
+        const Index bottom = lesser(height.size, height.start(place.at[2]) + down + 2);
+        const Index right = lesser(width.size, width.start(place.at[3]) + across + 2);
         const float* cells[kPatch][kPatch];
         for (Index i = 0; i < kPatch; ++i) {
             const Index y = height.start(place.at[2]) + i;
             for (Index j = 0; j < kPatch; ++j) {
                 const Index x = width.start(place.at[3]) + j;
-                const bool inside = y >= 0 && y < height.size && x >= 0 && x < width.size;
+                const bool inside = y >= 0 && y < bottom && x >= 0 && x < right;
                 cells[i][j] = inside ? layer.input(first + (i * width.room) + j, group) : zeros;
             }
         }
+        const float* anchors[kAnchors];
+        UNROLLED for (int i = 0; i < kAnchors; ++i) {
+            anchors[i] = cells[anchor(i / 2, down)][anchor(i % 2, across)];
+        }
+        Energies<kAnchors> energies;
         for_vectors(
             inputs, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                UNROLLED for (int i = 0; i < kAnchors; ++i) {
+                    energies.add_to_anchor(i, load(anchors[i] + at, lanes));
+                }
                 Floats half[kPatch][kPatch];
                 UNROLLED for (int j = 0; j < kPatch; ++j) {
-                    transform<kSide>([&](int i) { return load(cells[i][j] + at, lanes); },
-                                     [&](int i, Floats value) { half[i][j] = value; });
+                    energies.total +=
+                        transform<kSide>([&](int i) { return load(cells[i][j] + at, lanes); },
+                                         [&](int i, Floats value) { half[i][j] = value; });
                 }
                 float* to = points + at;
                 UNROLLED for (int i = 0; i < kPatch; ++i) {
@@ -67,11 +97,12 @@ struct Squares {
                                      });
                 }
             });
+        return energies.are_even();
     }
 
     void write(const Place& place, Range outputs, const float* points, Index apart) const {
-        const Index height = lesser(kSide, layer.window.axes[2].results - place.at[2]);
-        const Index width = lesser(kSide, layer.window.axes[3].results - place.at[3]);
+        const Index height = length(place, 2);
+        const Index width = length(place, 3);
         const Index channels = layer.y.shape[kAxes];
         const Index row_stride = layer.window.axes[3].result_room * channels;
         const Index first = layer.result_at(layer.window.result_at(place), group);
@@ -101,8 +132,8 @@ struct Squares {
 
     void finish(const Place& corner, Range outputs) const {
         Place place = corner;
-        const Index bottom = lesser(place.at[2] + kSide, layer.window.axes[2].results);
-        const Index width = lesser(kSide, layer.window.axes[3].results - place.at[3]);
+        const Index bottom = corner.at[2] + length(corner, 2);
+        const Index width = length(corner, 3);
         const Index together = outputs.size() == layer.y.shape[kAxes] ? width : 1;
         for (; place.at[2] < bottom; ++place.at[2]) {
             for (Index j = 0; j < width; j += together) {

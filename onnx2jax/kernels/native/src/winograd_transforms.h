@@ -12,10 +12,13 @@ namespace {
 constexpr float kNear = 0.75F;
 constexpr float kFar = 1.5F;
 
+// Returns the sum of the inputs' squares.
 template <int kSide, class Read, class Write>
-INLINE void transform(const Read& read, const Write& write) {
+INLINE Floats transform(const Read& read, const Write& write) {
     Floats d[kSide + 2];
     UNROLLED for (int i = 0; i < kSide + 2; ++i) d[i] = read(i);
+    Floats energy = d[0] * d[0];
+    UNROLLED for (int i = 1; i < kSide + 2; ++i) energy += d[i] * d[i];
     if constexpr (kSide == 2) {
         write(0, d[2] - d[0]);
         write(1, d[1] + d[2]);
@@ -35,6 +38,7 @@ INLINE void transform(const Read& read, const Write& write) {
         write(4, far_even - (kFar * far_odd));
         write(5, (d[5] - (kFar2 * d[3])) - (kNear2 * near_odd));
     }
+    return energy;
 }
 
 template <int kSide, class Read, class Write>
