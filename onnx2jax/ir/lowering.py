@@ -32,6 +32,8 @@ class Lowering:
     elementwise: bool = False
     #: If a static input is computed at run time, run on the host and compile nothing for it.
     host: bool = False
+    #: If its first input is a sequence, it looks at no item, so nothing need go over them all.
+    moves_items: bool = False
     #: It calls the user's Python in every call, so it runs on the host and is never folded.
     calls_back: bool = False
     #: The first input is a PRNG key, which a pass supplies.

@@ -34,7 +34,8 @@ class FoldBudget:
 
 
 def check_results(results: Iterable[Value], limits: Limits) -> None:
-    for tensor in _tensors(results):
+    """The items of a sequence have been checked before, or are parts of a tensor that has."""
+    for tensor in _tensors(x for x in results if not isinstance(x, list)):
         limits.check_tensor(tensor.shape, tensor.dtype, "its result")
 
 
@@ -44,7 +45,7 @@ def foreseen(inputs: Sequence[Value], elementwise: bool) -> tuple[tuple[int, ...
     A lowering that can give more than that calls `Context.reserve` itself.
     """
     arrays = list(_tensors(inputs))
-    if math.prod(array.size for array in arrays) <= _NEGLIGIBLE:
+    if math.prod(float(array.size) for array in arrays) <= _NEGLIGIBLE:
         return None
     if elementwise:
         return np.broadcast_shapes(*(array.shape for array in arrays)), arrays[-1].dtype

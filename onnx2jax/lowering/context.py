@@ -78,6 +78,8 @@ class Context:
     def plain(self, value: Value) -> Value: ...
     def plain(self, value: Value) -> Value:
         """Like `array`, but a known value stays known."""
+        if self.eager and isinstance(value, list):  # its items were made plain as they went in
+            return value
         return value if is_known(value) else self.array(value)
 
     @overload

@@ -71,6 +71,11 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
         ctx.known(value, name) if role in entry.static else value
         for value, name, role in zip(inputs, node.inputs, roles, strict=True)
     ]
+    if entry.moves_items and inputs and isinstance(inputs[0], list):
+        others = (
+            ctx.known(x) if ctx.eager and not _is_traced(x) else ctx.plain(x) for x in inputs[1:]
+        )
+        return _call(node, entry, [inputs[0], *others], ctx)
     read = [index for index, role in enumerate(roles) if role not in entry.shape_only]
     if not (node.subgraphs or entry.calls_back):
         if ctx.eager and not any(map(_is_traced, inputs)):

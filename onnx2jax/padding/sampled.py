@@ -7,6 +7,7 @@ conclusion becomes a guard, which every call checks for its own sizes.
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ from onnx2jax.padding.sizes import (
 
 # A size that rare calls make this many times larger than usual can be trimmed, but not below this.
 _OUTLYING, _LEAST_TRIMMED = 4, 32
+_PROBES = 64
 
 
 @dataclass(eq=False)
@@ -59,6 +61,9 @@ class SampledLedger(Ledger):
         self._complete: set[frozenset[int]] = set()
         # The places of the formulas that samples may misjudge, which would waste a run.
         self._undecided: set[int] = set()
+        # Some valid samples, and by their values there, the sizes in the first so many places.
+        self._probes, self._indexed = np.zeros(0, int), 0
+        self._lookalikes = defaultdict[Hashable, list[Size]](list)
 
     def symbol(self, hint: int, capacity: int) -> Size:
         return self._symbol(samples.of_symbol(len(self.places), hint, capacity), capacity, False)
@@ -207,12 +212,9 @@ class SampledLedger(Ledger):
         if self.simplified(size) is not size:
             return
         valid = self._valid[int(size.late)]
-        probe = valid.argmax()
-        for other in self.places[: size.place]:
+        for other in self._earlier_like(size):
             if (
-                isinstance(other, Size)
-                and other.samples[probe] == size.samples[probe]
-                and other.samples.dtype == size.samples.dtype
+                other.samples.dtype == size.samples.dtype
                 and other.late <= size.late
                 and other.place not in self._settled
                 and other.place not in self._undecided
@@ -221,13 +223,29 @@ class SampledLedger(Ledger):
                 self.guard(size, other)
                 return
 
+    def _earlier_like(self, size: Size) -> list[Size]:
+        """Those that may always equal it. A search of all would take quadratic time."""
+        if not (self._indexed and self._valid[1, self._probes].all()):
+            valid = np.flatnonzero(self._valid[1])
+            self._probes, self._indexed = valid[:: len(valid) // _PROBES + 1], 0
+            self._lookalikes.clear()
+
+        def key(x: Size) -> Hashable:
+            return tuple(x.samples[self._probes].tolist())
+
+        for other in self.places[self._indexed : size.place]:
+            if isinstance(other, Size) and other.place not in self._settled:
+                self._lookalikes[key(other)].append(other)
+        self._indexed = size.place
+        return self._lookalikes.get(key(size), [])
+
     def _redraw(self, symbol: Dim, value: Dim) -> bool:
         """Give a symbol the samples of what it must equal, since few would match by chance."""
         if not isinstance(symbol, Size) or symbol.step or symbol.place in self._definitions:
             return False
         if is_late(value) > symbol.late or symbol.place in self._sources(value):
             return False
-        self._definitions[symbol.place] = value
+        self._definitions[symbol.place], self._indexed = value, 0
         self._varying.clear()
         for _ in self._definitions:  # one may follow from another
             self._valid[:] = True

@@ -13,6 +13,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph, Module, Node, Weight
+from onnx2jax.kernels.pieces import FEW
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
@@ -174,8 +175,8 @@ class _Call:
         """All that the first attempt to trace the graph depends on."""
         values = dict(inputs)
         fixed = {*known, *self._pin(self.executor.planner(graph), values)}
-        if not self.target.traced:  # a sequence then stays on the host, whatever it holds
-            values = {name: [] if isinstance(x, list) else x for name, x in values.items()}
+        # In a direct call a sequence stays on the host, whatever it holds.
+        values = {name: _head(x, FEW if self.target.traced else 0) for name, x in values.items()}
         parts = (
             (name, keys.content(x) if name in fixed else keys.form(x), self._can_pin(x))
             for name, x in values.items()
@@ -249,7 +250,7 @@ class _Call:
 
         def exactly(node: Node) -> dict[str, Any]:
             """Such a node only moves values, but it must move all their bits."""
-            read = jax.tree.leaves([values[name] for name in node.reads])
+            read = jax.tree.leaves([_head(values[name], 1) for name in node.reads])
             if not any(isinstance(x, jax.Array | Weight) and dtypes.is_wide(x.dtype) for x in read):
                 with suppress(dtypes.Needs64Bits):
                     return results(node)
@@ -259,6 +260,8 @@ class _Call:
         with module.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
                 values.update(results(node) if self.target.x64 else exactly(node))
+                if self.target.traced and node.is_op("SequenceLength"):  # it may decide a shape
+                    known.update(node.outputs)
 
     def _run_compiled(
         self, stage: Stage, values: dict[str, Any], known: set[str], planner: Planner
@@ -310,6 +313,11 @@ class _Call:
     def _warm_up(self, request: Request, dimensions: Collection[str]) -> None:
         if not self.executor.buckets.warm_up(request, dimensions):
             self.executor.programs.get(request.key(), request.build, spare=is_padded)
+
+
+def _head(value: Any, count: int) -> Any:
+    """A loop cannot afford to go over all of a sequence in each step."""
+    return value[:count] if isinstance(value, list) else value
 
 
 def _handed_over(x: Any) -> Any:

@@ -59,6 +59,19 @@ class Planner:
         """Under a transformation nothing can be fetched, so every such group counts."""
         return self._groups(list(self.graph.walk()))
 
+    @cached_property
+    def _item_movers(self) -> frozenset[Node]:
+        """In the body of a host loop, those that would bring a whole sequence into each program."""
+        if self.is_main:
+            return frozenset()
+        movers = [node for node in self.graph.nodes if node.lowering.moves_items and node.inputs]
+        given = {*self.graph.inputs, *self.graph.captures}
+        sequences = {node.inputs[0] for node in movers if not node.is_op("Identity")} & given
+        for node in movers:
+            if node.inputs[0] in sequences and not node.is_op("SequenceAt", "SequenceLength"):
+                sequences.update(node.outputs)
+        return frozenset(node for node in movers if node.inputs[0] in sequences)
+
     def plan(self, known: frozenset[str]) -> tuple[Stage, ...]:
         """The stages in order, given the names of the inputs whose values are known."""
         if known not in self._plans:
@@ -118,6 +131,7 @@ class Planner:
         for node in self.graph.nodes:
             entry, waits = node.lowering, fetched(node)
             on_host = node in self.found_host or entry.calls_back or (entry.host and bool(waits))
+            on_host |= not is_uncut and node in self._item_movers
             depth = max((depths.get(name, 0) + (name in waits) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)

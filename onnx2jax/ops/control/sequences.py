@@ -1,22 +1,27 @@
 """Sequences, which are Python lists, and optionals, which are None when empty."""
 
-import itertools
-
 import numpy as np
+from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Graph
+from onnx2jax.kernels.pieces import FEW
 from onnx2jax.lowering import (
     Array,
     Context,
+    NeedsHost,
     Tensor,
     Value,
     dims,
+    is_known,
     lowering,
-    namespace,
     normalize_axis,
 )
-from onnx2jax.ops.tensor.slicing import cut
+from onnx2jax.ops.control.iteration import Values, iterate
+from onnx2jax.ops.tensor.slicing import joined, split_up
+
+# In a direct call, the host makes a longer sequence than this, and needs no compile for it.
+_MOST_COMPILED = 256
 
 
 @lowering("SequenceEmpty", since=11, folds=True)
@@ -29,26 +34,36 @@ def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
 
-@lowering("SequenceLength", since=11, folds=True, shape_only=("sequence",))
+@lowering("SequenceLength", since=11, folds=True, moves_items=True, shape_only=("sequence",))
 def length(sequence: list[Tensor]) -> NDArray:
     return np.array(len(sequence), np.int64)
 
 
-@lowering("SequenceAt", since=11, folds=True, host=True, raw=("sequence",), static=("position",))
+@lowering(
+    "SequenceAt",
+    since=11,
+    folds=True,
+    moves_items=True,
+    host=True,
+    raw=("sequence",),
+    static=("position",),
+)
 def at(sequence: list[Tensor], position: NDArray) -> Tensor:
     return sequence[_index(position, len(sequence), last=len(sequence) - 1)]
 
 
-@lowering("SequenceInsert", since=11, folds=True, host=True, static=("position",))
+@lowering("SequenceInsert", since=11, folds=True, moves_items=True, host=True, static=("position",))
 def insert(sequence: list[Array], tensor: Array, position: NDArray | None = None) -> list[Array]:
-    index = _index(position, len(sequence), last=len(sequence))
-    return [*sequence[:index], tensor, *sequence[index:]]
+    items = sequence.copy()
+    items.insert(_index(position, len(sequence), last=len(sequence)), tensor)
+    return items
 
 
-@lowering("SequenceErase", since=11, folds=True, host=True, static=("position",))
+@lowering("SequenceErase", since=11, folds=True, moves_items=True, host=True, static=("position",))
 def erase(sequence: list[Array], position: NDArray | None = None) -> list[Array]:
-    index = _index(position, len(sequence), last=len(sequence) - 1)
-    return [*sequence[:index], *sequence[index + 1 :]]
+    items = sequence.copy()
+    del items[_index(position, len(sequence), last=len(sequence) - 1)]
+    return items
 
 
 def _index(position: NDArray | None, count: int, last: int) -> int:
@@ -60,36 +75,77 @@ def _index(position: NDArray | None, count: int, last: int) -> int:
 
 @lowering("SplitToSequence", since=11, folds=True, host=True, static=("split",))
 def split_to_sequence(
-    data: Array, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
+    ctx: Context, data: Array, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Array]:
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
     if split is None or split.ndim == 0:
         if (each := 1 if split is None else split.item()) < 1:
             raise ValueError(f"the size of the parts must be positive, but it is {each}")
-        bounds = [*range(0, size, each), size]
+        lengths = [min(each, size - start) for start in range(0, size, each)]
     elif split.sum() == size and (split >= 0).all():
-        bounds = list(itertools.accumulate(dims(split), initial=0))
+        lengths = dims(split)
     else:
         raise ValueError(f"an axis of size {size} cannot make parts of sizes {dims(split)}")
-    parts = [cut(data, axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+    if len(lengths) > _MOST_COMPILED and _can_leave(ctx) and not is_known(data):
+        raise NeedsHost("makes a long sequence")
+    parts = [*split_up(data, lengths, axis)]
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 
 
 @lowering("ConcatFromSequence", since=11, folds=True)
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
-    xp = namespace(sequence)
-    return xp.stack(sequence, axis) if new_axis else xp.concatenate(sequence, axis)
+    if not sequence:
+        raise ValueError("the sequence is empty")
+    axis = normalize_axis(axis, sequence[0].ndim + new_axis)
+    if new_axis:
+        sequence = [x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in sequence]
+    return joined(sequence, axis)
 
 
 @lowering("SequenceMap", since=17, raw=("sequence", "others"))
 def sequence_map(
     ctx: Context, sequence: list[Tensor], *others: Value, body: Graph
 ) -> tuple[list[Array], ...]:
+    if len(sequence) > FEW and not ctx.eager:
+        sequences = [x for x in (sequence, *others) if isinstance(x, list)]
+        is_even = all(len(x) == len(sequence) and len({y.shape for y in x}) == 1 for x in sequences)
+        if is_even and not any(map(is_known, sequences)):
+            return _scanned(ctx, body, [sequence, *others])
+        if _can_leave(ctx):  # the body is then padded
+            raise NeedsHost("works on a long sequence")
     columns = (x if isinstance(x, list) else [x] * len(sequence) for x in others)
     items = zip(sequence, *columns, strict=True)
     rows = [ctx.run(body, inputs, step=index) for index, inputs in enumerate(items)]
     return tuple([row[index] for row in rows] for index in range(len(body.outputs)))
+
+
+def _scanned(ctx: Context, body: Graph, inputs: Values) -> tuple[list[Array], ...]:
+    """SequenceMap over items of one shape, which compiles the body once."""
+    count, settled = len(inputs[0]), dict[int, Array]()
+    stacks = {
+        at: concat_from_sequence(ctx.array(x), axis=0, new_axis=1)
+        for at, x in enumerate(inputs)
+        if isinstance(x, list)
+    }
+
+    def step(index: Array, state: Values) -> tuple[Values, Values]:
+        items = {at: lax.dynamic_index_in_dim(x, index, keepdims=False) for at, x in stacks.items()}
+        outputs = ctx.run(body, [items.get(at, x) for at, x in enumerate(inputs)], step=index)
+        settled.update((at, y) for at, y in enumerate(outputs) if is_known(y))  # such as a shape
+        return state, outputs
+
+    return tuple(
+        [settled[at]] * count
+        if at in settled
+        else [x.squeeze(0) for x in split_up(y, [1] * count, 0)]
+        for at, y in enumerate(iterate(ctx, step, [], count)[1])
+    )
+
+
+def _can_leave(ctx: Context) -> bool:
+    """Whether the node is in a direct call's program, and so could run on the host instead."""
+    return ctx.platform is not None and not ctx.eager
 
 
 @lowering("Optional", since=15, folds=True, raw=("element",))

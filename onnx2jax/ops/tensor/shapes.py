@@ -30,7 +30,7 @@ from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
 
 
-@lowering("Identity", folds=True, raw=("data",))
+@lowering("Identity", folds=True, moves_items=True, raw=("data",))
 def identity(data: Value = None) -> Value:
     return data
 

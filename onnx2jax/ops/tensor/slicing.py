@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels import pieces
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -37,7 +39,19 @@ def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
     axis = layout.axis(normalize_axis(axis, layout.rank))
     if len(stored) > 1:
         allow_empty(stored[0].shape[axis])
-    return layout.wrap(namespace(*stored).concatenate(stored, axis))
+    return layout.wrap(joined(stored, axis))
+
+
+def joined(arrays: list[Any], axis: int) -> Array:
+    return np.concatenate(arrays, axis) if is_known(arrays) else pieces.joined(arrays, axis)
+
+
+def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
+    is_fixed = all(isinstance(size, int) for size in (*lengths, x.shape[axis]))
+    if len(lengths) > pieces.FEW and is_fixed and not is_known(x):
+        return pieces.split(x, lengths, axis)
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [cut(x, axis, start, stop) for start, stop in bounds]
 
 
 def is_placeholder(shape: tuple[Any, ...], axis: int) -> bool:
@@ -79,8 +93,7 @@ def split_1(
     if negative or len(lengths) != count or not require_equal(sum(lengths), length):
         raise ValueError(f"an axis of size {length} cannot make {count} parts of sizes {lengths}")
     layout, [stored] = ctx.stored(data)
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return tuple(layout.wrap(cut(stored, layout.axis(axis), a, b)) for a, b in bounds)
+    return tuple(map(layout.wrap, split_up(stored, lengths, layout.axis(axis))))
 
 
 @lowering(
@@ -141,6 +154,11 @@ def _clamped(index: int, size: int, low: int, high: int) -> Any:
     return simplified(jax.core.min_dim(simplified(jax.core.max_dim(index, low)), high))
 
 
+def _longest_step(size: int) -> int:
+    """One that leaves the axis at once, as any longer one does. XLA's arithmetic would overflow."""
+    return max(size, 1) if isinstance(size, int) else _INT32_MAX
+
+
 def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
     if any(map(jax.export.is_symbolic_dim, (start, stop, x.shape[axis]))):
         # A slice has JAX prove its bounds, which it often cannot. Negative padding does not.
@@ -151,4 +169,4 @@ def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
         start, stop = 0, length
     if is_known(x):
         return x[(slice(None),) * axis + (slice(start, stop, step),)]
-    return lax.slice_in_dim(x, start, stop, min(step, _INT32_MAX), axis)
+    return lax.slice_in_dim(x, start, stop, min(step, _longest_step(x.shape[axis])), axis)

@@ -35,7 +35,7 @@ def length(call: Call) -> Any:
 def by_position(call: Call) -> Any:
     """Run the lowering on the items' numbers."""
     items = [*call["sequence"], call["tensor"]]
-    *numbers, new = map(np.array, range(len(items)))
+    numbers, new = [*range(len(items) - 1)], np.array(len(items) - 1)
     changes = {"tensor": new} if call["tensor"] is not None else {}
     [found] = call.run(sequence=numbers, **changes)
     return [items[int(i)] for i in found] if isinstance(found, list) else items[int(found)]

@@ -1,5 +1,6 @@
 """Cutting tensors apart, joining them, and padding them as the model asks."""
 
+import itertools
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.kernels import pieces
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.slicing import is_placeholder
@@ -28,7 +30,10 @@ from onnx2jax.padding.sizes import (
     smaller,
     traced,
 )
-from onnx2jax.padding.values import Padded, replaced, same_shape
+from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+
+# Up to this many tensors whose sizes vary are written into their Concat one by one.
+_MOST_WRITTEN = 16
 
 
 @rule("Slice", "DynamicSlice")
@@ -87,7 +92,12 @@ def parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
     same(sum(lengths), x.shape[axis])
     for length in lengths:
         require(length >= 0)
-    return [x.cut(axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+    if count > pieces.FEW and not any(isinstance(n, Size) for n in (*lengths, x.shape[axis])):
+        stored = pieces.split(x.stored, lengths, x.layout.axis(axis))
+        pairs = zip(stored, lengths, strict=True)
+        return [Padded(x.with_stored(y).data, replaced(x.shape, axis, n)) for y, n in pairs]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [x.cut(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @rule("Concat")
@@ -99,6 +109,8 @@ def concat(call: Call) -> Any:
     total = replaced(shape, axis, sum(x.shape[axis] for x in tensors))
     if not any(axis in x.padded_axes for x in tensors[:-1]):
         return Padded.of(call.run_on([x.data for x in tensors])[0], total)
+    if len(tensors) > _MOST_WRITTEN:
+        return _closed_up(call, tensors, axis, total)
     layout, stored = call.ctx.stored(*(x.data for x in tensors))
     at, start = layout.axis(axis), tensors[0].shape[axis]
     if len(stored) == 2 and stored[0].shape[at] == capacity(simplified(total[axis])):
@@ -112,6 +124,17 @@ def concat(call: Call) -> Any:
         joined = lax.dynamic_update_slice_in_dim(joined, part, traced(start), at)
         start = start + x.shape[axis]
     return Padded.of(layout.wrap(joined), total)  # type: ignore[arg-type]
+
+
+def _closed_up(call: Call, tensors: list[Padded], axis: int, shape: tuple[Dim, ...]) -> Padded:
+    """Concat of many: join them with their padding, and then take it out."""
+    [joined] = call.run_on([x.data for x in tensors])
+    sizes = Sized.of([x.shape[axis] for x in tensors], [len(tensors)], np.int32)
+    ends = jnp.cumsum(call.lifted(sizes).array)
+    gaps = jnp.append(0, np.cumsum([x.data.shape[axis] for x in tensors]) - ends).astype(np.int32)
+    return Padded(joined, replaced(shape, axis, joined.shape[axis])).taken(
+        axis, shape[axis], lambda places: places + gaps[jnp.searchsorted(ends, places, "right")]
+    )
 
 
 @rule("Pad")

@@ -70,6 +70,9 @@ class Family:
     rigid: dict[int, str] = field(default_factory=dict)
     #: The numbers that a warm-up has compiled buckets for.
     warmed: frozenset[int] = frozenset()
+    #: How many exact programs have been compiled, and how many a padded one is known to be worth.
+    exact_compiles: int = 0
+    compile_ratio: int = 0
     #: By its key, each trace that cost too much to compile for its call. None if it would for any.
     refused: dict[Hashable, Formulas | None] = field(default_factory=dict)
     #: The cells whose programs fail where exact ones do not, and the latest candidate.
@@ -138,7 +141,7 @@ class Family:
         if len(self.failed) > len(self.held) + 1:
             return None
         for cell in dict.fromkeys(choose()):
-            if not cell.symbols or cell in self.failed:
+            if not cell.symbols or cell in self.failed or self._is_too_early:
                 continue
             try:
                 if served := self._build(request, layout, cell, history):
@@ -198,10 +201,18 @@ class Family:
         if key not in refused or not self._is_wasteful(refused[key], cell, layout.numbers):
             with suppress(TooLarge):
                 draft = programs.drafted(request, layout, cell, hints, variant)
-                if not self._is_wasteful(formulas := draft.trace.formulas, cell, layout.numbers):
+                formulas, nodes = draft.trace.formulas, len(request.stage.graph.nodes)
+                assert formulas is not None
+                self.compile_ratio = waste.compile_ratio(formulas, nodes)
+                if not (self._is_too_early or self._is_wasteful(formulas, cell, layout.numbers)):
                     return draft
             self.refused = (refused if len(refused) < _MOST_REFUSED else {}) | {key: formulas}
         raise TooLarge("costs several times as much when it is padded")
+
+    @property
+    def _is_too_early(self) -> bool:
+        """Unless the user asks for it, a slow compile waits until exact ones have cost as much."""
+        return self.exact_compiles < self.compile_ratio and not (self.forced or self.warmed)
 
     def _is_wasteful(self, formulas: Formulas | None, cell: Cell, numbers: Numbers) -> bool:
         """Rounding up to a bucket that the user has asked for is no waste."""

@@ -73,6 +73,7 @@ class Buckets:
         if found := self._find(request):
             layout, family = found
             family.history = family.history.after(layout.numbers)
+            family.exact_compiles += 1
             if (error := family.confirmed_failure(layout.numbers)) and not self._has_warned:
                 self._has_warned = True
                 warn(

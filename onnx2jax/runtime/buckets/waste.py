@@ -17,6 +17,14 @@ def tolerance(nodes: int) -> Cost:
     return Cost(elements * milliseconds, largest * 16, multiplications * milliseconds)
 
 
+def compile_ratio(formulas: Formulas, nodes: int) -> int:
+    """About how many exact programs compile in the time of this one, if that is more than a few.
+
+    Layers of one size share their kernels. If each has its own, each needs kernels that read it.
+    """
+    return len(formulas.tables) // 8 if len(formulas.tables) >= nodes // 4 else 0
+
+
 def is_wasteful(formulas: Formulas, tolerated: Cost, *calls: Sequence[int]) -> bool:
     """Whether the program costs several times as much as an exact one, for each of these sizes."""
 
