@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.window import Window
@@ -44,13 +45,48 @@ def by_shifts(x: Any, window: Window, combine: Combine, identity: Any) -> Any:
     """Combine shifted views one axis at a time: on CPU, four times as fast as `by_window`."""
     for axis, cells in enumerate(window.shape):
         line = window.along(axis)
-        if cells > _MOST_SHIFTS:
-            x = by_window(x, line, combine, identity)
-            continue
-        # Without the barrier, XLA recomputes what came before for every shift.
-        padded = lax.optimization_barrier(jax.tree.map(line.padded, x, identity))
-        x = reduce(combine, (jax.tree.map(partial(line.tap, cell=c), padded) for c in line.cells))
+        if cells > _MOST_SHIFTS and not isinstance(jax.tree.leaves(x)[0].shape[1 + axis], int):
+            x = by_window(x, line, combine, identity)  # JAX cannot equate the sizes of its parts
+        else:
+            x = _slid(jax.tree.map(line.padded, x, identity), line, axis, combine)
     return x
+
+
+def _slid(padded: Any, line: Window, axis: int, combine: Combine) -> Any:
+    """A long window is one of half as many pairs, so its cost grows with its length's logarithm."""
+    # Without the barrier, XLA recomputes what came before for every shift.
+    padded = lax.optimization_barrier(padded)
+
+    def tap(cell: tuple[int, ...]) -> Any:
+        return jax.tree.map(partial(line.tap, cell=cell), padded)
+
+    cells, stride, dilation = line.shape[axis], line.strides[axis], line.dilations[axis]
+    if cells <= _MOST_SHIFTS:
+        return reduce(combine, map(tap, line.cells))
+
+    def window(cells: int, stride: int, dilation: int) -> Window:
+        rank = len(line.shape)
+        return Window((cells,) * rank, (stride,) * rank, (dilation,) * rank, line.pads).along(axis)
+
+    if cells % 2:
+        shorter = partial(lax.slice_in_dim, start_index=0, limit_index=-dilation, axis=1 + axis)
+        rest = window(cells - 1, stride, dilation)
+        last = tuple(size - 1 for size in line.shape)
+        return combine(_slid(jax.tree.map(shorter, padded), rest, axis, combine), tap(last))
+    step = math.gcd(stride, 2 * dilation)  # between the pairs that some window holds
+    pairs = _slid(padded, window(2, step, dilation), axis, combine)
+    return _slid(pairs, window(cells // 2, stride // step, 2 * dilation // step), axis, combine)
+
+
+def cells_within(
+    window: Window, axis: int, starts: jax.Array, low: ArrayLike, high: ArrayLike
+) -> jax.Array:
+    """For the window at each of `starts`, how many cells lie from `low` up to before `high`."""
+
+    def cells_before(bound: ArrayLike) -> jax.Array:
+        return jnp.clip(-((starts - bound) // window.dilations[axis]), 0, window.shape[axis])
+
+    return cells_before(high) - cells_before(low)
 
 
 def moving_sum(x: jax.Array, size: int, axis: int) -> jax.Array:
@@ -58,9 +94,10 @@ def moving_sum(x: jax.Array, size: int, axis: int) -> jax.Array:
     if size <= _MOST_SHIFTS:
         count = x.shape[axis] - size + 1
         return reduce(lax.add, (lax.slice_in_dim(x, i, i + count, axis=axis) for i in range(size)))
-    shape = [size if index == axis else 1 for index in range(x.ndim)]
-    sums: jax.Array = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, shape)
-    return sums
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    lines = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
+    sums: jax.Array = by_shifts(lines, Window((size,), (1,), (1,), ((0, 0),)), lax.add, 0)
+    return sums.reshape(*before, sums.shape[1], *after)
 
 
 def argmax(x: jax.Array, window: Window) -> jax.Array:

@@ -82,8 +82,8 @@ def average_pool(
         before, after = declared.pads[axis]
         low, high = (-before, size + after) if count_include_pad else (0, size)
         starts = jnp.arange(sums.shape[axis + 1]) * window.strides[axis] - before
-        cells = starts[:, None] + np.arange(window.shape[axis]) * window.dilations[axis]
-        counts = counts[..., None] * ((cells >= low) & (cells < high)).sum(axis=1, dtype=sums.dtype)
+        cells = pooling.cells_within(window, axis, starts, low, high)
+        counts = counts[..., None] * cells.astype(sums.dtype)
     return ChannelsLast((sums / counts[..., None]).astype(image.dtype))
 
 

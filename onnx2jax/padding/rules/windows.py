@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.pooling import cells_within
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.ops.attributes import require as require_choice
@@ -198,9 +199,8 @@ def average_pool(call: Call) -> Any:
         size = x.shape[2 + axis]
         low, high = (-before, size + after) if call["count_include_pad"] else (0, size)
         starts = jnp.arange(sums.shape[1 + axis]) * window.strides[axis] - traced(before)
-        cells = starts[:, None] + np.arange(window.shape[axis]) * window.dilations[axis]
-        counted = (cells >= traced(low)) & (cells < traced(high))
-        counts = counts[..., None] * counted.sum(axis=1, dtype=sums.dtype)
+        cells = cells_within(window, axis, starts, traced(low), traced(high))
+        counts = counts[..., None] * cells.astype(sums.dtype)
     y = ChannelsLast((sums / counts[..., None]).astype(x.dtype))
     return Padded.of(y, (*x.shape[:2], *slide.results))
 
