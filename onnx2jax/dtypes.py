@@ -102,6 +102,16 @@ def double() -> DType:
     return np.dtype(np.float64)
 
 
+def stash(dtype: DTypeLike, element_type: int | None) -> DType:
+    """The dtype to compute in, for a node whose attribute asks for a precision. It only widens."""
+    return double() if element_type == onnx.TensorProto.DOUBLE else accumulator(dtype)
+
+
+def is_denormal(x: Any, dtype: DTypeLike) -> Any:
+    """Where numbers on the host are so small that XLA, computing in `dtype`, takes them for 0."""
+    return (x != 0) & (abs(x) < float(jnp.finfo(accumulator(dtype)).tiny))
+
+
 def is_wide(dtype: Any) -> bool:
     """Whether JAX has this dtype only with x64 on."""
     return dtype in _NARROWER

@@ -203,7 +203,9 @@ def optimized(model):
 
 
 def operators(model) -> list[str]:
-    return [node.operator for node in optimized(model).graph.walk()]
+    """Without those that only an older JAX needs."""
+    found = (node.operator for node in optimized(model).graph.walk())
+    return [operator for operator in found if operator != "onnx2jax.Rounded"]
 
 
 def check_in_32_bits(case: Case, model, want) -> None:

@@ -18,6 +18,7 @@ def verified(run_pass):
             verify(result)
         return result
 
+    run.__wrapped__ = run_pass
     return run
 
 

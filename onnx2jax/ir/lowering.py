@@ -30,6 +30,8 @@ class Lowering:
     folds: bool = False
     #: Inputs broadcast, and each output element depends on its own position only.
     elementwise: bool = False
+    #: If its node is `discardable`, the function itself keeps discarded NaNs out of gradients.
+    guards_itself: bool = False
     #: If a static input is computed at run time, run on the host and compile nothing for it.
     host: bool = False
     #: If its first input is a sequence, it looks at no item, so nothing need go over them all.

@@ -70,7 +70,8 @@ def attention(
             output = (times or _times)(flat, value, turned=False)
         output = output.reshape(batch, heads, block.size, value.shape[-1])
         if sink is not None:
-            total = jax.nn.logsumexp(biased, -1, keepdims=True)
+            # With minus infinity, a row with no key allowed would make the gradients NaN.
+            total = jax.nn.logsumexp(jnp.maximum(biased, jnp.finfo(wide).min), -1, keepdims=True)
             share = jax.nn.sigmoid(total - sink.reshape(-1, 1, 1))
             output, weights = output * share, weights * share
         steps = (output, scores, capped, biased, weights)

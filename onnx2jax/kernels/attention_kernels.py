@@ -28,7 +28,7 @@ class Attention:
     #: A NumPy array if it is known while tracing.
     fill: jax.Array | NDArray | None
     bias: jax.Array | None
-    #: Whether a query gives zeros if the bias masks all its keys.
+    #: Whether a query gives zeros if all its keys score minus infinity.
     clears: bool
 
     @cached_property
@@ -48,14 +48,24 @@ def _in_blocks(attend: Callable[[Attention, Block], jax.Array]) -> Callable[[Att
         names = ("query", "scale", "kept", "fill", "bias")
         given = {name: x for name in names if (x := getattr(whole, name)) is not None}
         job = replace(whole, **{name: queries.of(x) for name, x in given.items()})  # type: ignore[arg-type]
-        if not job.clears or job.bias is None:
+        if not job.clears or (blind := _sees_no_key(job)) is None:
             return attend(job, queries)
         # Such a row would make the gradients NaN.
-        masked_out = jnp.isneginf(jnp.atleast_1d(job.bias)).all(axis=-1, keepdims=True)
-        y = attend(replace(job, bias=jnp.where(masked_out, 0, job.bias)), queries)
-        return y * jnp.where(masked_out, 0, 1)
+        fill, bias = (x if x is None else jnp.where(blind, 0, x) for x in (job.fill, job.bias))
+        return attend(replace(job, fill=fill, bias=bias), queries) * jnp.where(blind, 0, 1)
 
     return lambda job: by_queries(lambda queries: block(job, queries), job.scores_shape)
+
+
+def _sees_no_key(job: Attention) -> jax.Array | None:
+    """For each query, whether its scores are all minus infinity. None if nothing masks them."""
+    offsets = job.bias
+    if job.kept is not None and job.fill is not None:
+        filled = jnp.where(job.kept, 0, job.fill).astype(job.query.dtype)
+        offsets = filled if offsets is None else filled + offsets
+    if offsets is None:
+        return None
+    return jnp.isneginf(jnp.atleast_1d(offsets)).all(axis=-1, keepdims=True)
 
 
 def _plain(job: Attention, queries: Block) -> jax.Array:
@@ -88,7 +98,8 @@ def _suits_library(job: Attention) -> bool:
 
 
 def _library(job: Attention, queries: Block) -> jax.Array:
-    factor = 1 if job.scale is None else 1 / job.scale if job.divide else job.scale
+    scale = 1 if job.scale is None else job.scale.astype(job.query.dtype)
+    factor = 1 / scale if job.divide else scale
     q, k, v = (x.swapaxes(1, 2) for x in (job.query * factor, job.transposed_key.mT, job.value))
     bias = None if job.bias is None else jnp.array(job.bias, q.dtype, ndmin=4)
     return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)

@@ -1,6 +1,6 @@
 """Functions with a corner, given PyTorch's slope there. JAX's own take one side, or the mean.
 
-Each is jitted, since a custom derivative is slow to trace afresh for every node.
+A custom derivative is jitted, since it is slow to trace afresh for every node.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from onnx2jax import dtypes
 
 _Pair = tuple[jax.Array, jax.Array]
 _jit: Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]] = jax.jit
@@ -42,6 +44,17 @@ def _at_most(x: jax.Array, high: ArrayLike) -> jax.Array:
 @_at_most.defjvp
 def _at_most_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
     return at_most(*primals), jnp.where(primals[0] > primals[1], *tangents[::-1])
+
+
+def larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The maximum. JAX's own multiplies the loser's cotangent by 0, which makes NaN of infinity."""
+    y = jnp.maximum(a, b)
+    return jnp.where(a > b, a, jnp.where(a < b, b, y)) if dtypes.is_float(y.dtype) else y
+
+
+def smaller(a: jax.Array, b: jax.Array) -> jax.Array:
+    y = jnp.minimum(a, b)
+    return jnp.where(a < b, a, jnp.where(a > b, b, y)) if dtypes.is_float(y.dtype) else y
 
 
 def clamp(x: jax.Array, low: float, high: float) -> jax.Array:

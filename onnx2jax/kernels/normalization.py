@@ -11,6 +11,25 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(dtypes.accumulator(x.dtype))
 
 
+def stashed(x: jax.Array, stash_type: int) -> jax.Array:
+    """`x` in the precision that a node's `stash_type` asks for, if that is more than it gets."""
+    dtype = dtypes.stash(x.dtype, stash_type)
+    return x if dtype == dtypes.accumulator(x.dtype) else x.astype(dtype)
+
+
+def as_statistic(x: jax.Array, stash_type: int) -> jax.Array:
+    """As the type that `stash_type` names. Some files name none, with 0, and mean the default."""
+    return x.astype(dtypes.canonical(dtypes.from_onnx(stash_type or 1)))
+
+
+def inverse_root(variance: jax.Array, epsilon: float) -> jax.Array:
+    """`1 / sqrt(variance + epsilon)`, also for an epsilon that XLA takes for 0."""
+    if epsilon < 0 or not dtypes.is_denormal(epsilon, variance.dtype):
+        return lax.rsqrt(variance + epsilon)
+    is_zero = variance == 0
+    return jnp.where(is_zero, epsilon**-0.5, lax.rsqrt(jnp.where(is_zero, 1, variance)))
+
+
 def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """The mean and the variance, with the axes kept. Two passes, so a large mean loses nothing."""
     x = widened(x)
@@ -20,7 +39,7 @@ def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
 
 def standardize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
     mean, variance = moments(x, axes)
-    return (widened(x) - mean) * lax.rsqrt(variance + epsilon)
+    return (widened(x) - mean) * inverse_root(variance, epsilon)
 
 
 def rms_normalize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
@@ -28,7 +47,7 @@ def rms_normalize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Ar
 
 
 def inverse_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
-    return lax.rsqrt(jnp.square(widened(x)).mean(axes, keepdims=True) + epsilon)
+    return inverse_root(jnp.square(widened(x)).mean(axes, keepdims=True), epsilon)
 
 
 def root(x: jax.Array, degree: float = 2) -> jax.Array:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.window import Window
+from onnx2jax.support import compat
 
 #: Joins two arrays, or two tuples of arrays.
 Combine = Callable[[Any, Any], Any]
@@ -143,7 +144,10 @@ def first_maximum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         is_first = places == jnp.argmax(x, start, keepdims=True)
         return jnp.where(is_first, tangent, 0).sum(start).reshape(shape)
 
-    return _following(lambda x: x.max(axes, keepdims=True, initial=lowest(x.dtype)), at_first, x)
+    def maximum(x: jax.Array) -> jax.Array:
+        return compat.keeping_nans(x.max(axes, keepdims=True, initial=lowest(x.dtype)), x, axes)
+
+    return _following(maximum, at_first, x)
 
 
 def _following(maximum: Callable[[jax.Array], jax.Array], pick: Combine, x: jax.Array) -> jax.Array:

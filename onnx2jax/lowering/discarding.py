@@ -22,6 +22,11 @@ from onnx2jax.lowering.values import ChannelsLast
 #: From a node's inputs to its outputs.
 Call = Callable[[list[Any]], Sequence[Any]]
 
+# It stands for infinity: it saturates an activation, yet its sums and squares are finite.
+_LARGE = 2.0**40
+# For these, what stands for infinity must lie beyond every other input.
+_RANKING = {"Softmax", "LogSoftmax", "ReduceMax", "ReduceMin", "ReduceLogSumExp"}
+
 
 def by_element(call: Call, inputs: list[Any]) -> Sequence[Any]:
     """`call(inputs)`, for an elementwise node with one output."""
@@ -37,14 +42,19 @@ def by_element(call: Call, inputs: list[Any]) -> Sequence[Any]:
     return [_guarded(lambda *arrays: traced(*arrays)[0])(*arrays)]
 
 
-def as_a_whole(call: Call, inputs: list[Any]) -> Sequence[Any]:
+def as_a_whole(call: Call, inputs: list[Any], op_type: str) -> Sequence[Any]:
     """`call(inputs)`, for a node that mixes elements, such as a product or a softmax.
 
     Its derivatives are taken at finite inputs, and are NaN for the results that are not finite.
     """
-    finite = [_on_floats(jnp.nan_to_num, x) for x in inputs]
+
+    def made_finite(x: jax.Array) -> jax.Array:
+        large = min(float(jnp.finfo(x.dtype).max), np.inf if op_type in _RANKING else _LARGE)
+        return jnp.nan_to_num(x, posinf=large, neginf=-large)
+
+    finite = [_on_floats(made_finite, x) for x in inputs]
     pairs = zip(call(inputs), call(finite), strict=True)
-    return [_on_floats(_with_slopes_of, *pair) for pair in pairs]
+    return [_on_floats(with_slopes_of, *pair) for pair in pairs]
 
 
 def _on_floats(function: Callable[..., jax.Array], x: Any, *others: Any) -> Any:
@@ -54,11 +64,12 @@ def _on_floats(function: Callable[..., jax.Array], x: Any, *others: Any) -> Any:
 
 
 @jax.custom_jvp
-def _with_slopes_of(value: jax.Array, finite: jax.Array) -> jax.Array:
+def with_slopes_of(value: jax.Array, finite: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `finite`. They are NaN where `value` is not finite."""
     return value
 
 
-_with_slopes_of.defjvps(
+with_slopes_of.defjvps(
     None, lambda tangent, y, *_: _scaled(tangent, jnp.where(jnp.isfinite(y), 1, jnp.nan), y)
 )
 

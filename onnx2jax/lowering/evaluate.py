@@ -145,12 +145,13 @@ def _trace(
         x if role in as_given else ctx.array(x) for x, role in zip(inputs, roles, strict=True)
     ]
     call = partial(_call, node, entry, ctx=ctx)
-    if not node.discardable or ctx.platform:  # a direct call has no derivatives
+    # A direct call has no derivatives.
+    if not node.discardable or ctx.platform or entry.guards_itself:
         outputs = call(inputs)
     elif entry.elementwise:
         outputs = discarding.by_element(call, [*map(ctx.plain, inputs)])
     else:
-        outputs = discarding.as_a_whole(call, inputs)
+        outputs = discarding.as_a_whole(call, inputs, node.op_type)
     return [ChannelsLast(output) for output in outputs] if carry else outputs
 
 

@@ -11,6 +11,8 @@ from onnx2jax.passes.fuse.fake_quantization import fake_quantization
 from onnx2jax.passes.fuse.margins import margins
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
 from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
+from onnx2jax.passes.tune.denormal_guards import keep_denormal_guards
+from onnx2jax.passes.tune.regrouping import keep_grouping
 
 PIPELINE: list[Callable[[Module], Module]] = [
     tables.build_tables,
@@ -22,7 +24,8 @@ PIPELINE: list[Callable[[Module], Module]] = [
     # Simplify.
     hoisting.fold_constants,
     *simplify.REWRITES,
-    # These two also apply to the nodes that are about to become recipes of weights.
+    # These three also apply to the nodes that are about to become recipes of weights.
+    keep_denormal_guards,
     half_squares.widen_squares,
     discarding.mark_discardable,
     hoisting.hoist_constants,
@@ -42,6 +45,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     cache_capacity.separate_cache_capacities,
     discarding.mark_discardable,
     hoisting.hoist_constants,
+    keep_grouping,
     barriers.insert_barriers,
 ]
 

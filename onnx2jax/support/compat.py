@@ -23,6 +23,27 @@ def erf(x: jax.Array) -> jax.Array:
     return jax.numpy.where(abs(x) < 4, y, jax.numpy.sign(x))
 
 
+def regroups_arithmetic() -> bool:
+    """Whether XLA rewrites formulas in ways that hold only for real numbers."""
+    return bool(jax.__version_info__ < (0, 12, 2))
+
+
+def rounded(x: jax.Array) -> jax.Array:
+    """The same floats. XLA regroups nothing across them, yet fuses as before."""
+    if not regroups_arithmetic() or not jax.numpy.issubdtype(x.dtype, jax.numpy.floating):
+        return x
+    info = jax.numpy.finfo(x.dtype)
+    y: jax.Array = jax.lax.reduce_precision(x, info.nexp, info.nmant)
+    return y
+
+
+def keeping_nans(extreme: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A maximum or minimum of `x`, with the axes kept. Before 0.12.2, a long one skips NaNs."""
+    if jax.__version_info__ >= (0, 12, 2) or not jax.numpy.issubdtype(x.dtype, jax.numpy.floating):
+        return extreme
+    return jax.numpy.where(jax.numpy.isnan(x).any(axes, keepdims=True), jax.numpy.nan, extreme)
+
+
 def checkpointed(function: Callable[[], Any], operands: Iterable[jax.Array]) -> Any:
     """`jax.checkpoint(function)()`, for a function that closes over `operands`.
 

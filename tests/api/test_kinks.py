@@ -68,3 +68,8 @@ def test_hessian(body, curvature):
     model = load(make(17, body, {"x": f32([-1, 0, 1])}, CONSTS))
     got = jax.hessian(lambda x: (model(x)["y"] ** 2).sum())(f32([-1, 0, 1]))
     np.testing.assert_array_equal(got, np.diag(curvature))
+
+
+def test_loser_of_a_maximum_ignores_an_infinite_slope():
+    model = load(make(17, "m = Max(x, zero) y = Sqrt(m)", {"x": f32([-1, 4])}, {"zero": f32(0)}))
+    np.testing.assert_array_equal(jax.grad(lambda x: model(x)["y"].sum())(f32([-1, 4])), [0, 0.25])

@@ -70,12 +70,15 @@ def heads(*shapes):
 GROUPED = heads((3, 4, 4, 8), (3, 2, 5, 8), (3, 2, 5, 8))
 FUSED = {
     "bare": lambda: spelled("p = Softmax(s)"),
-    "divided": lambda: spelled("t = Div(s, c)\n p = Softmax(t)", c=0.3),
+    "divided": lambda: spelled("t = Div(s, c)\n p = Softmax(t)", c=3),
     "one-key-head": lambda: spelled("p = Softmax(s)", shared=1),
     "bias-for-each-key": lambda: spelled(BIASED, bias=3 * rand(3, 1, 1, 5) + 100),
     "bias-for-each-head": lambda: spelled(BIASED, bias=3 * rand(2, 4, 5)),
     "empty-row-is-nan": lambda: spelled(BIASED, bias=np.where(SEEN, 0, -INF)),
     "empty-row-is-cleared": lambda: spelled(CLEARED, bias=np.where(SEEN, 0, -INF)),
+    "filled-row-is-cleared": lambda: spelled(
+        CLEARED.replace("Add(s, bias)", "Where(seen, s, fill)"), fill=-INF
+    ),
     "lowered-row-attends": lambda: spelled(BIASED, bias=np.where(SEEN, 0, -10000)),
     "swallowed-row-is-a-mean": lambda: spelled(BIASED, "float32", bias=np.where(SEEN, 0, LOWEST)),
     "filled-row-is-a-mean": lambda: spelled(FILLED, fill=-65504),
@@ -94,6 +97,7 @@ DECLINED = {
     "float32": lambda: spelled("p = Softmax(s)", "float32"),
     "one-query": lambda: spelled("p = Softmax(s)", queries=1),
     "scale-for-each-key": lambda: spelled("t = Mul(s, c)\n p = Softmax(t)", c=rand(5)),
+    "scale-that-may-overflow": lambda: spelled("t = Div(s, c)\n p = Softmax(t)", c=0.01),
     "fill-that-counts": lambda: spelled(FILLED, fill=-1),
     "fill-that-a-bias-rivals": lambda: spelled(BOTH, fill=-10000, bias=f32([-10000, 0, 0, 0, 0])),
     "bias-that-adds-an-axis": lambda: spelled(BIASED, bias=rand(2, 1, 1, 1, 5)),
@@ -163,8 +167,9 @@ def test_mapped_axis_joins_the_batch(mapped, calls):
     assert (6, 4, 4, 8) in calls
 
 
-def test_derivatives_are_those_of_the_plain_form(calls):
-    case = FUSED["empty-row-is-cleared"]()
+@pytest.mark.parametrize("name", ["empty-row-is-cleared", "filled-row-is-cleared"])
+def test_derivatives_are_those_of_the_plain_form(name, calls):
+    case = FUSED[name]()
 
     def derivatives(model):
         def total(feeds):

@@ -316,3 +316,19 @@ def test_suppression_ranks_infinite_and_zero_scores():
     check(case)
     [want] = expected(case)
     np.testing.assert_array_equal(load(case, bounds={"y": len(want)})(case.feeds)["y"], want)
+
+
+@pytest.mark.parametrize("op_type", ["AveragePool", "LpPool", "MaxPool"])
+@pytest.mark.cpu_only
+def test_cost_of_a_pool_does_not_follow_its_window(op_type):
+    """Ten times the signal under ten times the window, with its gradient."""
+
+    def costs(length):
+        model = load(node(op_type, {"x": zeros(1, 1, length)}, kernel_shape=[length // 100 + 1]))
+        both = jax.value_and_grad(lambda x: (model(x)["y"] ** 2).sum())
+        program = jax.jit(both).lower(jax.ShapeDtypeStruct((1, 1, length), np.float32)).compile()
+        return np.array(
+            [program.cost_analysis()["flops"], program.memory_analysis().temp_size_in_bytes]
+        )
+
+    assert (costs(160_000) < 30 * costs(16_000)).all()

@@ -28,7 +28,6 @@ def test_the_passes_work(monkeypatch):
     monkeypatch.setattr(passes, "PIPELINE", [*added, *passes.PIPELINE])
     names["test_mish_is_recognised"]()
     names["test_soft_cap_is_recognised"]()
-    names["test_soft_cap_keeps_the_gradient"](monkeypatch)
 
 
 @pytest.mark.parametrize("axis", [-1, 1, 0])

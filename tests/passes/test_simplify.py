@@ -48,7 +48,7 @@ SPELLED = {
     "silu": ("Swish", "s = Sigmoid(x); y = Mul(s, x)"),
     "quick-gelu": ("Swish", "a = Mul(x, alpha); s = Sigmoid(a); y = Mul(x, s)"),
     "hard-swish": (
-        "HardSwish",
+        "onnx2jax.HardSwish",
         "a = Add(x, three); c = Clip(a, zero, six); m = Mul(x, c); y = Div(m, six)",
     ),
     "layer-norm": (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
+from onnx2jax import dtypes
 from onnx2jax.kernels.kernel import Kernel, Pullback
 from onnx2jax.kernels.native import library
 
@@ -32,6 +33,7 @@ def _supports(job: Normalization) -> bool:
     return (
         library.takes(job.x, *factors)
         and job.x.size >= _FEWEST_ELEMENTS
+        and not dtypes.is_denormal(job.epsilon, job.x.dtype)
         and math.prod(row) <= _LONGEST_ROW
         and all(x is None or x.shape == row for x in factors)
     )

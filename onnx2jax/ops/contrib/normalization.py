@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax import dtypes
-from onnx2jax.kernels.normalization import standardize, widened
+from onnx2jax.kernels.normalization import as_statistic, standardize, stashed, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.context import traced_once
 from onnx2jax.ops.attributes import require
@@ -23,8 +22,8 @@ def simplified_layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
-    y, inverse = divided_by_rms(ctx, x, scale, axis, epsilon)
-    return y, inverse.astype(dtypes.canonical(dtypes.from_onnx(stash_type)))
+    y, inverse = divided_by_rms(ctx, stashed(x, stash_type), scale, axis, epsilon)
+    return y, as_statistic(inverse, stash_type)
 
 
 @lowering("SkipLayerNormalization", domain="com.microsoft")

@@ -68,7 +68,7 @@ def _check_divisor(divisor: Array) -> None:
 
 
 @legacy_binary("Pow")
-def _power(x: jax.Array, y: jax.Array) -> jax.Array:
+def raised(x: jax.Array, y: jax.Array) -> jax.Array:
     if dtypes.is_integer(x.dtype) and dtypes.is_integer(y.dtype):
         # With a negative exponent, the true result truncates to 0 unless the base is 1 or -1.
         magnitude = jnp.power(x, jnp.abs(y).astype(x.dtype))
@@ -84,7 +84,7 @@ def _power(x: jax.Array, y: jax.Array) -> jax.Array:
 def power(ctx: Context, x: jax.Array, y: Tensor) -> jax.Array:
     if is_known(y) and y.size == 1 and y.ndim <= x.ndim and y.item() in (1, 2, 3, 4):
         return lax.integer_pow(x, int(y.item()))
-    return _power(x, ctx.array(y))
+    return raised(x, ctx.array(y))
 
 
 @lowering("Neg", elementwise=True, folds=True)
@@ -121,12 +121,16 @@ def round_to_even(x: Array) -> Array:
 
 @lowering("Max", elementwise=True, folds=True)
 def maximum(first: Array, *rest: Array) -> Array:
-    return _extreme((first, *rest), namespace(first, *rest).maximum, jax.core.max_dim)
+    return _extreme(
+        (first, *rest), np.maximum if is_known([first, *rest]) else kinks.larger, jax.core.max_dim
+    )
 
 
 @lowering("Min", elementwise=True, folds=True)
 def minimum(first: Array, *rest: Array) -> Array:
-    return _extreme((first, *rest), namespace(first, *rest).minimum, jax.core.min_dim)
+    return _extreme(
+        (first, *rest), np.minimum if is_known([first, *rest]) else kinks.smaller, jax.core.min_dim
+    )
 
 
 def _extreme(

@@ -13,9 +13,19 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import root
 from onnx2jax.kernels.pooling import lowest
-from onnx2jax.lowering import Array, Context, Tensor, dims, lowering, namespace, normalize_axis
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    dims,
+    is_known,
+    lowering,
+    namespace,
+    normalize_axis,
+)
 from onnx2jax.lowering.discarding import by_element
 from onnx2jax.ops.math.arithmetic import absolute
+from onnx2jax.support import compat
 
 #: Reduces over the axes, and keeps them with size 1. It gets a known array only if it folds.
 Reducer = Callable[[Any, tuple[int, ...]], Array]
@@ -76,7 +86,8 @@ def product(x: Array, axes: tuple[int, ...]) -> Array:
 @_reduction("ReduceMax", folds=True)
 def maximum(x: Array, axes: tuple[int, ...]) -> Array:
     initial = False if x.dtype == np.bool_ else lowest(x.dtype)
-    return namespace(x).max(x, axes, keepdims=True, initial=initial)
+    y = namespace(x).max(x, axes, keepdims=True, initial=initial)
+    return y if is_known(x) else compat.keeping_nans(jnp.asarray(y), x, axes)
 
 
 @_reduction("ReduceMin", folds=True)
@@ -84,7 +95,8 @@ def minimum(x: Array, axes: tuple[int, ...]) -> Array:
     if x.dtype == np.bool_:
         return ~maximum(~x, axes)
     initial = np.inf if dtypes.is_float(x.dtype) else jnp.iinfo(x.dtype).max
-    return namespace(x).min(x, axes, keepdims=True, initial=np.array(initial, x.dtype))
+    y = namespace(x).min(x, axes, keepdims=True, initial=np.array(initial, x.dtype))
+    return y if is_known(x) else compat.keeping_nans(jnp.asarray(y), x, axes)
 
 
 @_reduction("ReduceMean")

@@ -136,7 +136,7 @@ def swiglu(gate: jax.Array, value: jax.Array, *, alpha: float = 1.0) -> jax.Arra
 # These three left the standard in opset 10, but old files and recurrent layers still name them.
 @_activation("Affine")
 def affine(x: jax.Array, *, alpha: float = 1.0, beta: float = 0.0) -> jax.Array:
-    return alpha * x + beta
+    return alpha * compat.rounded(x) + beta  # as a layer's step, it may follow another
 
 
 @_activation("ScaledTanh")

@@ -15,7 +15,7 @@ from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.table import CUDNN_ATTENTION, NATIVE_ATTENTION
-from onnx2jax.lowering import Context
+from onnx2jax.lowering import Context, Tensor
 from onnx2jax.ops.dispatch import by_cudnn
 from onnx2jax.ops.native import native_kernel, natively
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
@@ -58,7 +58,7 @@ def attend(
     if native_kernel(ctx, NATIVE_ATTENTION, heads, ()):
         output = natively(ctx, NATIVE_ATTENTION, heads, plain=_plain)
     dtype = jnp.promote_types(key.dtype, value.dtype)  # an operator may have widened the query
-    return result._replace(output=in_half_precision(ctx, job, dtype, output))
+    return result._replace(output=in_half_precision(ctx, job, dtype, output, scale))
 
 
 def _plain(ctx: Context, heads: Heads) -> jax.Array:
@@ -72,11 +72,26 @@ def _plain(ctx: Context, heads: Heads) -> jax.Array:
     return attention(*operands, scale=job.scale, bias=job.bias, allowed=allowed).output
 
 
-def in_half_precision(ctx: Context, job: Attention, dtype: DType, twin: jax.Array) -> jax.Array:
-    """The job's result from cuDNN where that applies, and else `twin`. The file says `dtype`."""
+def in_half_precision(
+    ctx: Context, job: Attention, dtype: DType, twin: jax.Array, scale: Tensor | float
+) -> jax.Array:
+    """The job's result from cuDNN where that applies, and else `twin`. The file says `dtype`.
+
+    `scale` is the job's, as far as it is known while tracing.
+    """
     if dtype == jnp.float32 and ctx.options.precision == "bfloat16":
         dtype = jnp.dtype(jnp.bfloat16)
     if not ctx.cudnn or dtype not in (jnp.float16, jnp.bfloat16):
         return twin
+    # cuDNN gets queries that are scaled already, and float16 may not hold larger ones.
+    if dtype == jnp.float16 and not _shrinks(scale, job.divide):
+        return twin
     q, k, v = (x.astype(dtype) for x in (job.query, job.transposed_key, job.value))
     return by_cudnn(ctx, CUDNN_ATTENTION, replace(job, query=q, transposed_key=k, value=v), twin)
+
+
+def _shrinks(scale: Tensor | float, divide: bool) -> bool:
+    if not isinstance(scale, int | float | np.ndarray):
+        return False
+    size = np.abs(scale)
+    return bool(np.all(size >= 1 if divide else size <= 1))

@@ -1,5 +1,7 @@
 """FlexAttention: attention whose scores and probabilities pass through subgraphs."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +10,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
+from onnx2jax.lowering.discarding import as_a_whole
 
 
 @lowering("FlexAttention", domain="ai.onnx.preview")
@@ -23,8 +26,10 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> jax.Array:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
+    wide = dtypes.stash(k.dtype, softmax_precision)
     if score_mod is None and prob_mod is None:  # a subgraph sees all scores, so it rules out blocks
-        return kernel.attention(q, k, v, scale=scale).output
+        softmax_dtype = wide if softmax_precision else None
+        return kernel.attention(q, k, v, scale=scale, softmax_dtype=softmax_dtype).output
     if q.shape[1] % k.shape[1]:
         raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
     k, v = (jnp.repeat(widened(x), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -36,6 +41,15 @@ def flex_attention(
         [result] = ctx.run(graph, [x.astype(dtypes.canonical(precision))])
         return widened(ctx.array(result))
 
-    scores = widened(q) @ k.mT * scale
-    probabilities = modified(jax.nn.softmax(modified(scores, score_mod)), prob_mod)
-    return (probabilities @ v).astype(q.dtype)
+    def guarded(
+        op_type: str, function: Callable[..., jax.Array], *operands: jax.Array
+    ) -> jax.Array:
+        """A query that sees no key gets NaN, which a Where may discard here or later."""
+        if ctx.platform:
+            return function(*operands)
+        y: jax.Array = as_a_whole(lambda xs: [function(*xs)], [*operands], op_type)[0]
+        return y
+
+    scores = modified(widened(q) @ k.mT * scale, score_mod).astype(wide)
+    probabilities = modified(guarded("Softmax", jax.nn.softmax, scores), prob_mod)
+    return guarded("MatMul", jnp.matmul, probabilities, v).astype(q.dtype)

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from onnx2jax import dtypes
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.native.normalization import Normalization
 from onnx2jax.kernels.normalization import (
+    as_statistic,
     inverse_rms,
+    inverse_root,
     moments,
     rms_normalize,
     root,
     standardize,
+    stashed,
     widened,
 )
 from onnx2jax.kernels.pooling import moving_sum
@@ -63,7 +64,7 @@ def batch_normalization(
         )
         running = tuple(v.astype(mean.dtype) for v in (*blended, *batch))
         mean, variance = batch
-    gain = widened(scale) * lax.rsqrt(widened(variance) + epsilon)
+    gain = widened(scale) * inverse_root(widened(variance), epsilon)
     y = (widened(stored) - mean.reshape(shape)) * gain.reshape(shape) + bias.reshape(shape)
     return layout.wrap(y.astype(stored.dtype)), *running
 
@@ -79,11 +80,11 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    job = Normalization(x, scale, bias, axis, epsilon, centres=True)
+    job = Normalization(stashed(x, stash_type), scale, bias, axis, epsilon, centres=True)
     y = natively(ctx, NATIVE_NORMALIZATION, job, plain=_normalized).astype(x.dtype)
-    mean, variance = moments(x, _axes_from(axis, x))
-    stash = dtypes.canonical(dtypes.from_onnx(stash_type))
-    return y, mean.astype(stash), lax.rsqrt(variance + epsilon).astype(stash)
+    mean, variance = moments(job.x, _axes_from(axis, x))
+    inverse = inverse_root(variance, epsilon)
+    return y, as_statistic(mean, stash_type), as_statistic(inverse, stash_type)
 
 
 @lowering("RMSNormalization", since=23)
@@ -96,7 +97,7 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> jax.Array:
-    return divided_by_rms(ctx, x, scale, axis, epsilon)[0]
+    return divided_by_rms(ctx, stashed(x, stash_type), scale, axis, epsilon)[0]
 
 
 def divided_by_rms(
@@ -148,7 +149,8 @@ def group_normalization(
     grouped = stored.reshape(*stored.shape[:at], num_groups, width, *stored.shape[at + 1 :])
     # Before opset 21, there is one scale and one bias for each group, not for each channel.
     shape = (num_groups, width if ctx.node.opset >= 21 else -1, *(1,) * (x.ndim - at - 1))
-    y = standardize(grouped, tuple(i for i in range(1, grouped.ndim) if i != at), epsilon)
+    axes = tuple(i for i in range(1, grouped.ndim) if i != at)
+    y = standardize(stashed(grouped, stash_type), axes, epsilon)
     y = y * scale.reshape(shape) + bias.reshape(shape)
     return layout.wrap(y.reshape(stored.shape).astype(stored.dtype))
 

@@ -35,7 +35,7 @@ def quantized_levels(
     default = _arithmetic_type(scale) if opset >= 23 else FLOAT
     quotient = dtypes.from_onnx(precision) if precision else default
     layout, x, scale, zero = _aligned(ctx, x, scale, zero, axis, block_size)
-    wide = dtypes.accumulator(quotient)
+    wide = dtypes.stash(quotient, precision)
     ratio = div(*(convert(convert(value, quotient), wide) for value in (x, scale)))
     ratio = convert(convert(ratio, quotient), wide)
     return layout, real(quantizing.levels(ratio, zero, dtype, saturate))

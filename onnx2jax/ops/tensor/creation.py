@@ -69,13 +69,18 @@ def arange(
         return counted
     whole = dtypes.is_integer(start.dtype)
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
-    wide = dtypes.accumulator(start.dtype)
+    wide = range_dtype(start.dtype, stash_type)
     if _worth_folding(ctx, count, start.dtype):
         return np.asarray(np.arange(count).astype(wide) * step + first).astype(start.dtype)
     dtypes.narrow(limit)  # the values lie between it and the start, so they fit if those do
     steps = jnp.arange(count, dtype=dtypes.canonical(wide))
     values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
     return values.astype(dtypes.canonical(start.dtype))
+
+
+def range_dtype(dtype: dtypes.DType, stash_type: int) -> dtypes.DType:
+    """What Range computes in. Its `stash_type` counts only for half precision."""
+    return dtype if dtypes.accumulator(dtype) == dtype else dtypes.stash(dtype, stash_type)
 
 
 def _worth_folding(ctx: Context, size: int, dtype: dtypes.DType) -> bool:

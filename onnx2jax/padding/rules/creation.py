@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import normalize_axis
+from onnx2jax.ops.tensor.creation import range_dtype
 from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.broadcasting import (
     stretched_with,
@@ -97,7 +98,7 @@ def arange(call: Call) -> Any:
         count = -((first - last) // step)
     else:
         count = ceiling(apply(divide, last - first, step))
-    count, wide = larger(count, 0), dtypes.canonical(dtypes.accumulator(dtype))
+    count, wide = larger(count, 0), dtypes.canonical(range_dtype(dtype, call["stash_type"]))
     start, delta = (call.lifted(call[name]).array.reshape(()) for name in ("start", "delta"))
     values = jnp.arange(capacity(count), dtype=wide) * delta + start
     return Padded.of(values.astype(dtypes.canonical(dtype)), [count])

@@ -5,10 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from onnx2jax import dtypes
-from onnx2jax.kernels.normalization import root, widened
+from onnx2jax.kernels.normalization import as_statistic, inverse_root, root, stashed, widened
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.broadcasting import (
@@ -33,12 +31,13 @@ def over_last_axes(call: Call) -> Any:
         y, *statistics = call.run_on([*map(data_of, call.inputs)])
         return *carried([y], shape), *carried(statistics, x.shape[:first])
     x, is_layer = Padded(x.array, x.shape), call.node.is_op("LayerNormalization")
-    mean, variance = _moments(x, range(first, x.ndim), centred=is_layer)
-    inverse = lax.rsqrt(variance + call["epsilon"])
-    y = (widened(x.stored) - mean) * inverse * factors[0].array
+    wide = _stashed(call, x)
+    mean, variance = _moments(wide, range(first, x.ndim), centred=is_layer)
+    inverse = inverse_root(variance, call["epsilon"])
+    y = (widened(wide.stored) - mean) * inverse * factors[0].array
     y = y + factors[1].array if factors[1:] else y
-    stash = dtypes.canonical(dtypes.from_onnx(call["stash_type"]))
-    statistics = [z.astype(stash) for z in ([mean, inverse] if is_layer else [inverse])]
+    given = [mean, inverse] if is_layer else [inverse]
+    statistics = [as_statistic(z, call["stash_type"]) for z in given]
     y = y.astype(x.dtype if is_layer else factors[0].dtype)
     return Padded.of(y, shape), *carried(statistics, x.shape[:first])
 
@@ -63,7 +62,7 @@ def over_axes(call: Call) -> Any:
 def over_images(call: Call) -> Any:
     x = fixed_along(call.lifted(call["x"]), [1])
     mean, variance = _moments(x, range(2, x.ndim))
-    y = (widened(x.stored) - mean) * lax.rsqrt(variance + call["epsilon"])
+    y = (widened(x.stored) - mean) * inverse_root(variance, call["epsilon"])
     return x.with_stored(_scaled(x, y, *_factors(call)).astype(x.dtype))
 
 
@@ -74,7 +73,7 @@ def over_groups(call: Call) -> Any:
     for factor in factors:  # before opset 21, there may be one for each group
         require(factor.size == channels or (call.node.opset < 21 and factor.size == groups))
     factors = [jnp.repeat(factor, channels // factor.size) for factor in factors]
-    y = _scaled(x, _standardized_groups(x, groups, call["epsilon"]), *factors)
+    y = _scaled(x, _standardized_groups(_stashed(call, x), groups, call["epsilon"]), *factors)
     return x.with_stored(y.astype(x.dtype))
 
 
@@ -85,6 +84,10 @@ def over_groups_with_activation(call: Call) -> Any:
     y = _scaled(x, _standardized_groups(x, call["groups"], call["epsilon"]), *_factors(call))
     result = x.with_stored((jax.nn.silu(y) if call["activation"] else y).astype(x.dtype))
     return with_channels_last(result) if call["channels_last"] else result
+
+
+def _stashed(call: Call, x: Padded) -> Padded:
+    return x.with_stored(stashed(x.stored, call["stash_type"]))
 
 
 def _moments(x: Padded, axes: Sequence[int], centred: bool = True) -> tuple[jax.Array, jax.Array]:
@@ -104,7 +107,8 @@ def _standardized_groups(x: Padded, groups: int, epsilon: float) -> jax.Array:
 
     parts = Padded(x.stored.reshape(split(x.stored.shape)), split([size for _, size in sizes]))
     mean, variance = _moments(parts, [axis for axis in range(1, parts.ndim) if axis != at])
-    return ((widened(parts.stored) - mean) * lax.rsqrt(variance + epsilon)).reshape(x.stored.shape)
+    y = (widened(parts.stored) - mean) * inverse_root(variance, epsilon)
+    return y.reshape(x.stored.shape)
 
 
 def _factors(call: Call) -> list[jax.Array]:

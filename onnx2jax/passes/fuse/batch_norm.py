@@ -5,9 +5,9 @@ The fold is itself made of nodes over weights, so it is computed once and gradie
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.normalization import inverse_root, widened
 from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.passes.fuse.layers import as_layer
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
@@ -24,6 +24,9 @@ def batch_norm(
         node, epsilon = match[conv].node, match[norm].node.attribute("epsilon")
         operands = filter(None, (*node.inputs[1:], *match[norm].node.inputs[1:]))
         match.require(all(match.value(x).is_constant for x in operands), "its factors are computed")
+        # A channel without variance has a gain of over 300, and float16 ends at 65504.
+        is_narrow = match.value(node.inputs[1]).type.dtype == np.float16
+        match.require(not is_narrow, "a float16 kernel may not hold its product with the gain")
         w = ours.FoldedKernel(node.inputs[1], scale, variance, epsilon=epsilon)
         bias = ours.FoldedBias(scale, variance, shift, mean, node.input(2), epsilon=epsilon)
         return as_layer(node, w=w, bias=op.CastLike(bias, node.inputs[1]))
@@ -54,4 +57,4 @@ def folded_bias(
 
 
 def _gain(scale: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
-    return widened(scale) * lax.rsqrt(widened(variance) + epsilon)
+    return widened(scale) * inverse_root(widened(variance), epsilon)

@@ -11,7 +11,8 @@ from onnx2jax.passes.fuse.fake_quantization import grid_of
 from onnx2jax.passes.fuse.layers import as_layer
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
 
-_ACTIVATIONS = (op.Relu, op.LeakyRelu, op.Elu, op.Clip, op.Gelu, op.Swish, op.HardSwish)
+_ACTIVATIONS = (op.Relu, op.LeakyRelu, op.Elu, op.Clip, op.Gelu, op.Swish)
+_HARD_SWISHES = (op.HardSwish, ours.HardSwish)
 _GATES = (op.Sigmoid, op.HardSigmoid, op.Tanh)
 _MOST_STEPS = 8
 
@@ -54,7 +55,8 @@ def residual(added: Expression) -> Rule:
 @rewrite
 def activation() -> Rule:
     layer = _layer()
-    pattern: Expression = reduce(or_, (function(layer) for function in _ACTIVATIONS + _GATES))
+    functions = *_ACTIVATIONS, *_HARD_SWISHES, *_GATES
+    pattern: Expression = reduce(or_, (function(layer) for function in functions))
 
     def activated(match: Match) -> Expression:
         node = match[pattern].node

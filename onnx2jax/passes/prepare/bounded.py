@@ -22,6 +22,7 @@ from onnx2jax.lowering import (
     normalize_axis,
 )
 from onnx2jax.ops.math.top_k import top_k
+from onnx2jax.ops.tensor.creation import range_dtype
 from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
 
 Results = tuple[jax.Array, ...]
@@ -86,7 +87,7 @@ def bounded_top_k(
 def arange(
     start: jax.Array, limit: jax.Array, delta: jax.Array, *, bound: int, stash_type: int = 1
 ) -> Results:
-    wide = dtypes.accumulator(start.dtype)
+    wide = range_dtype(start.dtype, stash_type)
     first, last, step = (x.reshape(()).astype(wide) for x in (start, limit, delta))
     if dtypes.is_integer(wide):
         count = -((_int64(first) - _int64(last)) // _int64(step))

@@ -1,13 +1,17 @@
 """The Attention node, from `softmax(q k * scale + bias) v` as exporters spell it out."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.attention_kernels import Attention
+from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering.discarding import with_slopes_of
 from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.attending import in_half_precision
@@ -46,13 +50,13 @@ def attention(
     return op.MatMul(cleared | softmax, value), fused
 
 
-@lowering("Attention", domain=INTERNAL, raw=("fill",))
+@lowering("Attention", domain=INTERNAL, raw=("scale", "fill"), guards_itself=True)
 def fused_attention(
     ctx: Context,
     query: jax.Array,
     transposed_key: jax.Array,
     value: jax.Array,
-    scale: jax.Array | None = None,
+    scale: Tensor | None = None,
     mask: jax.Array | None = None,
     fill: Tensor | None = None,
     bias: jax.Array | None = None,
@@ -64,15 +68,31 @@ def fused_attention(
     """A score is `fill` where the mask is true if it is to `hide`, and else where it is false."""
     q, k, v = map(widened, (query, transposed_key, value))
     kept = ~mask if hide and mask is not None else mask
-    job = Attention(q, k, v, scale, divide, kept, ctx.plain(fill), bias, clear_nan)
+    job = Attention(q, k, v, ctx.array(scale), divide, kept, ctx.plain(fill), bias, clear_nan)
     # Here, one key head can only serve several query heads by broadcasting.
     kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
-    heads = Heads(job, extent=ctx.extent)
-    y = natively(ctx, kernels, heads, plain=_plain)
-    y = in_half_precision(ctx, job, query.dtype, y)
+
+    def attend(job: Attention) -> jax.Array:
+        return natively(ctx, kernels, Heads(job, extent=ctx.extent), plain=_plain)
+
+    y = attend(job)
+    if ctx.node.discardable and not ctx.platform:
+        y = with_slopes_of(y, attend(_without_nans(job)))
+    y = in_half_precision(ctx, job, query.dtype, y, 1 if scale is None else scale)
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
         y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
     return y.astype(query.dtype)
+
+
+def _without_nans(job: Attention) -> Attention:
+    """The job to take derivatives of. Minus infinity must go on masking keys, and whole rows."""
+    changes = {}
+    for name in ("query", "transposed_key", "value", "scale", "fill", "bias"):
+        if isinstance(x := getattr(job, name), jax.Array):
+            is_sound = (x if name in ("fill", "bias") else abs(x)) < jnp.inf
+            # To select among the cotangents too would slow a transformer's gradient by a sixth.
+            changes[name] = straight_through(x, jnp.where(is_sound, x, 0))
+    return replace(job, clears=True, **changes)  # type: ignore[arg-type]
 
 
 def _plain(ctx: Context, heads: Heads) -> jax.Array:

@@ -32,6 +32,8 @@ def _norm(
 ) -> Callable[[Match], Expression]:
     def replacement(match: Match) -> Expression:
         scale, *bias = (match[part].name for part in affine)
+        # Without one, a row of zeros has no slope, and a Where could not discard that.
+        match.require((match[epsilon].number or 0) > 0, "its epsilon is not positive")
         one = np.ones((), match[epsilon].type.dtype)
         return make(x, scale or one, *bias, axis=-1, epsilon=match[epsilon].number)
 

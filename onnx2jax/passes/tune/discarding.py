@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node
 
 _DISCARDING = {"Where", "Imputer"}
-_MASK = 4  # among the inputs of the fused attention
+_VALUE, _MASK = 2, 4  # among the inputs of the fused attention
 # Their slopes are finite whatever their inputs hold.
 _HARMLESS = {"Add", "Barrier", "Cast", "CastLike", "Identity", "Mean", "Neg", "Sub", "Sum"}
 # No gradient comes back from these.
@@ -25,7 +28,7 @@ _MIXING = {
 
 
 def mark_discardable(module: Module) -> Module:
-    marked = set(_discardable(module.graph))
+    marked = set(_discardable(module))
 
     def mark(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
@@ -35,7 +38,7 @@ def mark_discardable(module: Module) -> Module:
     return module.rewritten(mark)
 
 
-def _discardable(graph: Graph) -> Iterator[tuple[str, ...]]:
+def _discardable(module: Module) -> Iterator[tuple[str, ...]]:
     """The outputs of each such node.
 
     A node that mixes elements is dearer to guard. It counts only if nothing but a Where or an
@@ -43,6 +46,7 @@ def _discardable(graph: Graph) -> Iterator[tuple[str, ...]]:
     """
     reaching: set[str] = set()  # the values that lead to a Where or an Imputer
     kept: set[str] = set()  # those that lead to an output of the model past all of them
+    graph = module.graph
     outputs = set(graph.outputs)
     for node in reversed(list(graph.walk())):
         entry, op_type = node.lowering, _op_type(node)
@@ -50,8 +54,10 @@ def _discardable(graph: Graph) -> Iterator[tuple[str, ...]]:
             continue
         # A loop's results may come back as its inputs, so all that it touches counts alike.
         read = [*node.value_reads, *(x for body in node.subgraphs for x in body.outputs)]
-        if node.is_op("onnx2jax.Attention") and node.input(_MASK):  # it has taken in a Where
-            op_type = "Where"
+        if node.is_op("onnx2jax.Attention") and (node.input(_MASK) or node.attribute("clear_nan")):
+            # It has taken in a Where, which all but the values pass.
+            reaching.update(node.inputs[:_VALUE], node.inputs[_VALUE + 1 :])
+            read = [node.inputs[_VALUE]]
             yield node.outputs
         if op_type in _DISCARDING:
             reaching.update(read)
@@ -62,12 +68,20 @@ def _discardable(graph: Graph) -> Iterator[tuple[str, ...]]:
         )
         if is_kept:
             kept.update(read)
-        if not reaches or (is_kept and op_type in _MIXING):
+        mixes = op_type in _MIXING or entry.guards_itself
+        if not reaches or (is_kept and mixes):
             continue
         reaching.update(read)
-        by_element = entry.elementwise and len(node.outputs) == 1 and op_type not in _HARMLESS
-        if entry.builtin and (by_element or op_type in _MIXING):
+        is_harmless = op_type in _HARMLESS or _scales(node, module)
+        by_element = entry.elementwise and len(node.outputs) == 1 and not is_harmless
+        if entry.builtin and (by_element or mixes):
             yield node.outputs
+
+
+def _scales(node: Node, module: Module) -> bool:
+    """Whether it multiplies by a finite constant that is no param."""
+    factors = map(module.known, node.inputs if node.op_type == "Mul" else ())
+    return any(x is not None and dtypes.is_float(x.dtype) and np.isfinite(x).all() for x in factors)
 
 
 def _op_type(node: Node) -> str:

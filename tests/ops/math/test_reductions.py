@@ -71,3 +71,10 @@ def test_log_softmax_keeps_a_small_loss():
 @pytest.mark.parametrize("op_type", ["LogSoftmax", "ReduceL2", "ReduceLogSumExp"])
 def test_transformations(op_type):
     check_transformed(node(op_type, {"x": f32([[1, 1, 0], [0.5, -2, 3]])}))
+
+
+@pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMin", "GlobalMaxPool"])
+def test_nan_wins_over_a_long_axis(op_type):
+    x = rand(1, 1, 100_000)
+    x[..., 5] = np.nan
+    check(node(op_type, {"x": x}, case={"oracle": [x[..., 5:6]]}))

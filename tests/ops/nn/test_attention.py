@@ -1,8 +1,9 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 
-from tests.kit import check, i64, node, rand
+from tests.kit import check, f32, i32, i64, load, make, node, rand
 from tests.ops.drawing import check_transformed, draws, values
 
 REFERENCE = {"oracle": "reference", "atol": 1e-5}
@@ -75,3 +76,40 @@ def test_linear_attention(q_heads, v_heads):
 def test_transformations():
     feeds = {name: rand(1, 2, 3, 4, seed=seed) for seed, name in enumerate("qkv")}
     check_transformed(node("Attention", feeds, opset=23, is_causal=1))
+
+
+BLIND = {name: rand(1, 2, 8, 16, seed=ord(name)) for name in "qkv"}
+BIAS = f32(np.where(np.tri(8, k=-1), 0, -np.inf)).reshape(1, 1, 8, 8)  # the first query sees no key
+PACKED = {name: x.swapaxes(1, 2).reshape(1, 8, 32) for name, x in BLIND.items()}
+FLEX = """y = ai.onnx.preview.FlexAttention<
+    score_mod = masked (float[1, 2, 8, 8] s) => (float[1, 2, 8, 8] h) { h = Add(s, bias) },
+    prob_mod = cleared (float[1, 2, 8, 8] p) => (float[1, 2, 8, 8] w) {
+        n = IsNaN(p) w = Where(n, zero, p) }>(q, k, v)"""
+GROUPED = """y = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+    q, k, v, "", "", last, total, "", "", "", bias, sink)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "feeds"),
+    [
+        pytest.param("y = Attention(q, k, v, bias)", BLIND, id="bias"),
+        pytest.param("m = Equal(bias, zero) y = Attention(q, k, v, m)", BLIND, id="mask"),
+        pytest.param(FLEX, BLIND, id="flex"),
+        pytest.param(GROUPED, PACKED, id="sink"),
+    ],
+)
+def test_query_that_sees_no_key_adds_nothing_to_a_gradient(body, feeds):
+    consts = {"bias": BIAS, "zero": f32(0), "sink": f32([-1e3, -1e3])}
+    case = make(23, body, feeds, consts | {"last": i32([7]), "total": i32(8)})
+    case.model.opset_import.add(domain="ai.onnx.preview", version=1)
+    model = load(case)
+
+    def plain(x):
+        q, k, v = (x[name] for name in "qkv")
+        return jax.nn.softmax(q[:, :, 1:] @ k.mT / 4 + BIAS[:, :, 1:]) @ v
+
+    got = jax.jit(jax.grad(lambda x: (model(x)["y"] ** 2).sum()))(feeds)
+    want = jax.jit(jax.grad(lambda x: (plain(x) ** 2).sum()))(BLIND)
+    for name, x in got.items():
+        x = x.reshape(1, 8, 2, 16).swapaxes(1, 2) if feeds is PACKED else x
+        np.testing.assert_allclose(x, want[name], atol=1e-5, equal_nan=False)

@@ -54,8 +54,10 @@ def test_global_pool(op_type, shape):
     check(channels_last(node(op_type, {"x": rand(*shape)}), len(shape) > 3))
 
 
-def test_wide_window():
-    check(node("AveragePool", {"x": rand(1, 2, 90)}, kernel_shape=[40], strides=[7], pads=[3, 1]))
+@pytest.mark.parametrize(("cells", "stride", "dilation"), [(40, 7, 1), (135, 12, 1), (67, 4, 3)])
+def test_wide_window(cells, stride, dilation):
+    window = {"kernel_shape": [cells], "strides": [stride], "dilations": [dilation]}
+    check(node("AveragePool", {"x": rand(1, 2, 290)}, pads=[3, 1], **window))
 
 
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])

@@ -1,0 +1,165 @@
+"""Keeping a denormal constant, as in `log(p + 1e-45)`, on its way to the node that it guards.
+
+XLA would compute with it as if it were 0. Only the nodes on that way are replaced.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax import dtypes
+from onnx2jax.ir import Graph, Module, Node, Weight
+from onnx2jax.kernels import denormals
+from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.lowering.values import FOLD_LIMIT
+from onnx2jax.ops.math import arithmetic
+from onnx2jax.ops.tensor.cast import convert
+
+_SINGLE = np.dtype(np.float32), np.dtype(jnp.bfloat16)  # they have the same exponents
+_FLUSHED = *_SINGLE, np.dtype(np.float64)
+
+_divide = partial(denormals.divide, arithmetic.div)
+#: The operators whose results differ by much between a denormal and 0.
+_GUARDED: dict[str, Callable[..., jax.Array]] = {
+    "Log": denormals.log,
+    "Sqrt": denormals.sqrt,
+    "Pow": partial(denormals.power, arithmetic.raised),
+    "Div": _divide,
+    "Reciprocal": lambda x: _divide(jnp.ones_like(x), x),
+    "Equal": partial(denormals.compare, jnp.equal),
+    "Less": partial(denormals.compare, jnp.less),
+    "LessOrEqual": partial(denormals.compare, jnp.less_equal),
+    "Greater": partial(denormals.compare, jnp.greater),
+    "GreaterOrEqual": partial(denormals.compare, jnp.greater_equal),
+}
+_FUNCTIONS = _GUARDED | {"Mul": denormals.multiply}
+#: If these inputs of theirs are scaled, so is the result.
+_HOMOGENEOUS = {
+    **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Clip"), slice(None)),
+    **dict.fromkeys(("Abs", "Neg", "Relu", "ReduceSum", "ReduceMean", "ReduceL1"), slice(1)),
+    **dict.fromkeys(("ReduceMax", "ReduceMin", "CumSum", "GlobalAveragePool"), slice(1)),
+    "Where": slice(1, None),
+}
+
+
+def keep_denormal_guards(module: Module) -> Module:
+    if not (carrying := _carrying(module)):
+        return module
+
+    def rewritten(graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            is_on_the_way = node.outputs[0] in carrying
+            is_guarded = node.is_op(*_GUARDED) and not carrying.isdisjoint(node.inputs)
+            yield from _replacement(node, module) if is_on_the_way or is_guarded else [node]
+
+    return module.rewritten(rewritten)
+
+
+def _carrying(module: Module) -> set[str]:
+    """The values on a way from a denormal constant to a guarded node."""
+
+    def floats(names: Iterable[str], kinds: tuple[dtypes.DType, ...] = _FLUSHED) -> list[str]:
+        return [
+            x for x in names if (dtype := module.type_of(x).dtype) is not None and dtype in kinds
+        ]
+
+    nodes = list(module.graph.walk())
+    sources, readers = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for node in nodes:
+        for source, result in _links(node):
+            sources[result].append(source)
+            readers[source].append(result)
+    guarded = (x for node in nodes if node.is_op(*_GUARDED) for x in node.inputs)
+    leading = _reached(guarded, sources, floats)
+    narrowed = _reached(floats(leading, _SINGLE), sources, floats)
+
+    def is_denormal(name: str, value: Any) -> bool:
+        value = value.value if isinstance(value, Weight) else value
+        if not isinstance(value, float | np.ndarray):
+            return False
+        # A guard shows in its first elements, and the rest of a mapped file can stay unread.
+        first = np.asarray(value).flat[:FOLD_LIMIT].astype(np.float64)
+        return bool(dtypes.is_denormal(first, np.float32 if name in narrowed else np.float64).any())
+
+    guards = [name for name in leading if is_denormal(name, module.constants.get(name))]
+    for node in nodes:
+        if node.is_op("Clip", "ConstantOfShape", "Pad") and (name := node.outputs[0]) in leading:
+            guards += [name for value in node.attributes.values() if is_denormal(name, value)]
+    return leading & _reached(guards, readers, floats)
+
+
+def _links(node: Node) -> Iterator[tuple[str, str]]:
+    """From each value that the node may hand on, to the name that it then has."""
+    for body in node.subgraphs:
+        skipped = int(node.op_type == "Loop")  # its condition is no result
+        yield from zip(node.inputs[::-1], body.inputs[::-1], strict=False)
+        yield from zip(body.outputs[skipped:], node.outputs, strict=False)
+        yield from zip(body.outputs, body.inputs[skipped:], strict=False)
+    if node.lowering.folds or node.is_op(*_HOMOGENEOUS, "Mul", "Div", "Pad"):
+        yield from ((source, result) for source in node.value_reads for result in node.outputs)
+
+
+def _reached(
+    starts: Iterable[str],
+    links: Mapping[str, list[str]],
+    allowed: Callable[[Iterable[str]], list[str]],
+) -> set[str]:
+    found, pending = set[str](), allowed(starts)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += allowed(links.get(name, ()))
+    return found
+
+
+def _replacement(node: Node, module: Module) -> Iterator[Node]:
+    make, result = partial(make_node, replacing=[node]), node.outputs[0]
+    if node.lowering.folds and all(module.known(x) is not None for x in node.value_reads):
+        yield node  # NumPy computes it
+    elif node.is_op(*_HOMOGENEOUS):
+        operands = dict.fromkeys(filter(None, node.inputs[_HOMOGENEOUS[node.op_type]]))
+        scaled = {name: f"{name}#scaled for#{result}" for name in operands}
+        yield from (make("onnx2jax.ScaleUp", [name], [scaled[name]]) for name in scaled)
+        inputs, outputs = tuple(scaled.get(x, x) for x in node.inputs), f"{result}#scaled"
+        bounds = {k: x * denormals.SCALE for k, x in node.attributes.items() if k in ("min", "max")}
+        named = replace(node, name=node.label)
+        yield replace(
+            named, inputs=inputs, outputs=(outputs,), attributes={**node.attributes, **bounds}
+        )
+        yield replace(named, outputs=(f"{result}#flushed",))
+        yield make("onnx2jax.ScaleDown", [outputs, f"{result}#flushed"], [result])
+    elif node.is_op(*_FUNCTIONS) and "axis" not in node.attributes:
+        yield make("onnx2jax.OnDenormals", node.inputs, [result], {"operator": node.op_type})
+    elif node.is_op("Cast", "CastLike") and module.type_of(node.inputs[0]).dtype in _FLUSHED:
+        to = dtypes.to_onnx(np.dtype(module.type_of(result).dtype))
+        yield make("onnx2jax.CastDenormals", node.inputs[:1], [result], {"to": to})
+    else:
+        yield node  # it only moves them
+
+
+@lowering("ScaleUp", domain=INTERNAL, elementwise=True)
+def scale_up(x: jax.Array) -> jax.Array:
+    return denormals.scaled_up(x)
+
+
+@lowering("ScaleDown", domain=INTERNAL, elementwise=True)
+def scale_down(scaled: jax.Array, flushed: jax.Array) -> jax.Array:
+    """Both are one node's result. The scaled one may have overflowed."""
+    return denormals.scaled_down(scaled, abs(scaled) < 1, flushed)
+
+
+@lowering("OnDenormals", domain=INTERNAL, elementwise=True)
+def on_denormals(*operands: jax.Array, operator: str) -> jax.Array:
+    return _FUNCTIONS[operator](*operands)
+
+
+@lowering("CastDenormals", domain=INTERNAL, elementwise=True)
+def cast_denormals(x: jax.Array, *, to: int) -> jax.Array:
+    return denormals.cast(x, jnp.asarray(convert(x, dtypes.from_onnx(to))))
