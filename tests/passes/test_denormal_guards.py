@@ -97,12 +97,19 @@ BRANCHES = """q = If(yes) <then_branch = t () => (float[2] a) { a = Add(x, e) },
         (17, "q = Add(x, e) w = Cast<to = 11>(q) l = Log(w) y = Cast<to = 1>(l)"),
         (17, "s = Shape(x) c = Expand(e, s) q = Max(x, c) y = Log(q)"),
         (9, "q = Clip<min = 1.0>(x) y = Log(q)"),
+        (17, "q = Add(x, e) r = Unsqueeze(q, one) y = ReduceLogSum<axes=[1], keepdims=0>(r)"),
         (17, BRANCHES),
         (17, "g = Add(x, e) " + LOOP.replace(", x)", ", g)")),
     ],
 )
 def test_ways_from_a_constant(opset, body):
-    consts = {"e": f32(1e-45), "double": f64(1e-44), "two": i64(2), "param": f32([1e-40, 0])}
+    consts = {
+        "e": f32(1e-45),
+        "double": f64(1e-44),
+        "two": i64(2),
+        "one": i64([1]),
+        "param": f32([1e-40, 0]),
+    }
     feeds = {"x": f32([0, 1]), "yes": bools(True)}
     case = make(opset, body, feeds, consts, outputs="float[2] y", dims={"x": ["size"]})
     if "1.0" in body:  # the text of an older onnx has no denormals
@@ -134,12 +141,12 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_epsilon_of_a_norm(name):
     x = rand(2, 2, 64) * f32([[[0]], [[1]]])
-    consts = {"e": f32(1e-42), "row": rand(64), "two": f32([1, 2]), "none": f32([0, 0])}
-    case = make(17, NORMS[name], {"x": x}, consts, atol=1e-5)
+    consts = {"e": f32(1e-42), "row": rand(64), "two": f32([1, 2])}
+    case = make(17, NORMS[name], {"x": x, "none": f32([0, 0])}, consts, atol=1e-5)
     if name != "spelled":
         case.model.graph.node[0].attribute[0].f = 1e-42
     check(case)
-    assert np.isfinite(jax.grad(lambda x: load(case)(x)["y"].sum())(x)).all()
+    assert np.isfinite(jax.grad(lambda x: load(case)(x, case.feeds["none"])["y"].sum())(x)).all()
 
 
 def test_other_nodes_are_left_alone():

@@ -132,10 +132,13 @@ def gradient_of(model):
     return partial(jax.jit(jax.grad(loss, (0, 1)), compiler_options=QUICKLY), model.params)
 
 
-@pytest.mark.parametrize("name", GRAPHS)
-def test_gradient_is_that_of_the_unoptimised_module(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*((x, "auto") for x in GRAPHS), *((x, "xla") for x in GRAPHS if "attention-" in x)],
+)
+def test_gradient_is_that_of_the_unoptimised_module(name, kernels, monkeypatch):
     case = case_of(name)
-    model = load(case)
+    model = load(case, kernels=kernels)
     optimized(model)
     with monkeypatch.context() as patch:
         patch.setattr(passes, "PIPELINE", [x for x in passes.PIPELINE if name_of(x) in DEFINING])

@@ -45,6 +45,7 @@ _HOMOGENEOUS = {
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Clip"), slice(None)),
     **dict.fromkeys(("Abs", "Neg", "Relu", "ReduceSum", "ReduceMean", "ReduceL1"), slice(1)),
     **dict.fromkeys(("ReduceMax", "ReduceMin", "CumSum", "GlobalAveragePool"), slice(1)),
+    **dict.fromkeys(("AveragePool", "MaxPool", "GlobalMaxPool"), slice(1)),
     "Where": slice(1, None),
 }
 
@@ -56,7 +57,9 @@ def keep_denormal_guards(module: Module) -> Module:
     def rewritten(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
             is_on_the_way = node.outputs[0] in carrying
-            is_guarded = node.is_op(*_GUARDED) and not carrying.isdisjoint(node.inputs)
+            is_guarded = node.is_op(*_GUARDED, "ReduceLogSum") and not carrying.isdisjoint(
+                node.inputs
+            )
             yield from _replacement(node, module) if is_on_the_way or is_guarded else [node]
 
     return module.rewritten(rewritten)
@@ -76,7 +79,7 @@ def _carrying(module: Module) -> set[str]:
         for source, result in _links(node):
             sources[result].append(source)
             readers[source].append(result)
-    guarded = (x for node in nodes if node.is_op(*_GUARDED) for x in node.inputs)
+    guarded = (x for node in nodes if node.is_op(*_GUARDED, "ReduceLogSum") for x in node.inputs)
     leading = _reached(guarded, sources, floats)
     narrowed = _reached(floats(leading, _SINGLE), sources, floats)
 
@@ -123,6 +126,11 @@ def _replacement(node: Node, module: Module) -> Iterator[Node]:
     make, result = partial(make_node, replacing=[node]), node.outputs[0]
     if node.lowering.folds and all(module.known(x) is not None for x in node.value_reads):
         yield node  # NumPy computes it
+    elif node.is_op("ReduceLogSum"):
+        total, opset = f"{result}#sum", 18 if node.opset >= 18 else 11
+        summing = make("ReduceSum", node.inputs, [total], node.attributes, opset=opset)
+        yield from _replacement(summing, module)
+        yield make("onnx2jax.OnDenormals", [total], [result], {"operator": "Log"})
     elif node.is_op(*_HOMOGENEOUS):
         operands = dict.fromkeys(filter(None, node.inputs[_HOMOGENEOUS[node.op_type]]))
         scaled = {name: f"{name}#scaled for#{result}" for name in operands}
@@ -133,7 +141,7 @@ def _replacement(node: Node, module: Module) -> Iterator[Node]:
         yield replace(
             named, inputs=inputs, outputs=(outputs,), attributes={**node.attributes, **bounds}
         )
-        yield replace(named, outputs=(f"{result}#flushed",))
+        yield replace(named, outputs=(f"{result}#flushed", *node.outputs[1:]))
         yield make("onnx2jax.ScaleDown", [outputs, f"{result}#flushed"], [result])
     elif node.is_op(*_FUNCTIONS) and "axis" not in node.attributes:
         yield make("onnx2jax.OnDenormals", node.inputs, [result], {"operator": node.op_type})

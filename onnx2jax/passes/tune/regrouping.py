@@ -24,9 +24,12 @@ def keep_grouping(module: Module) -> Module:
         return module
     origins: dict[str, str] = {}  # XLA sees through what only moves elements
     producers: dict[str, Node] = {}
+    on_host = {name for name in module.constants if module.known(name) is not None}
     for node in module.graph.walk():
         if node.inputs and node.lowering.folds and not node.lowering.elementwise:
             origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
+        if node.lowering.folds and on_host.issuperset(node.value_reads):
+            on_host.update(node.outputs)  # arithmetic on shapes must stay a formula
         producers.update(dict.fromkeys(node.outputs, node))
 
     def reads_a_constant(node: Node) -> bool:
@@ -34,7 +37,7 @@ def keep_grouping(module: Module) -> Module:
 
     def is_at_risk(node: Node, name: str) -> bool:
         source, dtype = producers.get(origins.get(name, name)), module.type_of(name).dtype
-        if source is None or dtype is None or not dtypes.is_float(dtype):
+        if source is None or name in on_host or dtype is None or not dtypes.is_float(dtype):
             return False
         joins = node.is_op(*_JOINING) and reads_a_constant(node) and reads_a_constant(source)
         return joins or (node.operator, source.operator) in _PAIRS
