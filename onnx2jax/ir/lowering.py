@@ -26,6 +26,8 @@ class Lowering:
     shape_only: Collection[str] = ()
     #: Inputs that training must leave alone, such as running statistics.
     untrained: Collection[str] = ()
+    #: Inputs that must not hold an integer zero.
+    divisor: Collection[str] = ()
     #: The function also works on NumPy arrays, so known inputs give known outputs.
     folds: bool = False
     #: Inputs broadcast, and each output element depends on its own position only.

@@ -1,6 +1,7 @@
-"""`lax.scan`, made to work inside `shard_map`."""
+"""`lax.scan` and `lax.cond`, made to work inside `shard_map`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -20,21 +21,41 @@ def scan(
     return lax.scan(step, settled(one_step, state), xs, **options)
 
 
+def cond(
+    flag: jax.Array, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any
+) -> Any:
+    """Each result is typed as differing between shards wherever either branch's does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return lax.cond(flag, then, otherwise, *operands)
+
+    def alike(branch: Callable[..., Any], other: Callable[..., Any], *operands: Any) -> Any:
+        return _varying_like(branch(*operands), jax.make_jaxpr(other)(*operands).out_avals)
+
+    return lax.cond(
+        flag, partial(alike, then, otherwise), partial(alike, otherwise, then), *operands
+    )
+
+
 def settled(step: Callable[[State], State], state: State) -> State:
     """The first state, typed as differing between shards wherever later ones will.
 
     A loop's state must keep one type, and a state of zeros starts out the same on every shard.
     """
     while jax.sharding.get_abstract_mesh().manual_axes:
-        leaves, structure = jax.tree.flatten(state)
-        later = jax.make_jaxpr(step)(state).out_avals
-        gained = [
-            varying(new) - varying(jax.typeof(old)) for old, new in zip(leaves, later, strict=False)
-        ]
-        if len(later) != len(leaves) or not any(gained):
+        following = _varying_like(state, jax.make_jaxpr(step)(state).out_avals)
+        if following is state:
             break
-        pairs = zip(leaves, gained, strict=True)
-        state = jax.tree.unflatten(
-            structure, [lax.pcast(x, tuple(axes), to="varying") for x, axes in pairs]
-        )
+        state = following
     return state
+
+
+def _varying_like(values: State, types: Sequence[Any]) -> State:
+    """Typed as differing between shards wherever these types do. The same object if they are."""
+    leaves, structure = jax.tree.flatten(values)
+    pairs = zip(leaves, types, strict=False)
+    gained = [varying(new) - varying(jax.typeof(old)) for old, new in pairs]
+    if len(types) != len(leaves) or not any(gained):
+        return values
+    cast = (lax.pcast(x, (*axes,), to="varying") for x, axes in zip(leaves, gained, strict=True))
+    result: State = jax.tree.unflatten(structure, cast)
+    return result

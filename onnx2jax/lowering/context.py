@@ -15,6 +15,7 @@ from onnx2jax.ir import RNG_KEY, Graph, Node, Options
 from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
+from onnx2jax.lowering.faults import IGNORED, Cause, Faults
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
 from onnx2jax.support.extent import Extent
@@ -52,9 +53,12 @@ class Context:
     arguments: Sequence[Any] = ()
     #: Under padding: the true sizes of the node's job, if its rule gives them.
     extent: Extent | None = None
+    #: Under padding: which elements of the node's result are true ones, if its rule says.
+    inside: jax.Array | None = None
     node: Node = field(default=Node("", (), ()))
     values: Mapping[str, Any] = field(default_factory=dict)
     folded: FoldBudget = field(default_factory=FoldBudget)
+    faults: Faults = field(default_factory=lambda: IGNORED)
     #: What `traced_once` has made for this program.
     traced: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
@@ -97,6 +101,22 @@ class Context:
         self.options.limits.check_tensor(shape, dtype, "its result")
         if not self.eager:
             self.folded.check(math.prod(shape) * dtype.itemsize, self.options.limits)
+
+    def refuse(self, where: Array, cause: str, values: Array | None = None) -> None:
+        """Fail the call if any of `where` is true, even if that shows only as the program runs.
+
+        In `cause`, " {}" stands for the first of the integers `values` at such a place.
+        """
+        if 0 in where.shape:
+            return
+        if not isinstance(where, jax.core.Tracer):
+            if np.any(where := np.asarray(where)):
+                value = None if values is None else np.asarray(values)[where][0]
+                raise ValueError(cause.format(value))
+        elif self.faults.are_kept:
+            where = where if self.inside is None else where & self.inside
+            given = None if values is None else self.array(values)
+            self.faults.note(where, Cause(str(self.node), cause), given)
 
     def packed(
         self, recipe: Callable[..., jax.Array], *tensors: Tensor, **options: Any
@@ -175,11 +195,14 @@ def traced_once(function: Function) -> Function:
         others = (x for x in inputs if x is not None and not isinstance(x, jax.Array))
         if ctx.eager or not all(isinstance(x, np.ndarray) and x.size == 0 for x in others):
             return function(ctx, *inputs, **attributes)
-        key = function, ctx.native, *attributes.items()
+        key = function, ctx.native, ctx.faults.are_kept, *attributes.items()
         if key not in ctx.traced:
             bare = replace(ctx, values={}, arguments=(), fetch=_outside_a_program)
-            ctx.traced[key] = jax.jit(partial(function, bare, **attributes), inline=True)
-        return ctx.traced[key](*inputs)
+            bound = partial(function, bare, **attributes)
+            ctx.traced[key] = jax.jit(partial(ctx.faults.apart, bound), inline=True)
+        outputs, fault = ctx.traced[key](*inputs)
+        ctx.faults.add(fault)
+        return outputs
 
     return cast(Function, lowered)
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from onnx2jax.dtypes import Needs64Bits, unshared
+from onnx2jax.dtypes import Needs64Bits, is_integer, unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
-from onnx2jax.ir import Lowering, Node
+from onnx2jax.ir import Lowering, Node, Weight
 from onnx2jax.ir.limits import reason
 from onnx2jax.lowering import budget, discarding
 from onnx2jax.lowering import values as kinds
@@ -23,6 +23,8 @@ from onnx2jax.support import compat
 #: Computes a node's outputs from its inputs.
 Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 Supervisor: TypeAlias = Callable[[Node, list[Any], Context, Run], Sequence[Any]]
+
+ZERO_DIVISOR = "it divides an integer by zero"
 
 _SUPERVISOR = ContextVar[Supervisor | None]("supervisor", default=None)
 
@@ -42,7 +44,7 @@ def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str,
     inputs = [unshared(values[name]) if name else None for name in node.inputs]
     try:
         entry = node.lowering
-        if entry.takes_context:
+        if entry.takes_context or entry.divisor:
             ctx = replace(ctx, node=node, values=values)
         if supervisor := _SUPERVISOR.get():
             outputs = supervisor(node, inputs, ctx, partial(_outputs, node, entry, ctx=ctx))
@@ -76,6 +78,8 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
             ctx.known(x) if ctx.eager and not _is_traced(x) else ctx.plain(x) for x in inputs[1:]
         )
         return _call(node, entry, [inputs[0], *others], ctx)
+    if entry.divisor and is_integer(inputs[0].dtype):
+        _check_divisors(entry, roles, inputs, ctx)
     read = [index for index, role in enumerate(roles) if role not in entry.shape_only]
     if not (node.subgraphs or entry.calls_back):
         if ctx.eager and not any(map(_is_traced, inputs)):
@@ -87,6 +91,16 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
     outputs = _trace(node, entry, roles, inputs, ctx)
     ctx.check_width(node, inputs, outputs)
     return outputs
+
+
+def _check_divisors(entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context) -> None:
+    if any(0 in x.shape for x in inputs):  # nothing is divided
+        return
+    for x in (x for x, role in zip(inputs, roles, strict=True) if role in entry.divisor):
+        stored = x.value if isinstance(x, Weight) else x
+        if not kinds.is_known(stored) or stored is None or (stored == 0).any():
+            is_folded = all(map(kinds.is_known, inputs))
+            ctx.refuse((x if is_folded else ctx.array(x)) == 0, ZERO_DIVISOR)
 
 
 def _fold(

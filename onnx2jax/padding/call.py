@@ -4,16 +4,29 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from onnx2jax.ir import Node
 from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.function_bodies import runs_body
 from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import Dim, NoRule, Size, fixed, simplified, traced
+from onnx2jax.padding.sizes import (
+    Dim,
+    NoRule,
+    Size,
+    capacity,
+    fixed,
+    holds,
+    is_proved,
+    require,
+    simplified,
+    traced,
+)
 from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
 from onnx2jax.support.extent import Extent
 
@@ -89,6 +102,28 @@ class Call:
         extent = Extent(*(tuple(map(_number, sizes)) for sizes in (inputs, results)))
         return replace(self, ctx=replace(self.ctx, extent=extent))
 
+    @property
+    def context(self) -> Context:
+        """As a lowering gets it."""
+        return replace(self.ctx, node=self.node)
+
+    def within(self, shape: Sequence[Dim]) -> "Call":
+        """The same call, in which only the true elements of a result of this shape have faults."""
+        inside = Padded(lax.full([*map(capacity, shape)], False), tuple(shape)).inside()
+        return replace(self, ctx=replace(self.ctx, inside=inside))
+
+    def unchecked(self) -> "Call":
+        """The same call, for a rule that finds the faults itself."""
+        return replace(self, ctx=replace(self.ctx, faults=IGNORED))
+
+    def expect(self, condition: Dim, cause: str) -> None:
+        """Like `require`, but where only a run can tell, its failure is a fault."""
+        if not (is_proved(condition) and isinstance(condition, Size)):
+            require(condition)
+        elif not holds(condition):
+            self.context.refuse(jnp.logical_not(traced(condition)), cause)
+            self.ledger.assume(condition)
+
     def run(self, **changes: Any) -> list[Any]:
         """What the node's own lowering gives, with these inputs and attributes in place of its own.
 
@@ -130,11 +165,6 @@ class Call:
         node = make_node(operator, names, outputs, attributes, replacing=[self.node])
         values = dict(zip(names, inputs, strict=True))
         return [*replace(self, node=node, values=values).results().values()]
-
-    def doubt(self, sound: jax.Array) -> None:
-        """Unless this holds at run time, a direct call goes to the exact program after all."""
-        if self.ledger.can_fall_back:
-            self.ledger.check(sound)
 
     def results(self) -> dict[str, Any]:
         """The node's outputs by name."""

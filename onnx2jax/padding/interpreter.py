@@ -14,6 +14,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import RNG_KEY, Graph
 from onnx2jax.lowering import Context, NeedsHost
+from onnx2jax.lowering.faults import Faults
 from onnx2jax.ops.control.unreached import unless_reached
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
@@ -94,7 +95,9 @@ class Padder:
             values[name] = Sized.of(
                 _with_symbols(x.ravel().tolist(), items, symbols, ledger), *_type(x)
             )
-        run_nodes(graph, values, ctx, ledger)
+        run_nodes(graph, values, ctx := replace(ctx, faults=Faults()), ledger)
+        if fault := ctx.faults.first:  # the exact program names it
+            ledger.check(fault[0] == 0)
         check(values)
         shapes, sized = {}, {}
         for name in graph.outputs[:-1]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, MutableSequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,9 +13,11 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph, Module, Node, Weight
+from onnx2jax.kernels import checks
 from onnx2jax.kernels.pieces import FEW
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.faults import Fault, Faults
 from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbolic
 from onnx2jax.padding import NoRule
 from onnx2jax.passes.prepare.patches import PATCHES
@@ -70,9 +72,13 @@ class Executor:
         launched: MutableSequence[Launch] | None = None,
         *,
         may_pad: bool = True,
-    ) -> list[Any]:
-        """The outputs. Each exact program that runs is added to `launched`."""
-        call = _Call(self, weights, target, launched=launched, may_pad=may_pad)
+        waits: bool | None = None,
+    ) -> tuple[list[Any], Fault | None]:
+        """The outputs, and a traced call's fault. A direct one raises its own, if it `waits`.
+
+        Each exact program that runs is added to `launched`.
+        """
+        call = _Call(self, weights, target, launched=launched, may_pad=may_pad, waits=waits)
         try:
             outputs = call.run(self.module.graph, inputs, frozenset())
         except DynamicShapeError as error:
@@ -80,7 +86,7 @@ class Executor:
                 raise
             outputs = self._as_a_last_resort(call, inputs, error)
         call.wait()
-        return outputs
+        return outputs, call.faults.first
 
     def warm_up(
         self,
@@ -132,6 +138,10 @@ class _Call:
     warming: Collection[str] | None = None
     launched: MutableSequence[Launch] | None = None
     may_pad: bool = True
+    #: As for `Program.raise_fault`.
+    waits: bool | None = None
+    #: Under a transformation: those of the host's steps, and of the programs with negative codes.
+    faults: Faults = field(default_factory=partial(Faults, show=checks.check))
     #: The inputs and outputs of the last program. It runs while the next step is prepared.
     running: tuple[list[Any], list[Any]] | None = None
 
@@ -192,7 +202,10 @@ class _Call:
     ) -> list[Any]:
         pinned = self._pin(planner, values)
         known = {*given, *pinned}
-        for stage in plan(frozenset(known)):
+        stages = plan(frozenset(known))
+        if len(stages) > 1 or any(stage.on_host for stage in stages):
+            self.waits = True
+        for stage in stages:
             if stage.on_host:
                 if self.warming is not None:
                     return []
@@ -236,13 +249,14 @@ class _Call:
             variables = {name: inputs[name] for name in inputs if name not in module.constants}
             variables = {name: ctx.plain(value) for name, value in variables.items()}
             with jax.enable_x64(self.target.x64):
-                return self.run(graph, variables, frozenset(known.intersection(graph.captures)))
+                call = self if ctx.faults.are_kept else replace(self, faults=ctx.faults)
+                return call.run(graph, variables, frozenset(known.intersection(graph.captures)))
 
         def fetch(weight: Any) -> jax.Array:
             return self.weights.arrays([weight], self.target.placement)[0]
 
         ctx = self.target._replace(native=False, cudnn=False).context(module.options, ())
-        ctx = replace(ctx, fetch=fetch, run_graph=run_graph, eager=True)
+        ctx = replace(ctx, fetch=fetch, run_graph=run_graph, eager=True, faults=self.faults)
         values.update((name, module.constants[name]) for name in stage.graph.captures)
 
         def results(node: Node) -> dict[str, Any]:
@@ -308,6 +322,10 @@ class _Call:
         self.wait()
         results = program.run(weights, inputs := [*request.traced.values()])
         self.running = inputs, results
+        if program.causes and self.target.traced:
+            self.faults.add((-results[-1][0],))
+        elif program.causes and self.faults.are_kept:
+            program.raise_fault(inputs, results, self.waits)
         return dict(zip(program.computed, results, strict=True)), program.known
 
     def _warm_up(self, request: Request, dimensions: Collection[str]) -> None:

@@ -34,13 +34,14 @@ def _recomputed(block: Graph, values: dict[str, Any], ctx: Context) -> dict[str,
 
     def arrays() -> Any:
         inner = {name: values[name] for name in block.captures}
-        _run(block, inner, ctx)
+        _, fault = ctx.faults.apart(_run, block, inner, ctx)
         results = {name: inner[name] for name in block.outputs}
         rebuilders.update(jax.tree.map(_rebuilder, results))
-        return jax.tree.map(_array_in, results)
+        return jax.tree.map(_array_in, results), fault
 
     operands = jax.tree.map(_array_in, [values[name] for name in block.captures])
-    traced = compat.checkpointed(arrays, jax.tree.leaves(operands))
+    traced, fault = compat.checkpointed(arrays, jax.tree.leaves(operands))
+    ctx.faults.add(fault)
     return dict(jax.tree.map(lambda rebuild, array: rebuild(array), rebuilders, traced))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from onnx2jax.dtypes import unshared
+from onnx2jax.errors import OperatorError
 from onnx2jax.runtime.tracing import Trace, abstract
 from onnx2jax.runtime.weight_cache import WeightList, WeightSource
 from onnx2jax.support import background, compat
@@ -23,7 +24,7 @@ class Program:
         """`platform` is None under a caller's transformation."""
         self.weights = WeightList(trace.weights)
         self.computed, self.known = trace.computed, trace.known
-        self.formulas = trace.formulas
+        self.formulas, self.causes = trace.formulas, trace.causes
         self._donated = [index for index, name in enumerate(inputs) if name in donated]
 
         def named(*args: Any) -> Any:
@@ -64,6 +65,13 @@ class Program:
         call = self.function if self.formulas and jax.config.jax_disable_jit else self._call
         outputs: list[Any] = call(weights, *map(unshared, inputs))
         return outputs
+
+    def raise_fault(self, inputs: list[Any], outputs: list[Any], waits: bool | None) -> None:
+        """After a run, if the call `waits` for it. By default it does if it has NumPy inputs."""
+        if np.ndarray in map(type, inputs) if waits is None else waits:
+            code, value = np.asarray(outputs[-1]).tolist()
+            if code:
+                raise OperatorError(self.causes[code - 1].message(value))
 
 
 def wait_for_numpy_inputs(inputs: list[Any], outputs: list[Any]) -> None:

@@ -1,7 +1,6 @@
 """Running a module. The runner owns the caches, and is all that changes after a load."""
 
 import copy
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from onnx2jax import passes
 from onnx2jax.ir import RNG_KEY, Module
 from onnx2jax.ir.inference import with_inputs
+from onnx2jax.lowering.faults import spoiled
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
@@ -49,8 +49,9 @@ class Runner:
         self._shortcuts = Shortcuts(self.programs)
         #: The caller's functions, by the names of the tensors that they change.
         self.patches: Patches = {}
-        self._executors = {_Variant(): Executor(passes.optimize(module), self.programs)}
-        self._lock = threading.Lock()
+        self._usual = Executor(passes.optimize(module), self.programs)
+        # One is of no use once its programs are gone.
+        self._variants = CompileCache[Executor](module.options.cache_size)
 
     @property
     def optimized(self) -> Module:
@@ -61,19 +62,24 @@ class Runner:
         return self._executor(given, weights).module
 
     def call(
-        self, given: Mapping[str, Any], weights: WeightSource, rng_key: Any
+        self,
+        given: Mapping[str, Any],
+        weights: WeightSource,
+        rng_key: Any,
+        *,
+        waits: bool | None = None,
     ) -> OrderedDict[str, Any]:
         """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
         forks.check()
         is_plain = not (weights.traced or weights.placed or self.patches) and rng_key is None
         form = plain_form(given) if is_plain else None
         try:
-            if outputs := self._shortcuts.run(form, given, weights):
+            if outputs := self._shortcuts.run(form, given, weights, waits):
                 return outputs
         except FAILURES as error:
             raise explained(error, self.module, given) from error.__cause__
         feeds, last = self.module.signature.checked(given), deque[Launch](maxlen=1)
-        outputs = self.run(feeds, weights, rng_key, last)
+        outputs = self.run(feeds, weights, rng_key, last, waits=waits)
         converted = any(given.get(name, ()) is not feeds[name] for name in feeds)
         if form and last and not (converted or self.module.is_random):
             self._shortcuts.note(form, last[0])
@@ -87,18 +93,27 @@ class Runner:
         launched: MutableSequence[Launch] | None = None,
         *,
         may_pad: bool = True,
+        waits: bool | None = None,
     ) -> OrderedDict[str, Any]:
-        """Outputs by name. Each exact program that runs is added to `launched`."""
+        """Outputs by name. Each exact program that runs is added to `launched`.
+
+        If the caller `waits` for them in any case, a fault is always raised.
+        """
         compiled, executor = self.programs.misses, self._executor(feeds, weights)
         recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
         if recorded and not (self.module.is_random or self.patches):
             checkifying.show_nodes(executor, feeds, weights)
+            waits = bool(waits)  # within a trace, NumPy inputs are no reason to raise
         with self._calling(feeds, weights, rng_key) as (inputs, target):
             if target.traced:
                 self._advice.before_tracing(feeds, target, executor.module)
-            values = executor.run(inputs, weights, target, launched, may_pad=may_pad)
+            values, fault = executor.run(
+                inputs, weights, target, launched, may_pad=may_pad, waits=waits
+            )
             named = zip(self.module.graph.outputs, values, strict=True)
             results = [finished(name, value, weights, target) for name, value in named]
+            if fault:
+                results = spoiled(fault[0], results)
             if target.traced and not weights.traced:
                 self._advice.after_closing_over()
         if recorded:
@@ -142,12 +157,15 @@ class Runner:
         defaults = self.module.defaults
         overridden = defaults.intersection(feeds) if defaults else defaults
         variant = _Variant(overridden, frozenset(self.patches), weights.apart)
-        if variant not in self._executors:
-            with self._lock:
-                module = with_patches(with_inputs(self.module, overridden), variant.patched)
-                module = passes.optimize(replace(module, params_apart=variant.params_apart))
-                self._executors.setdefault(variant, Executor(module, self.programs))
-        return self._executors[variant]
+        if not any(variant):
+            return self._usual
+
+        def made() -> Executor:
+            module = with_patches(with_inputs(self.module, overridden), variant.patched)
+            module = passes.optimize(replace(module, params_apart=variant.params_apart))
+            return Executor(module, self.programs)
+
+        return self._variants.get(variant, made)
 
     @contextmanager
     def _calling(

@@ -33,7 +33,7 @@ class Shortcuts:
         self._known: dict[Hashable, _Shortcut] = {}
 
     def run(
-        self, form: Hashable, feeds: Mapping[str, Any], weights: WeightSource
+        self, form: Hashable, feeds: Mapping[str, Any], weights: WeightSource, waits: bool | None
     ) -> OrderedDict[str, Any] | None:
         """The outputs, if a call of this form has been here before."""
         if (shortcut := self._known.get(form)) is None:
@@ -49,6 +49,8 @@ class Shortcuts:
         named = OrderedDict()
         for name, index in outputs:
             named[name] = results[index]
+        if program.causes:
+            program.raise_fault(inputs, results, waits)
         wait_for_numpy_inputs(inputs, results)
         return named
 

@@ -17,8 +17,10 @@ from jax.sharding import Sharding
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.weights import derive
+from onnx2jax.kernels import checks
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
+from onnx2jax.lowering.faults import Cause, Faults, spoiled
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.ops.layouts import as_result
@@ -31,6 +33,9 @@ from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.runtime.wide.nodes import needs_64_bits
 from onnx2jax.runtime.wide.regions import with_64_bits
 from onnx2jax.runtime.wide.results import narrowed
+
+#: The name of the output that holds a program's first fault.
+FAULT = "<fault>"
 
 Interpreter: TypeAlias = Callable[[Graph, dict[str, Any], Context], list[Any]]
 
@@ -47,6 +52,8 @@ class Trace:
     name: str
     #: For a padded program, its true sizes and the calls that it serves.
     formulas: Formulas | None = None
+    #: What the codes of its faults stand for. If there are any, its last output is `FAULT`.
+    causes: tuple[Cause, ...] = ()
 
 
 def trace_stage(
@@ -86,6 +93,7 @@ def _trace(
     """If it `is_scoped`, x64 is on for the trace, but off for its callers."""
     names, types = tuple(traced), abstract(list(traced.values()))
     settled: dict[str, Any] = {}
+    causes: list[Cause] = []
 
     def outputs(fetch: Callable[[Weight], jax.Array], inputs: Sequence[Any]) -> list[Any]:
         if base.needs_64_bits:
@@ -93,6 +101,8 @@ def _trace(
         ctx = replace(
             base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs, traced={}
         )
+        faults = Faults(has_values=True) if ctx.platform else Faults(show=checks.check)
+        ctx = replace(ctx, faults=faults)
         values = {**known, **dict(zip(names, inputs, strict=True))}
         with ctx.options.tracing(ctx.platform):
             results = zip(stage.graph.outputs, interpreter(stage.graph, values, ctx), strict=True)
@@ -100,8 +110,14 @@ def _trace(
             computed = (name for name in stage.graph.outputs if name not in settled)
             found = {name: as_result(ctx, values[name]) for name in computed}
             if is_scoped and stage.is_last:
-                return [jax.tree.map(partial(narrowed, name), y) for name, y in found.items()]
-            return [*found.values()]
+                found = {n: jax.tree.map(partial(narrowed, n), y) for n, y in found.items()}
+            arrays = [*found.values()]
+            if faults.first is None:
+                return arrays
+            causes[:] = faults.codes
+            if ctx.platform and stage.is_last:  # the runner spoils those of a traced call
+                arrays = spoiled(faults.first[0], arrays)
+            return [*arrays, jnp.stack(faults.first)]
 
     weights, shapes, replay = _record(outputs, types)
 
@@ -123,7 +139,9 @@ def _trace(
 
     computed = tuple(name for name in stage.graph.outputs if name not in settled)
     labels = repr([node.label for node in stage.graph.walk()]).encode()
-    return Trace(onnx_model, weights, computed, settled, f"onnx_model_{zlib.crc32(labels):x}")
+    name = f"onnx_model_{zlib.crc32(labels):x}"
+    computed += (FAULT,) * bool(causes)
+    return Trace(onnx_model, weights, computed, settled, name, causes=(*causes,))
 
 
 def _in_32_bits(fetch: Callable[[Weight], jax.Array], supply: Supply, weight: Weight) -> jax.Array:

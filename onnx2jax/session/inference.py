@@ -266,7 +266,8 @@ class InferenceSession:
                 raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
         forks.check()
         with jax.default_device(self.__provider.device):
-            outputs = self._loaded(feeds, rng_key=self.__next_key())
+            structure, weights = parts(self._loaded)
+            outputs = structure.runner.call(feeds, weights, self.__next_key(), waits=True)
         if self._profiling:  # bound memory may be freed before `end_profiling` reads it
             self._last_feeds = {
                 name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()

@@ -15,6 +15,7 @@ from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.attending import attend
+from onnx2jax.ops.tensor.indexing import check_range
 
 
 @lowering("MultiHeadAttention", domain="com.microsoft")
@@ -48,6 +49,8 @@ def multi_head_attention(
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
     else:
         start, capacity = past_sequence_length.reshape(()), past_key.shape[2]
+        cause = f"{count} keys after the past length {{}} do not fit a buffer of {capacity}"
+        check_range(ctx, start, 0, capacity - count, cause)
         k, v = appended(past_key, k, start, capacity), appended(past_value, v, start, capacity)
 
     keys = jnp.arange(k.shape[2], dtype=jnp.int32)
@@ -72,7 +75,10 @@ def multi_head_attention(
     if cache_indirection is not None and past_key is not None:
         if past_sequence_length is None:
             raise ValueError("cache_indirection needs past_sequence_length")
-        read = of_beams(k, cache_indirection, start), of_beams(v, cache_indirection, start)
+        read = (
+            of_beams(ctx, k, cache_indirection, start),
+            of_beams(ctx, v, cache_indirection, start),
+        )
     result = attend(
         ctx,
         q,

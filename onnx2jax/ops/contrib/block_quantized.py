@@ -19,6 +19,7 @@ from onnx2jax.ops.attributes import require
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.native import natively
 from onnx2jax.ops.quantized.quantizing import dequantized
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
@@ -63,6 +64,8 @@ def mat_mul_n_bits(
     layer = Layer(a, (N, K), b.dtype, epilogue=Epilogue(bias, dtype=a.dtype), extent=ctx.extent)
     job = BlockLayer(layer, bits, block_size, zeros is not None)
     is_whole = scales.size == N * -(-K // block_size) and b.dtype == np.uint8
+    if g_idx is not None:
+        check_bounds(ctx, g_idx, scales.size // N, from_end=False)
     if g_idx is not None or scales.dtype != np.float32 or not is_whole:
         return _in_floats(ctx, job, *stored, blocks=g_idx)
     return natively(ctx, NATIVE_BLOCKS, job, *stored, plain=_in_floats)
@@ -155,6 +158,7 @@ def _bnb4_rows(
 
 @lowering("GatherBlockQuantized", domain="com.microsoft", untrained=("scales",))
 def gather_block_quantized(
+    ctx: Context,
     data: jax.Array,
     indices: jax.Array,
     scales: jax.Array,
@@ -165,13 +169,14 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> jax.Array:
-    """Only the rows that are asked for are decoded. An index out of range gives zeros."""
+    """Only the rows that are asked for are decoded."""
     axis, blocked = (normalize_axis(a, data.ndim) for a in (gather_axis, quantize_axis))
     packed = data.dtype == np.uint8
     if packed:
         require("bits", bits, (2, 4, 8))
         require("gather_axis", axis, (0,))
     size, length = data.shape[axis], block_size or data.shape[blocked]
+    check_bounds(ctx, indices, size)
     rows = jnp.where(indices < 0, indices + size, indices).reshape(-1)
 
     def gathered(x: jax.Array, at: jax.Array) -> jax.Array:
@@ -188,6 +193,5 @@ def gather_block_quantized(
 
     default = np.array(1 << (bits - 1), np.uint8) if packed else None
     values = dequantized(codes, spread(scales), default if zeros is None else spread(zeros))
-    inside = ((rows >= 0) & (rows < size)).reshape(-1, *[1] * (data.ndim - axis - 1))
     shape = (*codes.shape[:axis], *indices.shape, *codes.shape[axis + 1 :])
-    return jnp.where(inside, values, 0).astype(scales.dtype).reshape(shape)
+    return values.astype(scales.dtype).reshape(shape)

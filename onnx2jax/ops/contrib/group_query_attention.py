@@ -19,6 +19,7 @@ from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 from onnx2jax.ops.nn.attending import attend
+from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.support.extent import Extent
 
 
@@ -88,6 +89,8 @@ def group_query_attention(
     k = _normalized(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     length = q.shape[2]
     ends = seqlens_k.reshape(-1, 1) + 1
+    if not sliding_window_cache:
+        check_lengths(ctx, ends, capacity)
     # A first prompt is padded on the right, so it may have fewer tokens than rows.
     counts = jnp.minimum(ends, length) if query_seqlens is None else query_seqlens.reshape(-1, 1)
     starts = ends - counts
@@ -102,6 +105,7 @@ def group_query_attention(
         places = jnp.where(positions < ends, places, 0)  # padding may reach beyond the tables
         turn = partial(
             rotated,
+            ctx,
             positions=places,
             cos_cache=cos_cache,
             sin_cache=sin_cache,

@@ -158,4 +158,6 @@ def dynamic_quantize_lstm(
         x = jnp.where((is_live.T if attributes.get("layout") else is_live)[..., None], x, 0)
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p
-    return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes)
+    return lstm_by_products(
+        ctx, x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes
+    )

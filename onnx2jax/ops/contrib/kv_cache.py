@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.padding import resized
+from onnx2jax.lowering import Context
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 _NEVER = 2**30  # the position of a row that holds nothing
 
@@ -80,7 +82,7 @@ def to_capacity(x: jax.Array, capacity: int) -> jax.Array:
     return resized(x, capacity, x.ndim - 1)
 
 
-def of_beams(cache: jax.Array, sources: jax.Array, start: jax.Array) -> jax.Array:
+def of_beams(ctx: Context, cache: jax.Array, sources: jax.Array, start: jax.Array) -> jax.Array:
     """The buffer as the beams of a search read it. Its first axis runs over sequences and beams.
 
     `sources` is (sequences, beams, capacity), and says which beam wrote each row before `start`.
@@ -93,5 +95,6 @@ def of_beams(cache: jax.Array, sources: jax.Array, start: jax.Array) -> jax.Arra
         )
     own = jnp.arange(sources.shape[1], dtype=sources.dtype)[:, None]
     beams = jnp.where(jnp.arange(capacity) < start, to_capacity(sources, capacity), own)
+    check_bounds(ctx, beams, sources.shape[1], from_end=False)
     grouped = cache.reshape(*sources.shape[:2], heads, capacity, features)
     return jnp.take_along_axis(grouped, beams[:, :, None, :, None], 1).reshape(cache.shape)

@@ -10,6 +10,7 @@ from onnx2jax.lowering.context import traced_once
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.nn.normalization import divided_by_rms, layer_normalization
 from onnx2jax.ops.quantized.quantizing import dequantized
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 @lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain
@@ -79,14 +80,19 @@ def embed_layer_normalization(
     if (segment_ids is None) != (segment_embedding is None):
         raise ValueError("segment_ids and segment_embedding must be given together")
     batch, length = input_ids.shape
-    words = jnp.take(word_embedding, input_ids, 0)
+
+    def rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+        check_bounds(ctx, ids, table.shape[0], from_end=False)
+        return jnp.take(table, ids, 0)
+
+    words = rows(word_embedding, input_ids)
     if position_ids is None:
         places = lax.slice_in_dim(position_embedding, 0, length)
     else:
-        places = jnp.take(position_embedding, position_ids, 0)
+        places = rows(position_embedding, position_ids)
     total = _sum(words, places)
     if segment_ids is not None and segment_embedding is not None:
-        total += jnp.take(segment_embedding, segment_ids, 0)
+        total += rows(segment_embedding, segment_ids)
     y, *_ = layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
     lengths = jnp.zeros(batch, jnp.int32) if mask is None else (mask == 1).sum(1, jnp.int32)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)

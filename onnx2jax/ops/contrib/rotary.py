@@ -6,12 +6,14 @@ import numpy as np
 
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.rotary import rotate
-from onnx2jax.lowering import lowering
+from onnx2jax.lowering import Context, lowering
 from onnx2jax.ops.attributes import Ints, choose
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 @lowering("RotaryEmbedding", domain="com.microsoft", untrained=("cos_cache", "sin_cache"))
 def rotary_embedding(
+    ctx: Context,
     x: jax.Array,
     position_ids: jax.Array,
     cos_cache: jax.Array,
@@ -27,12 +29,13 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else kernel.split_heads(x, num_heads or x.shape[2] // (2 * half))
     if position_ids.ndim < 2:
         position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2], dtype=jnp.int32)
-    y = rotated(heads, position_ids, cos_cache[:, :half], sin_cache[:, :half], interleaved)
+    y = rotated(ctx, heads, position_ids, cos_cache[:, :half], sin_cache[:, :half], interleaved)
     return y if x.ndim == 4 else kernel.merge_heads(y)
 
 
 @lowering("MRotaryEmbedding", domain="com.microsoft", untrained=("cos_cache", "sin_cache"))
 def multimodal_rotary_embedding(
+    ctx: Context,
     x: jax.Array,
     position_ids: jax.Array,
     cos_cache: jax.Array,
@@ -52,6 +55,7 @@ def multimodal_rotary_embedding(
         raise ValueError(f"mrope_section must be 3 sizes that add up to {half}")
     if position_ids.ndim != 3 or len(position_ids) != 3:
         raise ValueError(f"position_ids must be (3, batch, length), but it is {position_ids.shape}")
+    check_bounds(ctx, position_ids, cos_cache.shape[0], from_end=False)
     angles = np.arange(half)
     in_turn = np.where(angles // 3 < np.take(mrope_section, angles % 3), angles % 3, 0)
     followed = choose(
@@ -67,8 +71,14 @@ def multimodal_rotary_embedding(
 
 
 def rotated(
-    x: jax.Array, positions: jax.Array, cos_cache: jax.Array, sin_cache: jax.Array, interleaved: int
+    ctx: Context,
+    x: jax.Array,
+    positions: jax.Array,
+    cos_cache: jax.Array,
+    sin_cache: jax.Array,
+    interleaved: int,
 ) -> jax.Array:
     """`x` is (batch, heads, positions, features), and `positions` is (batch, positions)."""
+    check_bounds(ctx, positions, cos_cache.shape[0], from_end=False)
     cos, sin = (jnp.take(table, positions, 0)[:, None] for table in (cos_cache, sin_cache))
     return rotate(x, cos, sin, interleaved=bool(interleaved))

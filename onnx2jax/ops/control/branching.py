@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from jax import lax
-
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
+from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.unreached import failure, unless_reached
 
 
@@ -26,10 +25,10 @@ def branch(
     then, otherwise = (partial(_outputs, ctx, graph) for graph in (then_branch, else_branch))
     if fails_late:
         for reached, one, other in ((chosen, then, otherwise), (~chosen, otherwise, then)):
-            if error := failure(one):
+            if error := failure(ctx, one):
                 return tuple(unless_reached(reached, error, other()))
     try:
-        return tuple(lax.cond(chosen, then, otherwise))
+        return tuple(flow.cond(ctx.faults, chosen, then, otherwise))
     except (TypeError, OperatorError) as error:
         # The branches differ in shape, or one of them is not meant for these inputs.
         raise NeedsHost(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels import loops
 from onnx2jax.lowering import Array, Context, NeedsHost, Tensor
+from onnx2jax.ops.control import flow
 
 Values: TypeAlias = list[Any]
 #: From the iteration number and the state, to the next state and this iteration's outputs.
@@ -26,7 +26,7 @@ def iterate(ctx: Context, step: Step, state: Values, count: int) -> tuple[Values
         return ctx.array(following), ctx.array(outputs)
 
     try:
-        return loops.scan(scanned, ctx.array(state), jnp.arange(count))
+        return flow.scan(ctx.faults, scanned, ctx.array(state), jnp.arange(count))
     except TypeError as error:
         raise changing_state() from error
 

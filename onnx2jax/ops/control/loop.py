@@ -1,16 +1,12 @@
 """Loop. It compiles its body once, unless the shapes change between iterations."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
-from onnx2jax.kernels import loops
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -21,6 +17,7 @@ from onnx2jax.lowering import (
     is_symbolic,
     lowering,
 )
+from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.counter_slices import with_counter_slices
 from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
 from onnx2jax.ops.control.unreached import empty_outputs, unless_reached
@@ -122,7 +119,9 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) ->
         if limit.item() <= _MOST_SKIPPED:
 
             def unless_stopped(index: Array, state: Values) -> tuple[Values, Values]:
-                return lax.cond(state[0], advance, lambda _, same: same, index, state), []
+                return flow.cond(
+                    ctx.faults, state[0], advance, lambda _, same: same, index, state
+                ), []
 
             return iterate(ctx, unless_stopped, state, limit.item())[0]
         if limit.item() >= np.iinfo(dtypes.canonical(np.int64)).max:  # an exporter's "no limit"
@@ -130,10 +129,11 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) ->
     last = None if limit is None else ctx.array(limit).reshape(())
     first = jnp.zeros((), dtypes.canonical(np.int64))
     try:
-        _, final = lax.while_loop(
+        _, final = flow.while_loop(
+            ctx.faults,
             lambda carry: carry[1][0] if last is None else carry[1][0] & (carry[0] < last),
             lambda carry: (carry[0] + 1, advance(*carry)),
-            (first, loops.settled(partial(advance, first), ctx.array(state))),
+            (first, ctx.array(state)),
         )
     except TypeError as error:
         raise changing_state() from error

@@ -1,6 +1,7 @@
 """Scan. It compiles its body once, unless the shapes change between iterations."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import Array, Context, Tensor, Value, is_known, lowering, namespace
 from onnx2jax.ops.control.iteration import Step, Values, iterate
 from onnx2jax.ops.control.unreached import empty_outputs, zeros
+from onnx2jax.ops.tensor.indexing import check_lengths
 
 
 @lowering("Scan", since=9, raw=("tensors",))
@@ -65,14 +67,19 @@ def scan_8(
         step = _scan_step(ctx, body, sequences)
 
         def within_length(index: Array, state: Values) -> tuple[Values, Values]:
-            following, outputs = map(ctx.array, step(index, state))
+            results, fault = ctx.faults.apart(step, index, state)
+            ctx.faults.add(fault and (jnp.where(index < length, fault[0], 0), *fault[1:]))
+            following, outputs = map(ctx.array, results)
             kept = [jnp.where(index < length, *pair) for pair in zip(following, state, strict=True)]
             return kept, [jnp.where(index < length, y, jnp.zeros_like(y)) for y in outputs]
 
         return iterate(ctx, within_length, state, count)
 
     split = len(tensors) - num_scan_inputs
-    state, outputs = jax.vmap(row)(lengths, list(tensors[:split]), list(tensors[split:]))
+    check_lengths(ctx, lengths, tensors[-1].shape[1])
+    rows = jax.vmap(partial(ctx.faults.apart, row))
+    (state, outputs), faults = rows(lengths, list(tensors[:split]), list(tensors[split:]))
+    ctx.faults.add_each(faults)
     return *state, *outputs
 
 

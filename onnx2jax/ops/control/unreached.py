@@ -14,6 +14,7 @@ from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Array, Context, NeedsHost, Value
+from onnx2jax.lowering.faults import IGNORED
 
 
 def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Value], first: int) -> list[Array]:
@@ -28,7 +29,8 @@ def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Value], first: int
     changes: list[Callable[[Any], Any]] = [lambda x: x, _inhabited]
     for change in changes:
         with suppress(OperatorError, DynamicShapeError, NeedsHost):
-            trial = replace(ctx, values={name: change(x) for name, x in outer.items()})
+            values = {name: change(x) for name, x in outer.items()}
+            trial = replace(ctx, values=values, faults=IGNORED)
             samples = _samples(trial, body, [*map(change, inputs)], first)
             return [zeros([0, *x.shape], x.dtype) for x in samples]
     declared = body.declared[first:]
@@ -90,10 +92,10 @@ def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) 
     return guarded
 
 
-def failure(trace: Callable[[], object]) -> OperatorError | None:
+def failure(ctx: Context, trace: Callable[[], object]) -> OperatorError | None:
     """The error that tracing a subgraph gives, if any."""
     try:
-        jax.eval_shape(trace)
+        ctx.faults.apart(jax.eval_shape, trace)
     except OperatorError as error:
         return error
     return None

@@ -30,7 +30,7 @@ def mul(a: Array, b: Array) -> Array:
     return a * b
 
 
-@binary("Div")
+@binary("Div", divisor=("b",))
 def div(a: Array, b: Array) -> Array:
     if is_symbolic(a) or is_symbolic(b):
         # Toward zero. These comparisons raise if a sign is open, and XLA then divides.
@@ -44,27 +44,19 @@ def div(a: Array, b: Array) -> Array:
         # This selection changes no result, but hides the broadcast.
         return a / jnp.where(jnp.isnan(a), a, b)
     if dtypes.is_integer(a.dtype):
-        _check_divisor(b)
         return (a - np.fmod(a, b)) // b  # toward zero
     return a / b
 
 
-@lowering("Mod", since=10, elementwise=True, folds=True)
+@lowering("Mod", since=10, elementwise=True, folds=True, divisor=("b",))
 def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     xp = namespace(a, b)
-    if xp is np and dtypes.is_integer(b.dtype):
-        _check_divisor(b)
     if fmod:
         return xp.fmod(a, b)
     remainder = xp.mod(a, b)
     if dtypes.is_float(a.dtype):
         return xp.where(remainder == 0, xp.copysign(remainder, b), remainder)
     return remainder
-
-
-def _check_divisor(divisor: Array) -> None:
-    if (divisor == 0).any():
-        raise ZeroDivisionError("it divides an integer by zero")
 
 
 @legacy_binary("Pow")

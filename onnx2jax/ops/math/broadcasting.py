@@ -1,6 +1,7 @@
 """Registering binary operators, whose broadcasting changed in opset 7."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -8,19 +9,19 @@ from onnx2jax.lowering import Array, lowering, normalize_axis
 from onnx2jax.lowering.registry import Function
 
 
-def binary(op_type: str) -> Callable[[Function], Function]:
+def binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
     """Register `function(a, b)`, which folds, with NumPy's broadcasting and with the older kind."""
 
     def register(function: Function) -> Function:
-        legacy_binary(op_type)(function)
-        return lowering(op_type, since=7, elementwise=True, folds=True)(function)
+        legacy_binary(op_type, **roles)(function)
+        return lowering(op_type, since=7, elementwise=True, folds=True, **roles)(function)
 
     return register
 
 
-def legacy_binary(op_type: str) -> Callable[[Function], Function]:
+def legacy_binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        @lowering(op_type)
+        @lowering(op_type, **roles)
         def aligned(
             a: jax.Array, b: jax.Array, *, broadcast: int = 0, axis: int | None = None
         ) -> Array:

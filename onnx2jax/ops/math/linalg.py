@@ -7,6 +7,7 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.ops.math.products import product
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 @lowering("MatMul", raw=("b",))
@@ -43,6 +44,7 @@ def _scaled(x: jax.Array, factor: float) -> jax.Array:
 
 @lowering("GroupedMatMul", since=29)
 def grouped_mat_mul(
+    ctx: Context,
     x: jax.Array,
     weights: jax.Array,
     groups: jax.Array,
@@ -50,6 +52,7 @@ def grouped_mat_mul(
     *,
     transB: int = 0,
 ) -> jax.Array:
+    check_bounds(ctx, groups, weights.shape[0], from_end=False)
     matrix, wide = "nk" if transB else "kn", dtypes.accumulator(x.dtype)
     if isinstance(groups.size, int) and groups.size < weights.shape[0]:
         # With few tokens, as in decoding, most groups are never read.

@@ -12,7 +12,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import STRING, NDArray
 from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.prepared import Prepared, Refusing, prepared
 
 
 @prepared("LabelEncoder", domain=ML, since=2)
@@ -67,6 +67,9 @@ def category_mapper(
     return lambda x: encode(x) if x.dtype == STRING else decode(x)
 
 
+_UNKNOWN = "the category {} is unknown, and zeros is 0"
+
+
 @prepared("OneHotEncoder", domain=ML)
 def one_hot_encoder(
     *, cats_strings: Strings = (), cats_int64s: Ints = (), zeros: int = 1
@@ -78,14 +81,13 @@ def one_hot_encoder(
     def on_host(x: NDArray) -> NDArray:
         position = locate(x)
         if not zeros and (position < 0).any():
-            raise ValueError(f"the category {x[position < 0][0]!r} is unknown, and zeros is 0")
+            raise ValueError(_UNKNOWN.format(repr(x[position < 0][0])))
         return np.asarray(position[..., None] == np.arange(count), np.float32)
 
-    def compiled(locate: Prepared, x: jax.Array) -> jax.Array:
-        position = locate(x.astype(dtypes.canonical(np.int64)))[..., None]
-        hot = (position == jnp.arange(count)).astype(np.float32)
-        # A compiled program cannot raise, and zeros would pass for an answer.
-        return hot if zeros else jnp.where(position < 0, np.nan, hot)
+    def compiled(locate: Prepared, x: jax.Array) -> jax.Array | Refusing:
+        position = locate(x := x.astype(dtypes.canonical(np.int64)))
+        hot = (position[..., None] == jnp.arange(count)).astype(np.float32)
+        return hot if zeros else Refusing(hot, position < 0, _UNKNOWN, x)
 
     return on_host if cats_strings else Partial(compiled, locate)
 

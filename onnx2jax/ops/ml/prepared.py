@@ -6,7 +6,7 @@ its arrays reach the program as arguments. Any other function runs in NumPy, on 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from jax.tree_util import Partial
@@ -21,6 +21,24 @@ Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
 PREPARERS: dict[Callable[..., Any], Callable[..., Prepared]] = {}
 
 
+class Refusing(NamedTuple):
+    """What a compiled function gives if it may have to refuse elements of its input."""
+
+    result: jax.Array
+    #: As for `Context.refuse`.
+    where: jax.Array
+    cause: str
+    values: jax.Array
+
+
+def applied(ctx: Context, function: Prepared, x: jax.Array) -> Any:
+    y = function(x)
+    if not isinstance(y, Refusing):
+        return y
+    ctx.refuse(y.where, y.cause, y.values)
+    return y.result
+
+
 def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
     """Register a function of an operator's attributes. `fields` are as for `lowering`."""
 
@@ -30,7 +48,7 @@ def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
         def unprepared(ctx: Context, x: Tensor, **attributes: Any) -> Any:
             function = prepare(**attributes)
             if isinstance(function, Partial):
-                return jax.tree.map(ctx.array, function)(ctx.array(x))
+                return applied(ctx, jax.tree.map(ctx.array, function), ctx.array(x))
             return function(ctx.known(x))
 
         PREPARERS[lowering(op_type, raw=("x",), **fields)(unprepared)] = prepare

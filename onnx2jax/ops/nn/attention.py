@@ -12,6 +12,7 @@ from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.nn.attending import attend
+from onnx2jax.ops.tensor.indexing import check_lengths
 
 
 @lowering("Attention", since=23)
@@ -52,6 +53,7 @@ def attention(
     keys = jnp.arange(k.shape[2])
     masks, bias = [], None
     if nonpad_kv_seqlen is not None:
+        check_lengths(ctx, nonpad_kv_seqlen, k.shape[2])
         lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
         masks.append(keys < lengths)
         offset = lengths - q.shape[2] if past_key is None else offset

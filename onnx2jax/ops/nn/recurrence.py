@@ -11,8 +11,10 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
+from onnx2jax.lowering import Context
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.nn import activations as functions
+from onnx2jax.ops.tensor.indexing import check_lengths
 
 Scan = Callable[[int, Cell, Sweep], tuple[jax.Array, State]]
 
@@ -69,6 +71,7 @@ class Recurrence:
 
     def run(
         self,
+        ctx: Context,
         x: jax.Array,
         lengths: jax.Array | None,
         initial: Sequence[jax.Array | None],
@@ -89,6 +92,7 @@ class Recurrence:
             raise ValueError(f"(directions, hidden size) is {declared}, but {shape} in the weights")
         wide = dtypes.accumulator(x.dtype)
         steps = self._swapped(x).astype(wide)
+        check_lengths(ctx, lengths, steps.shape[0])
         zeros = jnp.zeros((shape[0], steps.shape[1], shape[1]), wide)
         states = [zeros if s is None else self._swapped(s).astype(wide) for s in initial]
         outputs, lasts = [], []

@@ -30,6 +30,7 @@ def rnn(
 ) -> tuple[jax.Array, ...]:
     spec = Recurrence(**attributes)
     return spec.run(
+        ctx,
         x,
         sequence_lens,
         [initial_h],
@@ -69,6 +70,7 @@ def gru(
         )
 
     return spec.run(
+        ctx,
         x,
         sequence_lens,
         [initial_h],
@@ -104,7 +106,9 @@ def lstm(
     is_usual &= attributes.get("clip") is None and not attributes.get("input_forget")
     if ctx.native and is_usual and r.shape[1] == 4 * r.shape[2]:
         attributes["scan"] = scan
-    return lstm_by_products(x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes)
+    return lstm_by_products(
+        ctx, x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes
+    )
 
 
 def _usual_lstm(ctx: Context, sweep: Sweep, matrix: Tensor) -> jax.Array:
@@ -117,6 +121,7 @@ def _usual_lstm(ctx: Context, sweep: Sweep, matrix: Tensor) -> jax.Array:
 
 
 def lstm_by_products(
+    ctx: Context,
     x: jax.Array,
     times_w: Callable[[int], Transform],
     times_r: Callable[[int], Transform],
@@ -137,6 +142,7 @@ def lstm_by_products(
     """
     spec = Recurrence(**attributes)
     return spec.run(
+        ctx,
         x,
         sequence_lens,
         [initial_h, initial_c],

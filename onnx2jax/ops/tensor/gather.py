@@ -1,4 +1,4 @@
-"""Reading by index. At run time, an index out of range gives NaN, or an extreme integer."""
+"""Reading by index."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from onnx2jax.ops.tensor.indexing import check_bounds, element_index, traced_ind
 def gather(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
-    check_bounds(indices, size)
+    check_bounds(ctx, indices, size)
     if is_known(data) and is_known(indices):
         ctx.reserve(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
         return np.take(data, indices, axis)

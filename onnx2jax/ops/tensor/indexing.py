@@ -6,17 +6,36 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, namespace
+from onnx2jax.lowering import Array, Context, Tensor, Weight, is_known, is_symbolic, namespace
 from onnx2jax.lowering.symbolic.sizes import require_at_least
 from onnx2jax.lowering.values import Namespace
 
 
-def check_bounds(indices: Tensor, size: int) -> None:
-    """Refuse an index that is out of range, if that can be seen while tracing."""
-    if not is_known(indices) or is_symbolic(indices) or not isinstance(size, int):
-        return
-    if (outside := (indices < -size) | (indices >= size)).any():
-        raise IndexError(f"index {indices[outside].flat[0]} is outside an axis of size {size}")
+def check_bounds(ctx: Context, indices: Tensor, size: int, *, from_end: bool = True) -> None:
+    """Refuse an index that is out of range. A negative one may count `from_end`."""
+    cause = f"index {{}} is outside an axis of size {size}"
+    check_range(ctx, indices, -size if from_end else 0, size - 1, cause)
+
+
+def check_lengths(ctx: Context, lengths: Tensor | None, size: int) -> None:
+    if lengths is not None:
+        check_range(ctx, lengths, 0, size, f"length {{}} does not fit an axis of size {size}")
+
+
+def check_range(ctx: Context, values: Tensor, low: int, high: int, cause: str) -> None:
+    """Refuse an integer that is not between the two. `cause` is as for `Context.refuse`."""
+    given = _stored(values)
+    if not (isinstance(low, int) and isinstance(high, int)) or is_symbolic(given):
+        given = ctx.array(values)
+    x = ctx.plain(given)
+    ends = np.iinfo(x.dtype)  # JAX would wrap a bound that the type cannot hold
+    low, high = (min(max(n, ends.min), ends.max) if isinstance(n, int) else n for n in (low, high))
+    ctx.refuse((x < low) | (x > high), cause, x)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """A large constant is checked once, in NumPy."""
+    return x.value if isinstance(x, Weight) and x.value is not None else x
 
 
 def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tuple[Array, ...]:
@@ -28,7 +47,7 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
             if isinstance(excess := count - size, int) and excess > 0:
                 raise ValueError(f"the indices are longer than the data on axis {other}")
             require_at_least(size, count)
-    check_bounds(indices, data.shape[axis])
+    check_bounds(ctx, indices, data.shape[axis])
     indices = _like(ctx, data, indices)
     own = _positions(indices, indices.shape)
     return (*own[:axis], indices, *own[axis + 1 :])
@@ -45,9 +64,9 @@ def tuple_index(
         )
     if tuple(leading[:batch_dims]) != data.shape[:batch_dims]:
         raise ValueError(f"the first {batch_dims} axes of the data and the indices differ")
-    if is_known(indices):
-        for column in range(depth):
-            check_bounds(indices[..., column], data.shape[batch_dims + column])
+    coordinates = ctx.plain(_stored(indices))
+    for column in range(depth):
+        check_bounds(ctx, coordinates[..., column], data.shape[batch_dims + column])
     indices = _like(ctx, data, indices)
     return (*_positions(indices, leading)[:batch_dims], *(indices[..., i] for i in range(depth)))
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
-from onnx2jax.ops.tensor.indexing import positions
+from onnx2jax.ops.tensor.indexing import check_lengths, positions
 
 
 @lowering("Trilu", since=14, folds=True)
@@ -40,9 +40,12 @@ def one_hot(
 
 
 @lowering("ReverseSequence", since=10, folds=True)
-def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+def reverse_sequence(
+    ctx: Context, x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0
+) -> Array:
     if {batch_axis, time_axis} != {0, 1}:
         raise ValueError(f"the axes must be 0 and 1, but are {batch_axis} and {time_axis}")
+    check_lengths(ctx, lengths, x.shape[time_axis])
     xp = namespace(x)
     steps = xp.expand_dims(xp.arange(x.shape[time_axis]), batch_axis)
     lengths = xp.expand_dims(lengths, time_axis)

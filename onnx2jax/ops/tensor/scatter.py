@@ -1,4 +1,4 @@
-"""Writing by index. At run time, an update whose index is out of range is dropped."""
+"""Writing by index."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.scatter import multiplied_at
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace, normalize_axis
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.tensor.indexing import element_index, tuple_index
+from onnx2jax.ops.tensor.indexing import check_bounds, element_index, tuple_index
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -50,6 +51,7 @@ def scatter_nd(
 
 @lowering("TensorScatter", since=24)
 def tensor_scatter(
+    ctx: Context,
     cache: jax.Array,
     update: jax.Array,
     write_indices: jax.Array | None = None,
@@ -65,6 +67,8 @@ def tensor_scatter(
     rows = starts[:, None] + jnp.arange(update.shape[axis], dtype=starts.dtype)
     if mode == "circular":
         rows %= cache.shape[axis]
+    else:
+        check_bounds(ctx, rows, cache.shape[axis], from_end=False)
     between = (slice(None),) * (axis - 1)
 
     def write(old: jax.Array, new: jax.Array, at: jax.Array) -> jax.Array:
@@ -94,6 +98,8 @@ def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: s
     if data.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     wide = dtypes.accumulator(data.dtype)
+    if reduction == "mul" and dtypes.is_float(wide):
+        return multiplied_at(data.astype(wide), index, updates.astype(wide)).astype(data.dtype)
     combine: Callable[..., jax.Array] = getattr(data.astype(wide).at[index], reduction)
     return combine(updates.astype(wide), mode="drop").astype(data.dtype)
 

@@ -12,6 +12,7 @@ from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
 from onnx2jax.lowering.symbolic.sizes import require_equal
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.nn.windows import explicit_window
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 @lowering("DepthToSpace", folds=True, raw=("x",))
@@ -73,6 +74,7 @@ def col2im(
 
 @lowering("MaxUnpool", since=9, static=("output_shape",))
 def max_unpool(
+    ctx: Context,
     x: jax.Array,
     indices: jax.Array,
     output_shape: NDArray | None = None,
@@ -87,4 +89,5 @@ def max_unpool(
     # The indices count through the tensor that was pooled, whose shape output_shape restores.
     shape = shape if output_shape is None else dims(output_shape)
     flat = jnp.zeros(math.prod(shape), x.dtype)
+    check_bounds(ctx, indices, flat.size, from_end=False)
     return flat.at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)

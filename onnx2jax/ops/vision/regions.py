@@ -15,6 +15,7 @@ from onnx2jax.kernels.pooling import first_maximum
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 class _Bins(NamedTuple):
@@ -46,6 +47,7 @@ def roi_align(
     shift = choose(
         "coordinate_transformation_mode", coordinate_transformation_mode or default, shifts
     )
+    check_bounds(ctx, batch_indices, x.shape[0], from_end=False)
     images, shape = ctx.channels_last(x), (output_height, output_width)
     corners = lax.stop_gradient(widened(rois)) * spatial_scale - shift
     start, end = corners[:, 1::-1], corners[:, :1:-1]
@@ -60,7 +62,7 @@ def roi_align(
     else:
         y = sampling.accumulate(sampler, mode == "max", counts.max(initial=1), images, bins)
     y = jnp.where(counts == 0, 0, y if mode == "max" else y / jnp.maximum(counts, 1))
-    return ChannelsLast(_unless_unknown_image(y, batch_indices, x).astype(images.dtype))
+    return ChannelsLast(y.astype(images.dtype))
 
 
 def _sample(
@@ -84,10 +86,6 @@ def _sample(
     return jnp.where(pending, values, -np.inf if maximum else 0)
 
 
-def _unless_unknown_image(y: jax.Array, batch: jax.Array, x: Tensor) -> jax.Array:
-    return jnp.where(((batch >= 0) & (batch < x.shape[0]))[:, None, None, None], y, np.nan)
-
-
 @lowering("MaxRoiPool", raw=("x",))
 def max_roi_pool(
     ctx: Context,
@@ -97,6 +95,7 @@ def max_roi_pool(
     pooled_shape: Sequence[int],
     spatial_scale: float = 1.0,
 ) -> ChannelsLast:
+    check_bounds(ctx, rois[:, 0].astype(np.int32), x.shape[0], from_end=False)
     images = ctx.channels_last(x)
 
     def pooled(roi: jax.Array) -> jax.Array:
@@ -110,7 +109,7 @@ def max_roi_pool(
         cells = cells[:, 0]
         return jnp.where((rows.any(axis=1)[:, None] & columns.any(axis=1))[..., None], cells, 0)
 
-    return ChannelsLast(_unless_unknown_image(lax.map(pooled, widened(rois)), rois[:, 0], x))
+    return ChannelsLast(lax.map(pooled, widened(rois)))
 
 
 def _bin_masks(first: jax.Array, last: jax.Array, bins: int, size: int) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
+from onnx2jax.lowering.evaluate import ZERO_DIVISOR
 from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import ELEMENTWISE, Call, rule
@@ -99,9 +100,9 @@ def item_by_item(call: Call) -> Any:
     if not all(map(_fits_a_number, (dtype, *(x.dtype for x in given)))):
         return NotImplemented
     rows = list(zip(*(column.flat for column in columns), strict=True))
-    if node.is_op("Div", "Mod") and dtypes.is_integer(dtype):
+    if node.lowering.divisor and dtypes.is_integer(dtype):
         for _, divisor in rows:
-            require(divisor != 0)
+            call.expect(divisor != 0, ZERO_DIVISOR)
     is_integral = all(x is not None and x.kind != "f" for x in (*types, dtype))
 
     def item(row: tuple[Dim, ...]) -> Dim:

@@ -11,7 +11,7 @@ from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.broadcasting import (
     stretched_by_labels,
 )
-from onnx2jax.padding.rules.common import broadcasts_to
+from onnx2jax.padding.rules.common import broadcasts_to, check_lengths
 from onnx2jax.padding.rules.products import factors, product_shape
 from onnx2jax.padding.rules.slicing import with_margins
 from onnx2jax.padding.sizes import (
@@ -108,6 +108,7 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
     batch, _, queries, keys = scores
     if call["nonpad_kv_seqlen"] is not None:
         same_shape(call["nonpad_kv_seqlen"].shape, [batch])
+        check_lengths(call, call["nonpad_kv_seqlen"], keys)
     if (mask := call["attn_mask"]) is not None and mask.ndim:
         broadcasts_to(mask.shape[:-1], scores[:-1])
         mask = call.lifted(call["attn_mask"])

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
+from onnx2jax.ops.control import flow
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.rules.subgraphs import (
@@ -50,8 +50,8 @@ def branches_of_one_shape(call: Call) -> Any:
         return like(call, values, first)
 
     branches = [Traced.of(call, partial(outputs, call[name])) for name in _BRANCHES]
-    arrays, sound = lax.cond(scalar(call, call["condition"]), *branches)
-    call.doubt(sound)
+    arrays, sound = flow.cond(call.ctx.faults, scalar(call, call["condition"]), *branches)
+    call.ledger.check(sound)
     return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
 
 
@@ -92,7 +92,9 @@ def branches_of_any_shape(call: Call) -> Any:
             return call.ledger.count(value, room)  # a branch's own count does not outlive it
         return chosen(condition, a, b)
 
-    arrays, values, sound = lax.cond(flag, *(partial(widened, branch) for branch in branches))
+    arrays, values, sound = flow.cond(
+        call.ctx.faults, flag, *(partial(widened, branch) for branch in branches)
+    )
     if any(branch.run.has_checks for branch in branches):
         call.ledger.check(sound)
     shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, rooms)

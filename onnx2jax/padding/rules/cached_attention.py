@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.attention import without_padding, zero_without
-from onnx2jax.padding.rules.common import broadcasts_to, no_rule
+from onnx2jax.padding.rules.common import broadcasts_to, check_lengths, no_rule
 from onnx2jax.padding.sizes import (
     Dim,
     Size,
@@ -78,6 +78,7 @@ def multi_head(call: Call) -> Any:
         fixed(start)
     bias = without_padding(call, call["attention_bias"], keys, call["query"].dtype)
     changes |= {"attention_bias": bias, "key_padding_mask": call["key_padding_mask"]}
+    call = call.unchecked()  # the padding of the new keys may reach past the buffer
     y, *others = call.run(**changes)
     if may_see_all and is_proved(queries):
         y = jnp.where(traced(queries) == 1, call.run(unidirectional=0, **changes)[0], y)
@@ -126,14 +127,14 @@ def group_query(call: Call) -> Any:
     if call["sliding_window_cache"]:
         keys = fixed(total.shape[2]) if pasts else 0
     else:
-        call.doubt((changes["seqlens_k"] < traced(keys := total.shape[0])).all())
+        check_lengths(call, changes["seqlens_k"] + 1, keys := total.shape[0])
     return _results(call.run(**changes), batch, queries, keys)
 
 
 def _positions(call: Call, queries: Dim) -> dict[str, Any]:
     """The inputs that place the new rows, which the lowering would work out from their room."""
     last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
-    ids, counts = call["position_ids"], call["query_seqlens"]
+    ids, counts = call["position_ids"], masked(call["query_seqlens"], 0)
     if counts is None:
         counts = jnp.minimum(last + 1, traced(queries))
         if ids is not None:  # for a first prompt, they count up from the very first

@@ -14,7 +14,7 @@ _BY_ELEMENT = "Binarizer", "LabelEncoder", "OneHotEncoder"
 @rule("onnx2jax.Prepared", "ai.onnx.ml.Binarizer", "ai.onnx.ml.Normalizer")
 def by_row(call: Call) -> Any:
     if call.node.file_nodes[0].op_type in _BY_ELEMENT:
-        return apart(call, ())
+        return apart(call.within(call["x"].shape), ())
     rank = call["x"].ndim
     return apart(call, range(rank > 1, rank))
 

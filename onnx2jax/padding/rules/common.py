@@ -8,8 +8,16 @@ import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.sizes import Dim, NoRule, is_proved, larger, require
+from onnx2jax.padding.sizes import Dim, NoRule, is_proved, larger, require, traced
 from onnx2jax.padding.values import Padded, broadcast, product, same_shape, varying_sizes
+
+OUTSIDE = "an index is outside its axis"
+
+
+def check_lengths(call: Call, lengths: Any, size: Dim) -> None:
+    """Refuse a true length that is beyond the true size."""
+    given = call.lifted(lengths).masked(0).array
+    call.context.refuse((given < 0) | (given > traced(size)), "a length does not fit its axis")
 
 
 def no_rule(call: Call, circumstance: str) -> NoRule:

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.broadcasting import (
     stretched,
 )
 from onnx2jax.padding.rules.common import broadcasts_to
 from onnx2jax.padding.sizes import (
+    capacity,
     fixed,
     require,
 )
-from onnx2jax.padding.values import broadcast, masked, same_shape
+from onnx2jax.padding.values import Padded, broadcast, masked, same_shape
 
 
 @rule("onnx2jax.Rotary")
@@ -26,9 +30,9 @@ def rotary(call: Call) -> Any:
 @rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")
 def rotary_embedding(call: Call) -> Any:
     shape, ids = call["x"].shape, call["position_ids"]
-    rows, names = (shape[0], shape[-2]), ["cos", "sin"] if ids is None else ["position_ids"]
+    rows = shape[0], shape[-2]
     if ids is None:
-        for name in names:
+        for name in ("cos", "sin"):
             require(call[name].ndim == 3)
             broadcasts_to(call[name].shape, (*rows, fixed(call[name].shape[-1])))
     elif call.node.op_type == "MRotaryEmbedding":
@@ -36,10 +40,12 @@ def rotary_embedding(call: Call) -> Any:
     elif ids.ndim == 2 or call.node.is_op("RotaryEmbedding"):
         require(ids.ndim == 2)
         broadcasts_to(ids.shape, rows)
-    else:
-        names = []  # it is the first position alone
+    else:  # it is the first position alone
+        steps = jnp.arange(capacity(rows[1]), dtype=np.int32)
+        ids = Padded(call.lifted(ids).array.reshape(1, 1) + steps, (1, rows[1]))
     x = fixed_along(call["x"], [1, 3] if len(shape) == 4 else [2])
-    return carried(call.run(x=x, **{name: call[name] for name in names}), x.shape)
+    changes = {name: call[name] for name in ("cos", "sin")} if ids is None else {}
+    return carried(call.run(x=x, position_ids=masked(ids, 0), **changes), x.shape)
 
 
 @rule("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
@@ -53,4 +59,4 @@ def embedding(call: Call) -> Any:
         require(ids.shape[1] <= table.shape[0])
         if (room := ids.data.shape[1]) > fixed(table.shape[0]):
             changes["position_embedding"] = call.lifted(table).with_room((room, table.shape[1]))
-    return carried(call.run(input_ids=ids, **changes), ids.shape)
+    return carried(call.run(input_ids=ids.masked(0), **changes), ids.shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, rule
+from onnx2jax.padding.rules.common import OUTSIDE
 from onnx2jax.padding.sizes import Dim, fixed, require, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
 
@@ -20,11 +21,11 @@ def gather(call: Call) -> Any:
     if isinstance(indices, np.ndarray | Sized) and indices.ndim == 0:
         [index], x = call.dims("indices"), call.lifted(x)
         start = index + x.shape[axis] * (index < 0)
-        require(start >= 0)
-        require(start < x.shape[axis])
+        call.expect(start >= 0, OUTSIDE)
+        call.expect(start < x.shape[axis], OUTSIDE)
         return Padded.of(x.cut(axis, start, 1).array.squeeze(axis), shape)
     x = call.lifted(x)
-    return Padded.of(call.run(data=x, indices=_checked(call, x, [axis]))[0], shape)
+    return Padded.of(call.unchecked().run(data=x, indices=_checked(call, x, [axis]))[0], shape)
 
 
 @rule("com.microsoft.GatherBlockQuantized")
@@ -38,14 +39,16 @@ def gather_quantized(call: Call) -> Any:
 @rule("GatherElements")
 def gather_elements(call: Call) -> Any:
     x, indices = _by_elements(call)
-    return Padded.of(call.run(data=x, indices=indices)[0], indices.shape)
+    return Padded.of(call.unchecked().run(data=x, indices=indices)[0], indices.shape)
 
 
 @rule("Scatter", "ScatterElements")
 def scatter_elements(call: Call) -> Any:
     same_shape(call["updates"].shape, call["indices"].shape)
     x, indices = _by_elements(call)
-    return Padded.of(call.run(data=x, indices=indices, updates=call["updates"])[0], x.shape)
+    return Padded.of(
+        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
+    )
 
 
 def _by_elements(call: Call) -> tuple[Padded, Padded]:
@@ -65,7 +68,7 @@ def gather_nd(call: Call) -> Any:
     same_shape(call["data"].shape[:batch], call["indices"].shape[:batch])
     x = call.lifted(call["data"])
     indices = _checked(call, x, range(batch, batch + depth), by_last_axis=True)
-    [y] = call.run(data=x, indices=indices)
+    [y] = call.unchecked().run(data=x, indices=indices)
     return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))
 
 
@@ -76,7 +79,9 @@ def scatter_nd(call: Call) -> Any:
     same_shape(call["updates"].shape, (*leading, *call["data"].shape[depth:]))
     x = call.lifted(call["data"])
     indices = _checked(call, x, range(depth), by_last_axis=True)
-    return Padded.of(call.run(data=x, indices=indices, updates=call["updates"])[0], x.shape)
+    return Padded.of(
+        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
+    )
 
 
 def _checked(call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool = False) -> Padded:
@@ -92,6 +97,6 @@ def _checked(call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool =
     sizes, inside = per_axis(x.shape), indices.inside()
     places = jnp.where(places < 0, places + sizes, places)
     sound = (places >= 0) & (places < sizes)
-    call.doubt(sound.all() if inside is None else (sound | ~inside).all())
+    call.context.refuse(~sound if inside is None else ~sound & inside, OUTSIDE)
     kept = sound if inside is None else sound & inside
     return indices.with_stored(jnp.where(kept, places, per_axis(x.data.shape)))

@@ -11,6 +11,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import NeedsHost, normalize_axis
+from onnx2jax.ops.control import flow
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.rules.states import Packed, State
@@ -161,7 +162,9 @@ def _stopping(body: Traced, start: Carry, limit: Any) -> tuple[Carry, list[jax.A
         columns = zip(pair[1], outputs, strict=True)
         return carry, [lax.dynamic_update_index_in_dim(ys, y, index, 0) for ys, y in columns]
 
-    return lax.while_loop(lambda pair: _goes_on(pair[0], last), advanced, (start, buffers))
+    return flow.while_loop(
+        body.faults, lambda pair: _goes_on(pair[0], last), advanced, (start, buffers)
+    )
 
 
 def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.Array]]:
@@ -169,11 +172,15 @@ def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.A
     blanks, last = [jnp.zeros(y.shape, y.dtype) for y in body.types[2]], traced(limit)
 
     def step(carry: Carry, _: None) -> Any:
-        return lax.cond(
-            _goes_on(carry, last), partial(_advanced, body), lambda x: (x, blanks), carry
+        return flow.cond(
+            body.faults,
+            _goes_on(carry, last),
+            partial(_advanced, body),
+            lambda x: (x, blanks),
+            carry,
         )
 
-    return lax.scan(step, start, length=capacity(limit))
+    return flow.scan(body.faults, step, start, None, length=capacity(limit))
 
 
 def _goes_on(carry: Carry, last: Any) -> jax.Array:

@@ -11,14 +11,14 @@ from onnx2jax.padding.call import ELEMENTWISE, Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.broadcasting import (
     stretched,
 )
-from onnx2jax.padding.rules.common import data_of, no_rule
+from onnx2jax.padding.rules.common import OUTSIDE, data_of, no_rule
 from onnx2jax.padding.sizes import (
     Size,
     require,
     same,
     smaller,
 )
-from onnx2jax.padding.values import Padded, Sized, broadcast, product
+from onnx2jax.padding.values import Padded, Shape, Sized, broadcast, product
 
 
 @rule(ELEMENTWISE)
@@ -27,7 +27,7 @@ def elementwise(call: Call) -> Any:
         same(1 if bound is None else product(bound.shape), 1)
     call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
-    return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
+    return Padded.of(_dividing(call, shape).run_on([*map(data_of, call.inputs)])[0], shape)
 
 
 @rule("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less", "PRelu")
@@ -38,7 +38,14 @@ def aligned(call: Call) -> Any:
         axis = 1
     trailing = 0 if axis is None else a.ndim - normalize_axis(axis, a.ndim) - b.ndim
     shape = broadcast(a.shape, (*b.shape, *[1] * trailing))
+    call = _dividing(call, b.shape)
     return Padded.of(call.run_on([*map(data_of, call.inputs)])[0], shape)
+
+
+def _dividing(call: Call, shape: Shape) -> Call:
+    """A zero in the padding of a divisor is no fault."""
+    divides = call.node.lowering.divisor and dtypes.is_integer(call.inputs[0].dtype)
+    return call.within(shape) if divides else call
 
 
 @rule("Identity")
@@ -92,8 +99,8 @@ def one_position(call: Call) -> Any:
     if not isinstance(index, np.ndarray):
         return index, *operands
     start = index.item() + size * (index.item() < 0)
-    require(start >= 0)
-    require(start < size)
+    call.expect(start >= 0, OUTSIDE)
+    call.expect(start < size, OUTSIDE)
 
     def cut(x: Any) -> Any:
         length = x.shape[axis] if x.ndim >= -axis else 1

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
+from onnx2jax.padding.rules.common import check_lengths
 from onnx2jax.padding.sizes import (
     Size,
     capacity,
@@ -29,6 +30,8 @@ def recurrence(call: Call) -> Any:
     changes = {name: fixed_along(call[name], [1 - rows, 2]) for name in states}
     changes["x"], limits = fixed_along(call["x"], [2]), call["sequence_lens"]
     steps, quantizes = changes["x"].shape[1 - rows], call.node.op_type == "DynamicQuantizeLSTM"
+    if limits is not None:
+        check_lengths(call, limits, steps)
     if isinstance(steps, Size) or quantizes:
         require(is_proved(steps) or steps > 0)
         lengths = jnp.full(capacity(batch), traced(steps), np.int32)
@@ -37,7 +40,7 @@ def recurrence(call: Call) -> Any:
     changes["sequence_lens"] = limits
     if quantizes:  # by the range of all rows, so padded ones must start at zero and take no step
         changes = {name: masked(x, 0) for name, x in changes.items()}
-    y, *lasts = call.run(**changes)
+    y, *lasts = call.unchecked().run(**changes)
     if is_proved(steps) and call["sequence_lens"] is None:
         # A length of zero clears the state, but a sequence of no steps leaves it as it was.
         for index, name in enumerate(("initial_h", "initial_c")[: len(lasts)]):

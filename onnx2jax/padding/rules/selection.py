@@ -70,15 +70,15 @@ def non_max_suppression(call: Call) -> Any:
     per_class = call["per_class"]
     per_class = per_class.array if isinstance(per_class, Sized) else per_class
     thresholds: list[Any] = [
-        None if call[name] is None else call.lifted(call[name]).array
-        for name in ("iou_threshold", "score_threshold")
+        x if x is None or isinstance(x, np.ndarray) else call.lifted(x).array
+        for x in (call["iou_threshold"], call["score_threshold"])
     ]
     most = scores.data.shape[2]
     if isinstance(per_class, np.ndarray):
         most = min(most, max(per_class.item(), 0))
     most *= images * classes
     count, rows = bounded.non_max_suppression(
-        call.ctx,
+        call.context,
         boxes.array,
         scores.array,
         per_class,

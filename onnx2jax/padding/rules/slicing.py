@@ -15,7 +15,7 @@ from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.rules.common import lengths_within, require_to_read
+from onnx2jax.padding.rules.common import check_lengths, lengths_within, require_to_read
 from onnx2jax.padding.sizes import (
     LONGEST,
     Dim,
@@ -214,5 +214,5 @@ _SOURCES: dict[str, Callable[..., Any]] = {
 def reverse_sequence(call: Call) -> Any:
     same_shape(call["lengths"].shape, [call["x"].shape[call["batch_axis"]]])
     x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"]).masked(0)
-    call.doubt((lengths.array <= traced(x.shape[call["time_axis"]])).all())
-    return Padded.of(call.run(x=x, lengths=lengths)[0], x.shape)
+    check_lengths(call, lengths, x.shape[call["time_axis"]])
+    return Padded.of(call.unchecked().run(x=x, lengths=lengths)[0], x.shape)

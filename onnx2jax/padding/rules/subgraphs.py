@@ -11,6 +11,7 @@ from jax import lax
 
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost
+from onnx2jax.lowering.faults import Faults
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.padding.rules.common import no_rule
@@ -23,8 +24,10 @@ class Traced:
     """A branch or a body, traced ahead of the control flow that needs to know its results."""
 
     jaxpr: Any
-    types: Any
+    #: Of the results, and of the fault.
+    outputs: tuple[Any, Any]
     has_checks: bool
+    faults: Faults
 
     @staticmethod
     def of(call: Call, function: Callable[..., Any], *arguments: Any) -> "Traced":
@@ -32,18 +35,24 @@ class Traced:
 
         def checked(*arguments: Any) -> Any:
             with call.ledger.nested() as checks:
-                results = function(*arguments)
+                results = call.ctx.faults.apart(function, *arguments)
             counts.append(len(checks))
             return results, reduce(lax.bitwise_and, [x for _, x in checks], jnp.array(True))
 
         jaxpr, (types, _) = jax.make_jaxpr(checked, return_shape=True)(*arguments)
-        return Traced(jaxpr, types, any(counts))
+        return Traced(jaxpr, types, any(counts), call.ctx.faults)
+
+    @property
+    def types(self) -> Any:
+        return self.outputs[0]
 
     def __call__(self, *arguments: Any) -> tuple[Any, jax.Array]:
         """The function's results, and whether its checks have passed."""
         leaves = jax.tree.leaves(arguments)
-        *results, sound = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves)
-        return jax.tree.unflatten(jax.tree.structure(self.types), results), sound
+        *arrays, sound = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves)
+        results, fault = jax.tree.unflatten(jax.tree.structure(self.outputs), arrays)
+        self.faults.add(fault)
+        return results, sound
 
 
 def run_subgraph(

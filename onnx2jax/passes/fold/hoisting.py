@@ -13,6 +13,7 @@ from onnx2jax.ir import Graph, Module, Node, Options
 from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, NeedsHost, Weight
 from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.faults import Cause, Faults
 from onnx2jax.lowering.values import is_small
 
 _LONGEST_CHAIN = 64  # of recipes, which run by recursion
@@ -87,11 +88,14 @@ class _Recipe:
     known: dict[str, Any] = field(compare=False)
     weights: tuple[str, ...] = field(compare=False)
     ctx: Context = field(compare=False)
+    #: Those of the faults that it may have, once it has been traced.
+    causes: dict[Cause, int] = field(compare=False, default_factory=dict)
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         values = {**self.known, **dict(zip(self.weights, arrays, strict=True))}
-        with self.ctx.options.tracing(None):
-            array = self.ctx.array(evaluate(self.node, values, self.ctx)[self.output])
+        ctx = replace(self.ctx, faults=Faults(codes=self.causes))
+        with ctx.options.tracing(None):
+            array = ctx.array(evaluate(self.node, values, ctx)[self.output])
         if not isinstance(array, jax.Array):
             raise NeedsHost("gives no tensor")
         return array
@@ -115,7 +119,17 @@ def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[s
     }
     # A broadcast is cheaper to redo in each call than to keep.
     read = sum(getattr(inputs[name], "size", 0) for name in node.inputs if name)
-    return results if all(weight.size <= read for weight in results.values()) else None
+    if any(weight.size > read for weight in results.values()):
+        return None
+    # A recipe cannot report a fault. So the node is tried now, and stays if it has one.
+    if any(isinstance(x.recipe, _Recipe) and x.recipe.causes for x in results.values()):
+        evaluate(node, inputs, replace(ctx, eager=True, fetch=_computed))
+    return results
+
+
+def _computed(weight: Weight) -> jax.Array:
+    with jax.core.eval_context():
+        return weight.compute({leaf: jnp.asarray(leaf.value) for leaf in weight.leaves})
 
 
 def _swaps(order: Iterable[int] | None) -> bool:

@@ -8,9 +8,9 @@ from jax.tree_util import Partial
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import LoadError
 from onnx2jax.ir import Constant, Module, Node
-from onnx2jax.lowering import INTERNAL, Weight, lowering
+from onnx2jax.lowering import INTERNAL, Context, Weight, lowering
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.ops.ml.prepared import PREPARERS, Prepared
+from onnx2jax.ops.ml.prepared import PREPARERS, Prepared, applied
 
 
 def build_tables(module: Module) -> Module:
@@ -39,8 +39,8 @@ def _prepared(node: Node, constants: dict[str, Constant]) -> Node:
 
 
 @lowering("Prepared", domain=INTERNAL)
-def apply_with_tables(x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
-    return jax.tree.unflatten(structure, tables)(x)
+def apply_with_tables(ctx: Context, x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
+    return applied(ctx, jax.tree.unflatten(structure, tables), x)
 
 
 @lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))

@@ -23,6 +23,7 @@ from onnx2jax.lowering import (
 )
 from onnx2jax.ops.math.top_k import top_k
 from onnx2jax.ops.tensor.creation import range_dtype
+from onnx2jax.ops.tensor.indexing import check_range
 from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
 
 Results = tuple[jax.Array, ...]
@@ -76,19 +77,36 @@ def unique(x: jax.Array, *, bound: int, axis: int | None = None, sorted: int = 1
 
 @lowering("BoundedTopK", domain=INTERNAL)
 def bounded_top_k(
-    x: jax.Array, k: jax.Array, *, bound: int, axis: int = -1, largest: int = 1, sorted: int = 1
+    ctx: Context,
+    x: jax.Array,
+    k: jax.Array,
+    *,
+    bound: int,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
 ) -> Results:
     axis, count = normalize_axis(axis, x.ndim), k.reshape(())
+    check_range(
+        ctx, count, 0, x.shape[axis], f"k {{}} does not fit an axis of size {x.shape[axis]}"
+    )
     best = top_k(x, np.array(min(bound, x.shape[axis])), axis=axis, largest=largest)
     return count, *(_fitted(jnp.asarray(y), count, bound, axis) for y in best)
 
 
 @lowering("BoundedRange", domain=INTERNAL)
 def arange(
-    start: jax.Array, limit: jax.Array, delta: jax.Array, *, bound: int, stash_type: int = 1
+    ctx: Context,
+    start: jax.Array,
+    limit: jax.Array,
+    delta: jax.Array,
+    *,
+    bound: int,
+    stash_type: int = 1,
 ) -> Results:
     wide = range_dtype(start.dtype, stash_type)
     first, last, step = (x.reshape(()).astype(wide) for x in (start, limit, delta))
+    ctx.refuse(step == 0, "its delta is zero")
     if dtypes.is_integer(wide):
         count = -((_int64(first) - _int64(last)) // _int64(step))
     else:
@@ -96,18 +114,18 @@ def arange(
         span = last.astype(exact) - first.astype(exact)
         # XLA would multiply by a constant divisor's reciprocal, and miss a whole quotient.
         count = _int64(jnp.ceil(span / lax.optimization_barrier(step.astype(exact))))
-    count = jnp.where(step == 0, jnp.iinfo(count.dtype).max, jnp.maximum(count, 0))
+    count = jnp.maximum(count, 0)
     values = jnp.arange(bound, dtype=wide) * step + first
     return count, _fitted(values.astype(start.dtype), count, bound)
 
 
-@lowering("BoundedNonMaxSuppression", domain=INTERNAL, raw=("per_class",))
+@lowering("BoundedNonMaxSuppression", domain=INTERNAL, raw=("per_class", "iou_threshold"))
 def non_max_suppression(
     ctx: Context,
     boxes: jax.Array,
     scores: jax.Array,
     per_class: Tensor | None = None,
-    iou_threshold: jax.Array | None = None,
+    iou_threshold: Tensor | None = None,
     score_threshold: jax.Array | None = None,
     *,
     bound: int,
@@ -119,7 +137,9 @@ def non_max_suppression(
     if is_known(per_class):
         per_class = per_class.clip(0, 2**31 - 1)  # exporters write INT64_MAX for no limit
     most = ctx.array(per_class).reshape(())
-    overlap = 0.0 if iou_threshold is None else lax.stop_gradient(iou_threshold).reshape(())
+    threshold = np.zeros((), np.float32) if iou_threshold is None else ctx.plain(iou_threshold)
+    ctx.refuse(~((threshold >= 0) & (threshold <= 1)), "its iou_threshold must be in [0, 1]")
+    overlap = lax.stop_gradient(ctx.array(threshold)).reshape(())
     boxes, scores = lax.stop_gradient((boxes, scores))
     eligible = ~jnp.isnan(scores) if score_threshold is None else scores > score_threshold.ravel()
 
@@ -151,7 +171,7 @@ def _survivors(
     scores: jax.Array,
     eligible: jax.Array,
     most: jax.Array,
-    overlap: jax.Array | float,
+    overlap: jax.Array,
     bound: int,
 ) -> Results:
     """One class's count and first picks. It counts on past the bound."""
