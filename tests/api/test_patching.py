@@ -1,6 +1,8 @@
 """Changing tensors on their way."""
 
+import gc
 import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -201,3 +203,15 @@ def test_a_patched_shape_is_blamed_under_jit():
     case = make(17, "s = Shape(x) y = Reshape(x, s)", {"x": rand(2, 3)})
     with pytest.raises(onnx2jax.DynamicShapeError, match="or patch no tensor that it depends on"):
         jax.jit(load(case).patched({"s": lambda s: s[::-1]}))(case.feeds)
+
+
+def test_old_sets_of_patched_names_are_forgotten():
+    body = " ".join(f"x{i + 1} = Tanh(x{i})" for i in range(8))
+    model = load(make(17, body, {"x0": rand(2)}, outputs="x8"), cache_size=2)
+    graphs = []
+    for i in range(1, 8):
+        patched = model.patched({f"x{i}": jnp.negative})
+        graphs.append(weakref.ref(optimized(patched).graph))
+        np.testing.assert_allclose(patched(rand(2))["x8"], -model(rand(2))["x8"], rtol=1e-6)
+    gc.collect()
+    assert sum(graph() is not None for graph in graphs) <= 2

@@ -334,3 +334,23 @@ def test_a_bounded_node_refuses_what_the_plain_one_does(body, sound, faulty, mes
     assert_matches(case, [model(sound)["y"]], expected(case))
     with pytest.raises(onnx2jax.OperatorError, match=message):
         model(faulty)
+
+
+@pytest.mark.filterwarnings("ignore:JAX has cut")
+@pytest.mark.parametrize("name", CONTROL)
+def test_only_one_shard_is_spoiled(name):
+    body, _, (bad, go) = CONTROL[name]
+    case = make(
+        17, body, {"i": i64(0), "go": bools(go), "stop": i64(1)}, CONSTS, outputs="float[4] y"
+    )
+    model, mesh = load(case), jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+
+    def shard(i, go):
+        return model(i[0], go, i32(1))["y"][None]
+
+    mapped = jax.shard_map(
+        shard, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
+    )
+    ys = jax.jit(mapped)(i32([0, bad]), True)
+    assert_matches(case, ys[0], model(i64(0), True, i64(1))["y"])
+    assert is_spoiled(ys[1])

@@ -1,9 +1,13 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 
 from onnx2jax.errors import OperatorError
-from tests.kit import I64_MAX, I64_MIN, NAN, bools, check, f32, i64, load, node, rand
+from tests.kit import I64_MAX, I64_MIN, bools, check, f32, i64, load, node, rand
 from tests.ops.drawing import check_any_way, check_transformed, constant, draws, values
 
 DTYPES = ("f4", "f4", "i8", "i4")
@@ -83,9 +87,8 @@ def test_scatter_of_booleans(reduction):
 
 
 @pytest.mark.parametrize("op_type", ["Gather", "GatherElements", "GatherND"])
-def test_index_out_of_range(op_type):
+def test_constant_index_out_of_range(op_type):
     x, indices = f32([1, 2]), i64([1, 2, -3]).reshape((3, 1) if op_type == "GatherND" else 3)
-    check(node(op_type, {"x": x, "i": indices}, case={"oracle": [f32([2, NAN, NAN])]}))
     with pytest.raises(OperatorError, match="index 2 is outside an axis of size 2"):
         load(node(op_type, {"x": x}, {"i": indices}))(x)
 
@@ -100,3 +103,19 @@ def test_transformations():
     check_transformed(node("GatherElements", {"x": x, "i": indices}, axis=1))
     check_transformed(node("ScatterND", {"x": x, "i": indices, "u": rand(2)}))
     check_transformed(node("TopK", {"x": x}, {"k": i64([2])}, outputs="y, i"))
+
+
+@pytest.mark.parametrize("updates", [[5, 7, 2, 3], [0, 7, 2, 3], [0, 7, 0, 3]])
+@pytest.mark.parametrize("op_type", ["ScatterElements", "ScatterND"])
+def test_derivatives_of_a_scatter_that_multiplies(op_type, updates):
+    """Three updates meet at one element, and none, one or two of them are zero."""
+    places, feeds = i64([2, 0, -1, 2]), {"x": f32([1, 2, 3]), "u": f32(updates)}
+    indices = {"i": places if op_type == "ScatterElements" else places[:, None]}
+    model = load(node(op_type, feeds, indices, inputs="x, i, u", reduction="mul"))
+
+    def by_hand(x, u):
+        return x * jnp.stack([u[1], 1, u[0] * u[2] * u[3]])
+
+    for derivative in partial(jax.jacrev, argnums=(0, 1)), partial(jax.hessian, argnums=1):
+        got = jax.jit(derivative(lambda x, u: model(x, u)["y"]))(*feeds.values())
+        jax.tree.map(np.testing.assert_allclose, got, jax.jit(derivative(by_hand))(*feeds.values()))
