@@ -20,7 +20,7 @@ _SMALL = 1 << 16
 
 
 def joined(pieces: Sequence[jax.Array], axis: int) -> jax.Array:
-    if _are_many_and_small(len(pieces), sum(piece.size for piece in pieces)):
+    if are_many_and_small(len(pieces), sum(piece.size for piece in pieces)):
         while len(pieces) > _AT_ONCE:
             groups = (pieces[at : at + _AT_ONCE] for at in range(0, len(pieces), _AT_ONCE))
             pieces = [lax.optimization_barrier(jnp.concatenate(group, axis)) for group in groups]
@@ -28,7 +28,7 @@ def joined(pieces: Sequence[jax.Array], axis: int) -> jax.Array:
 
 
 def split(x: jax.Array, lengths: Sequence[int], axis: int) -> list[jax.Array]:
-    if _are_many_and_small(len(lengths), x.size):
+    if are_many_and_small(len(lengths), x.size):
         return _in_steps(x, lengths, axis)
     return list(lax.split(x, lengths, axis))
 
@@ -44,5 +44,5 @@ def _in_steps(x: jax.Array, lengths: Sequence[int], axis: int) -> list[jax.Array
     return [piece for part, group in pairs for piece in _in_steps(part, group, axis)]
 
 
-def _are_many_and_small(count: int, elements: int) -> bool:
+def are_many_and_small(count: int, elements: int) -> bool:
     return count > FEW and isinstance(elements, int) and elements <= count * _SMALL

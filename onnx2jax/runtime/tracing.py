@@ -26,6 +26,7 @@ from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.ops.layouts import as_result
 from onnx2jax.padding import Formulas
 from onnx2jax.runtime.interpreter import interpret
+from onnx2jax.runtime.many_slices import with_splits
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
 from onnx2jax.runtime.thinning import thinned
@@ -185,7 +186,8 @@ def _record(
         # No tracer may outlive its trace, so each gives way to its place among the weights.
         places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
         bare = closed.replace(
-            consts=[places.get(id(x), x) for x in closed.consts], jaxpr=thinned(closed.jaxpr)
+            consts=[places.get(id(x), x) for x in closed.consts],
+            jaxpr=with_splits(thinned(closed.jaxpr)),
         )
         records.append((tuple(fetched), shapes, bare))
 

@@ -1,5 +1,6 @@
 """Elementwise arithmetic."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
@@ -10,7 +11,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels import kinks
+from onnx2jax.kernels import kinks, pieces
 from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, lowering, namespace
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
 
@@ -128,6 +129,14 @@ def minimum(first: Array, *rest: Array) -> Array:
 def _extreme(
     tensors: tuple[Array, ...], of_numbers: Callable[..., Array], of_sizes: Callable[..., int]
 ) -> Array:
+    if len(tensors) > pieces.FEW and not is_known([*tensors]):
+        shape = jnp.broadcast_shapes(*(x.shape for x in tensors))
+        if pieces.are_many_and_small(len(tensors), len(tensors) * math.prod(shape)):
+            # In the gradient of a chain, XLA would compute all earlier links again for each input.
+            stack: Array = pieces.joined([jnp.broadcast_to(x, (1, *shape)) for x in tensors], 0)
+            while len(stack) > 1:
+                stack = of_numbers(stack[: (len(stack) + 1) // 2], stack[len(stack) // 2 :])
+            return stack[0]
     symbolic = any(map(is_symbolic, tensors))
     return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)
 

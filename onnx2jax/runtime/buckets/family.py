@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from onnx2jax.lowering import NeedsHost
 from onnx2jax.padding import Cost, Formulas, NoRule, Solution, TooLarge
 from onnx2jax.runtime.buckets import ladders, programs, waste
 from onnx2jax.runtime.buckets.companions import companions
@@ -164,7 +165,9 @@ class Family:
     def suspect(self, numbers: Numbers, cell: Cell, error: Exception) -> None:
         """Many rules leave an empty tensor to the exact program, which says nothing of others."""
         if all(numbers[place] for place, *_ in cell.symbols):
-            self.failure = Failure(numbers, cell, f"{type(error).__name__}: {error}")
+            subject = error.nodes[0] if isinstance(error, NeedsHost) and error.nodes else None
+            message = f"{subject} {error}" if subject else f"{type(error).__name__}: {error}"
+            self.failure = Failure(numbers, cell, message)
 
     def confirmed_failure(self, numbers: Numbers) -> str | None:
         """The exact program has taken these sizes. If a padded one failed on them, its error."""

@@ -22,7 +22,7 @@ def compile_ratio(formulas: Formulas, nodes: int) -> int:
 
     Layers of one size share their kernels. If each has its own, each needs kernels that read it.
     """
-    return len(formulas.tables) // 8 if len(formulas.tables) >= nodes // 4 else 0
+    return len(formulas.tables) // 6 if len(formulas.tables) >= nodes // 4 else 0
 
 
 def is_wasteful(formulas: Formulas, tolerated: Cost, *calls: Sequence[int]) -> bool:
