@@ -14,6 +14,8 @@ from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 
+_ON_SEQUENCES = "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -64,13 +66,13 @@ class Planner:
         """In the body of a host loop, those that would bring a whole sequence into each program."""
         if self.is_main:
             return frozenset()
-        movers = [node for node in self.graph.nodes if node.lowering.moves_items and node.inputs]
+        movers = [node for node in self.graph.nodes if node.is_op("Identity", *_ON_SEQUENCES)]
         given = {*self.graph.inputs, *self.graph.captures}
-        sequences = {node.inputs[0] for node in movers if not node.is_op("Identity")} & given
+        sequences = {node.input(0) for node in movers if node.is_op(*_ON_SEQUENCES)} & given
         for node in movers:
-            if node.inputs[0] in sequences and not node.is_op("SequenceAt", "SequenceLength"):
+            if node.input(0) in sequences and not node.is_op("SequenceAt", "SequenceLength"):
                 sequences.update(node.outputs)
-        return frozenset(node for node in movers if node.inputs[0] in sequences)
+        return frozenset(node for node in movers if node.input(0) in sequences)
 
     def plan(self, known: frozenset[str]) -> tuple[Stage, ...]:
         """The stages in order, given the names of the inputs whose values are known."""

@@ -67,11 +67,17 @@ def traced(function, *arguments):
     return [*steps(jax.make_jaxpr(function)(*arguments).jaxpr)]
 
 
-@pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_over_a_sequence_takes_linear_time(name):
-    model, calls = load(over_rows(LOOPS[name], 1)), []
+OPTIONAL = LOOPS["append"].replace(
+    "a2 = SequenceInsert(a, h)",
+    "o = Optional(a)\n e = OptionalGetElement(o)\n a2 = SequenceInsert(e, h)",
+)
+
+
+@pytest.mark.parametrize("body", [*LOOPS.values(), OPTIONAL], ids=[*LOOPS, "optional"])
+def test_a_loop_over_a_sequence_takes_linear_time(body):
+    model, calls = load(over_rows(body, 1)), []
     for rows in (10, 100):
-        case = over_rows(LOOPS[name], rows)
+        case = over_rows(body, rows)
         assert_matches(case, list(model(case.feeds).values()), expected(case))
         calls.append(python_calls(model, case.feeds))
     assert calls[1] < 11 * calls[0]

@@ -148,17 +148,17 @@ def _can_leave(ctx: Context) -> bool:
     return ctx.platform is not None and not ctx.eager
 
 
-@lowering("Optional", since=15, folds=True, raw=("element",))
+@lowering("Optional", since=15, folds=True, moves_items=True, raw=("element",))
 def optional(element: Value = None, *, type: object = None) -> Value:
     return element
 
 
-@lowering("OptionalHasElement", since=15, folds=True, shape_only=("optional",))
+@lowering("OptionalHasElement", since=15, folds=True, moves_items=True, shape_only=("optional",))
 def has_element(optional: Value = None) -> NDArray:
     return np.array(optional is not None)
 
 
-@lowering("OptionalGetElement", since=15, folds=True, raw=("optional",))
+@lowering("OptionalGetElement", since=15, folds=True, moves_items=True, raw=("optional",))
 def get_element(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional is empty")
