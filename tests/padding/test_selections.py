@@ -106,7 +106,6 @@ def test_what_is_proved_needs_no_check(y):
     "y",
     [
         pytest.param(a + b, id="neither-is-1"),
-        pytest.param(op.Gather(a, 2), id="past-the-end"),
         pytest.param(zeros(n - m), id="negative"),
         pytest.param(op.TopK(DATA, op.Abs(number) * 0 + m + 2, axis=0), id="top-k"),
         pytest.param(

@@ -108,7 +108,7 @@ def test_normalization(instruction_sets):
     for rng in generators():
         x, centres = rows(rng), rng.random() < 0.5
         scale, bias = normal(rng, x.shape[1]), pick(rng, None, normal(rng, x.shape[1]))
-        y = jax.jit(standardize if centres else rms_normalize, static_argnums=1)(x, (1,), 0.01)
+        y = jax.jit(standardize if centres else rms_normalize, static_argnums=(1, 2))(x, (1,), 0.01)
         want = np.asarray(y) * scale + (0 if bias is None else bias)
         job = normalization.Normalization(x, scale, bias, -1, 0.01, centres)
         for chosen in instruction_sets():
