@@ -375,7 +375,7 @@ def test_with_xla_a_trace_has_only_ordinary_primitives(build):
     found = set(primitives(jax.make_jaxpr(load(case, kernels="xla").__call__)(case.feeds).jaxpr))
     assert all(
         hasattr(jax.extend.core.primitives, f"{name}_p") or hasattr(jax.lax, f"{name}_p")
-        for name in found
+        for name in found - {"check"}  # JAX keeps checkify's own to itself
     )
     assert not found & {"cond", "platform_index"}
 

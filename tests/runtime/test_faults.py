@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import checkify
 
 import onnx2jax
-from tests.kit import assert_matches, bools, check, expected, f32, i32, i64, load, make, rand, u8
+from tests.kit import assert_matches, bools, check, expected, f32, i32, i64, load, make, rand
 from tests.padding.comparing import only_padded
 
 MS = "com.microsoft."
@@ -74,10 +74,6 @@ OPERATORS = {
     "EmbedLayerNormalization": (
         17, f'y, n = {MS}EmbedLayerNormalization(i, "", t, t, "", g, g)', i32([[4, 0]]),
         i32([[4, -1]]), TABLE | {"g": rand(4)}, "index -1 .* size 5",
-    ),
-    "GatherBlockQuantized": (
-        21, f"y = {MS}GatherBlockQuantized<block_size=16>(codes, i, scales)", i64([-2]), i64([2]),
-        {"codes": u8(np.arange(16).reshape(2, 8)), "scales": rand(2, 1)}, "index 2 .* size 2",
     ),
     "Attention": (
         24, 'y = Attention(q, k, v, "", "", "", i)', i64([3, 1]), i64([4, 1]), QKV, "length 4",

@@ -158,7 +158,6 @@ def _bnb4_rows(
 
 @lowering("GatherBlockQuantized", domain="com.microsoft", untrained=("scales",))
 def gather_block_quantized(
-    ctx: Context,
     data: jax.Array,
     indices: jax.Array,
     scales: jax.Array,
@@ -169,14 +168,13 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> jax.Array:
-    """Only the rows that are asked for are decoded."""
+    """Only the rows that are asked for are decoded. By the schema, one out of range is zeros."""
     axis, blocked = (normalize_axis(a, data.ndim) for a in (gather_axis, quantize_axis))
     packed = data.dtype == np.uint8
     if packed:
         require("bits", bits, (2, 4, 8))
         require("gather_axis", axis, (0,))
     size, length = data.shape[axis], block_size or data.shape[blocked]
-    check_bounds(ctx, indices, size)
     rows = jnp.where(indices < 0, indices + size, indices).reshape(-1)
 
     def gathered(x: jax.Array, at: jax.Array) -> jax.Array:
@@ -193,5 +191,6 @@ def gather_block_quantized(
 
     default = np.array(1 << (bits - 1), np.uint8) if packed else None
     values = dequantized(codes, spread(scales), default if zeros is None else spread(zeros))
+    inside = ((rows >= 0) & (rows < size)).reshape(-1, *[1] * (data.ndim - axis - 1))
     shape = (*codes.shape[:axis], *indices.shape, *codes.shape[axis + 1 :])
-    return values.astype(scales.dtype).reshape(shape)
+    return jnp.where(inside, values, 0).astype(scales.dtype).reshape(shape)
