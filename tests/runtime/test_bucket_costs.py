@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from onnx2jax import DynamicShapeError, Onnx2JaxWarning, OperatorError
 from onnx2jax.padding import Padder
+from onnx2jax.runtime import tracing
 from onnx2jax.runtime.buckets import policy, programs, waste
 from onnx2jax.runtime.program import Program
 from tests.kit import I64_MAX, assert_matches, expected, f32, i32, i64, load, make, rand
@@ -60,6 +62,16 @@ def test_resizing_the_short_side_gets_room_for_usual_images(runs):
     model = stream(case, *((1, 3, *x) for x in sides))
     assert all(formulas.padded_cost.largest <= 3 * 64 * 64 for _, formulas in runs[:3])
     assert kinds(model) == (2, 2)  # the strip needs its own
+
+
+def test_a_margin_that_varies_needs_no_array_wider_than_the_result():
+    case = make(
+        18, "y = CenterCropPad(x, to)", {"x": rand(3)}, {"to": i64([40])}, dims={"x": ["n"]}
+    )
+    with mock.patch.object(tracing, "thinned", wraps=tracing.thinned) as thinned:
+        stream(case, (50,), (7,), (40,), buckets={"n": [64]})
+    steps = [step for call in thinned.call_args_list for step in call.args[0].eqns]
+    assert max(y.aval.size for step in steps for y in step.outvars) <= 64
 
 
 def test_a_size_that_peaks_within_the_bucket_gets_room_for_usual_calls(runs):

@@ -171,23 +171,19 @@ def center_crop_pad(call: Call) -> Any:
 def with_margins(x: Padded, axis: int, before: Dim, after: Dim, fill: Any) -> Padded:
     """Negative margins crop."""
     size, filler = x.shape[axis] + before + after, jnp.asarray(fill).astype(x.dtype)
-    x = x.masked(filler, [axis])
+    if isinstance(before := simplified(before), Size):
+        # Fused into a dynamic slice of a wider array, a Resize in front takes 25 times as long.
+        y = x.taken(axis, size, lambda places: places - traced(before))
+        places = lax.iota(np.int32, y.data.shape[axis]) - traced(before)
+        inside = (places >= 0) & (places < traced(x.shape[axis]))
+        inside = lax.broadcast_in_dim(inside, y.stored.shape, [y.layout.axis(axis)])
+        return y.with_stored(jnp.where(inside, y.stored, filler))
 
-    def grown(stored: jax.Array, at: int, front: int, room: int) -> jax.Array:
-        config = replaced([(0, 0, 0)] * x.ndim, at, (front, room - front - stored.shape[at], 0))
-        return lax.pad(stored, filler, config)
+    def grown(stored: jax.Array, at: int) -> jax.Array:
+        edges = before, capacity(size) - before - stored.shape[at], 0
+        return lax.pad(stored, filler, replaced([(0, 0, 0)] * x.ndim, at, edges))
 
-    if not isinstance(before := simplified(before), Size):
-        return x.along(axis, size, lambda stored, at: grown(stored, at, before, capacity(size)))
-    # Add the widest margin that there can be, and then skip what is too much of it.
-    widest = capacity(larger(before, 0))
-    room = capacity(widest - before) + capacity(size)
-
-    def shifted(stored: jax.Array, at: int) -> jax.Array:
-        y = grown(stored, at, widest, room)
-        return lax.dynamic_slice_in_dim(y, traced(widest - before), capacity(size), at)
-
-    return x.along(axis, size, shifted)
+    return x.masked(filler, [axis]).along(axis, size, grown)
 
 
 def _with_copies(x: Padded, axis: int, before: Dim, after: Dim, source: Callable[..., Any]) -> Any:
