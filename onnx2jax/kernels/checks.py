@@ -24,7 +24,7 @@ def check(holds: jax.Array, message: str) -> None:
     """As `checkify.debug_check`, whose effect would slow each call and keep an export unsaved."""
     text = message.replace("{", "{{").replace("}", "}}")
     with jax.enable_x64(False):
-        jaxpr = jax.make_jaxpr(lambda holds: checkify.debug_check(holds, text))(True).jaxpr
+        jaxpr = jax.make_jaxpr(lambda holds: checkify.debug_check(holds, text))(holds).jaxpr
     *before, step = jaxpr.eqns
     computed = [x for x in step.invars if not isinstance(x, Literal)]
     first = jaxpr.replace(eqns=before, outvars=computed, effects=set())

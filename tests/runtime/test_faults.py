@@ -46,7 +46,7 @@ OPERATORS = {
         i64([3, 4]), {}, "category 4 is unknown",
     ),
     "ReverseSequence": (
-        17, "y = ReverseSequence(t, i)", i64([5, 0, 1, 2]), i64([1, 6, 1, 1]), TABLE, "length 6",
+        17, "y = ReverseSequence(t, i)", i64([5, 3, 1, 2]), i64([1, 6, 1, 1]), TABLE, "length 6",
     ),
     "RNN": (
         17, 'y = RNN<hidden_size=2>(x, w, r, "", i)', i32([3, 1]), i32([3, 4]), GATES, "length 4",
