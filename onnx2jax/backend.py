@@ -12,7 +12,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from onnx2jax import dtypes
 from onnx2jax.api.loading import load
-from onnx2jax.api.model import Model
+from onnx2jax.api.model import Model, call_and_wait
 from onnx2jax.errors import InputError, UnsupportedOpError
 from onnx2jax.session.providers import Provider, has_device
 from onnx2jax.session.results import to_numpy
@@ -99,7 +99,7 @@ class _Prepared(BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         values = inputs if isinstance(inputs, list | tuple) else [inputs]
         with jax.default_device(self._provider.device):
-            outputs = self._model(*values, **kwargs)
+            outputs = call_and_wait(self._model, *values, **kwargs)
         is_traced = any(isinstance(y, jax.core.Tracer) for y in jax.tree.leaves(outputs))
         return self._outputs(
             *(outputs[x] if is_traced else to_numpy(outputs[x]) for x in self._names)

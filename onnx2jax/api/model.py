@@ -255,6 +255,15 @@ def parts(model: Model) -> tuple[Structure, WeightSource]:
     return model._structure, model._weights  # noqa: SLF001
 
 
+def call_and_wait(
+    model: Model, /, *args: Any, rng_key: Any = None, **kwargs: Any
+) -> dict[str, Any]:
+    """For a caller that needs the results at once, and so wants an error for any fault."""
+    structure, weights = parts(model)
+    given = structure.module.signature.by_name(args, kwargs)
+    return structure.runner.call(given, weights, rng_key, waits=True)
+
+
 def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:
     return model.params.values(), model._structure  # noqa: SLF001
 

@@ -1,4 +1,4 @@
-"""Steps that are there for `checkify` alone. They have no effects, so `jit` drops them."""
+"""Steps that are there for `checkify` alone. They have no effects, and XLA drops them."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import checkify
 from jax.extend.core import Literal, Primitive
+from jax.interpreters import partial_eval
 
 from onnx2jax.kernels.vmapping import largest
 
@@ -46,6 +47,8 @@ class _Check(Primitive):
     def __init__(self, original: Primitive) -> None:
         super().__init__(original.name)
         self._original = original
+        # The original is kept by its effect. Without this, `grad` would drop the check.
+        partial_eval.dce_rules.setdefault(self, _kept)
 
     def abstract_eval(self, *operands: Any, **params: Any) -> Any:
         return [], frozenset()
@@ -66,3 +69,8 @@ class _Check(Primitive):
             largest(x) if mapped else x for x, mapped in zip(operands, is_mapped, strict=True)
         )
         return super().bind(*joined, **params)  # type: ignore[no-untyped-call]
+
+
+def _kept(*arguments: Any) -> tuple[list[bool], Any]:
+    step = arguments[-1]  # JAX's versions differ in those before it
+    return [True] * len(step.invars), step

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from onnx2jax.kernels import loops
 
 
 @jax.custom_jvp
@@ -34,10 +35,18 @@ def _factors(data: jax.Array, index: tuple[Any, ...], updates: jax.Array) -> jax
     order = jnp.argsort(places)
     places, rows = places[order], updates.reshape(places.size, math.prod(rest))[order]
 
-    def joined(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return right[0], right[1] * jnp.where((left[0] == right[0])[:, None], left[1], 1)
+    # Each turn doubles the number of rows that a product takes in.
+    turns, own = (
+        places.size.bit_length() if isinstance(places.size, int) else 31,
+        jnp.arange(places.size),
+    )
 
-    _, products = lax.associative_scan(joined, (places, rows))
+    def doubled(products: jax.Array, reach: jax.Array) -> tuple[jax.Array, None]:
+        before = jnp.maximum(own - reach, 0)
+        joins = (own >= reach) & (places[before] == places)
+        return products * jnp.where(joins[:, None], products[before], 1), None
+
+    products, _ = loops.scan(doubled, rows, 1 << jnp.arange(turns))
     is_last = jnp.diff(places, append=total) != 0
     ones = jnp.ones((total, rows.shape[1]), data.dtype)
     return ones.at[jnp.where(is_last, places, total)].set(products, mode="drop").reshape(data.shape)

@@ -17,6 +17,7 @@ from onnx2jax.ir.limits import reason
 from onnx2jax.lowering import budget, discarding
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
+from onnx2jax.lowering.symbolic.sizes import is_at_least
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
 from onnx2jax.support import compat
 
@@ -79,7 +80,10 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
         )
         return _call(node, entry, [inputs[0], *others], ctx)
     if entry.divisor and is_integer(inputs[0].dtype):
-        _check_divisors(entry, roles, inputs, ctx)
+        inputs = [
+            _checked_divisor(x, inputs, ctx) if role in entry.divisor else x
+            for x, role in zip(inputs, roles, strict=True)
+        ]
     read = [index for index, role in enumerate(roles) if role not in entry.shape_only]
     if not (node.subgraphs or entry.calls_back):
         if ctx.eager and not any(map(_is_traced, inputs)):
@@ -93,14 +97,18 @@ def _outputs(node: Node, entry: Lowering, inputs: list[Any], ctx: Context) -> Se
     return outputs
 
 
-def _check_divisors(entry: Lowering, roles: list[str], inputs: list[Any], ctx: Context) -> None:
-    if any(0 in x.shape for x in inputs):  # nothing is divided
-        return
-    for x in (x for x, role in zip(inputs, roles, strict=True) if role in entry.divisor):
-        stored = x.value if isinstance(x, Weight) else x
-        if not kinds.is_known(stored) or stored is None or (stored == 0).any():
-            is_folded = all(map(kinds.is_known, inputs))
-            ctx.refuse((x if is_folded else ctx.array(x)) == 0, ZERO_DIVISOR)
+def _checked_divisor(x: Any, inputs: list[Any], ctx: Context) -> Any:
+    stored = x.value if isinstance(x, Weight) else x
+    if any(0 in y.shape for y in inputs):  # nothing is divided
+        return x
+    if kinds.is_symbolic(x):  # it stays a size, for shape arithmetic
+        if not all(is_at_least(size, 1) or is_at_least(-size, 1) for size in x.flat):
+            ctx.refuse(ctx.array(x) == 0, ZERO_DIVISOR)
+    elif stored is None or not kinds.is_known(stored) or (stored == 0).any():
+        if not all(map(kinds.is_known, inputs)):
+            x = ctx.faults.computed_once(ctx.array(x), 0)
+        ctx.refuse(x == 0, ZERO_DIVISOR)
+    return x
 
 
 def _fold(

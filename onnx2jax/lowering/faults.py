@@ -7,7 +7,7 @@ for the result anyway. For any other caller, the outputs are spoiled.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,12 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.support import compat
 
 Result = TypeVar("Result")
+
+_LARGE = 1 << 16  # elements
+_SHORT_CHAIN = 4
 
 #: Scalars: a code, which is 0 if all is well, and perhaps the value that was at fault.
 Fault: TypeAlias = tuple[jax.Array, ...]
@@ -93,6 +97,17 @@ class Faults:
         finally:
             self.first, self._depth = outer, self._depth - 1
 
+    def computed_once(self, x: jax.Array, wrong: int) -> jax.Array:
+        """For a check and its node. In a chain of those, XLA would redo all earlier ones for each.
+
+        `wrong` is a value that the check refuses.
+        """
+        is_long = self.count >= _SHORT_CHAIN and isinstance(x.size, int) and x.size > 0
+        if is_long and compat.fuses_across_barriers():
+            is_wrong = x[(0,) * x.ndim] == wrong
+            return cast(jax.Array, lax.cond(is_wrong, lambda x: x * 0 + wrong, lambda x: x, x))
+        return cast(jax.Array, lax.optimization_barrier(x))
+
     def none(self) -> Fault:
         """What a branch without faults gives."""
         types = (np.int32, np.int64)[: 1 + self.has_values]
@@ -110,21 +125,35 @@ def earlier(first: Fault | None, second: Fault) -> Fault:
     return tuple(jnp.where(is_set, a, b) for a, b in zip(first, second, strict=True))
 
 
-def spoiled(code: jax.Array, outputs: list[Any]) -> list[Any]:
+def spoiled(code: jax.Array, outputs: list[Any], *, on_cpu: bool) -> list[Any]:
     """Unless the code is 0, each array among them is NaN, or else the lowest value of its type."""
-    is_set = code != 0
-
-    def each(y: Any) -> Any:
-        if isinstance(y, dict):  # `jax.tree.map` would sort its keys
-            return {key: each(x) for key, x in y.items()}
-        if isinstance(y, list):
-            return [*map(each, y)]
-        return _spoiled(is_set, y) if isinstance(y, jax.Array) else y
-
-    return [*map(each, outputs)]
+    arrays: list[jax.Array] = []
+    _mapped(arrays.append, outputs)
+    # A branch saves a pass over large outputs, but an accelerator's host would wait for its flag.
+    branches = on_cpu and sum(y.size for y in arrays) >= _LARGE
+    results = iter(_all_spoiled(code, arrays, branches=branches))
+    return [_mapped(lambda _: next(results), y) for y in outputs]
 
 
-@partial(jax.jit, inline=True)
+def _mapped(function: Callable[[jax.Array], Any], y: Any) -> Any:
+    """`jax.tree.map` would sort a dict's keys."""
+    if isinstance(y, dict):
+        return {key: _mapped(function, x) for key, x in y.items()}
+    if isinstance(y, list):
+        return [_mapped(function, x) for x in y]
+    return function(y) if isinstance(y, jax.Array) else y
+
+
+@partial(jax.jit, static_argnames="branches", inline=True)
+def _all_spoiled(code: jax.Array, arrays: list[jax.Array], *, branches: bool) -> Any:
+    def each(arrays: list[jax.Array]) -> list[jax.Array]:
+        return [_spoiled(code != 0, y) for y in arrays]
+
+    if not branches:
+        return each(arrays)
+    return lax.cond(code != 0, each, list, arrays)
+
+
 def _spoiled(is_set: jax.Array, y: jax.Array) -> jax.Array:
     if y.dtype == np.bool_:
         return y & ~is_set

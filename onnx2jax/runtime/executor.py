@@ -72,7 +72,7 @@ class Executor:
         launched: MutableSequence[Launch] | None = None,
         *,
         may_pad: bool = True,
-        waits: bool | None = None,
+        waits: bool = False,
     ) -> tuple[list[Any], Fault | None]:
         """The outputs, and a traced call's fault. A direct one raises its own, if it `waits`.
 
@@ -138,8 +138,8 @@ class _Call:
     warming: Collection[str] | None = None
     launched: MutableSequence[Launch] | None = None
     may_pad: bool = True
-    #: As for `Program.raise_fault`.
-    waits: bool | None = None
+    #: Whether it waits for its results in any case, and so can raise a fault.
+    waits: bool = False
     #: Under a transformation: those of the host's steps, and of the programs with negative codes.
     faults: Faults = field(default_factory=partial(Faults, show=checks.check))
     #: The inputs and outputs of the last program. It runs while the next step is prepared.
@@ -324,8 +324,8 @@ class _Call:
         self.running = inputs, results
         if program.causes and self.target.traced:
             self.faults.add((-results[-1][0],))
-        elif program.causes and self.faults.are_kept:
-            program.raise_fault(inputs, results, self.waits)
+        elif program.causes and self.waits and self.faults.are_kept:
+            program.raise_fault(results)
         return dict(zip(program.computed, results, strict=True)), program.known
 
     def _warm_up(self, request: Request, dimensions: Collection[str]) -> None:

@@ -66,12 +66,11 @@ class Program:
         outputs: list[Any] = call(weights, *map(unshared, inputs))
         return outputs
 
-    def raise_fault(self, inputs: list[Any], outputs: list[Any], waits: bool | None) -> None:
-        """After a run, if the call `waits` for it. By default it does if it has NumPy inputs."""
-        if np.ndarray in map(type, inputs) if waits is None else waits:
-            code, value = np.asarray(outputs[-1]).tolist()
-            if code:
-                raise OperatorError(self.causes[code - 1].message(value))
+    def raise_fault(self, outputs: list[Any]) -> None:
+        """That of the run which gave these outputs, if it had one. This waits for the run."""
+        code, value = np.asarray(outputs[-1]).tolist()
+        if code:
+            raise OperatorError(self.causes[code - 1].message(value))
 
 
 def wait_for_numpy_inputs(inputs: list[Any], outputs: list[Any]) -> None:

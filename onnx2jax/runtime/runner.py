@@ -22,7 +22,7 @@ from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
-from onnx2jax.runtime.shortcuts import Shortcuts, is_tracing, plain_form
+from onnx2jax.runtime.shortcuts import Shortcuts, has_numpy, is_tracing, plain_form
 from onnx2jax.runtime.target import Target, choose_target, with_kernels
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
@@ -67,7 +67,7 @@ class Runner:
         weights: WeightSource,
         rng_key: Any,
         *,
-        waits: bool | None = None,
+        waits: bool = False,
     ) -> OrderedDict[str, Any]:
         """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
         forks.check()
@@ -93,7 +93,7 @@ class Runner:
         launched: MutableSequence[Launch] | None = None,
         *,
         may_pad: bool = True,
-        waits: bool | None = None,
+        waits: bool = False,
     ) -> OrderedDict[str, Any]:
         """Outputs by name. Each exact program that runs is added to `launched`.
 
@@ -103,7 +103,8 @@ class Runner:
         recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
         if recorded and not (self.module.is_random or self.patches):
             checkifying.show_nodes(executor, feeds, weights)
-            waits = bool(waits)  # within a trace, NumPy inputs are no reason to raise
+        else:  # within a trace, NumPy inputs are no reason to raise a fault
+            waits = waits or has_numpy(feeds)
         with self._calling(feeds, weights, rng_key) as (inputs, target):
             if target.traced:
                 self._advice.before_tracing(feeds, target, executor.module)
@@ -113,7 +114,7 @@ class Runner:
             named = zip(self.module.graph.outputs, values, strict=True)
             results = [finished(name, value, weights, target) for name, value in named]
             if fault:
-                results = spoiled(fault[0], results)
+                results = spoiled(fault[0], results, on_cpu=target.native)
             if target.traced and not weights.traced:
                 self._advice.after_closing_over()
         if recorded:

@@ -33,7 +33,7 @@ class Shortcuts:
         self._known: dict[Hashable, _Shortcut] = {}
 
     def run(
-        self, form: Hashable, feeds: Mapping[str, Any], weights: WeightSource, waits: bool | None
+        self, form: Hashable, feeds: Mapping[str, Any], weights: WeightSource, waits: bool
     ) -> OrderedDict[str, Any] | None:
         """The outputs, if a call of this form has been here before."""
         if (shortcut := self._known.get(form)) is None:
@@ -49,8 +49,8 @@ class Shortcuts:
         named = OrderedDict()
         for name, index in outputs:
             named[name] = results[index]
-        if program.causes:
-            program.raise_fault(inputs, results, waits)
+        if program.causes and (waits or has_numpy(feeds)):
+            program.raise_fault(results)
         wait_for_numpy_inputs(inputs, results)
         return named
 
@@ -67,6 +67,10 @@ class Shortcuts:
         self._known[form] = _Shortcut(
             last.key, request.target.placement, tuple(request.traced), pinned, outputs
         )
+
+
+def has_numpy(feeds: Mapping[str, Any]) -> bool:
+    return np.ndarray in map(type, feeds.values())
 
 
 def is_tracing() -> bool:

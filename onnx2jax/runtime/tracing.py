@@ -117,7 +117,7 @@ def _trace(
                 return arrays
             causes[:] = faults.codes
             if ctx.platform and stage.is_last:  # the runner spoils those of a traced call
-                arrays = spoiled(faults.first[0], arrays)
+                arrays = spoiled(faults.first[0], arrays, on_cpu=ctx.platform == "cpu")
             return [*arrays, jnp.stack(faults.first)]
 
     weights, shapes, replay = _record(outputs, types)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from onnx2jax.api.loading import load
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import call_and_wait, parts
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
@@ -266,8 +266,7 @@ class InferenceSession:
                 raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
         forks.check()
         with jax.default_device(self.__provider.device):
-            structure, weights = parts(self._loaded)
-            outputs = structure.runner.call(feeds, weights, self.__next_key(), waits=True)
+            outputs = call_and_wait(self._loaded, feeds, rng_key=self.__next_key())
         if self._profiling:  # bound memory may be freed before `end_profiling` reads it
             self._last_feeds = {
                 name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()

@@ -44,15 +44,20 @@ def keeping_nans(extreme: jax.Array, x: jax.Array, axes: tuple[int, ...]) -> jax
     return jax.numpy.where(jax.numpy.isnan(x).any(axes, keepdims=True), jax.numpy.nan, extreme)
 
 
+def fuses_across_barriers() -> bool:
+    """Before 0.11.1, XLA on CPU drops them early. Only a branch that depends on a value holds."""
+    return jax.__version_info__ < (0, 11, 1) and jax.default_backend() == "cpu"
+
+
 def checkpointed(function: Callable[[], Any], operands: Iterable[jax.Array]) -> Any:
     """`jax.checkpoint(function)()`, for a function that closes over `operands`.
 
-    Before 0.11.1, XLA on CPU merges the second computation with the first, and so keeps all
-    that it would have kept. It cannot do so through a branch that depends on a value.
+    Without a barrier that holds, XLA merges the second computation with the first, and so keeps
+    all that it would have kept.
     """
     recomputed = jax.checkpoint(function)
     x = next((x for x in operands if x.size), None)
-    if jax.__version_info__ >= (0, 11, 1) or jax.default_backend() != "cpu" or x is None:
+    if not fuses_across_barriers() or x is None:
         return recomputed()
     return jax.lax.cond(x[(0,) * x.ndim].astype(bool), recomputed, recomputed)
 

@@ -350,3 +350,32 @@ def test_only_one_shard_is_spoiled(name):
     ys = jax.jit(mapped)(i32([0, bad]), True)
     assert_matches(case, ys[0], model(i64(0), True, i64(1))["y"])
     assert is_spoiled(ys[1])
+
+
+@pytest.mark.parametrize("step", ["Gather(links, {})", "Div(top, {})"])
+def test_a_chain_of_checks_compiles_in_proportion(step):
+    def lines(count):
+        body = " ".join(f"j{k + 1} = {step.format(f'j{k}')}" for k in range(count))
+        consts = {"links": i32([2, 0, 1]), "top": i32(99)}
+        model = load(make(17, body, {"j0": i32([1, 2])}, consts, outputs=f"j{count}"))
+        return jax.jit(model).lower(i32([1, 2])).compile().as_text().count("\n")
+
+    assert lines(24) < 4.5 * lines(6)
+
+
+def test_large_outputs_are_spoiled_too():
+    case = make(17, "r = Gather(t, i) y = Mul(r, x)", {"i": i32([4]), "x": rand(20000, 4)}, TABLE)
+    model, x = load(case), case.feeds["x"]
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    rows, ids = jax.P("rows"), i32([4, 5])
+
+    def function(i, x):
+        return model(i, x)["y"]
+
+    assert is_spoiled(function(jnp.array([5]), jnp.array(x)))
+    assert np.isnan(jax.grad(lambda x: function(ids[1:], x).sum())(x)).all()
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    for ys in jax.jit(sharded)(ids, x), jax.vmap(function, (0, None))(ids[:, None], x):
+        sound, faulty = np.reshape(ys, (2, *x.shape))
+        assert_matches(case, [sound], expected(case))
+        assert is_spoiled(faulty)

@@ -17,6 +17,8 @@ from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_range
 
+NEGATIVE_LENGTH = "its mask has the length {}, which is negative"
+
 
 @lowering("MultiHeadAttention", domain="com.microsoft")
 def multi_head_attention(
@@ -67,6 +69,8 @@ def multi_head_attention(
         if key_padding_mask is not None and key_padding_mask.ndim > 1:
             key_padding_mask = to_capacity(key_padding_mask, keys.size)
     if key_padding_mask is not None:
+        if key_padding_mask.ndim == 1:
+            ctx.refuse(key_padding_mask < 0, NEGATIVE_LENGTH, key_padding_mask)
         # A finite penalty, so a row with no valid key attends to all of them.
         valid = _valid_keys(key_padding_mask, q.shape[0], keys)
         penalty = jnp.where(valid, wide.type(0), wide.type(mask_filter_value))

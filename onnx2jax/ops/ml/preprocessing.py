@@ -15,6 +15,7 @@ from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
 from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
+from onnx2jax.ops.tensor.indexing import check_bounds
 
 
 @prepared("Scaler", domain=ML)
@@ -75,6 +76,7 @@ def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
 @lowering("ArrayFeatureExtractor", domain=ML, folds=True, raw=("indices",))
 def array_feature_extractor(ctx: Context, x: Array, indices: Tensor) -> Array:
     flat = (indices if is_known(indices) else ctx.array(indices)).reshape(-1)
+    check_bounds(ctx, flat, x.shape[-1], from_end=False)
     return gather(ctx, x[None] if x.ndim == 1 else x, flat, axis=-1)
 
 

@@ -11,6 +11,18 @@ from onnx2jax.lowering.symbolic.sizes import require_at_least
 from onnx2jax.lowering.values import Namespace
 
 
+def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
+    """The indices into an axis, for the look-up that follows their check."""
+    if not is_known(_stored(indices)):
+        indices = computed_once(ctx, traced_indices(ctx, indices))
+    check_bounds(ctx, indices, size)
+    return indices
+
+
+def computed_once(ctx: Context, indices: jax.Array) -> jax.Array:
+    return ctx.faults.computed_once(indices, np.iinfo(indices.dtype).min)
+
+
 def check_bounds(ctx: Context, indices: Tensor, size: int, *, from_end: bool = True) -> None:
     """Refuse an index that is out of range. A negative one may count `from_end`."""
     cause = f"index {{}} is outside an axis of size {size}"
@@ -47,8 +59,7 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
             if isinstance(excess := count - size, int) and excess > 0:
                 raise ValueError(f"the indices are longer than the data on axis {other}")
             require_at_least(size, count)
-    check_bounds(ctx, indices, data.shape[axis])
-    indices = _like(ctx, data, indices)
+    indices = _like(ctx, data, checked(ctx, indices, data.shape[axis]))
     own = _positions(indices, indices.shape)
     return (*own[:axis], indices, *own[axis + 1 :])
 
@@ -64,9 +75,10 @@ def tuple_index(
         )
     if tuple(leading[:batch_dims]) != data.shape[:batch_dims]:
         raise ValueError(f"the first {batch_dims} axes of the data and the indices differ")
-    coordinates = ctx.plain(_stored(indices))
+    if not is_known(coordinates := _stored(indices)):
+        indices = coordinates = computed_once(ctx, traced_indices(ctx, indices))
     for column in range(depth):
-        check_bounds(ctx, coordinates[..., column], data.shape[batch_dims + column])
+        check_bounds(ctx, ctx.plain(coordinates)[..., column], data.shape[batch_dims + column])
     indices = _like(ctx, data, indices)
     return (*_positions(indices, leading)[:batch_dims], *(indices[..., i] for i in range(depth)))
 

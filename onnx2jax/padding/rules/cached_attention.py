@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.ops.contrib.attention import NEGATIVE_LENGTH
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.attention import without_padding, zero_without
 from onnx2jax.padding.rules.common import broadcasts_to, check_lengths, no_rule
@@ -95,7 +96,9 @@ def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
     if mask.ndim > 1:
         broadcasts_to(mask.shape[:-1], (batch, queries)[: mask.ndim - 1])
         same(mask.shape[-1], keys)
-    elif hint(mask.shape[0]) == hint(batch):
+        return
+    call.context.refuse(call.lifted(mask).masked(0).array < 0, NEGATIVE_LENGTH)
+    if hint(mask.shape[0]) == hint(batch):
         same(mask.shape[0], batch)
     else:
         fixed(batch)  # it holds several numbers for each row, one kind after the other

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnx2jax.padding.call import Call, carried, rule
-from onnx2jax.padding.rules.common import data_of
+from onnx2jax.padding.rules.common import check_lengths, data_of
 from onnx2jax.padding.rules.pointwise import apart
 from onnx2jax.padding.sizes import fixed, same
 from onnx2jax.padding.values import vector
@@ -22,6 +22,7 @@ def by_row(call: Call) -> Any:
 @rule("ai.onnx.ml.ArrayFeatureExtractor")
 def features(call: Call) -> Any:
     x = call.op("Unsqueeze", call["x"], vector([0])) if call["x"].ndim == 1 else call["x"]
+    check_lengths(call, call["indices"], x.shape[-1])  # none counts from the end
     return call.op("Gather", x, call.op("Reshape", call["indices"], vector([-1])), axis=-1)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.lowering import normalize_axis
+from onnx2jax.ops.tensor.indexing import computed_once
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import OUTSIDE
 from onnx2jax.padding.sizes import Dim, fixed, require, traced
@@ -88,7 +89,7 @@ def _checked(call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool =
     """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
     indices = call.lifted(call["indices"])
     indices = Padded(indices.array, indices.shape)
-    places = indices.array
+    places = computed_once(call.ctx, indices.array)
 
     def per_axis(sizes: Sequence[Dim]) -> Any:
         stacked = jnp.array([traced(sizes[axis]) for axis in axes], places.dtype)

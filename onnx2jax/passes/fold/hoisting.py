@@ -123,13 +123,13 @@ def _derived_weights(node: Node, inputs: dict[str, Any], ctx: Context) -> dict[s
         return None
     # A recipe cannot report a fault. So the node is tried now, and stays if it has one.
     if any(isinstance(x.recipe, _Recipe) and x.recipe.causes for x in results.values()):
-        evaluate(node, inputs, replace(ctx, eager=True, fetch=_computed))
+        with jax.core.eval_context():
+            evaluate(node, inputs, replace(ctx, eager=True, fetch=_computed))
     return results
 
 
 def _computed(weight: Weight) -> jax.Array:
-    with jax.core.eval_context():
-        return weight.compute({leaf: jnp.asarray(leaf.value) for leaf in weight.leaves})
+    return weight.compute({leaf: jnp.asarray(leaf.value) for leaf in weight.leaves})
 
 
 def _swaps(order: Iterable[int] | None) -> bool:

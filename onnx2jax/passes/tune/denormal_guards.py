@@ -48,6 +48,8 @@ _HOMOGENEOUS = {
     **dict.fromkeys(("AveragePool", "MaxPool", "GlobalMaxPool"), slice(1)),
     "Where": slice(1, None),
 }
+_SHRINKING = "Mul", "Div", "Mean", "ReduceMean", "AveragePool", "GlobalAveragePool"
+_SHRINKAGE = 2.0**-8
 
 
 def keep_denormal_guards(module: Module) -> Module:
@@ -81,6 +83,9 @@ def _carrying(module: Module) -> set[str]:
             readers[source].append(result)
     guarded = (x for node in nodes if node.is_op(*_GUARDED, "ReduceLogSum") for x in node.inputs)
     leading = _reached(guarded, sources, floats)
+    # A guard such as `finfo.tiny` is normal, but not once it has been halved or averaged.
+    shrinking = (x for node in nodes if node.is_op(*_SHRINKING) for x in node.outputs)
+    shrunk = _reached(leading.intersection(shrinking), sources, floats)
     narrowed = _reached(floats(leading, _SINGLE), sources, floats)
 
     def is_denormal(name: str, value: Any) -> bool:
@@ -89,6 +94,7 @@ def _carrying(module: Module) -> set[str]:
             return False
         # A guard shows in its first elements, and the rest of a mapped file can stay unread.
         first = np.asarray(value).flat[:FOLD_LIMIT].astype(np.float64)
+        first *= _SHRINKAGE if name in shrunk else 1
         return bool(dtypes.is_denormal(first, np.float32 if name in narrowed else np.float64).any())
 
     guards = [name for name in leading if is_denormal(name, module.constants.get(name))]
