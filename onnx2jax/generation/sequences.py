@@ -69,6 +69,9 @@ class Sequences:
         self.check_vocabulary(prompts.ids, vocabulary.shape[1])
         xp = arrays_for(scores)
         scores = xp.asarray(scores)[:, : prompts.shown.shape[1] - 1]
+        if EMBEDDINGS not in (inputs or ()):  # only then may an id be a placeholder
+            is_token = prompts.ids[:, 1 : 1 + scores.shape[1]] < vocabulary.shape[1]
+            scores = arrays_for((scores, is_token)).where(is_token, scores, np.nan)
         missing = prompts.shown.shape[1] - 1 - scores.shape[1]
         return prompts.in_their_places(xp.pad(scores, [(0, 0), (0, missing)]))
 

@@ -129,8 +129,9 @@ def test_placeholders_are_neither_penalised_nor_scored():
     assert penalised(ids)[0, 2:].tolist() == jax.jit(penalised)(ids)[0, 2:].tolist() == want
     scorer = onnx2jax.Decoder(model, embed=table)
     assert scorer.log_probs(ids, inputs=given).tolist() == [[0]]
-    with pytest.raises(onnx2jax.InputError):  # nothing stands in for it
-        scorer.log_probs(ids)
+    for embed in (table, lambda ids: table[ids % len(table)]):
+        with pytest.raises(onnx2jax.InputError):  # nothing stands in for it
+            onnx2jax.Decoder(model, embed=embed).log_probs(ids)
 
 
 def test_a_model_may_take_embeddings():

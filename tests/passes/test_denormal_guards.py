@@ -72,6 +72,14 @@ def test_guard_gives_the_true_value(dtype, guard):
     check(guarded(FORMULAS, dtype, guard))
 
 
+def test_the_smallest_normal_number_still_guards_once_it_has_shrunk():
+    formula = (
+        "q = Max(x, e); r = Mul(q, fourth); y = Log(r)",
+        lambda x, e: np.log(np.maximum(x, e) / 4),
+    )
+    check(guarded([formula], "float32", np.finfo("f4").tiny))
+
+
 def test_under_jit_and_padded():
     case = guarded(FORMULAS, "float32", 1e-40, dims={"x": ["rows", "columns"]})
     assert_matches(case, [*jax.jit(load(case))(case.feeds).values()], case.oracle)

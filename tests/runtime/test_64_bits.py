@@ -438,3 +438,15 @@ def test_jit_may_close_over_jax_arrays_for_64_bit_inputs():
     model, ids = load(case), jnp.array([3, 0])
     y = jax.jit(lambda table: model(table, ids)["y"])(rand(4, 2))
     np.testing.assert_array_equal(y, rand(4, 2)[[3, 0]])
+
+
+def test_an_export_has_the_same_step_inside_and_outside_64_bit_arithmetic():
+    """JAX lowers equal steps once, with the symbolic sizes in one width."""
+    body = """a = Mul(z, half) m = Mul(x, prime) c = Cast<to=1>(m) t = Mul(c, half)
+        g = Cast<to=7>(t) h = Add(g, m) u = Cast<to=1>(h) y = Add(u, a)"""
+    feeds, consts = (
+        {"x": i64([7, 50_000]), "z": f32([1, 2])},
+        {"half": f32(0.5), "prime": i64(65_537)},
+    )
+    case = make(17, body, feeds, consts, dims={"x": ["n"], "z": ["n"]})
+    assert_matches(case, [load(case).export().call(*feeds.values())["y"]], expected(case))

@@ -39,7 +39,7 @@ OPERATORS = {
         {"c": rand(1, 4, 2), "u": rand(1, 2, 2)}, "index 4 .* size 4",
     ),
     "ArrayFeatureExtractor": (
-        17, "y = ai.onnx.ml.ArrayFeatureExtractor(t, i)", i64([3]), i64([4]), TABLE, "index 4",
+        17, "y = ai.onnx.ml.ArrayFeatureExtractor(t, i)", i64([3]), i64([-1]), TABLE, "index -1",
     ),
     "OneHotEncoder": (
         17, "y = ai.onnx.ml.OneHotEncoder<cats_int64s=[3, 7], zeros=0>(i)", i64([7, 3]),
@@ -77,6 +77,10 @@ OPERATORS = {
     ),
     "Attention": (
         24, 'y = Attention(q, k, v, "", "", "", i)', i64([3, 1]), i64([4, 1]), QKV, "length 4",
+    ),
+    "a mask of lengths": (
+        17, f"y = {MS}Attention<num_heads=1>(x, w, b, i)", i32([1]), i32([-1]),
+        {"x": rand(1, 2, 4), "w": rand(4, 12), "b": rand(12)}, "length -1",
     ),
     "GroupQueryAttention": (
         21, f"y, a, b = {MS}GroupQueryAttention<num_heads=1, kv_num_heads=1>(q, q, q, k, v, i, n)",
@@ -379,3 +383,36 @@ def test_large_outputs_are_spoiled_too():
         sound, faulty = np.reshape(ys, (2, *x.shape))
         assert_matches(case, [sound], expected(case))
         assert is_spoiled(faulty)
+
+
+def test_a_training_step_shows_the_fault():
+    model = load(make(17, "[lookup] y = Gather(t, i)", {"i": i32([1])}, TABLE))
+    step = jax.jit(jax.grad(lambda params, i: model.apply(params, i)["y"].sum()))
+    error, gradient = checkify.checkify(step)(model.params, i32([9]))
+    assert "'lookup'" in error.get()
+    assert np.isnan(gradient["t"]).any()
+
+
+def test_a_large_constant_divisor_is_checked():
+    consts = {"a": np.arange(2000), "b": np.arange(2000) - 1500}
+    with pytest.raises(onnx2jax.OperatorError, match="by zero"):
+        load(make(17, "q = Div(a, b) y = Add(q, x)", {"x": i64([1])}, consts))(i64([1]))
+
+
+def test_an_export_checks_a_divisor_that_is_a_size():
+    body = "n = Shape(x) d = Sub(n, one) y = Div(twelve, d)"
+    consts = {"one": i64(1), "twelve": i64(12)}
+    exported = load(make(17, body, {"x": rand(3)}, consts, dims={"x": ["n"]})).export()
+    assert exported.call(rand(3))["y"].tolist() == [6]
+    assert is_spoiled(exported.call(rand(1))["y"])
+
+
+def test_any_numpy_input_and_the_backend_make_a_call_wait():
+    feeds = {"i": i32([9]), "shape": i64([4])}
+    case = make(17, "r = Gather(t, i) y = Reshape(r, shape)", feeds, TABLE)
+    for run in (
+        lambda: load(case)(jnp.array([9]), feeds["shape"]),
+        lambda: onnx2jax.backend.prepare(case.model).run([*on_device(feeds).values()]),
+    ):
+        with pytest.raises(onnx2jax.OperatorError, match="index 9 "):
+            run()

@@ -50,7 +50,10 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, body: _Body) -> Any:
     # An export's symbolic sizes come in the caller's 32 bits.
     wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))
     sizes = [stablehlo.convert(wide, size) for size in ctx.dim_var_values]
-    inner = ctx.replace(dim_var_values=sizes)
+    module = ctx.module_context
+    if sizes:  # a function that JAX has cached takes them in the width that it first had
+        module = module.replace(lowering_cache={}, cached_primitive_lowerings={})
+    inner = ctx.replace(dim_var_values=sizes, module_context=module)
     results = mlir.lower_fun(body.function, multiple_results=True)(inner, *operands)
     if inner.tokens_out is not None:
         ctx.set_tokens_out(inner.tokens_out)
