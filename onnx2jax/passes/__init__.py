@@ -6,7 +6,7 @@ from onnx2jax.ir import Module
 from onnx2jax.passes import simplify
 from onnx2jax.passes.fold import hoisting, identities, tables
 from onnx2jax.passes.fuse import batch_norm, bias, epilogues, layers, quantized, siblings
-from onnx2jax.passes.fuse.causal import causal_layer
+from onnx2jax.passes.fuse.causal import mark_causal_layers
 from onnx2jax.passes.fuse.fake_quantization import fake_quantization
 from onnx2jax.passes.fuse.margins import margins
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
@@ -32,7 +32,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     # Fuse.
     layers.layer,
     margins.sharing(),
-    causal_layer.sharing(),
+    mark_causal_layers,
     batch_norm.batch_norm,
     skip_unread_positions,
     bias.bias,
