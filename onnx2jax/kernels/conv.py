@@ -1,7 +1,9 @@
 """Ways to convolve. All take x as (N, ..., C), and the kernel as `channels_last` or `as_rows`."""
 
 import math
+import operator
 import string
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -11,7 +13,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import loops
-from onnx2jax.kernels.derivatives import differentiated
+from onnx2jax.kernels.derivatives import Method, differentiated
 from onnx2jax.kernels.matmul import matmul, times_rows_on_cpu
 from onnx2jax.kernels.window import Window
 
@@ -53,11 +55,19 @@ def _reordered(x: jax.Array, old: str, new: str) -> jax.Array:
 # XLA's CPU kernels take only the usual orders. It rearranges other convolutions to suit, but not
 # within a loop or a branch, where they run 30 times slower. A gradient swaps the axes' roles, so
 # these derivatives have the orders that give it the usual ones.
-direct_on_cpu = differentiated(
-    lambda x, kernel, window, groups: direct(x, kernel, window, groups),  # without its defaults
-    by_image=partial(direct, orders=("N*C", "*OI", "N*C")),
-    by_kernel=partial(direct, orders=("C*N", "I*O", "*NC")),
-)
+for_image_gradient = partial(direct, orders=("N*C", "*OI", "N*C"))
+for_kernel_gradient = partial(direct, orders=("C*N", "I*O", "*NC"))
+
+
+def with_kernel_gradient(by_kernel: Method) -> Method:
+    return differentiated(
+        lambda x, kernel, window, groups: direct(x, kernel, window, groups),  # without its defaults
+        by_image=for_image_gradient,
+        by_kernel=by_kernel,
+    )
+
+
+direct_on_cpu = with_kernel_gradient(for_kernel_gradient)
 
 
 def im2col(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -94,6 +104,21 @@ def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> j
 def depthwise_in_a_loop(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """For the kernel's gradient, which is then seven times as fast: XLA would store every tap."""
     padded, rows = _by_channel(x, kernel, window, groups)
+    return _cell_by_cell(operator.mul, padded, rows, window).astype(x.dtype)
+
+
+def products_in_a_loop(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For a wide kernel's gradient, which then takes 10 to 45% less time."""
+    return _cell_by_cell(jnp.matmul, window.padded(x), lax.collapse(kernel, 0, -2), window)
+
+
+def _cell_by_cell(
+    times: Callable[[jax.Array, jax.Array], jax.Array],
+    padded: jax.Array,
+    rows: jax.Array,
+    window: Window,
+) -> jax.Array:
+    """The sum of each cell's tap times its row."""
     sizes = (n - span + 1 for n, span in zip(padded.shape[1:-1], window.spans, strict=True))
     reach = (padded.shape[0], *sizes, padded.shape[-1])
     starts = np.pad(np.multiply(window.cells, window.dilations), ((0, 0), (1, 1))).astype(np.int32)
@@ -101,11 +126,13 @@ def depthwise_in_a_loop(x: jax.Array, kernel: jax.Array, window: Window, groups:
     @partial(jax.checkpoint, prevent_cse=False)
     def term(start: jax.Array, row: jax.Array) -> jax.Array:
         tap = lax.dynamic_slice(padded, list(start), reach)
-        return lax.slice(tap, (0,) * tap.ndim, reach, (1, *window.strides, 1)) * row
+        return times(lax.slice(tap, (0,) * tap.ndim, reach, (1, *window.strides, 1)), row)
 
-    zeros = jnp.zeros_like(window.tap(padded, window.cells[0]), rows.dtype)
+    first = window.tap(padded, window.cells[0])
+    zeros = jnp.zeros_like(first, rows.dtype, (*first.shape[:-1], rows.shape[-1]))
     y, _ = loops.scan(lambda y, cell: (y + term(*cell), None), zeros, (jnp.asarray(starts), rows))
-    return y.astype(x.dtype)
+    total: jax.Array = y
+    return total
 
 
 def _by_channel(
@@ -132,6 +159,10 @@ def by_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.A
     return times_rows_on_cpu(window.patches(x), rows)
 
 
+_wide_on_cpu = with_kernel_gradient(products_in_a_loop)
+
+
 def direct_from_rows(x: jax.Array, rows: jax.Array, window: Window, groups: int) -> jax.Array:
     kernel = rows.T.reshape(*window.shape, x.shape[-1] // groups, len(rows))
-    return direct_on_cpu(x, kernel, window, groups)
+    is_wide = groups == 1 and math.prod(kernel.shape[-2:]) >= 1 << 16
+    return (_wide_on_cpu if is_wide else direct_on_cpu)(x, kernel, window, groups)

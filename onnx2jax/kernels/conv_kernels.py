@@ -191,3 +191,11 @@ STACKED = _kernel(
         and _has_few_rows(c.window)
     ),
 )
+FEW_OUTPUTS = _kernel(
+    "lax",
+    conv.with_kernel_gradient(narrow.widened),
+    conv.channels_last,
+    lambda c: (
+        c.is_dense and 0 < c.outputs <= 16 and c.results[-1] >= 32 and c.window.dilations[-1] == 1
+    ),
+)

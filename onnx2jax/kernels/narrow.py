@@ -1,12 +1,13 @@
 """Convolutions with few outputs, on CPU, over (N, ..., C). Each has its way to pack the kernel."""
 
+from dataclasses import replace
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.conv import direct_on_cpu
+from onnx2jax.kernels.conv import direct_on_cpu, for_kernel_gradient
 from onnx2jax.kernels.window import Window
 
 
@@ -32,3 +33,19 @@ def stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
     down = window.along(0)
     y = down.padded(lax.optimization_barrier(direct_on_cpu(x, kernel, window.along(1), groups)))
     return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
+
+
+def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """For the kernel's gradient: a banded kernel, whose outputs are those of a few neighbours.
+
+    That gradient drops what is off the band. Anywhere else, those zeros would multiply a NaN.
+    """
+    *others, width = window.output_sizes(x.shape[1:-1])
+    stride, outputs = window.strides[-1], kernel.shape[-1]
+    # Positions that filled up the last few would bring zeros of their own.
+    count = max(n for n in range(1, min(32 // outputs, 8) + 1) if width % n == 0)
+    before, after = [(0, 0)] * (kernel.ndim - 3), [(0, 0)] * 2
+    margins = ([*before, (i * stride, (count - 1 - i) * stride), *after] for i in range(count))
+    banded = jnp.concatenate([jnp.pad(kernel, margin) for margin in margins], -1)
+    wide = replace(window, shape=banded.shape[:-2], strides=(*window.strides[:-1], stride * count))
+    return for_kernel_gradient(x, banded, wide, groups).reshape(x.shape[0], *others, width, outputs)

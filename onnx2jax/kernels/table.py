@@ -27,6 +27,7 @@ CONVOLUTION = (
     conv.LAX_FROM_ROWS,
     conv.SHIFTED,
     conv.STACKED,
+    conv.FEW_OUTPUTS,
     conv.LAX_ON_CPU,
     conv.LAX_ON_GPU,
     conv.LAX,
