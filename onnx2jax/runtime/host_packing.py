@@ -55,6 +55,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
     "shift_right_logical": _plainly(np.right_shift),
+    "sign": _plainly(np.sign),
     "slice": _slice,
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "stack": lambda *parts, axis: np.stack(parts, axis),

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.kit import INF, NAN, check, expected, f32, i64, load, make, node, rand
+from tests.kit import INF, NAN, check, expected, f32, i64, load, make, node, optimized, rand
 
 POISONS = (NAN, INF, 1e20)
 
@@ -23,6 +23,8 @@ LAYERS = {
     "squares": lambda: layer("Conv", (1, 48, 18, 21), (48, 48, 3, 3), pads=[1] * 4),
     "lines": lambda: layer("Conv", (1, 64, 150), (64, 64, 5), dilations=[2], pads=[4, 4]),
     "few-outputs": lambda: layer("Conv", (1, 3, 6, 71), (16, 3, 3, 3), strides=[2, 2]),
+    "even-width": lambda: layer("Conv", (1, 3, 4, 36), (8, 3, 2, 3), pads=[0, 1, 0, 1]),
+    "wide": lambda: layer("Conv", (1, 256, 300), (256, 256, 2), dilations=[2], pads=[1, 0]),
     "narrow-groups": lambda: layer("Conv", (1, 32, 11), (32, 4, 3), group=8),
     "depthwise": lambda: layer("Conv", (1, 6, 19), (6, 1, 3), group=6, dilations=[3]),
     "gaps": lambda: layer("Conv", (1, 8, 12, 12), (20, 8, 2, 2), strides=[3, 1], dilations=[1, 3]),
@@ -82,6 +84,7 @@ def test_one_odd_input_changes_only_the_windows_that_hold_it(name, kernels):
     [
         *((name, "auto") for name in ("squares", "lines", "transposed")),
         *((name, "xla") for name in ("few-outputs", "narrow-groups", "gaps", "transposed")),
+        *((name, "xla") for name in ("even-width", "wide")),
     ],
 )
 def test_one_nan_changes_only_the_derivatives_that_depend_on_it(name, kernels):
@@ -152,21 +155,64 @@ def test_a_mask_is_eroded_exactly(source):
     np.testing.assert_array_equal(got["y"][:, 19], expected(case)[0][:, 19])
 
 
+def test_a_hole_stays_open_beside_channels_that_its_filters_do_not_read():
+    x, w = mask(32, 24), abs(rand(32, 32, 3, 3))
+    x[:, 16:], w[:16, 16:], w[16:, :16] = abs(rand(1, 16, 24, 24)), 0, 0
+    body = "c = Conv<pads = [1, 1, 1, 1]>(x, w)\n y = Greater(c, zero)"
+    check(make(17, body, {"x": x}, {"w": w, "zero": f32(0)}))
+
+
+@pytest.mark.parametrize("fill", [1e6, 1e20])
+def test_a_masked_kernel_ignores_what_lies_under_its_zeros(fill):
+    x, w = rand(1, 48, 18, 21), rand(48, 48, 3, 3) / 20
+    x[:, :, 10:], w[:, :, 2], w[:, :, 1, 1:] = fill, 0, 0
+    case = node("Conv", {"x": x}, {"w": w}, pads=[1] * 4)
+    np.testing.assert_allclose(load(case)(x)["y"][:, :, :10], expected(case)[0][:, :, :10], 0, 1e-4)
+
+
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_normalised_blur_of_a_mask_is_exact(is_folded):
+    w, ones = f32(np.broadcast_to(np.outer([1, 2, 1], [1, 2, 1]), (32, 32, 3, 3))), f32([1] * 32)
+    body = """c = Conv<pads = [1, 1, 1, 1]>(x, w)
+        b = BatchNormalization<epsilon = 0.0>(c, gain, zeros, zeros, ones)
+        y = Equal(b, one)"""
+    w, gain = (w, ones / 512) if is_folded else (w / 512, ones)
+    consts = {"w": w, "gain": gain, "zeros": 0 * ones, "ones": ones, "one": f32(1)}
+    check(make(17, body, {"x": mask(32, 24)}, consts))
+
+
 @pytest.mark.parametrize(
     "joined",
     [
         "j = Concat<axis = -1>(past, x)",
         "a = Transpose<perm = [0, 2, 1]>(past)\n b = Transpose<perm = [0, 2, 1]>(x)\n"
         "c = Concat<axis = 1>(a, b)\n j = Transpose<perm = [0, 2, 1]>(c)",
+        "c = Concat<axis = 2>(past, x)\n j = Elu(c)",
+        "c = Concat<axis = 2>(past, x)\n u = Unsqueeze(c, axes)\n j = Squeeze(u, axes)",
+        'p = Pad<mode = "edge">(x, pads)\n j = Tanh(p)',
     ],
-    ids=["channels-first", "channels-last"],
+    ids=["channels-first", "channels-last", "activated", "reshaped", "padded"],
 )
-def test_later_inputs_do_not_reach_a_layer_that_is_causal_through_a_concat(joined):
+def test_later_inputs_do_not_reach_a_layer_that_is_causal_through_its_input(joined):
     past, x = rand(1, 64, 4), rand(1, 64, 200)
-    case = make(
-        17, f"{joined}\n y = Conv(j, w)", {"past": past, "x": x}, {"w": rand(64, 64, 5)}, atol=1e-4
-    )
+    consts = {"w": rand(64, 64, 5), "axes": i64([2]), "pads": i64([0, 0, 4, 0, 0, 0])}
+    case = make(17, f"{joined}\n y = Conv(j, w)", {"past": past, "x": x}, consts, atol=1e-4)
     check(case)
     model, changed = load(case), np.concatenate([x[..., :102], x[..., 102:] * 3], -1)
     first, second = (model(past, given)["y"][..., :102] for given in (x, changed))
     np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Concat<axis = 1>(x, x)\n j = Elu(c)\n y = Conv(j, w)",
+        "c = Concat<axis = 1>(x, x)\n j = Concat<axis = 2>(c, c)\n y = Conv<pads = [2, 2]>(j, w)",
+        'c = Concat<axis = 1>(x, x)\n j = Pad<mode = "reflect">(c, pads)\n y = Conv(j, w)',
+    ],
+    ids=["channels", "own-margins", "even-margins"],
+)
+def test_a_layer_that_looks_ahead_is_not_marked_as_causal(body):
+    consts = {"w": rand(4, 4, 5), "pads": i64([0, 0, 2, 0, 0, 2])}
+    graph = optimized(load(make(17, body, {"x": rand(1, 2, 9)}, consts))).graph
+    assert [x.attribute("causal") for x in graph.nodes if x.op_type == "Conv"] == [False]

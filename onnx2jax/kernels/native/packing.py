@@ -80,19 +80,30 @@ def square_transform(side: int) -> NDArray:
     return np.kron(line_transform(side), line_transform(side))
 
 
-def _with_points(taps: jax.Array, transform: NDArray, pieces: jax.Array) -> jax.Array:
-    """Panels with a matrix for each point, a row with each filter's total magnitude, and `taps`.
+def _summary(taps: jax.Array, inputs: int, outputs: int) -> jax.Array:
+    """For each panel, the rows that hold its group's `Summary` of winograd_filters.h."""
+    groups, count, _, width = taps.shape
+    pairs = abs(taps).reshape(groups, count, -1, inputs, width).sum(2)
+    gains = pairs.sum((1, 3), keepdims=True)
+    by_filter = (x.sum(2).reshape(groups, -1) for x in (pairs, (1 - jnp.sign(pairs)) * gains))
+    sums = jnp.concatenate([gains.reshape(groups, -1), *(x[:, :outputs] for x in by_filter)], 1)
+    rows = _padded(sums, width, 1).reshape(groups, 1, -1, width)
+    return jnp.broadcast_to(rows, (groups, count, *rows.shape[2:]))
+
+
+def _with_points(w: jax.Array, taps: jax.Array, transform: NDArray, pieces: jax.Array) -> jax.Array:
+    """Panels with a matrix for each point, a summary of the magnitudes, and `taps`.
 
     `pieces` is (panels, the taps that the transform takes, the rest).
     """
     points = jnp.matmul(transform.astype(np.float32), pieces, precision="highest")
-    totals = abs(taps).sum(2, keepdims=True)
-    return jnp.concatenate([points.reshape(*taps.shape[:2], -1, taps.shape[3]), totals, taps], 2)
+    summary = _summary(taps, w.shape[1], len(w) // len(taps))
+    return jnp.concatenate([points.reshape(*taps.shape[:2], -1, taps.shape[3]), summary, taps], 2)
 
 
 def winograd_squares(w: jax.Array, *, side: int, groups: int, width: int) -> jax.Array:
     taps = panels(w, groups=groups, transposed=True, width=width)
-    return _with_points(taps, square_transform(side), taps.reshape(-1, 9, w.shape[1] * width))
+    return _with_points(w, taps, square_transform(side), taps.reshape(-1, 9, w.shape[1] * width))
 
 
 def winograd_lines(w: jax.Array, *, groups: int, width: int) -> jax.Array:
@@ -101,7 +112,7 @@ def winograd_lines(w: jax.Array, *, groups: int, width: int) -> jax.Array:
     cells, each = [size for size in w.shape[2:] if size > 1][-1], w.shape[1] * width
     count = groups * taps.shape[1]
     threes = _padded(taps.reshape(count, -1, cells, each), 3, 2).reshape(count, -1, 3, each)
-    return _with_points(taps, line_transform(4), lax.collapse(threes.swapaxes(1, 2), 2))
+    return _with_points(w, taps, line_transform(4), lax.collapse(threes.swapaxes(1, 2), 2))
 
 
 def from_winograd(

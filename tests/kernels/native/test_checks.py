@@ -23,13 +23,14 @@ def valid_calls(chosen, batch=2):
     def layer(w, integers, *room):
         return [x, w, zeros(4), y, zeros(8, dtype="i4") + 99], [y, *room], integers
 
+    summary = -(-12 // lanes)
     masks = zeros(batch, 2, 7, 7, dtype=bool), zeros(batch, 2, 7, 7)
     return {
         "product": layer(zeros(1, 1, 36, lanes), WINDOW),
         "columns": layer(zeros(1, 4, 36, 1), WINDOW),
-        "winograd_squares_2": layer(zeros(1, 1, 64 + 1 + 36, lanes), WINDOW),
-        "winograd_squares_4": layer(zeros(1, 1, 144 + 1 + 36, lanes), WINDOW),
-        "winograd_lines": layer(zeros(1, 1, 72 + 1 + 36, lanes), WINDOW),
+        "winograd_squares_2": layer(zeros(1, 1, 64 + summary + 36, lanes), WINDOW),
+        "winograd_squares_4": layer(zeros(1, 1, 144 + summary + 36, lanes), WINDOW),
+        "winograd_lines": layer(zeros(1, 1, 72 + summary + 36, lanes), WINDOW),
         "channelwise": layer(zeros(9, 1, lanes), WINDOW),
         "max_pool": layer(NONE, WINDOW),
         "integers": layer(

@@ -169,7 +169,25 @@ def test_winograd_errs_in_proportion_to_a_results_own_window(instruction_sets, n
 
 @pytest.mark.parametrize("name", WINOGRAD)
 @pytest.mark.parametrize("packs_in_call", [False, True])
-def test_winograd_leaves_a_handmade_filter_to_the_direct_product(
+def test_a_channel_in_other_units_hides_no_fill_value(instruction_sets, name, packs_in_call):
+    window = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    rng, units = np.random.default_rng(0), np.full((2, 19), 0.01, FLOAT)
+    units[0, 0] = units[1, 18] = 1e5
+    x = (1 + normal(rng, 1, 12, 12, 38) / 10) * units.ravel()
+    x[:, 5:7, 5:7] = -9999
+    w = (normal(rng, 2, 21, 19, 3, 3) / 13 / units[:, None, :, None, None]).reshape(42, 19, 3, 3)
+    layer = Layer(x, w.shape, FLOAT, True, window, 2, packs_in_call=packs_in_call)
+    is_sea = np.ones((1, 12, 12), bool)
+    is_sea[:, 4:8, 4:8] = False
+    want = np.asarray(plain(layer, w))[is_sea]
+    for chosen in instruction_sets():
+        got = by_kernel(KERNELS[name][0], layer, w)[is_sea]
+        np.testing.assert_allclose(got, want, 0, 1e-4, err_msg=chosen.name)
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+@pytest.mark.parametrize("packs_in_call", [False, True])
+def test_winograd_leaves_a_handmade_or_masked_filter_to_the_direct_product(
     instruction_sets, name, packs_in_call
 ):
     window = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
@@ -178,16 +196,21 @@ def test_winograd_leaves_a_handmade_filter_to_the_direct_product(
         normal(rng, 1, 9, 9, 18), shape, FLOAT, True, window, 2, packs_in_call=packs_in_call
     )
     ordinary = normal(rng, *shape)
-    ordinary[5] = 0  # a pruned filter is no reason
+    ordinary[5] = ordinary[:, 4] = ordinary[7, 0, 1] = 0  # pruning is no reason
     filters = [
         rng.integers(-9, 9, shape[1:]),
         np.outer([1, 2, 1], [1, 2, 1]) / 16,
         normal(rng, 9, 1, 1) * [[0, 1, 0], [1, 1, 1], [0, 1, 0]],
         normal(rng, 3, 3) * (np.arange(9) == 7)[:, None, None],
+        np.outer([1, 2, 1], [1, 2, 1]) / 4096,
+        rng.integers(-99, 99, shape[1:]) / 2**20,
+        rng.integers(-9, 9, shape[1:]) * 0.0123,
+        normal(rng, *shape[1:]) * (np.arange(9) != 8)[:, None, None],
+        normal(rng, *shape[1:]) * [[1, 1, 1], [1, 1, 1], [1, 0, 1]],
     ]
     weights = np.stack([ordinary] * (1 + len(filters)))
     for index, taps in enumerate(filters, 1):
-        weights[index, -index] = taps
+        weights[index, -index] = taps * (np.arange(9) != 4)[:, None, None]
 
     def results(kernel):
         how = kernel.packs(layer)

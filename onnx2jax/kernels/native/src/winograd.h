@@ -4,12 +4,14 @@
 // `kPoints` rows that lie `apart`, each `depth()` long. Each point has a matrix of its own, and a
 // panel holds one after the other. From the rows' products, the form then `write`s the piece.
 //
-// Results for which that will not do, as winograd_checks.h tells, are direct products of the taps.
+// Results for which that will not do, as winograd_checks.h and winograd_filters.h tell, are direct
+// products of the taps.
 #pragma once
 
 #include "packing.h"
 #include "product.h"
 #include "winograd_checks.h"
+#include "winograd_filters.h"
 
 namespace onnx2jax {
 namespace {
@@ -65,7 +67,7 @@ void winograd_block(const Form& form, Range some_pieces, Range panels, bool* mar
 
 // Returns whether it has marked any result as spoiled.
 template <class Form>
-bool by_points(const Call& call, const Form& form, bool* marks) {
+bool by_points(const Call& call, const Form& form, const float* gains, bool* marks) {
     const Layer& layer = form.layer;
     const Index results = layer.groups * layer.window.positions();
     __builtin_memset(marks, 0, results);
@@ -89,6 +91,7 @@ bool by_points(const Call& call, const Form& form, bool* marks) {
         Form own = form;
         for (Index task = some.begin; task < some.end; ++task) {
             own.group = task / parts / blocks;
+            own.gains = gains + (own.group * layer.inputs);
             const Range block = share(all_tiles, task / parts % blocks, blocks);
             winograd_block(own, {count * block.begin / all_tiles, count * block.end / all_tiles},
                            share(layer.panels, task % parts, parts), marks);
@@ -106,24 +109,7 @@ inline void by_taps(const Call& call, const Layer& layer, const bool* marks) {
     marks ? product.run(call, marks) : product.run(call);
 }
 
-// `totals(group, output)` and `taps(group, output, input, cell)` are for a vector of filters, from
-// this output's on.
-template <class Totals, class Taps>
-bool is_handmade(const Layer& layer, const Totals& totals, const Taps& taps) {
-    const Index cells = layer.window.cells();
-    for (Index group = 0; group < layer.groups; ++group) {
-        for (Index output = 0; output < layer.outputs; output += kLanes) {
-            const auto own = [&](Index input, Index cell) {
-                return taps(group, output, input, cell);
-            };
-            if (has_handmade_filter(totals(group, output), layer.inputs, cells, own)) return true;
-        }
-    }
-    return false;
-}
-
-// After its points, a panel has a row of totals for `has_handmade_filter`, and then one for each
-// cell and input.
+// After its points, a panel has its group's `Summary`, and then a row for each cell and input.
 template <class Form>
 void winograd(const Call& call) {
     require_counts(call, kResult + 1, kWindowIntegers);
@@ -131,20 +117,24 @@ void winograd(const Call& call) {
     const Form form(layer);
     require(layer.window.cells() <= size_of(layer.w), "its weights do not fit its input");
     Layer direct = layer;
-    direct.skipped_rows = (Form::kPoints * form.depth()) + 1;
+    const Index point_rows = Form::kPoints * form.depth();
+    direct.skipped_rows = point_rows + pieces(Summary::size(layer), layer.width);
     require(layer.panel_rows == direct.skipped_rows + (layer.window.cells() * layer.inputs),
             "its weights do not fit its input");
     if (layer.window.positions() == 0) return;
-    const auto stored = [&](Index group, Index output, Index row) {
-        return load(direct.panel(group, output / layer.width, row) + (output % layer.width));
-    };
-    const auto totals = [&](Index group, Index output) { return stored(group, output, -1); };
-    const auto taps = [&](Index group, Index output, Index input, Index cell) {
-        return stored(group, output, (cell * layer.inputs) + input);
-    };
-    if (is_handmade(layer, totals, taps)) return by_taps(call, direct, nullptr);
+    const Shared<float> gains(layer.groups * layer.inputs);
+    for (Index group = 0; group < layer.groups; ++group) {
+        const auto taps = [&](Index output, Index input, Index cell) {
+            return load(direct.panel(group, output / layer.width, (cell * layer.inputs) + input) +
+                        (output % layer.width));
+        };
+        const Summary summary(layer, same_bits<const float*>(layer.panel(group, 0, point_rows)));
+        if (!suits_filters(layer, summary, taps, gains.items + (group * layer.inputs))) {
+            return by_taps(call, direct, nullptr);
+        }
+    }
     const Shared<bool> marks(layer.groups * layer.window.positions());
-    if (by_points(call, form, marks.items)) by_taps(call, direct, marks.items);
+    if (by_points(call, form, gains.items, marks.items)) by_taps(call, direct, marks.items);
 }
 
 // For weights in the file's layout. It packs the taps only if a result needs them.
@@ -161,38 +151,33 @@ void packing_winograd(const Call& call) {
             "its weights do not fit its input");
     if (layer.window.positions() == 0) return;
     const Index depth = layer.inputs * cells;
-    const auto by_filter = [&](Index group, Index output, const auto& value) {
-        Floats values{};
-        for (Index lane = 0; lane < lesser(kLanes, layer.outputs - output); ++lane) {
-            values[lane] =
-                value(floats_of(w) + (((group * layer.outputs) + output + lane) * depth));
-        }
-        return values;
-    };
-    const auto totals = [&](Index group, Index output) {
-        return by_filter(group, output, [=](const float* filter) {
-            float total = 0;  // as far as it takes to tell it from zero
-            for (Index at = 0; at < depth && total <= kNearlyZero; at += kLanes) {
-                total += sum_of_lanes(magnitude(load(filter + at, depth - at)));
-            }
-            return total;
-        });
-    };
-    const auto taps = [&](Index group, Index output, Index input, Index cell) {
-        return by_filter(group, output,
-                         [=](const float* filter) { return filter[(input * cells) + cell]; });
-    };
     const auto directly = [&](const bool* marks) {
         with_packed(call, packer.untransformed(), [&](const Call& packed) {
             by_taps(packed, Layer(packed, Type::kFloat32), marks);
         });
     };
-    if (is_handmade(layer, totals, taps)) return directly(nullptr);
+    const Shared<float> gains((layer.groups * layer.inputs) + Summary::size(layer));
+    float* sums = gains.items + (layer.groups * layer.inputs);
+    for (Index group = 0; group < layer.groups; ++group) {
+        const float* filters = floats_of(w) + (group * layer.outputs * depth);
+        const auto taps = [&](Index output, Index input, Index cell) {
+            Floats values{};
+            for (Index lane = 0; lane < lesser(kLanes, layer.outputs - output); ++lane) {
+                values[lane] = filters[((output + lane) * depth) + (input * cells) + cell];
+            }
+            return values;
+        };
+        summarize(layer, filters, sums);
+        if (!suits_filters(layer, Summary(layer, sums), taps,
+                           gains.items + (group * layer.inputs))) {
+            return directly(nullptr);
+        }
+    }
     const Shared<bool> marks(layer.groups * layer.window.positions());
     bool is_spoiled = false;
     with_packed(call, packer, [&](const Call& packed) {
         const Layer points(packed, Type::kFloat32);
-        is_spoiled = by_points(packed, Form(points), marks.items);
+        is_spoiled = by_points(packed, Form(points), gains.items, marks.items);
     });
     if (is_spoiled) directly(marks.items);
 }

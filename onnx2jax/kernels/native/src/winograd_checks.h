@@ -2,7 +2,8 @@
 //
 // It mixes all inputs of a piece, so a result's error scales with the largest of those, and not
 // with the largest in its own window. That is harmless for ordinary activations, and wrong next to
-// a hole, a fill value or a NaN. Nor does it keep whole numbers whole.
+// a hole, a fill value or a NaN. Channels may differ in their units, so an input counts times its
+// channel's gain, which winograd_filters.h finds.
 #pragma once
 
 #include "layer.h"
@@ -17,14 +18,17 @@ constexpr float kLargestInput = 1e30F;
 // A sum below this may have lost terms that were flushed to zero.
 constexpr float kNearlyZero = 1e-30F;
 
-// Sums of squares that clear most pieces while they are read anyway: of all inputs, and of a few
-// cells, the anchors, of which each window holds at least one.
+// Weighted sums of squares that clear most pieces while they are read anyway: of all inputs, and of
+// a few cells, the anchors, of which each window holds at least one.
 template <int kAnchors>
 struct Energies {
     Floats total{};
     Floats anchors[kAnchors] = {};
 
-    INLINE void add_to_anchor(int index, Floats x) { anchors[index] += x * x; }
+    INLINE void add(Floats squares, Floats gain) { total += gain * gain * squares; }
+    INLINE void add_to_anchor(int index, Floats x, Floats gain) {
+        anchors[index] += gain * gain * (x * x);
+    }
 
     // A NaN fails, and so do squares that overflow or vanish.
     [[nodiscard]] INLINE bool are_even() const {
@@ -40,8 +44,10 @@ constexpr Index anchor(int index, Index windows) {
     return greater(lesser(windows, 2), index * (windows - 1));
 }
 
-// The largest magnitude in a result's window, or infinity if that holds a NaN.
-inline float largest_input(const Layer& layer, Index group, const Place& place) {
+// The largest weighted magnitude in a result's window, or infinity if that holds a NaN or too
+// large an input.
+inline float largest_input(const Layer& layer, Index group, const float* gains,
+                           const Place& place) {
     const Window& window = layer.window;
     const Range zs = window.cells_inside(place, 1);
     const Range ys = window.cells_inside(place, 2);
@@ -53,7 +59,9 @@ inline float largest_input(const Layer& layer, Index group, const Place& place) 
             for (Index x = xs.begin; x < xs.end; ++x) {
                 const float* cell = layer.input(corner + window.cell_at(z, y, x), group);
                 for_vectors(layer.inputs, [&](Index at, Index lanes) {
-                    const auto bits = same_bits<Ints>(magnitude(load(cell + at, lanes)));
+                    const Floats size = magnitude(load(cell + at, lanes));
+                    const auto bits = same_bits<Ints>(
+                        size > kLargestInput ? all(kInfinity) : size * load(gains + at, lanes));
                     peak = bits > peak ? bits : peak;
                 });
             }
@@ -74,41 +82,13 @@ void mark_spoiled(const Form& form, const Place& corner, bool* marks) {
     float peak = 0;
     form.for_results(corner, [&](const Place& place) {
         positions[count] = (form.group * window.positions()) + window.position(place);
-        peaks[count] = largest_input(form.layer, form.group, place);
+        peaks[count] = largest_input(form.layer, form.group, form.gains, place);
         peak = peaks[count] > peak ? peaks[count] : peak;
         ++count;
     });
     for (Index i = 0; i < count; ++i) {
         marks[positions[i]] = peak > kLargestInput || peak > kWidestSpread * peaks[i];
     }
-}
-
-// Whether one of a vector of filters looks made by hand, as those for counting, eroding or
-// smoothing a mask are. Their users compare the sums. For nearly every input, such a filter's taps
-// are multiples of 1/256, or all of one magnitude where they are not zero.
-//
-// `taps(input, cell)` has a lane for each filter, and `totals` the sum of its taps' magnitudes.
-// Trained filters show within a few inputs, and pruned ones by their totals.
-template <class Taps>
-bool has_handmade_filter(Floats totals, Index inputs, Index cells, const Taps& taps) {
-    constexpr float kFirstWithoutFraction = 1 << 23;
-    const auto enough = static_cast<std::int32_t>(lesser(inputs, 3));
-    Ints irregular_inputs{};
-    for (Index input = 0; input < inputs; ++input) {
-        Floats most{};
-        Floats least = all(kInfinity);
-        Ints has_fraction{};
-        for (Index cell = 0; cell < cells; ++cell) {
-            const Floats size = magnitude(taps(input, cell));
-            const Floats steps = at_most(all(kFirstWithoutFraction), size * 256);
-            has_fraction |= to_floats(__builtin_convertvector(steps, Ints)) != steps;
-            most = at_least(most, size);
-            least = size > 0 ? at_most(least, size) : least;
-        }
-        irregular_inputs -= has_fraction & (least < most);
-        if (!any((totals > kNearlyZero) & (irregular_inputs < enough))) return false;
-    }
-    return true;
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ struct Lines {
     const Layer& layer;
     const Axis& width;
     Index group = 0;
+    const float* gains = nullptr;  // of the group's inputs
     Index threes, per_row;
 
     explicit Lines(const Layer& given)
@@ -70,15 +71,17 @@ struct Lines {
                     const float* anchors[] = {cells[anchor(0, results)], cells[anchor(1, results)]};
                     for_vectors(
                         inputs, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                            const Floats gain = load(gains + at, lanes);
                             UNROLLED for (int i = 0; i < 2; ++i) {
                                 if (tap == 0)
-                                    energies.add_to_anchor(i, load(anchors[i] + at, lanes));
+                                    energies.add_to_anchor(i, load(anchors[i] + at, lanes), gain);
                             }
-                            energies.total +=
+                            const Floats squares =
                                 transform<kSide>([&](int j) { return load(cells[j] + at, lanes); },
                                                  [&](int j, Floats value) {
                                                      store(points + (j * apart) + at, value, lanes);
                                                  });
+                            energies.add(squares, gain);
                         });
                 }
             }

@@ -15,6 +15,7 @@ struct Squares {
     static constexpr int kAnchors = kSide == 2 ? 1 : 4;
     const Layer& layer;
     Index group = 0;
+    const float* gains = nullptr;  // of the group's inputs
     Index rows, columns;
 
     explicit Squares(const Layer& given)
@@ -79,15 +80,18 @@ struct Squares {
         Energies<kAnchors> energies;
         for_vectors(
             inputs, [&](Index at, Index lanes) __attribute__((always_inline)) {
+                const Floats gain = load(gains + at, lanes);
                 UNROLLED for (int i = 0; i < kAnchors; ++i) {
-                    energies.add_to_anchor(i, load(anchors[i] + at, lanes));
+                    energies.add_to_anchor(i, load(anchors[i] + at, lanes), gain);
                 }
                 Floats half[kPatch][kPatch];
+                Floats squares{};
                 UNROLLED for (int j = 0; j < kPatch; ++j) {
-                    energies.total +=
+                    squares +=
                         transform<kSide>([&](int i) { return load(cells[i][j] + at, lanes); },
                                          [&](int i, Floats value) { half[i][j] = value; });
                 }
+                energies.add(squares, gain);
                 float* to = points + at;
                 UNROLLED for (int i = 0; i < kPatch; ++i) {
                     transform<kSide>([&](int j) { return half[i][j]; },
