@@ -174,11 +174,11 @@ def test_a_channel_in_other_units_hides_no_fill_value(instruction_sets, name, pa
     rng, units = np.random.default_rng(0), np.full((2, 19), 0.01, FLOAT)
     units[0, 0] = units[1, 18] = 1e5
     x = (1 + normal(rng, 1, 12, 12, 38) / 10) * units.ravel()
-    x[:, 5:7, 5:7] = -9999
+    x[:, 5, 5] = -9999
     w = (normal(rng, 2, 21, 19, 3, 3) / 13 / units[:, None, :, None, None]).reshape(42, 19, 3, 3)
     layer = Layer(x, w.shape, FLOAT, True, window, 2, packs_in_call=packs_in_call)
     is_sea = np.ones((1, 12, 12), bool)
-    is_sea[:, 4:8, 4:8] = False
+    is_sea[:, 4:7, 4:7] = False
     want = np.asarray(plain(layer, w))[is_sea]
     for chosen in instruction_sets():
         got = by_kernel(KERNELS[name][0], layer, w)[is_sea]
