@@ -101,9 +101,12 @@ def _checked_divisor(x: Any, inputs: list[Any], ctx: Context) -> Any:
     stored = x.value if isinstance(x, Weight) else x
     if any(0 in y.shape for y in inputs):  # nothing is divided
         return x
-    if kinds.is_symbolic(x):  # it stays a size, for shape arithmetic
-        if not all(is_at_least(size, 1) or is_at_least(-size, 1) for size in x.flat):
-            ctx.refuse(ctx.array(x) == 0, ZERO_DIVISOR)
+    if kinds.is_symbolic(x):
+        if all(is_at_least(size, 1) or is_at_least(-size, 1) for size in x.flat):
+            return x
+        ctx.refuse(is_zero := ctx.array(x) == 0, ZERO_DIVISOR)
+        if ctx.node.outputs[0] not in ctx.deciding:  # JAX 0.10 would crash as it folds the sizes
+            x = ctx.array(x) + is_zero
     elif stored is None or not kinds.is_known(stored) or (stored == 0).any():
         if not all(map(kinds.is_known, inputs)):
             x = ctx.faults.computed_once(ctx.array(x), 0)

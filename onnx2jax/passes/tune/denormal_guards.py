@@ -94,7 +94,7 @@ def _carrying(module: Module) -> set[str]:
             return False
         # A guard shows in its first elements, and the rest of a mapped file can stay unread.
         first = np.asarray(value).flat[:FOLD_LIMIT].astype(np.float64)
-        first *= _SHRINKAGE if name in shrunk else 1
+        first = np.append(first, first * _SHRINKAGE) if name in shrunk else first
         return bool(dtypes.is_denormal(first, np.float32 if name in narrowed else np.float64).any())
 
     guards = [name for name in leading if is_denormal(name, module.constants.get(name))]
