@@ -14,7 +14,7 @@ class Cost(NamedTuple):
     #: In all the tensors whose sizes vary, and in the largest of them.
     elements: int
     largest: int
-    #: In matrix products and attention, which do more work than their tensors show.
+    #: In matrix products and their like, which do more work than their tensors show.
     multiplications: int
 
 
@@ -31,6 +31,13 @@ class CostModel:
     def add_tensor(self, term: Term, coefficient: int) -> None:
         self.elements[term] += coefficient
         self.largest[term] = max(self.largest[term], coefficient)
+
+    def add(self, other: "CostModel", times: int) -> None:
+        """Work that is repeated takes no more memory."""
+        self.elements.update({term: n * times for term, n in other.elements.items()})
+        self.multiplications.update({term: n * times for term, n in other.multiplications.items()})
+        self.largest |= other.largest
+        self.capacities |= other.capacities
 
     def at(self, numbers: Sequence[Any] | Mapping[int, Any]) -> Cost:
         """With these values in the places."""

@@ -167,8 +167,8 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
             obstacle.node = obstacle.node or node
             raise
         values.update(results)
-    for x in values.values():
-        if isinstance(x, Padded):
+    for name, x in values.items():
+        if isinstance(x, Padded) and name not in graph.captures:
             ledger.note_tensor(x.shape)
 
 

@@ -84,6 +84,15 @@ class Ledger(ABC):
         """Like `note_tensor`, for as many multiplications as these sizes multiply to."""
         del sizes
 
+    @contextmanager
+    def repeating(self, times: Callable[[], Dim]) -> Iterator[None]:
+        """What is noted within is done so many `times`, in an exact program too.
+
+        The number is asked for at the end, since a loop's may show only in its body.
+        """
+        del times
+        yield
+
     def check(self, sound: jax.Array) -> None:
         self.checks.append((self.node, sound))
 

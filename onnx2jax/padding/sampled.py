@@ -8,7 +8,8 @@ conclusion becomes a guard, which every call checks for its own sizes.
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -165,6 +166,16 @@ class SampledLedger(Ledger):
     def note_product(self, *sizes: Dim) -> None:
         term, coefficient = self._term([*map(simplified, sizes)])
         self.costs.multiplications[term] += coefficient
+
+    @contextmanager
+    def repeating(self, times: Callable[[], Dim]) -> Iterator[None]:
+        outer, self.costs = self.costs, CostModel()
+        try:
+            yield
+        finally:
+            inner, self.costs = self.costs, outer
+        # Padding adds no repeats, so those of this call can stand for any call's.
+        outer.add(inner, max(int(samples_of(times())[0]), 1))
 
     def with_capacity(self, size: Size, room: int) -> Size:
         """The size, which gets exactly this room."""

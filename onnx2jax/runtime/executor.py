@@ -1,7 +1,7 @@
 """Running a graph's stages: compiled ones through the cache, host steps one node at a time."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, MutableSequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableSequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -32,9 +32,11 @@ from onnx2jax.runtime.program import Program, wait_for_numpy_inputs
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
+from onnx2jax.support.alignment import aligned_copy
 from onnx2jax.support.warning import warn
 
 _MOST_LESSONS = 1024
+_CHEAP_TO_COPY = 4096  # bytes
 
 
 class Launch(NamedTuple):
@@ -144,6 +146,9 @@ class _Call:
     faults: Faults = field(default_factory=partial(Faults, show=checks.check))
     #: The inputs and outputs of the last program. It runs while the next step is prepared.
     running: tuple[list[Any], list[Any]] | None = None
+    #: The large NumPy arrays that the host's loops are reading, by their ids. Each has its copy on
+    #: the device, once a program has needed it. JAX would otherwise copy it in each iteration.
+    resident: dict[int, jax.Array | None] = field(default_factory=dict)
 
     def wait(self) -> None:
         if self.running and not self.target.traced:
@@ -273,9 +278,33 @@ class _Call:
 
         with module.options.tracing(ctx.platform):
             for node in stage.graph.nodes:
-                values.update(results(node) if self.target.x64 else exactly(node))
+                with self._keeping_on_device(node, values):
+                    values.update(results(node) if self.target.x64 else exactly(node))
                 if self.target.traced and node.is_op("SequenceLength"):  # it may decide a shape
                     known.update(node.outputs)
+
+    @contextmanager
+    def _keeping_on_device(self, node: Node, values: Mapping[str, Any]) -> Iterator[None]:
+        """What the node reads is copied once, for all the programs of its subgraphs."""
+        reads = map(values.get, node.reads if node.subgraphs and not self.target.traced else ())
+        large = {id(x) for x in reads if isinstance(x, np.ndarray) and x.nbytes > _CHEAP_TO_COPY}
+        self.resident.update(added := dict.fromkeys(large - self.resident.keys()))
+        try:
+            yield
+        finally:
+            for key in added:
+                del self.resident[key]
+
+    def _argument(self, value: Any) -> Any:
+        """The value as a program takes it."""
+        if (copy := self.resident.get(id(value))) is not None:
+            return copy
+        x = value if self.target.x64 else jax.tree.map(_handed_over, value)
+        if id(value) in self.resident and not is_host_only(value):
+            if isinstance(x, np.ndarray):  # the caller may refill its own before JAX has read it
+                x = jax.device_put(aligned_copy(x), self.target.placement)
+            self.resident[id(value)] = x
+        return x
 
     def _run_compiled(
         self, stage: Stage, values: dict[str, Any], known: set[str], planner: Planner
@@ -295,7 +324,7 @@ class _Call:
             if name in known or name in stage.needed or is_symbolic(value):
                 fixed[name] = value
             else:
-                traced[name] = value if self.target.x64 else jax.tree.map(_handed_over, value)
+                traced[name] = self._argument(value)
         request = Request(self.executor.module, stage, fixed, traced, self.target, self.weights)
         if self.warming is not None:
             self._warm_up(request, self.warming)

@@ -1,6 +1,5 @@
 """Packing weights in NumPy. A recipe runs once, so compiling it would take longer than that."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.support.alignment import aligned_copy
 
-_ALIGNMENT = 64  # JAX takes such an array without a copy
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -96,7 +95,7 @@ def _is_plain(step: Any) -> bool:
 def packed_on_host(closed: Any, leaves: Sequence[NDArray]) -> list[jax.Array]:
     with np.errstate(all="ignore"):
         results = _evaluate(closed, leaves)
-    return [jax.device_put(_aligned(results.pop(0))) for _ in range(len(results))]
+    return [jax.device_put(aligned_copy(results.pop(0))) for _ in range(len(results))]
 
 
 def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[NDArray]:
@@ -119,12 +118,3 @@ def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[NDArray]:
             results = [_PRIMITIVES[name](*operands, **step.params)]
         values.update(zip(step.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
-
-
-def _aligned(x: NDArray) -> NDArray:
-    """A copy that nothing else holds."""
-    room = np.empty(math.prod(x.shape) * x.itemsize + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    copy = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy

@@ -1,14 +1,17 @@
 """Long sequences and nodes with many inputs: the values stay right, and the costs stay linear."""
 
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
+from onnx2jax import OperatorError
 from onnx2jax.kernels import pieces
 from onnx2jax.runtime import tracing
-from tests.kit import assert_matches, bools, check, expected, i64, load, make, rand
+from onnx2jax.runtime.program import Program
+from tests.kit import assert_matches, bools, check, expected, f32, i64, load, make, rand
 
 MANY = pieces.FEW + 6
 ROWS = "seq(float[4])"
@@ -81,6 +84,67 @@ def test_a_loop_over_a_sequence_takes_linear_time(body):
         assert_matches(case, list(model(case.feeds).values()), expected(case))
         calls.append(python_calls(model, case.feeds))
     assert calls[1] < 11 * calls[0]
+
+
+@pytest.mark.parametrize("name", ["append", "carry"])
+def test_a_loop_on_the_host_copies_a_large_input_once(name, monkeypatch):
+    carry = f"""none = SequenceEmpty()
+        s, last = Loop<body = b (int64 i, bool c, {ROWS} a, float[] kept)
+            => (bool c2, {ROWS} a2, float[] kept) {{
+            c2 = Identity(c)\n {APPEND.replace("(x,", "(kept,")} }}>(n, go, none, x)\n {STACK}"""
+    case, given, run = over_rows(LOOPS.get(name, carry), 300), [], Program.run
+    monkeypatch.setattr(Program, "run", lambda *a: given.extend(a[2]) or run(*a))
+    model = load(case, shapes="exact")
+    for _ in range(2):
+        given.clear()
+        y = np.asarray(model(case.feeds)["y"])
+        np.testing.assert_allclose(y, np.tanh(case.feeds["x"]), atol=1e-5)
+        whole = [x for x in given if x.shape == (300, 4)]
+        assert len(whole) >= 300
+        assert sum(isinstance(x, np.ndarray) for x in whole) <= 1
+        assert len({*map(id, whole)}) <= 2
+        case.feeds["x"] += 1  # the copy must not outlive the call
+
+
+@pytest.mark.parametrize("dims", [[2 * MANY, 3], [2 * MANY, "b"], ["a", "b"]], ids=str)
+def test_rows_gathered_by_constants_are_split(dims):
+    rows = "\n".join(f"a{i} = Gather(x, i{i})\n t{i} = Tanh(a{i})" for i in range(MANY))
+    body = f"{rows}\n y = Concat<axis=0>({', '.join(f't{i}' for i in range(MANY))})"
+    consts = {f"i{i}": i64([2 * i, 2 * i + 1][: 1 + i % 2]) for i in range(MANY)}
+    case = make(17, body, {"x": rand(2 * MANY, 3)}, consts, dims={"x": dims}, atol=1e-5)
+    with mock.patch.object(tracing, "thinned", wraps=tracing.thinned) as thinned:
+        y = load(case, shapes="padded")(case.feeds)
+    assert_matches(case, list(y.values()), expected(case))
+    names = {x.primitive.name for call in thinned.call_args_list for x in steps(call.args[0])}
+    assert "tanh" in names
+    assert "gather" not in names
+
+
+@pytest.mark.parametrize("indices", [[-2, -1], [-1, 0], [[1, 2], [3, 4]], [1, -3], [2, 1], [4]])
+def test_constant_indices_that_may_be_a_run(indices):
+    consts, dims = {"i": i64(indices)}, {"x": [2, "n"]}
+    case = make(17, "y = Gather<axis=1>(x, i)", {"x": rand(2, 5)}, consts, dims=dims)
+    for shapes in ("exact", "padded"):
+        y = load(case, shapes=shapes)(case.feeds)["y"]
+        np.testing.assert_array_equal(y, np.take(case.feeds["x"], indices, 1))
+
+
+def test_a_constant_index_in_the_padding_is_refused():
+    case = make(17, "y = Gather(x, i)", {"x": rand(8)}, {"i": i64([6])}, dims={"x": ["n"]})
+    model = load(case, shapes="padded")
+    model(rand(8))
+    with pytest.raises(OperatorError, match="index 6 is outside an axis of size 6"):
+        model(rand(6))
+
+
+def test_a_wide_antialiasing_filter_is_not_written_out():
+    body = 'y = Resize<mode="linear", antialias=1>(x, "", by)'
+    case = make(18, body, {"x": rand(2, 512)}, {"by": f32([1, 1 / 128])}, atol=1e-5)
+    model, x = load(case), case.feeds["x"]
+    assert_matches(case, list(model(x).values()), expected(case))
+    assert len(traced(lambda x: model(x), x)) < 60
+    y, back = jax.vjp(lambda x: model(x)["y"], x)
+    np.testing.assert_allclose((back(y)[0] * x).sum(), (y * y).sum(), 1e-4)  # it is linear
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from onnx2jax.padding import Padder
 from onnx2jax.runtime import tracing
 from onnx2jax.runtime.buckets import policy, programs, waste
 from onnx2jax.runtime.program import Program
-from tests.kit import I64_MAX, assert_matches, expected, f32, i32, i64, load, make, rand
+from tests.kit import I64_MAX, assert_matches, bools, expected, f32, i32, i64, load, make, rand
 from tests.runtime.test_buckets import centred, feed, kinds
 
 IMAGE = {"x": [1, 3, "height", "width"]}
@@ -109,6 +110,78 @@ def test_a_costly_bucket_gives_way(body, shape, dims, bucket, runs, traces, monk
     traces.clear()
     model(rand(*shape[:-1], shape[-1] + (dims != "nn")))
     assert not traces  # the refusal is remembered
+
+
+def in_a_loop(limit, condition="Identity(c)"):
+    return f"""y = Loop<body = b (int64 i, bool c, float[] a) => (bool c2, float[] a2) {{
+        m = ReduceMax<keepdims=0>(a)\n c2 = {condition}\n a2 = Tanh(a) }}>({limit}, go, x)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "consts", "large", "small"),
+    [
+        pytest.param(
+            "y = LSTM<hidden_size=32>(x, w, r)",
+            {"w": rand(1, 128, 2), "r": rand(1, 128, 32)},
+            (16, 16, 2),
+            (2, 2, 2),
+            id="recurrent",
+        ),
+        pytest.param("y = Conv(x, w)", {"w": rand(40, 20, 7)}, (8, 20, 32), (1, 20, 8), id="conv"),
+        pytest.param(
+            "y = ConvTranspose(x, w)", {"w": rand(20, 40, 7)}, (8, 20, 32), (1, 20, 8), id="upconv"
+        ),
+        pytest.param(in_a_loop("n"), {"n": i64(200), "go": bools(True)}, (512,), (9,), id="loop"),
+        pytest.param(
+            in_a_loop('""', "Greater(m, least)"),
+            {"least": f32(0.3), "go": bools(True)},
+            (512,),
+            (9,),
+            id="while",
+        ),
+        pytest.param(
+            'y = Resize<mode="cubic", antialias=1>(x, "", by)',
+            {"by": f32([1, 1 / 16])},
+            (32, 256),
+            (2, 32),
+            id="resize",
+        ),
+    ],
+)
+def test_work_that_no_tensor_shows_is_weighed(body, consts, large, small, runs, monkeypatch):
+    monkeypatch.setattr(waste, "tolerance", lambda _: waste.SLIGHT._make([20_000, 20_000, 500_000]))
+    dims = {
+        "x": [a if a == b else f"d{i}" for i, (a, b) in enumerate(zip(large, small, strict=True))]
+    }
+    case = make(18, body, {"x": rand(*large)}, consts, dims=dims, atol=1e-3)
+    stream(case, large, small, shapes="padded")
+    first, second = map(math.prod, buckets(runs))
+    assert second * 16 <= first
+
+
+def test_what_a_loop_reads_from_outside_is_counted_once(runs):
+    body = """y = Loop<body = b (int64 i, bool c, float[] a) => (bool c2, float[] a2) {
+        c2 = Identity(c)\n row = Gather(x, i)\n a2 = Add(a, row) }>(n, go, first)"""
+    consts = {"n": i64(100), "go": bools(True), "zero": i64(0)}
+    body, dims = f"first = Gather(x, zero)\n {body}", {"x": [100, "w"]}
+    case = make(17, body, {"x": rand(100, 8)}, consts, dims=dims, atol=1e-4)
+    stream(case, (100, 8), shapes="padded")
+    [(_, formulas)] = runs
+    assert 2 * 100 * 8 <= formulas.padded_cost.elements <= 10 * 100 * 8
+
+
+def test_a_padded_filter_is_traced_for_no_particular_width():
+    body = 'y = Resize<mode="linear", antialias=1>(x, "", "", to)'
+    case = make(18, body, {"x": rand(1, 3)}, {"to": i64([1, 4])}, dims={"x": [1, "n"]}, atol=1e-5)
+    with mock.patch.object(jnp, "take", wraps=jnp.take) as take:
+        model = stream(case, (1, 128), (1, 3), (1, 4), (1, 37), buckets={"n": [128]})
+    assert kinds(model) == (0, 1)
+    assert take.call_count < 8  # the widest has 64 taps
+
+
+def test_a_padded_input_needs_no_second_copy():
+    extended = (programs._extended(rand(size), (2 * size,)) for size in (5, 70, 900, 300_000))
+    assert [x.ctypes.data % 64 for x in [*extended]] == [0] * 4
 
 
 def test_buckets_that_the_user_asks_for_are_never_too_costly(runs, monkeypatch):

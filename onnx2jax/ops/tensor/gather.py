@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -24,11 +25,20 @@ def gather(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Arra
     if is_known(data) and is_known(indices):
         ctx.reserve(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
         return np.take(data, indices, axis)
-    scalar = indices.ndim == 0 and not is_symbolic(indices)
-    if is_known(indices) and scalar and isinstance(size, int):
-        return lax.index_in_dim(data, indices.item(), axis, keepdims=False)
+    if is_known(indices) and (start := _start_of_run(indices, size)) is not None:
+        # Unlike gathers, many slices of one array become a split, and share their kernels.
+        rows = lax.slice_in_dim(data, start, start + indices.size, axis=axis)
+        return rows.reshape(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
     places = traced_indices(ctx, indices)
     return jnp.take(data, jnp.where(places < 0, places + size, places), axis, mode="clip")
+
+
+def _start_of_run(indices: NDArray, size: int) -> int | None:
+    """The first place, if each of the others follows the one before it."""
+    if not indices.size or is_symbolic(indices) or not isinstance(size, int):
+        return None
+    places = indices.ravel().astype(np.int64) % size
+    return int(places[0]) if (np.diff(places) == 1).all() else None
 
 
 @lowering("GatherElements", since=11, folds=True, raw=("indices",))

@@ -9,7 +9,8 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import Array, Context, Same, Tensor, dims, lowering, normalize_axis
+from onnx2jax.kernels.blending import blended
+from onnx2jax.lowering import Context, Same, Tensor, dims, lowering, normalize_axis
 from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, Size, is_at_least
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.vision import resampling
@@ -60,7 +61,8 @@ def resize(
                 y = jnp.take(y, traced.nearest(rounding), axis, mode="clip")
             else:
                 cubic_a = cubic_coeff_a if mode == "cubic" else None
-                y = _blend(y, axis, *traced.weighted(cubic_a, bool(exclude_outside)), antialias)
+                tables = traced.weighted(cubic_a, bool(exclude_outside))
+                y = blended(y, axis, *tables, skips_zeros=bool(antialias))
             continue
         coordinates = plan.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
@@ -74,7 +76,7 @@ def resize(
                 antialias=bool(antialias),
                 exclude_outside=bool(exclude_outside),
             )
-            y = _blend(y, axis, indices, weights, antialias)
+            y = blended(y, axis, indices, weights, skips_zeros=bool(antialias))
         if crops:
             beyond = (coordinates < 0) | (coordinates > plan.size - 1)
             outside = outside | _along(beyond, axis, y.ndim)
@@ -181,25 +183,6 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), (*before, size, times, *after))
     return spread.reshape(*before, size * times, *after)
-
-
-def _blend(x: jax.Array, axis: int, indices: Array, weights: Array, antialias: int) -> jax.Array:
-    """An antialiasing filter's taps are filled up with zeros, which must not multiply a NaN."""
-    if dtypes.is_float(x.dtype):
-        wide = dtypes.accumulator(x.dtype)
-    else:
-        wide = np.dtype(np.float32) if x.dtype.itemsize < 4 else dtypes.double()
-    taps = [
-        jnp.take(x, index, axis, mode="clip").astype(wide)
-        * _along(weight.astype(wide), axis, x.ndim)
-        for index, weight in zip(indices, weights, strict=True)
-    ]
-    if antialias and dtypes.is_float(x.dtype):
-        taps = [
-            jnp.where(_along(w != 0, axis, x.ndim), tap, 0)
-            for tap, w in zip(taps, weights, strict=True)
-        ]
-    return sum(taps[1:], taps[0])
 
 
 def _along(values: Same, axis: int, rank: int) -> Same:

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.indexing import computed_once
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import OUTSIDE
-from onnx2jax.padding.sizes import Dim, fixed, require, traced
+from onnx2jax.padding.sizes import Dim, Size, fixed, require, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
 
 
@@ -26,7 +27,18 @@ def gather(call: Call) -> Any:
         call.expect(start < x.shape[axis], OUTSIDE)
         return Padded.of(x.cut(axis, start, 1).array.squeeze(axis), shape)
     x = call.lifted(x)
+    if isinstance(indices, np.ndarray) and _are_checked_on_host(indices, x.shape[axis]):
+        return Padded.of(call.run(data=x)[0], shape)
     return Padded.of(call.unchecked().run(data=x, indices=_checked(call, x, [axis]))[0], shape)
+
+
+def _are_checked_on_host(indices: NDArray, size: Dim) -> bool:
+    """Whether they need no check in the program, and mean the same places in the padded axis."""
+    if not isinstance(size, Size):
+        return True
+    if size.late or not indices.size or indices.min() < 0:
+        return False
+    return bool(int(indices.max()) < size)
 
 
 @rule("com.microsoft.GatherBlockQuantized")

@@ -22,7 +22,7 @@ from onnx2jax.padding.rules.subgraphs import (
     scalar,
     tensors,
 )
-from onnx2jax.padding.sizes import Dim, capacity, larger, same, traced
+from onnx2jax.padding.sizes import Dim, capacity, hint, larger, same, traced
 from onnx2jax.padding.values import (
     Padded,
     Shape,
@@ -32,6 +32,8 @@ from onnx2jax.padding.values import (
 )
 
 _MOST_SKIPPED, _MOST_TRACES = 4096, 6
+# A loop that stops on a computed value is weighed as if it ran this often.
+_ASSUMED_TRIPS = 64
 #: The number of an iteration, whether to run it, its state, and whether all checks have passed.
 Carry: TypeAlias = tuple[jax.Array, jax.Array, Packed, jax.Array]
 #: From the iteration's number and the state: whether to go on, the next state, and the outputs.
@@ -134,11 +136,17 @@ def _iterated(
         shapes[:] = (y.shape for y in outputs)
         return going, packed, [y.array for y in outputs]
 
+    def expected_trips() -> Dim:
+        if is_open:
+            return _ASSUMED_TRIPS
+        return min(hint(limit), _ASSUMED_TRIPS) if ends_early else limit
+
     # The state's room and the outputs' buffers are known only once the body has been traced.
     zero = jnp.zeros((), dtypes.canonical(np.int64))
     for _ in range(_MOST_TRACES):
         rooms, packed = dict(state.rooms), state.packed(initial)
-        body = Traced.of(call, once, zero, packed)
+        with ledger.repeating(expected_trips):
+            body = Traced.of(call, once, zero, packed)
         if state.rooms == rooms:
             break
     else:

@@ -1,5 +1,6 @@
 """Recurrent layers. The true number of steps becomes each row's sequence length."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from onnx2jax.padding.sizes import (
     Size,
     capacity,
     is_proved,
+    note_product,
     require,
     same,
     traced,
@@ -40,6 +42,7 @@ def recurrence(call: Call) -> Any:
     changes["sequence_lens"] = limits
     if quantizes:  # by the range of all rows, so padded ones must start at zero and take no step
         changes = {name: masked(x, 0) for name, x in changes.items()}
+    note_product(steps, batch, math.prod(call["w"].shape) + math.prod(call["r"].shape))
     y, *lasts = call.unchecked().run(**changes)
     if is_proved(steps) and call["sequence_lens"] is None:
         # A length of zero clears the state, but a sequence of no steps leaves it as it was.

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.blending import blended, sum_type
 from onnx2jax.ops.vision import resampling
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import no_rule, require_to_read
@@ -26,6 +27,7 @@ from onnx2jax.padding.sizes import (
     is_proved,
     larger,
     require,
+    simplified,
     smaller,
     traced,
 )
@@ -157,33 +159,31 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
     sizes = x.shape[axis], resized, scale
     require_to_read(x.shape[axis] > 0, resized)
     varies = any(isinstance(size, Size) for size in sizes)
-    taps = method.taps(scale)
+    taps = simplified(method.taps(scale))
     if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:
         raise NoRule("has no rule for antialiasing by a scale that varies so widely", sizes)
-    taps = capacity(taps)
 
     def table(part: int, dtype: Any) -> Any:
         if not varies:
             return method.table(part, *sizes).astype(dtype)
-        shape = taps, capacity(resized)
+        shape = capacity(taps), capacity(resized)
         return call.ledger.table(partial(method.table, part), sizes, shape, np.dtype(dtype))
 
-    def blended(stored: jax.Array, at: int) -> Any:
-        parts = [jnp.take(stored, index, at, mode="clip") for index in table(0, np.int32)]
+    def resampled(stored: jax.Array, at: int) -> Any:
+        indices = table(0, np.int32)
         if method.mode == "nearest":
-            return parts[0]
-        exact = dtypes.canonical(np.float32 if x.dtype.itemsize < 4 else np.float64)
-        wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else exact
-        weights = table(1, wide).reshape(taps, -1, *[1] * (x.ndim - at - 1))
-        terms: Any = (p.astype(wide) * weight for p, weight in zip(parts, weights, strict=True))
-        if not dtypes.is_float(call["x"].dtype):  # a choice could round a tie the other way
-            return sum(terms)
+            return jnp.take(stored, indices[0], at, mode="clip")
+        weights = table(1, sum_type(x.dtype))
+        used = traced(taps) if isinstance(taps, Size) else None
+        y = blended(stored, at, indices, weights, skips_zeros=bool(method.antialias), taps=used)
+        # For integers, a choice could round a tie the other way.
+        if not (isinstance(scale, Size) and dtypes.is_float(call["x"].dtype)):
+            return y
         # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
-        if method.antialias:
-            terms = [jnp.where(w != 0, term, 0) for w, term in zip(weights, terms, strict=True)]
-        if not isinstance(scale, Size):
-            return sum(terms)
         unchanged = jnp.take(stored, np.arange(capacity(resized)), at, mode="clip")
-        return jnp.where(traced(scale == 1), unchanged.astype(wide), sum(terms))
+        return jnp.where(traced(scale == 1), unchanged.astype(y.dtype), y)
 
-    return x.along(axis, resized, blended)
+    y = x.along(axis, resized, resampled)
+    with call.ledger.repeating(lambda: taps):
+        call.ledger.note_tensor(y.shape)
+    return y

@@ -30,6 +30,7 @@ from onnx2jax.padding.sizes import (
     fixed,
     is_proved,
     larger,
+    note_product,
     require,
     same,
     simplified,
@@ -114,6 +115,7 @@ def convolution(call: Call) -> Any:
     slide = _slide(call, x, w.shape[2:], None if is_float else fill)
     call = call.sized((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
     shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
+    note_product(x.shape[0], *slide.results, *w.shape)
     if call["channels_last"]:
         [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
         return with_channels_last(Padded.of(y, shape))
@@ -129,6 +131,7 @@ def transposed_convolution(call: Call) -> Any:
     x, w = _operands(call)
     x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
     window, _ = _declared(call, w.shape[2:])
+    note_product(x.shape[0], *x.shape[2:], *w.shape)
     [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
     sizes = []
     for size, room, result, stride in zip(

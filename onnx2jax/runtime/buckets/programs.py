@@ -20,6 +20,7 @@ from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.tracing import Trace, trace_stage
+from onnx2jax.support.alignment import aligned_zeros
 
 _ROOM = 1 << 13  # words, which is enough for all but the tables of a large resize
 
@@ -112,7 +113,7 @@ def run(
 
 
 def _extended(x: NDArray, room: tuple[int, ...]) -> NDArray:
-    padded = np.zeros(room, x.dtype)
+    padded = aligned_zeros(room, x.dtype)
     padded[tuple(map(slice, x.shape))] = x
     return padded
 
