@@ -16,10 +16,10 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.api.summary import Summary, tree
 from onnx2jax.errors import InputError
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
+from onnx2jax.lowering.context import Export
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.runtime.explanations import FAILURES, explained
 from onnx2jax.runtime.shapes import resolved_shapes
-from onnx2jax.runtime.target import in_plain_jax
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
 from onnx2jax.support import forks
 
@@ -186,12 +186,13 @@ class Model:
         """
         count = len(self.inputs)
 
-        def exported(*args: jax.Array) -> dict[str, Any]:
-            return self(*args[:count], rng_key=args[count] if args[count:] else None)
+        def exported(export: Export, *args: jax.Array) -> dict[str, Any]:
+            given = self._module.signature.by_name(args[:count], {})
+            rng_key = args[count] if args[count:] else None
+            return self._runner.exporting(export).call(given, self._weights, rng_key)
 
         key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._module.is_random
-        with in_plain_jax():
-            return exporting.export(exported, self.inputs, dims or {}, platforms, key)
+        return exporting.export(exported, self.inputs, dims or {}, platforms, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         replaced = {

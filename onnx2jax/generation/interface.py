@@ -13,7 +13,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Graph, Module, ValueSpec
 from onnx2jax.ir.shape_rules import integers
-from onnx2jax.padding.sizes import Dim, smaller
+from onnx2jax.sizes.expressions import Dim, smaller
 from onnx2jax.support.text import first_few
 
 IDS, EMBEDDINGS, MASK = "input_ids", "inputs_embeds", "attention_mask"

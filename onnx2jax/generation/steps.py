@@ -23,14 +23,14 @@ from onnx2jax.generation.interface import (
     refuse,
 )
 from onnx2jax.ir import Graph, Module
+from onnx2jax.ir.views import views_of
 from onnx2jax.kernels.padding import resized
-from onnx2jax.padding import SOUND, WORDS, Bucket, Clipped, NoRule, Padder, Varies
-from onnx2jax.padding.sizes import require, same
+from onnx2jax.padding import GUARDS_PASSED, SIZES, Clipped, NoRule, PaddedInputs, Padder, Varies
 from onnx2jax.padding.values import same_shape
-from onnx2jax.padding.views import views_of
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.tracing import Trace, trace_stage
+from onnx2jax.sizes.expressions import require, same
 
 Kind = Literal["prompt", "more", "scores"]
 
@@ -108,8 +108,8 @@ class Step:
         row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
         feeds = dict(sorted(jax.eval_shape(partial(self.feeds, form), row).items()))
         known, options = self.settings(form.width), self.module.options
-        graph = replace(self.graph, inputs=(*feeds, *known, WORDS, SOUND))
-        graph = replace(graph, outputs=(*graph.outputs, SOUND))
+        graph = replace(self.graph, inputs=(*feeds, *known, SIZES, GUARDS_PASSED))
+        graph = replace(graph, outputs=(*graph.outputs, GUARDS_PASSED))
         stage = replace(Planner(graph, self.module.constants).uncut(frozenset(known)), graph=graph)
         padder = Padder(self._bucket(form, feeds, known), lengths)
 
@@ -120,7 +120,7 @@ class Step:
             self.module,
             stage,
             known | {name: self.module.constants[name] for name in graph.captures},
-            feeds | {WORDS: np.zeros(_ROOM, np.int32)},
+            feeds | {SIZES: np.zeros(_ROOM, np.int32)},
             target.context(options, stage.deciding),
             partial(padder.interpret, check=check),
         )
@@ -136,7 +136,9 @@ class Step:
         feeds = (x for _, x in sorted(self.feeds(form, row).items()))
         computed = trace.function(weights, *feeds, resized(words, _ROOM, 0))
         outputs = {**trace.known, **dict(zip(trace.computed, computed, strict=True))}
-        return self.finished(form, row, outputs[self.graph.outputs[0]], outputs, outputs[SOUND])
+        return self.finished(
+            form, row, outputs[self.graph.outputs[0]], outputs, outputs[GUARDS_PASSED]
+        )
 
     def finished(
         self, form: Form, row: Row, logits: Any, outputs: Mapping[str, Any], sound: Any
@@ -200,7 +202,9 @@ class Step:
         names = (name for name in self.interface.others if self.interface.source_axis(name))
         return next((values[name].shape[batch_axes] for name in names), None)
 
-    def _bucket(self, form: Form, feeds: Mapping[str, Any], known: Mapping[str, Any]) -> Bucket:
+    def _bucket(
+        self, form: Form, feeds: Mapping[str, Any], known: Mapping[str, Any]
+    ) -> PaddedInputs:
         interface, has_past = self.interface, self.kind == "more"
         axes: dict[str, tuple[Varies, ...]] = {}
         for name, x in feeds.items():
@@ -220,7 +224,7 @@ class Step:
         capacities = form.width, max(form.capacity - least, 1), self._source(feeds, 1) or 1
         held = {_NEW: not form.is_ragged, _PAST: not has_past, _SOURCE: not form.pads_source}
         buffers = views_of(self.graph, graphs.buffers(self.graph, interface)) if has_past else {}
-        return Bucket(capacities, axes, items, frozenset(x for x in held if held[x]), buffers)
+        return PaddedInputs(capacities, axes, items, frozenset(x for x in held if held[x]), buffers)
 
 
 @contextmanager

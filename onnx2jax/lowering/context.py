@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
-from typing import Any, NoReturn, TypeVar, cast, overload
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast, overload
 
 import jax
 import numpy as np
@@ -21,6 +21,10 @@ from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Ten
 from onnx2jax.support.extent import Extent
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: Computes a node's outputs from its inputs.
+Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+#: Runs a node of an export, and learns what it needs of the symbolic sizes.
+Export: TypeAlias = Callable[[Node, list[Any], "Context", Run], Sequence[Any]]
 
 
 def _outside_a_program(*args: object) -> NoReturn:
@@ -49,6 +53,8 @@ class Context:
     needs_64_bits: Callable[[Node, Sequence[Any], Sequence[Any]], bool] | None = None
     #: Under a transformation, a platform to tune for, in place of tracing a branch for each.
     presumed: str | None = None
+    #: Within `Model.export`: what every node runs through.
+    export: Export | None = None
     #: The program's own inputs.
     arguments: Sequence[Any] = ()
     #: Under padding: the true sizes of the node's job, if its rule gives them.
@@ -61,6 +67,11 @@ class Context:
     faults: Faults = field(default_factory=lambda: IGNORED)
     #: What `traced_once` has made for this program.
     traced: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+
+    @property
+    def under_transform(self) -> bool:
+        """Whether a caller's `jit`, `vmap` or `grad` is tracing the call."""
+        return self.platform is None
 
     @overload
     def array(self, value: Tensor) -> jax.Array: ...

@@ -1,11 +1,9 @@
 """Evaluating one node: giving its lowering each input in the form that it declared."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,27 +15,11 @@ from onnx2jax.ir.limits import reason
 from onnx2jax.lowering import budget, discarding
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
-from onnx2jax.lowering.symbolic.sizes import is_at_least
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
+from onnx2jax.sizes.symbolic.sizes import is_at_least
 from onnx2jax.support import compat
 
-#: Computes a node's outputs from its inputs.
-Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
-Supervisor: TypeAlias = Callable[[Node, list[Any], Context, Run], Sequence[Any]]
-
 ZERO_DIVISOR = "it divides an integer by zero"
-
-_SUPERVISOR = ContextVar[Supervisor | None]("supervisor", default=None)
-
-
-@contextmanager
-def supervised(supervisor: Supervisor) -> Iterator[None]:
-    """Have every node run through this function, as an export does."""
-    token = _SUPERVISOR.set(supervisor)
-    try:
-        yield
-    finally:
-        _SUPERVISOR.reset(token)
 
 
 def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str, Any]:
@@ -47,8 +29,8 @@ def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str,
         entry = node.lowering
         if entry.takes_context or entry.divisor:
             ctx = replace(ctx, node=node, values=values)
-        if supervisor := _SUPERVISOR.get():
-            outputs = supervisor(node, inputs, ctx, partial(_outputs, node, entry, ctx=ctx))
+        if ctx.export:
+            outputs = ctx.export(node, inputs, ctx, partial(_outputs, node, entry, ctx=ctx))
         else:
             outputs = _outputs(node, entry, inputs, ctx)
         if any(node.outputs[len(outputs) :]):
@@ -171,7 +153,7 @@ def _trace(
     ]
     call = partial(_call, node, entry, ctx=ctx)
     # A direct call has no derivatives.
-    if not node.discardable or ctx.platform or entry.guards_itself:
+    if not (node.discardable and ctx.under_transform) or entry.guards_itself:
         outputs = call(inputs)
     elif entry.elementwise:
         outputs = discarding.by_element(call, [*map(ctx.plain, inputs)])

@@ -16,6 +16,8 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
+from onnx2jax.errors import OperatorError
 from onnx2jax.support import compat
 
 Result = TypeVar("Result")
@@ -178,3 +180,27 @@ def _item(x: jax.Array, place: jax.Array) -> jax.Array:
         x.ravel(), place, 0, False, allow_negative_indices=False
     )
     return item
+
+
+def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) -> list[Any]:
+    """`values`, in a program that fails with `error` when it runs, if `reached` is true."""
+    message = str(error)  # the error itself holds tracers
+
+    def refuse(reached: NDArray) -> NDArray:
+        if np.any(reached):  # under vmap, both sides of the cond below run
+            raise OperatorError(message)
+        return np.asarray(reached)
+
+    def on_host() -> Any:
+        kind = jax.ShapeDtypeStruct((), np.bool_)
+        return jax.pure_callback(refuse, kind, reached, vmap_method="expand_dims")
+
+    # The values must depend on the callback, or XLA would drop it.
+    failed = lax.cond(reached, on_host, lambda: reached)
+
+    def tied(x: jax.Array) -> jax.Array:
+        # Without the barrier, XLA would drop the choice where `x` is known to be zeros too.
+        return jnp.where(failed, lax.optimization_barrier(jnp.zeros((), x.dtype)), x)
+
+    guarded: list[Any] = jax.tree.map(tied, values)
+    return guarded

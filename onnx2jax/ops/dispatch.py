@@ -39,7 +39,10 @@ def by_cudnn(ctx: Context, table: Sequence[Kernel[Job]], job: Job, twin: jax.Arr
     def fused() -> jax.Array:
         return straight_through(twin, run(ctx, kernel, job, ()).astype(twin.dtype))
 
-    return fused() if ctx.platform else lax.platform_dependent(cuda=fused, default=lambda: twin)
+    if not ctx.under_transform:
+        return fused()
+    chosen: jax.Array = lax.platform_dependent(cuda=fused, default=lambda: twin)
+    return chosen
 
 
 def packed(

@@ -90,7 +90,7 @@ def native_kernel(
     ctx: Context, table: Sequence[Kernel[Job]], job: Job, weights: Sequence[Tensor]
 ) -> Kernel[Job] | None:
     suited = (x for x in table if ctx.native and x.supports(job))
-    if not ctx.platform and ctx.options.kernels != "native":
+    if ctx.under_transform and ctx.options.kernels != "native":
         suited = (x for x in suited if x.pays(job, 1) or x.pays(job, _MANY_ITEMS))
     return next((x for x in suited if dispatch.is_held(ctx, x, job, weights)), None)
 

@@ -5,28 +5,28 @@ positions along it needs a rule, which masks the padding and works out the resul
 """
 
 from onnx2jax.padding import rules  # noqa: F401 - registers them
-from onnx2jax.padding.costs import Cost
-from onnx2jax.padding.formulas import Formulas, Solution
 from onnx2jax.padding.interpreter import (
-    SOUND,
-    WORDS,
-    Bucket,
+    GUARDS_PASSED,
+    SIZES,
     Clipped,
+    PaddedInputs,
     Padder,
     Varies,
     interpret_with_bounds,
 )
-from onnx2jax.padding.sizes import LONGEST, NoRule, TooLarge
+from onnx2jax.sizes.costs import Cost
+from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge
+from onnx2jax.sizes.formulas import Formulas, Solution
 
 __all__ = [
+    "GUARDS_PASSED",
     "LONGEST",
-    "SOUND",
-    "WORDS",
-    "Bucket",
+    "SIZES",
     "Clipped",
     "Cost",
     "Formulas",
     "NoRule",
+    "PaddedInputs",
     "Padder",
     "Solution",
     "TooLarge",

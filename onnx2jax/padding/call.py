@@ -14,8 +14,9 @@ from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.function_bodies import runs_body
-from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+from onnx2jax.sizes.env import ShapeEnv
+from onnx2jax.sizes.expressions import (
     Dim,
     NoRule,
     Size,
@@ -27,7 +28,6 @@ from onnx2jax.padding.sizes import (
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
 from onnx2jax.support.extent import Extent
 
 #: From a call to its output, or to a tuple of them.
@@ -63,7 +63,7 @@ class Call:
     #: The node's inputs, and what its subgraphs capture.
     values: Mapping[str, Any]
     ctx: Context
-    ledger: Ledger
+    env: ShapeEnv
 
     @property
     def inputs(self) -> list[Any]:
@@ -122,7 +122,7 @@ class Call:
             require(condition)
         elif not holds(condition):
             self.context.refuse(jnp.logical_not(traced(condition)), cause)
-            self.ledger.assume(condition)
+            self.env.assume(condition)
 
     def run(self, **changes: Any) -> list[Any]:
         """What the node's own lowering gives, with these inputs and attributes in place of its own.
@@ -189,7 +189,7 @@ class Call:
         }
 
     def _rules(self) -> list[Rule]:
-        by_body = not self.ledger.can_fall_back and runs_body(self.node)
+        by_body = not self.env.can_fall_back and runs_body(self.node)
         return RULES[FUNCTION_BODY] if by_body else rules_for(self.node)
 
     def _index(self, name: str) -> int | None:

@@ -15,9 +15,9 @@ from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Context
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.extremes import REARRANGING, ValueRanges
-from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.sizes import LONGEST, Dim, capacity
 from onnx2jax.padding.values import Sized
+from onnx2jax.sizes.env import ShapeEnv
+from onnx2jax.sizes.expressions import LONGEST, Dim, capacity
 
 _MOST_ITEMS = 16
 #: What these must know is their data, and no size.
@@ -29,7 +29,7 @@ class Counts:
     graph: Graph
     values: Mapping[str, Any]
     ctx: Context
-    ledger: Ledger
+    env: ShapeEnv
     _found: dict[str, Any] = field(default_factory=dict)
     #: Those that are right only down to `-LONGEST`, which is enough for the end of a Slice.
     _clipped: set[str] = field(default_factory=set)
@@ -60,9 +60,9 @@ class Counts:
         flags = self._flags(node.inputs[0]) if node.is_op("ReduceSum") else None
         if flags is not None and value.size == 1 and is_integer:
             most = math.prod(map(capacity, flags.shape))
-            count = self.ledger.count(value.reshape(()), most, flags)
+            count = self.env.count(value.reshape(()), most, flags)
             return Sized.of([count], value.shape, self._dtype(name))
-        if node.subgraphs or (self.ledger.can_fall_back and not is_integer):
+        if node.subgraphs or (self.env.can_fall_back and not is_integer):
             return value
         if flags is None:
             inputs = {read: self[read] for read in node.reads}
@@ -71,9 +71,9 @@ class Counts:
             is_exact = not (is_clipped and node.is_op("Div", "Mod"))
             if is_exact and any(isinstance(x, Sized) for x in inputs.values()):
                 ctx = replace(self.ctx, deciding={name})
-                if isinstance(y := Call(node, inputs, ctx, self.ledger).results()[name], Sized):
+                if isinstance(y := Call(node, inputs, ctx, self.env).results()[name], Sized):
                     return y
-        if self.ledger.can_fall_back or not is_integer:
+        if self.env.can_fall_back or not is_integer:
             return value
         low, high = self._extremes.of(name)
         if not high < LONGEST:
@@ -86,11 +86,11 @@ class Counts:
         if low > -LONGEST:
             least = math.floor(low)
             return (
-                self.ledger.count(item.astype(dtypes.canonical(np.int64)) - least, high - least)
+                self.env.count(item.astype(dtypes.canonical(np.int64)) - least, high - least)
                 + least
             )
-        above = self.ledger.count(jnp.maximum(item, 0), max(high, 0))
-        return above - self.ledger.count(-jnp.clip(item, -LONGEST, 0), LONGEST)
+        above = self.env.count(jnp.maximum(item, 0), max(high, 0))
+        return above - self.env.count(-jnp.clip(item, -LONGEST, 0), LONGEST)
 
     def _dtype(self, name: str) -> Any:
         """With x64 off, an int32 may stand for an int64, as the sizes that it meets are."""

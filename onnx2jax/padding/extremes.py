@@ -12,8 +12,8 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import ChannelsLast
-from onnx2jax.padding.sizes import Dim, Size
 from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.sizes.expressions import Dim, Size
 
 Extremes = tuple[float, float]
 
@@ -47,7 +47,7 @@ class ValueRanges:
 
     @staticmethod
     def _of_size(size: Dim) -> Extremes:
-        low, high = size.ledger.bounds(size) if isinstance(size, Size) else (size, size)
+        low, high = size.env.bounds(size) if isinstance(size, Size) else (size, size)
         return float(low), float(high)
 
     def _result(self, node: Node, depth: int) -> Extremes:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
-from onnx2jax.padding.sizes import Dim, Size, chosen, holds, larger, smaller
+from onnx2jax.sizes.expressions import Dim, Size, chosen, holds, larger, smaller
 
 
 def spelled_out(node: Node, items: Sequence[Dim], dtype: DType) -> Dim | None:

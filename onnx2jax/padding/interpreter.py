@@ -13,23 +13,21 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import RNG_KEY, Graph
+from onnx2jax.ir.views import View
 from onnx2jax.lowering import Context, NeedsHost
-from onnx2jax.lowering.faults import Faults
-from onnx2jax.ops.control.unreached import unless_reached
+from onnx2jax.lowering.faults import Faults, unless_reached
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
-from onnx2jax.padding.formulas import Formulas
-from onnx2jax.padding.ledger import Ledger
-from onnx2jax.padding.proving import ProvingLedger
-from onnx2jax.padding.sampled import SampledLedger
-from onnx2jax.padding.sizes import Dim, NoRule, Size, is_late, smaller
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
-from onnx2jax.padding.views import View
-from onnx2jax.passes.tune import late_errors
+from onnx2jax.sizes.env import ShapeEnv
+from onnx2jax.sizes.expressions import Dim, NoRule, Size, is_data_dependent, smaller
+from onnx2jax.sizes.formulas import Formulas
+from onnx2jax.sizes.proving import ProvingEnv
+from onnx2jax.sizes.sampled import SampledEnv
 
 #: A padded program's extra input, with its true sizes; and its extra output, which is false if the
 #: exact program must answer this call after all.
-WORDS, SOUND = "<sizes>", "<sound>"
+SIZES, GUARDS_PASSED = "<sizes>", "<guards passed>"
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ Varies: TypeAlias = int | tuple[int, ...] | Clipped | None
 
 
 @dataclass(frozen=True)
-class Bucket:
+class PaddedInputs:
     """What varies between the calls of one program."""
 
     #: The largest value of each symbol.
@@ -65,7 +63,7 @@ class Bucket:
 class Padder:
     """One trace for a bucket. Choices go as they do when the symbols have the values of `hints`."""
 
-    def __init__(self, bucket: Bucket, hints: tuple[int, ...]) -> None:
+    def __init__(self, bucket: PaddedInputs, hints: tuple[int, ...]) -> None:
         self._bucket, self._hints = bucket, hints
         self.formulas: Formulas | None = None
 
@@ -76,15 +74,15 @@ class Padder:
         ctx: Context,
         check: Callable[[Mapping[str, Any]], None] = lambda values: None,
     ) -> list[Any]:
-        """`graph` has `WORDS` and `SOUND` among its inputs, and the latter as its last output.
+        """`graph` takes `SIZES` and `GUARDS_PASSED`, and has the latter as its last output.
 
         `check` sees all values with their true shapes, and may hold the program to more guards.
         """
-        ledger = SampledLedger(values[WORDS], self._bucket.buffers, trimmed=self._bucket.trimmed)
-        symbols: list[Dim] = [*map(ledger.symbol, self._hints, self._bucket.capacities)]
+        env = SampledEnv(values[SIZES], self._bucket.buffers, trimmed=self._bucket.trimmed)
+        symbols: list[Dim] = [*map(env.symbol, self._hints, self._bucket.capacities)]
         symbols = [self._hints[x.place] if x.place in self._bucket.held else x for x in symbols]
         for name, axes in self._bucket.axes.items():
-            shape = _with_symbols(values[name].shape, axes, symbols, ledger)
+            shape = _with_symbols(values[name].shape, axes, symbols, env)
             if name == RNG_KEY:  # the runtime does not know that its shape is fixed
                 same_shape(shape, (2, 2))
                 values[name] = values[name][:2, :2]
@@ -93,49 +91,51 @@ class Padder:
         for name, items in self._bucket.items.items():
             x = values[name]
             values[name] = Sized.of(
-                _with_symbols(x.ravel().tolist(), items, symbols, ledger), *_type(x)
+                _with_symbols(x.ravel().tolist(), items, symbols, env), *_type(x)
             )
-        run_nodes(graph, values, ctx := replace(ctx, faults=Faults()), ledger)
+        run_nodes(graph, values, ctx := replace(ctx, faults=Faults()), env)
         if fault := ctx.faults.first:  # the exact program names it
-            ledger.check(fault[0] == 0)
+            env.check(fault[0] == 0)
         check(values)
         shapes, sized = {}, {}
         for name in graph.outputs[:-1]:
             y = values[name]
-            if any(map(is_late, varying_sizes(y))) or (isinstance(y, list) and is_varying(y)):
+            if any(map(is_data_dependent, varying_sizes(y))) or (
+                isinstance(y, list) and is_varying(y)
+            ):
                 raise _at_output(graph, name, y, "gives a result whose size only a run can tell")
             if isinstance(y, Padded):
-                shapes[name], values[name] = tuple(map(ledger.place, y.shape)), y.data
+                shapes[name], values[name] = tuple(map(env.place, y.shape)), y.data
             elif isinstance(y, Sized):
-                places = np.reshape([*map(ledger.place, y.items.flat)], y.shape)
+                places = np.reshape([*map(env.place, y.items.flat)], y.shape)
                 sized[name], values[name] = (places, y.dtype), None
-        checks = [check for _, check in ledger.checks]
-        values[SOUND] = reduce(lax.bitwise_and, checks) if checks else np.array(True)
-        constants = [None if isinstance(x, Size) else x for x in ledger.places]
-        steps, room = ledger.host_steps(), values[WORDS].size
+        checks = [check for _, check in env.checks]
+        values[GUARDS_PASSED] = reduce(lax.bitwise_and, checks) if checks else np.array(True)
+        constants = [None if isinstance(x, Size) else x for x in env.places]
+        steps, room = env.host_steps(), values[SIZES].size
         self.formulas = Formulas(
-            constants, steps, ledger.tables, ledger.used, room, shapes, sized, ledger.costs
+            constants, steps, env.tables, env.used, room, shapes, sized, env.costs
         )
         return [values[name] for name in graph.outputs]
 
 
 def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
     """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
-    ledger = ProvingLedger()
-    run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), ledger)
+    env = ProvingEnv()
+    run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), env)
     for name in graph.outputs:
         if isinstance(y := values[name], Sized):
             values[name] = y.array
         elif is_varying(y):
             raise _at_output(graph, name, y, f"gives {name!r} a shape that depends on values")
     outputs = [values[name] for name in graph.outputs]
-    if not ledger.checks:
+    if not env.checks:
         return outputs
-    if not late_errors.ALLOWED.get():
+    if ctx.export:  # which cannot hold a callback
         raise NeedsHost("has sizes that must be checked as it runs")
-    nodes = " or ".join(dict.fromkeys(str(node) for node, _ in ledger.checks))
+    nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
     error = OperatorError(f"{nodes} cannot run: sizes that depend on values do not fit together.")
-    failed = ~reduce(lax.bitwise_and, [check for _, check in ledger.checks])
+    failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
     outputs = unless_reached(failed, error, ctx.array(outputs))
     values.update(zip(graph.outputs, outputs, strict=True))
     return outputs
@@ -148,20 +148,20 @@ def _subgraph_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) ->
         raise NeedsHost(obstacle.reason) from obstacle
 
 
-def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger) -> None:
+def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv) -> None:
     """`values` holds the graph's inputs and captures, and gains every result."""
-    counts = Counts(graph, values, ctx, ledger)
+    counts = Counts(graph, values, ctx, env)
     for node in graph.nodes:
-        ledger.node = node
+        env.node = node
         try:
             with jax.named_scope(node.label):
                 sizes = counts.for_node(node)
-                results = Call(node, ChainMap(sizes, values), ctx, ledger).results()
+                results = Call(node, ChainMap(sizes, values), ctx, env).results()
                 inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
                 if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
                     ctx.check_width(node, inputs, outputs)
-                if ctx.platform is None:  # a direct call has no derivatives
-                    exposed = results.keys() - ledger.buffers
+                if ctx.under_transform:  # a direct call has no derivatives
+                    exposed = results.keys() - env.buffers
                     results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
         except NoRule as obstacle:
             obstacle.node = obstacle.node or node
@@ -169,14 +169,16 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, ledger: Ledger
         values.update(results)
     for name, x in values.items():
         if isinstance(x, Padded) and name not in graph.captures:
-            ledger.note_tensor(x.shape)
+            env.note_tensor(x.shape)
 
 
 def _is_rule_in_program(inputs: list[Any], outputs: list[Any]) -> bool:
     """Sizes that the host computes are Python integers, which do not overflow."""
     is_traced = any(isinstance(y, Padded | jax.Array) for y in outputs)
     return (
-        is_varying([*inputs, *outputs]) if is_traced else any(map(is_late, varying_sizes(outputs)))
+        is_varying([*inputs, *outputs])
+        if is_traced
+        else any(map(is_data_dependent, varying_sizes(outputs)))
     )
 
 
@@ -186,7 +188,7 @@ def _harmless(y: Any) -> Any:
 
 
 def _with_symbols(
-    numbers: Any, places: tuple[Varies, ...], symbols: list[Dim], ledger: SampledLedger
+    numbers: Any, places: tuple[Varies, ...], symbols: list[Dim], env: SampledEnv
 ) -> Any:
     def size(most: int, at: Varies) -> Dim:
         if isinstance(at, Clipped):
@@ -195,7 +197,7 @@ def _with_symbols(
             total = sum(symbols[term] for term in at)
         else:
             return most if at is None else symbols[at]
-        return ledger.with_capacity(total, most) if isinstance(total, Size) else total
+        return env.with_capacity(total, most) if isinstance(total, Size) else total
 
     return tuple(size(*pair) for pair in zip(numbers, places, strict=True))
 

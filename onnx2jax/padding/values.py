@@ -15,14 +15,14 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.lowering.values import Layout, to_jax
-from onnx2jax.padding.sizes import (
+from onnx2jax.sizes.expressions import (
     LONGEST,
     Dim,
     Size,
     TooLarge,
     capacity,
     hint,
-    is_late,
+    is_data_dependent,
     same,
     simplified,
     traced,
@@ -152,13 +152,11 @@ class Sized:
     @property
     def array(self) -> jax.Array:
         items, dtype = list(self.items.flat), dtypes.canonical(self.dtype)
-        if not any(map(is_late, items)):
-            ledger = next(varying_sizes(self)).ledger
-            return ledger.table(_listed, items, (len(items),), dtype).reshape(self.shape)
+        if not any(map(is_data_dependent, items)):
+            env = next(varying_sizes(self)).env
+            return env.table(_listed, items, (len(items),), dtype).reshape(self.shape)
         parts = (
-            x.ledger.value(x).astype(dtype)
-            if isinstance(x, Size)
-            else to_jax(np.array(x, self.dtype))
+            x.env.value(x).astype(dtype) if isinstance(x, Size) else to_jax(np.array(x, self.dtype))
             for x in items
         )
         return jnp.stack(list(parts)).reshape(self.shape)

@@ -108,7 +108,7 @@ class Executor:
     ) -> list[Any]:
         """Under a transformation, where the graph cannot be cut."""
         graphs = [self.module.graph]
-        if late_errors.ALLOWED.get() and self._failing_late:
+        if not call.target.export and self._failing_late:
             graphs.append(self._failing_late)
             try:
                 return call.run(self._failing_late, inputs, frozenset())

@@ -14,7 +14,7 @@ from onnx2jax.support import compat
 
 def interpret(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
     """The graph's outputs. `values` holds its inputs and captures, and gains its results."""
-    if ctx.options.checkpoint and ctx.platform is None:  # a direct call has no derivatives
+    if ctx.options.checkpoint and ctx.under_transform:  # a direct call has no derivatives
         for block in blocks(graph):
             values.update(_recomputed(block, values, ctx))
     else:

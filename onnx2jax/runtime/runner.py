@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from onnx2jax import passes
 from onnx2jax.ir import RNG_KEY, Module
 from onnx2jax.ir.inference import with_inputs
+from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.faults import spoiled
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
@@ -49,6 +50,7 @@ class Runner:
         self._shortcuts = Shortcuts(self.programs)
         #: The caller's functions, by the names of the tensors that they change.
         self.patches: Patches = {}
+        self._export: Export | None = None
         self._usual = Executor(passes.optimize(module), self.programs)
         # One is of no use once its programs are gone.
         self._variants = CompileCache[Executor](module.options.cache_size)
@@ -145,13 +147,22 @@ class Runner:
         traced = traced or weights.traced or (bool(self.patches) and is_tracing())
         arguments = [*arguments, *weights.placed]
         target = choose_target(arguments, traced=traced)
-        target = target._replace(supply=weights.supply(traced=target.traced))
+        target = target._replace(supply=weights.supply(traced=target.traced), export=self._export)
         return with_kernels(target, self.module.options.kernels, [arguments, weights.tracers])
 
     def patched(self, patches: Patches) -> "Runner":
         """One with these patches in place of its own. It shares all of this one's caches."""
         runner = copy.copy(self)
         runner.patches = patches
+        return runner
+
+    def exporting(self, export: Export) -> "Runner":
+        """One that runs each node through `export`. It shares only this one's weights."""
+        runner = copy.copy(self)
+        runner._export = export  # noqa: SLF001
+        runner.programs = CompileCache[Program](self.module.options.cache_size)
+        runner._usual = Executor(self._usual.module, runner.programs)  # noqa: SLF001
+        runner._variants = CompileCache[Executor](1)  # noqa: SLF001
         return runner
 
     def _executor(self, feeds: Collection[str], weights: WeightSource) -> Executor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,12 +20,11 @@ from onnx2jax.ir import Options
 from onnx2jax.ir.options import Kernels
 from onnx2jax.kernels.native.library import library
 from onnx2jax.lowering import Context
+from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.sharding import is_partitioned
 
 Result = TypeVar("Result")
-
-_PLAIN = ContextVar("plain JAX", default=False)
 
 
 class Target(NamedTuple):
@@ -45,6 +43,7 @@ class Target(NamedTuple):
     #: As `Context` has them.
     presumed: str | None = None
     supply: Supply = Supply()
+    export: Export | None = None
 
     @property
     def is_one_device(self) -> bool:
@@ -56,6 +55,7 @@ class Target(NamedTuple):
             "native": self.native,
             "cudnn": self.cudnn,
             "presumed": self.presumed,
+            "export": self.export,
         }
         return Context(options, self.platform, self.supply, deciding=deciding, **choices)
 
@@ -101,7 +101,7 @@ def _direct(platform: str, placement: Sharding | None) -> Target:
 
 def _allows_cudnn() -> bool:
     """Its attention needs the Ampere generation or a later one."""
-    return not _PLAIN.get() and all(float(gpu.compute_capability) >= 8 for gpu in _nvidia_gpus())
+    return all(float(gpu.compute_capability) >= 8 for gpu in _nvidia_gpus())
 
 
 @cache
@@ -110,16 +110,6 @@ def _nvidia_gpus() -> list[Any]:
         return jax.devices("cuda")
     except RuntimeError:  # JAX has no such platform
         return []
-
-
-@contextmanager
-def in_plain_jax() -> Iterator[None]:
-    """For a trace whose result may be stored or run elsewhere: no custom call is part of it."""
-    token = _PLAIN.set(True)
-    try:
-        yield
-    finally:
-        _PLAIN.reset(token)
 
 
 def check_kernels(choice: Kernels) -> None:
@@ -133,8 +123,8 @@ def check_kernels(choice: Kernels) -> None:
 def with_kernels(target: Target, choice: Kernels, arguments: Iterable[Any]) -> Target:
     """Under a transformation, a native kernel can still give way to its twin. But that is slower
     to compile, so where it is plain that none will run, the trace has none."""
-    if _PLAIN.get():
-        return target
+    if target.export:  # its result may run elsewhere, so it has no custom call
+        return target._replace(cudnn=False)
     platform = target.platform or _default_platform()
     if choice == "xla":
         return target._replace(presumed=platform if target.traced else None)

@@ -6,8 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from onnx2jax.padding.proving import ProvingLedger
-from onnx2jax.padding.sizes import (
+from onnx2jax.sizes.expressions import (
     Size,
     apply,
     capacity,
@@ -21,6 +20,7 @@ from onnx2jax.padding.sizes import (
     simplified,
     smaller,
 )
+from onnx2jax.sizes.proving import ProvingEnv
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, larger, smaller]
 OPERATIONS += [operator.eq, operator.ne, operator.lt, operator.ge]
@@ -54,26 +54,26 @@ def test_formulas_keep_their_values_and_stay_within_their_bounds(limits):
         points = [
             np.minimum([*rng.choice(near, 20), *rng.integers(n + 1, size=20)], n) for n in limits
         ]
-        ledger = ProvingLedger()
-        sizes, _ = computed(seed, *map(ledger.count, points, limits))
+        env = ProvingEnv()
+        sizes, _ = computed(seed, *map(env.count, points, limits))
         for index, counts in enumerate(np.transpose(points).tolist()):
             numbers, passed = computed(seed, *counts)
             if not passed or max(map(abs, numbers)) >= 2**31:
                 continue
             for size, number in zip(map(simplified, sizes), numbers, strict=True):
                 if isinstance(size, Size):
-                    low, high = ledger.bounds(size)
+                    low, high = env.bounds(size)
                     assert low <= number <= high, (seed, counts)
                     with np.errstate(divide="ignore"):  # at the points that fail the condition
-                        assert ledger.value(size)[index] == number, (seed, counts)
+                        assert env.value(size)[index] == number, (seed, counts)
                 else:
                     assert size == number, (seed, counts)
 
 
 @pytest.fixture
 def counts():
-    ledger = ProvingLedger()
-    return [ledger.count(np.array(0), 5_000_000) for _ in range(40)]
+    env = ProvingEnv()
+    return [env.count(np.array(0), 5_000_000) for _ in range(40)]
 
 
 def test_equal_formulas_over_large_counts_are_one_size(counts):
@@ -82,7 +82,7 @@ def test_equal_formulas_over_large_counts_are_one_size(counts):
     assert sum(counts) is sum(reversed(counts))
     assert smaller(n, n + m) is n
     assert (4 * n + 3) % 2 == 1
-    assert not n.ledger.checks
+    assert not n.env.checks
 
 
 def test_bounds_are_tight_although_a_count_appears_twice(counts):
@@ -94,7 +94,7 @@ def test_bounds_are_tight_although_a_count_appears_twice(counts):
 
 def test_what_a_branch_assumes_holds_only_within_it(counts):
     n, m, *_ = counts
-    with n.ledger.nested():
+    with n.env.nested():
         same(n, 3)
         require(m >= 1000)
         assert (capacity(2 * n), smaller(m, 1000)) == (6, 1000)

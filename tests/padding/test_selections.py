@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnx2jax import DynamicShapeError
-from onnx2jax.padding import proving
+from onnx2jax.sizes import proving
 from tests.padding import selections
 from tests.padding.building import Example, bools, f32, op
 from tests.padding.comparing import Comparison

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx2jax.padding import Formulas
-from onnx2jax.padding.sampled import SampledLedger
-from onnx2jax.padding.sizes import Size, capacity, larger, same, smaller
+from onnx2jax.sizes.expressions import Size, capacity, larger, same, smaller
+from onnx2jax.sizes.sampled import SampledEnv
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, larger, smaller, operator.eq, operator.lt]
 OPERATIONS += [lambda a, b: a // larger(b, 1), lambda a, b: a % larger(b, 1)]
@@ -18,10 +18,10 @@ STEPS = st.lists(
 )
 
 
-def solver(ledger, sizes):
-    shapes = {"y": tuple(map(ledger.place, sizes))}
-    constants = [None if isinstance(x, Size) else x for x in ledger.places]
-    formulas = Formulas(constants, ledger.host_steps(), [], 0, 0, shapes, {}, {})
+def solver(env, sizes):
+    shapes = {"y": tuple(map(env.place, sizes))}
+    constants = [None if isinstance(x, Size) else x for x in env.places]
+    formulas = Formulas(constants, env.host_steps(), [], 0, 0, shapes, {}, {})
     return lambda *symbols: (found := formulas.solve(symbols)) and found.shapes["y"]
 
 
@@ -34,33 +34,33 @@ def computed(steps, a, b):
 
 @given(STEPS, st.lists(st.tuples(st.integers(0, 5000), st.integers(0, 40)), min_size=5))
 def test_a_call_gets_the_true_sizes_or_is_turned_away(steps, calls):
-    ledger = SampledLedger(jnp.zeros(8, np.int32))
-    solve = solver(ledger, computed(steps, *map(ledger.symbol, calls[0], (5000, 40))))
+    env = SampledEnv(jnp.zeros(8, np.int32))
+    solve = solver(env, computed(steps, *map(env.symbol, calls[0], (5000, 40))))
     assert solve(*calls[0]) == tuple(computed(steps, *calls[0]))
     for call in calls:
         assert solve(*call) in (None, tuple(computed(steps, *call)))
 
 
 def test_a_size_that_no_sample_tried_is_turned_away():
-    ledger = SampledLedger()
-    n = ledger.symbol(10, 10**6)
+    env = SampledEnv()
+    n = env.symbol(10, 10**6)
     assert (n == 777_777) is False
-    solve = solver(ledger, [n])
+    solve = solver(env, [n])
     assert (solve(777_776), solve(777_777)) == ((777_776,), None)
 
 
 def test_axes_that_must_be_equal_keep_their_whole_range():
-    ledger = SampledLedger()
-    total, past, new = map(ledger.symbol, (30, 20, 10), (500, 400, 100))
+    env = SampledEnv()
+    total, past, new = map(env.symbol, (30, 20, 10), (500, 400, 100))
     same(total, past + new)
     assert capacity(3 * total) == 1500
-    solve = solver(ledger, [2 * total])
+    solve = solver(env, [2 * total])
     assert (solve(499, 399, 100), solve(499, 399, 99)) == ((998,), None)
 
 
 def test_multiples_of_a_stride_keep_their_whole_range():
-    ledger = SampledLedger()
-    sides = [*map(ledger.symbol, (64, 96), (700, 500))]
+    env = SampledEnv()
+    sides = [*map(env.symbol, (64, 96), (700, 500))]
     for side in sides:
         same(side, side // 32 * 32)
     assert capacity(sides[0] * sides[1]) == 672 * 480

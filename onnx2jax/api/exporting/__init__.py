@@ -1,6 +1,7 @@
 """Exporting a model to StableHLO through `jax.export`, with its dimensions kept symbolic."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,10 +12,8 @@ from onnx2jax.api.exporting.refusals import Refusal
 from onnx2jax.api.exporting.supervision import Supervisor
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir import ValueSpec
-from onnx2jax.lowering.evaluate import supervised
-from onnx2jax.lowering.symbolic.constraints import Constraints
-from onnx2jax.lowering.symbolic.sizes import Attempt, Retrace, with_simplified_shape
-from onnx2jax.passes.tune import late_errors
+from onnx2jax.sizes.symbolic.constraints import Constraints
+from onnx2jax.sizes.symbolic.sizes import Attempt, Retrace, with_simplified_shape
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # Every trace but the last learns something, so this also limits the number of traces.
@@ -28,7 +27,7 @@ def export(
     platforms: Sequence[str] | None,
     extra: Sequence[jax.ShapeDtypeStruct],
 ) -> jax.export.Exported:
-    """`function` of one array for each spec, and then of `extra`."""
+    """`function` takes what runs its nodes, one array for each spec, and then `extra`."""
     platforms = [platforms] if isinstance(platforms, str) else platforms
     if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
         raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
@@ -45,8 +44,8 @@ def export(
         shapes = [[sizes[x] if isinstance(x, str) else x for x in shape] for shape in found.shapes]
         structs = [*map(jax.ShapeDtypeStruct, shapes, types), *extra]
         try:
-            with late_errors.forbidden(), attempt.active(), supervised(supervisor):
-                jitted = jax.jit(_checked(function, attempt))
+            with attempt.active():
+                jitted = jax.jit(_checked(partial(function, supervisor), attempt))
                 return jax.export.export(jitted, platforms=platforms)(*structs)
         except Retrace as retrace:
             constraints = retrace.constraints

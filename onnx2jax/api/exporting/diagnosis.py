@@ -12,10 +12,10 @@ import jax
 
 from onnx2jax.api.exporting import operands
 from onnx2jax.ir import Node
-from onnx2jax.lowering.evaluate import Run
-from onnx2jax.lowering.symbolic.constraints import Constraints
-from onnx2jax.lowering.symbolic.formulas import parse
-from onnx2jax.lowering.symbolic.sizes import Attempt, Retrace, Size, is_satisfiable
+from onnx2jax.lowering.context import Run
+from onnx2jax.sizes.symbolic.constraints import Constraints
+from onnx2jax.sizes.symbolic.formulas import parse
+from onnx2jax.sizes.symbolic.sizes import Attempt, Retrace, Size, is_satisfiable
 
 _COMPARISON = re.compile(r"comparison '(.+?)' ([<>]=?) '(.+?)' is inconclusive")
 _SHAPE = re.compile(r"(?<!\w)\(((?:[^()]|\([^()]*\))+)\)")

@@ -12,7 +12,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.ir import ValueSpec
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.lowering.symbolic.formulas import FUNCTIONS, Formula, parse
+from onnx2jax.sizes.symbolic.formulas import FUNCTIONS, Formula, parse
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.ir import Node
 from onnx2jax.lowering import is_symbolic
-from onnx2jax.lowering.symbolic.sizes import Size, is_at_least, require_at_least
 from onnx2jax.lowering.values import Ratio
+from onnx2jax.sizes.symbolic.sizes import Size, is_at_least, require_at_least
 
 _REARRANGING = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose")
 

@@ -19,9 +19,9 @@ from onnx2jax.api.exporting.operands import holds_ratios
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.ir import Node
 from onnx2jax.lowering import Context, is_known, is_symbolic
-from onnx2jax.lowering.evaluate import Run
-from onnx2jax.lowering.symbolic.sizes import Size, indicator, is_at_least, simplified
+from onnx2jax.lowering.context import Run
 from onnx2jax.lowering.values import Ratio, is_small, shape_tensor, to_jax
+from onnx2jax.sizes.symbolic.sizes import Size, indicator, is_at_least, simplified
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 _MOVING = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")

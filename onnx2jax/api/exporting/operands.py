@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast, is_symbolic
-from onnx2jax.lowering.symbolic import sizes
-from onnx2jax.lowering.symbolic.sizes import Size
 from onnx2jax.lowering.values import Ratio, shape_tensor
+from onnx2jax.sizes.symbolic import sizes
+from onnx2jax.sizes.symbolic.sizes import Size
 
 
 def holds_ratios(value: Any) -> bool:

@@ -10,7 +10,7 @@ from onnx2jax.api.exporting.operands import holds_ratios
 from onnx2jax.errors import DynamicShapeError, Onnx2JaxError
 from onnx2jax.ir import Node
 from onnx2jax.lowering import NeedsHost, is_known
-from onnx2jax.lowering.symbolic.sizes import Attempt, NeedsFixedSize, Size
+from onnx2jax.sizes.symbolic.sizes import Attempt, NeedsFixedSize, Size
 
 
 class Refusal(Onnx2JaxError):

@@ -10,12 +10,12 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_range
+from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 NEGATIVE_LENGTH = "its mask has the length {}, which is negative"
 

@@ -14,12 +14,12 @@ from onnx2jax.kernels.filled import written
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
 from onnx2jax.lowering.context import traced_once
-from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_lengths
+from onnx2jax.sizes.symbolic.sizes import allow_empty
 from onnx2jax.support.extent import Extent
 
 

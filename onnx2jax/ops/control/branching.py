@@ -5,8 +5,9 @@ from functools import partial
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
+from onnx2jax.lowering.faults import unless_reached
 from onnx2jax.ops.control import flow
-from onnx2jax.ops.control.unreached import failure, unless_reached
+from onnx2jax.ops.control.unreached import failure
 
 
 @lowering("If", raw=("condition",))

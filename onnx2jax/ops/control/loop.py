@@ -17,10 +17,11 @@ from onnx2jax.lowering import (
     is_symbolic,
     lowering,
 )
+from onnx2jax.lowering.faults import unless_reached
 from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.counter_slices import with_counter_slices
 from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
-from onnx2jax.ops.control.unreached import empty_outputs, unless_reached
+from onnx2jax.ops.control.unreached import empty_outputs
 
 # Up to this many, a loop that may stop early skips its remaining iterations one by one. Unlike
 # lax.while_loop, that can be differentiated in reverse.

@@ -145,7 +145,7 @@ def _scanned(ctx: Context, body: Graph, inputs: Values) -> tuple[list[Array], ..
 
 def _can_leave(ctx: Context) -> bool:
     """Whether the node is in a direct call's program, and so could run on the host instead."""
-    return ctx.platform is not None and not ctx.eager
+    return not (ctx.under_transform or ctx.eager)
 
 
 @lowering("Optional", since=15, folds=True, moves_items=True, raw=("element",))

@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.dtypes import DType
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Array, Context, NeedsHost, Value
@@ -66,30 +65,6 @@ def zeros(shape: Sequence[int], dtype: DType | None) -> Array:
     """Known ones, unless a size is symbolic."""
     symbolic = any(map(jax.export.is_symbolic_dim, shape))
     return jnp.zeros(shape, dtype) if symbolic else np.zeros(shape, dtype)
-
-
-def unless_reached(reached: jax.Array, error: OperatorError, values: list[Any]) -> list[Any]:
-    """`values`, in a program that fails with `error` when it runs, if `reached` is true."""
-    message = str(error)  # the error itself holds tracers
-
-    def refuse(reached: NDArray) -> NDArray:
-        if np.any(reached):  # under vmap, both sides of the cond below run
-            raise OperatorError(message)
-        return np.asarray(reached)
-
-    def on_host() -> Any:
-        kind = jax.ShapeDtypeStruct((), np.bool_)
-        return jax.pure_callback(refuse, kind, reached, vmap_method="expand_dims")
-
-    # The values must depend on the callback, or XLA would drop it.
-    failed = lax.cond(reached, on_host, lambda: reached)
-
-    def tied(x: jax.Array) -> jax.Array:
-        # Without the barrier, XLA would drop the choice where `x` is known to be zeros too.
-        return jnp.where(failed, lax.optimization_barrier(jnp.zeros((), x.dtype)), x)
-
-    guarded: list[Any] = jax.tree.map(tied, values)
-    return guarded
 
 
 def failure(ctx: Context, trace: Callable[[], object]) -> OperatorError | None:

@@ -11,7 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering, normalize_axis
-from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, require_at_least
+from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, require_at_least
 
 
 @lowering("DFT", since=20, static=("length", "axis"))

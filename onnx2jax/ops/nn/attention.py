@@ -9,10 +9,10 @@ from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.symbolic.sizes import allow_empty
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_lengths
+from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 
 @lowering("Attention", since=23)

@@ -18,13 +18,13 @@ from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.table import CONVOLUTIONS, NATIVE_CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
-from onnx2jax.lowering.symbolic.sizes import with_simplified_shape
 from onnx2jax.ops.attributes import require, with_attributes_of
 from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math.products import multiply
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
+from onnx2jax.sizes.symbolic.sizes import with_simplified_shape
 from onnx2jax.support.extent import Extent
 
 #: For each axis, where a transposed convolution's output starts in the full result, and its size.

@@ -45,7 +45,7 @@ def flex_attention(
         op_type: str, function: Callable[..., jax.Array], *operands: jax.Array
     ) -> jax.Array:
         """A query that sees no key gets NaN, which a Where may discard here or later."""
-        if ctx.platform:
+        if not ctx.under_transform:
             return function(*operands)
         y: jax.Array = as_a_whole(lambda xs: [function(*xs)], [*operands], op_type)[0]
         return y

@@ -16,12 +16,12 @@ from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.table import NATIVE_MAX_POOL, NATIVE_SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
+from onnx2jax.sizes.symbolic.sizes import simplified
 
 
 @with_attributes_of(sliding_window)

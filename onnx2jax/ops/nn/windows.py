@@ -6,8 +6,8 @@ from dataclasses import replace
 import jax
 
 from onnx2jax.kernels.window import Window
-from onnx2jax.lowering.symbolic.sizes import require_at_least, simplified
 from onnx2jax.ops.attributes import require
+from onnx2jax.sizes.symbolic.sizes import require_at_least, simplified
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

@@ -18,8 +18,8 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.symbolic.sizes import simplified
 from onnx2jax.lowering.values import FOLD_LIMIT
+from onnx2jax.sizes.symbolic.sizes import simplified
 
 
 @lowering("Expand", since=8, folds=True, static=("shape",))

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx2jax.lowering import Array, Context, Tensor, Weight, is_known, is_symbolic, namespace
-from onnx2jax.lowering.symbolic.sizes import require_at_least
 from onnx2jax.lowering.values import Namespace
+from onnx2jax.sizes.symbolic.sizes import require_at_least
 
 
 def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
@@ -90,7 +90,7 @@ def _like(ctx: Context, data: Tensor, indices: Tensor) -> Array:
 def traced_indices(ctx: Context, indices: Tensor) -> jax.Array:
     """In 32 bits under a transformation, which keeps the look-up where `checkify` can see it."""
     array = ctx.array(indices)
-    if ctx.platform or array.dtype != np.int64:
+    if not ctx.under_transform or array.dtype != np.int64:
         return array
     bounds = np.iinfo(np.int32)  # an index beyond them is beyond any axis, and stays so
     return array.clip(bounds.min, bounds.max).astype(np.int32)

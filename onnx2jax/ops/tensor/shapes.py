@@ -17,7 +17,9 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.symbolic.sizes import (
+from onnx2jax.lowering.values import shape_tensor
+from onnx2jax.ops.layouts import transposed
+from onnx2jax.sizes.symbolic.sizes import (
     NeedsFixedSize,
     Size,
     is_at_least,
@@ -26,8 +28,6 @@ from onnx2jax.lowering.symbolic.sizes import (
     respelled,
     simplified,
 )
-from onnx2jax.lowering.values import shape_tensor
-from onnx2jax.ops.layouts import transposed
 
 
 @lowering("Identity", folds=True, moves_items=True, raw=("data",))

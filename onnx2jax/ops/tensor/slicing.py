@@ -20,14 +20,14 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.symbolic.sizes import (
+from onnx2jax.lowering.values import to_jax
+from onnx2jax.sizes.symbolic.sizes import (
     allow_empty,
     is_negative,
     require_at_least,
     require_equal,
     simplified,
 )
-from onnx2jax.lowering.values import to_jax
 
 _INT32_MAX = 2**31 - 1
 

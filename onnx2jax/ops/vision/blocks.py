@@ -9,10 +9,10 @@ import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
-from onnx2jax.lowering.symbolic.sizes import require_equal
 from onnx2jax.ops.attributes import require
 from onnx2jax.ops.nn.windows import explicit_window
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.sizes.symbolic.sizes import require_equal
 
 
 @lowering("DepthToSpace", folds=True, raw=("x",))

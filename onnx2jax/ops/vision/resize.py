@@ -11,11 +11,11 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.blending import blended
 from onnx2jax.lowering import Context, Same, Tensor, dims, lowering, normalize_axis
-from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, Size, is_at_least
 from onnx2jax.ops.attributes import choose, require
 from onnx2jax.ops.vision import resampling
 from onnx2jax.ops.vision.resampling import Axis
 from onnx2jax.ops.vision.traced_resampling import TracedAxis
+from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, Size, is_at_least
 
 _FINEST_SCALE = 256  # for a denominator up to this, the product is exact in float32
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.sampling import cubic_far, cubic_near
-from onnx2jax.lowering.symbolic.sizes import NeedsFixedSize, Size
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.vision.resampling import Axis
+from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, Size
 
 
 @dataclass(frozen=True)

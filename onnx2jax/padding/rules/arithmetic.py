@@ -16,14 +16,14 @@ from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import ELEMENTWISE, Call, rule
 from onnx2jax.padding.integers import spelled_out
-from onnx2jax.padding.intervals import Interval
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Sized, product, vector
+from onnx2jax.sizes.expressions import (
     Dim,
     apply,
     is_proved,
     require,
 )
-from onnx2jax.padding.values import Sized, product, vector
+from onnx2jax.sizes.intervals import Interval
 
 _MOST_ITEMS = 256
 #: The operators that only move elements, with the inputs that hold them.

@@ -14,7 +14,8 @@ from onnx2jax.padding.rules.broadcasting import (
 from onnx2jax.padding.rules.common import broadcasts_to, check_lengths
 from onnx2jax.padding.rules.products import factors, product_shape
 from onnx2jax.padding.rules.slicing import with_margins
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, broadcast, masked, same_shape, vector
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     agree,
@@ -28,7 +29,6 @@ from onnx2jax.padding.sizes import (
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded, broadcast, masked, same_shape, vector
 
 
 @rule("onnx2jax.Attention")

@@ -21,8 +21,16 @@ from onnx2jax.padding.rules.subgraphs import (
     scalar,
     tensors,
 )
-from onnx2jax.padding.sizes import Dim, Size, chosen, is_late, is_proved, require, traced
 from onnx2jax.padding.values import Padded, Shape, Sized
+from onnx2jax.sizes.expressions import (
+    Dim,
+    Size,
+    chosen,
+    is_data_dependent,
+    is_proved,
+    require,
+    traced,
+)
 
 _BRANCHES = "then_branch", "else_branch"
 
@@ -39,7 +47,7 @@ def known_branch(call: Call) -> Any:
 
 @rule("If")
 def branches_of_one_shape(call: Call) -> Any:
-    if not call.ledger.can_fall_back:
+    if not call.env.can_fall_back:
         return NotImplemented
     check_sizes(call)
     first: list[Padded] = []
@@ -51,7 +59,7 @@ def branches_of_one_shape(call: Call) -> Any:
 
     branches = [Traced.of(call, partial(outputs, call[name])) for name in _BRANCHES]
     arrays, sound = flow.cond(call.ctx.faults, scalar(call, call["condition"]), *branches)
-    call.ledger.check(sound)
+    call.env.check(sound)
     return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
 
 
@@ -65,11 +73,11 @@ class _Branch:
 @rule("If")
 def branches_of_any_shape(call: Call) -> Any:
     """Under a transformation, a size that the branches disagree on depends on values."""
-    flag, outer = scalar(call, call["condition"]), len(call.ledger.places)
+    flag, outer = scalar(call, call["condition"]), len(call.env.places)
     if isinstance(call["condition"], Sized):
         [condition] = call.dims("condition")
     else:
-        condition = call.ledger.count(flag, 1)
+        condition = call.env.count(flag, 1)
     branches = []
     for name, other, taken in zip(_BRANCHES, _BRANCHES[::-1], (1, 0), strict=True):
         try:
@@ -88,15 +96,15 @@ def branches_of_any_shape(call: Call) -> Any:
         return [Padded(y, y.shape).with_room(room).array for y, room in pairs], shapes, sound
 
     def joined(a: Dim, b: Dim, value: jax.Array, room: int) -> Dim:
-        if any(is_late(size) and max(size.roots) >= outer for size in (a, b)):
-            return call.ledger.count(value, room)  # a branch's own count does not outlive it
+        if any(is_data_dependent(size) and max(size.roots) >= outer for size in (a, b)):
+            return call.env.count(value, room)  # a branch's own count does not outlive it
         return chosen(condition, a, b)
 
     arrays, values, sound = flow.cond(
         call.ctx.faults, flag, *(partial(widened, branch) for branch in branches)
     )
     if any(branch.run.has_checks for branch in branches):
-        call.ledger.check(sound)
+        call.env.check(sound)
     shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, rooms)
     return tuple(map(Padded.of, arrays, shapes))
 
@@ -106,7 +114,7 @@ def _traced_branch(call: Call, graph: Graph, condition: Dim) -> _Branch:
 
     def outputs() -> Any:
         if isinstance(condition, Size):
-            call.ledger.assume(condition)
+            call.env.assume(condition)
         results = tensors(call, run_subgraph(call, graph))
         shapes.extend(y.shape for y in results)
         values = [[jnp.asarray(traced(size), np.int32) for size in shape] for shape in shapes]

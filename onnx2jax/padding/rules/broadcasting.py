@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     agree,
@@ -25,7 +26,6 @@ from onnx2jax.padding.sizes import (
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded
 
 
 def stretched(call: Call, *names: str, skip: int = 0) -> Call:
@@ -36,7 +36,7 @@ def stretched(call: Call, *names: str, skip: int = 0) -> Call:
 
 def stretched_with(call: Call, shape: Sequence[Dim], *names: str) -> tuple[Call, Sequence[Dim]]:
     """Like `stretched`, where a result of this shape joins them. Also the shape of them all."""
-    if call.ledger.can_fall_back:
+    if call.env.can_fall_back:
         return call, shape
     given = _named(call, names)
     shape = common_shape(shape, *(x.shape for x in given.values()))
@@ -45,7 +45,7 @@ def stretched_with(call: Call, shape: Sequence[Dim], *names: str) -> tuple[Call,
 
 def stretched_by_labels(call: Call, labels: Mapping[int, Sequence[Hashable]]) -> Call:
     """Some inputs have a label for each of their first axes. Axes of one label broadcast."""
-    if call.ledger.can_fall_back:
+    if call.env.can_fall_back:
         return call
     inputs, sizes = dict(enumerate(call.inputs)), dict[Hashable, Dim]()
     axes = [(i, axis, label) for i in labels for axis, label in enumerate(labels[i])]
@@ -65,7 +65,7 @@ def _named(call: Call, names: Sequence[str]) -> dict[int, Any]:
 def with_inputs(call: Call, changes: Mapping[int, Any]) -> Call:
     """The call with other values at these positions. A node may read one tensor at several."""
     changes = {i: x for i, x in changes.items() if isinstance(x, Padded)}
-    if call.ledger.can_fall_back or not changes:
+    if call.env.can_fall_back or not changes:
         return call
     names = (f"{name} {i}" if i in changes else name for i, name in enumerate(call.node.inputs))
     node = replace(call.node, inputs=tuple(names))

@@ -14,8 +14,8 @@ from onnx2jax import dtypes
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.products import product_shape
-from onnx2jax.padding.sizes import Size, capacity, simplified, traced
 from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import Size, capacity, simplified, traced
 
 _PROBED_ROWS = 7
 
@@ -60,7 +60,7 @@ def _given(inputs: dict[str, Any]) -> list[Any]:
 
 def _times(call: Call, name: str, rows: tuple[Any, ...]) -> Callable[[Any], Padded] | None:
     """What multiplies these rows by the value, if they are few and it is a view of a buffer."""
-    view = call.ledger.buffers.get(name)
+    view = call.env.buffers.get(name)
     if view is None or not isinstance(buffer := call.values.get(view.buffer), Padded):
         return None
     buffer, right = call.lifted(buffer), call.values[name]

@@ -12,7 +12,8 @@ from onnx2jax.ops.contrib.attention import NEGATIVE_LENGTH
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.attention import without_padding, zero_without
 from onnx2jax.padding.rules.common import broadcasts_to, check_lengths, no_rule
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, masked, product, replaced, vector
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     agree,
@@ -26,7 +27,6 @@ from onnx2jax.padding.sizes import (
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded, masked, product, replaced, vector
 
 _INPUTS, _PASTS = ("query", "key", "value"), ("past_key", "past_value")
 

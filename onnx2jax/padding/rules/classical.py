@@ -5,8 +5,8 @@ from typing import Any
 from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.common import check_lengths, data_of
 from onnx2jax.padding.rules.pointwise import apart
-from onnx2jax.padding.sizes import fixed, same
 from onnx2jax.padding.values import vector
+from onnx2jax.sizes.expressions import fixed, same
 
 _BY_ELEMENT = "Binarizer", "LabelEncoder", "OneHotEncoder"
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.sizes import Dim, NoRule, is_proved, larger, require, traced
 from onnx2jax.padding.values import Padded, broadcast, product, same_shape, varying_sizes
+from onnx2jax.sizes.expressions import Dim, NoRule, is_proved, larger, require, traced
 
 OUTSIDE = "an index is outside its axis"
 
@@ -33,10 +33,10 @@ def data_of(x: Any) -> Any:
 
 def lengths_within(call: Call, name: str, most: int) -> list[Dim]:
     """`call.dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
-    if call.ledger.can_fall_back or not isinstance(given := call[name], jax.Array):
+    if call.env.can_fall_back or not isinstance(given := call[name], jax.Array):
         return call.dims(name)
-    call.ledger.check(((given >= 0) & (given <= most)).all())
-    return [call.ledger.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
+    call.env.check(((given >= 0) & (given <= most)).all())
+    return [call.env.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
 
 
 def require_to_read(condition: Dim, *result: Dim) -> None:

@@ -15,7 +15,8 @@ from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.broadcasting import (
     stretched_with,
 )
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Sized, broadcast
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     apply,
@@ -28,7 +29,6 @@ from onnx2jax.padding.sizes import (
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded, Sized, broadcast
 
 
 @rule("Expand")

@@ -10,12 +10,12 @@ from onnx2jax.padding.rules.broadcasting import (
     stretched,
 )
 from onnx2jax.padding.rules.common import broadcasts_to
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, broadcast, masked, same_shape
+from onnx2jax.sizes.expressions import (
     capacity,
     fixed,
     require,
 )
-from onnx2jax.padding.values import Padded, broadcast, masked, same_shape
 
 
 @rule("onnx2jax.Rotary")

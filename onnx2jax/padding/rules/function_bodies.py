@@ -12,7 +12,7 @@ from onnx2jax.padding.interpreter import run_nodes
 @rule(FUNCTION_BODY)
 def by_definition(call: Call) -> Any:
     def run_graph(graph: Graph, values: dict[str, Any], _: Context) -> list[Any]:
-        run_nodes(graph, values, call.ctx, call.ledger)
+        run_nodes(graph, values, call.ctx, call.env)
         return [values[name] for name in graph.outputs]
 
     ctx = replace(call.ctx, node=call.node, run_graph=run_graph)

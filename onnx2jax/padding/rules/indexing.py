@@ -11,8 +11,8 @@ from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.indexing import computed_once
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import OUTSIDE
-from onnx2jax.padding.sizes import Dim, Size, fixed, require, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+from onnx2jax.sizes.expressions import Dim, Size, fixed, require, traced
 
 
 @rule("Gather")
@@ -36,7 +36,7 @@ def _are_checked_on_host(indices: NDArray, size: Dim) -> bool:
     """Whether they need no check in the program, and mean the same places in the padded axis."""
     if not isinstance(size, Size):
         return True
-    if size.late or not indices.size or indices.min() < 0:
+    if size.data_dependent or not indices.size or indices.min() < 0:
         return False
     return bool(int(indices.max()) < size)
 

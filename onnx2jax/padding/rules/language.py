@@ -5,8 +5,8 @@ from typing import Any
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.rules.reshaping import reshaped
-from onnx2jax.padding.sizes import same
 from onnx2jax.padding.values import Padded, product, same_shape
+from onnx2jax.sizes.expressions import same
 
 
 @rule("com.microsoft.MoE", "com.microsoft.QMoE")

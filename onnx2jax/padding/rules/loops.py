@@ -22,7 +22,6 @@ from onnx2jax.padding.rules.subgraphs import (
     scalar,
     tensors,
 )
-from onnx2jax.padding.sizes import Dim, capacity, hint, larger, same, traced
 from onnx2jax.padding.values import (
     Padded,
     Shape,
@@ -30,6 +29,7 @@ from onnx2jax.padding.values import (
     varying_sizes,
     vector,
 )
+from onnx2jax.sizes.expressions import Dim, capacity, hint, larger, same, traced
 
 _MOST_SKIPPED, _MOST_TRACES = 4096, 6
 # A loop that stops on a computed value is weighed as if it ran this often.
@@ -53,8 +53,8 @@ def loop(call: Call) -> Any:
 
     def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
         number: Any = index
-        if not (is_open or call.ledger.can_fall_back):  # it may decide a shape
-            number = Sized.of([call.ledger.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
+        if not (is_open or call.env.can_fall_back):  # it may decide a shape
+            number = Sized.of([call.env.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
         scalars = number, np.array(True)  # or the body would not be running
         named = zip(scalars, body.inputs, strict=False)
         inputs = [
@@ -116,10 +116,10 @@ def _iterated(
     call: Call, step: Step, initial: list[Padded], limit: Dim | jax.Array | None, condition: Any
 ) -> tuple[list[Padded], list[Padded]]:
     """The final state, and each output stacked over the iterations."""
-    ledger, is_open = call.ledger, limit is None or isinstance(limit, jax.Array)
-    most = None if is_open or ledger.can_fall_back else capacity(limit)
+    env, is_open = call.env, limit is None or isinstance(limit, jax.Array)
+    most = None if is_open or env.can_fall_back else capacity(limit)
     state = State(call, initial, most)
-    shapes, outer = list[Shape](), len(ledger.places)
+    shapes, outer = list[Shape](), len(env.places)
     ends_early = not _is_true(condition)
 
     def once(index: jax.Array, packed: Packed) -> Any:
@@ -129,9 +129,9 @@ def _iterated(
         ends_early |= not _is_true(going)
         going, packed = scalar(call, going), state.following(current, following)
         outputs = tensors(call, outputs)
-        if any(size.late and max(size.roots) >= outer for size in varying_sizes(outputs)):
+        if any(size.data_dependent and max(size.roots) >= outer for size in varying_sizes(outputs)):
             raise no_rule(call, "where it collects outputs whose sizes depend on values")
-        if outputs and (is_open or (ends_early and ledger.can_fall_back)):
+        if outputs and (is_open or (ends_early and env.can_fall_back)):
             raise NeedsHost("collects an output from each iteration, and stops on a computed value")
         shapes[:] = (y.shape for y in outputs)
         return going, packed, [y.array for y in outputs]
@@ -145,7 +145,7 @@ def _iterated(
     zero = jnp.zeros((), dtypes.canonical(np.int64))
     for _ in range(_MOST_TRACES):
         rooms, packed = dict(state.rooms), state.packed(initial)
-        with ledger.repeating(expected_trips):
+        with env.repeating(expected_trips):
             body = Traced.of(call, once, zero, packed)
         if state.rooms == rooms:
             break
@@ -155,8 +155,8 @@ def _iterated(
     skips = most is not None and most <= _MOST_SKIPPED
     (trips, _, packed, sound), buffers = (_skipping if skips else _stopping)(body, start, limit)
     if body.has_checks:
-        ledger.check(sound)
-    rows = ledger.count(trips, capacity(limit)) if ends_early and shapes else limit
+        env.check(sound)
+    rows = env.count(trips, capacity(limit)) if ends_early and shapes else limit
     outputs = [Padded.of(y, (rows, *shape)) for y, shape in zip(buffers, shapes, strict=True)]
     return state.unpacked(packed), outputs
 

@@ -14,11 +14,11 @@ from onnx2jax.padding.rules.broadcasting import (
 )
 from onnx2jax.padding.rules.common import broadcasts_to, data_of, image, with_channels_last
 from onnx2jax.padding.rules.reductions import true_mean
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, broadcast
+from onnx2jax.sizes.expressions import (
     fixed,
     require,
 )
-from onnx2jax.padding.values import Padded, broadcast
 
 
 @rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")

@@ -12,13 +12,13 @@ from onnx2jax.padding.rules.broadcasting import (
     stretched,
 )
 from onnx2jax.padding.rules.common import OUTSIDE, data_of, no_rule
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Shape, Sized, broadcast, product
+from onnx2jax.sizes.expressions import (
     Size,
     require,
     same,
     smaller,
 )
-from onnx2jax.padding.values import Padded, Shape, Sized, broadcast, product
 
 
 @rule(ELEMENTWISE)

@@ -13,16 +13,16 @@ from onnx2jax.padding.rules.broadcasting import (
     with_inputs,
 )
 from onnx2jax.padding.rules.common import broadcasts_to, data_of, no_rule
-from onnx2jax.padding.sizes import (
-    Dim,
-    note_product,
-    same,
-)
 from onnx2jax.padding.values import (
     Padded,
     Shape,
     broadcast,
     masked,
+)
+from onnx2jax.sizes.expressions import (
+    Dim,
+    note_product,
+    same,
 )
 
 

@@ -11,8 +11,8 @@ from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.common import image, with_channels_last
 from onnx2jax.padding.rules.pointwise import apart
 from onnx2jax.padding.rules.products import inner_axes, product_shape
-from onnx2jax.padding.sizes import agree, fixed, same
 from onnx2jax.padding.values import Padded, Shape, broadcast, masked, product, vector
+from onnx2jax.sizes.expressions import agree, fixed, same
 
 _MS = "com.microsoft."
 

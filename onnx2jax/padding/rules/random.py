@@ -6,8 +6,8 @@ import jax
 
 from onnx2jax.padding.call import Call, carried, rule
 from onnx2jax.padding.rules.reshaping import reshaped
-from onnx2jax.padding.sizes import NoRule
 from onnx2jax.padding.values import Padded, product
+from onnx2jax.sizes.expressions import NoRule
 
 
 @rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")

@@ -8,7 +8,8 @@ import numpy as np
 
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import check_lengths
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, masked, same_shape
+from onnx2jax.sizes.expressions import (
     Size,
     capacity,
     is_proved,
@@ -17,7 +18,6 @@ from onnx2jax.padding.sizes import (
     same,
     traced,
 )
-from onnx2jax.padding.values import Padded, masked, same_shape
 
 
 @rule("RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM")

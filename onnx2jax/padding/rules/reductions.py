@@ -15,8 +15,8 @@ from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import lengths_within
-from onnx2jax.padding.sizes import capacity, check_int32, require, traced
 from onnx2jax.padding.values import Padded, Shape, product, replaced
+from onnx2jax.sizes.expressions import capacity, check_int32, require, traced
 
 
 def least(dtype: DType) -> Any:

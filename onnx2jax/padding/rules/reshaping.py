@@ -10,7 +10,8 @@ from jax import lax
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, rule
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Shape, product
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     agree,
@@ -18,14 +19,13 @@ from onnx2jax.padding.sizes import (
     check_int32,
     chosen,
     hint,
-    is_late,
+    is_data_dependent,
     is_proved,
     require,
     same,
     simplified,
     traced,
 )
-from onnx2jax.padding.values import Padded, Shape, product
 
 
 @rule("Reshape")
@@ -34,7 +34,9 @@ def reshape(call: Call) -> Any:
     written = target
     if not call["allowzero"]:
         target = [_unless_zero(size, x.shape[axis : axis + 1]) for axis, size in enumerate(target)]
-    open_axes = [axis for axis, size in enumerate(target) if not is_late(size) and size < 0]
+    open_axes = [
+        axis for axis, size in enumerate(target) if not is_data_dependent(size) and size < 0
+    ]
     if open_axes:
         [axis] = open_axes
         if_filled = [n if is_proved(n) else m for n, m in zip(written, target, strict=True)]
@@ -49,7 +51,7 @@ def _unless_zero(size: Dim, own: Shape) -> Dim:
     """In ONNX a 0 copies the input's size on that axis."""
     if own and agree(size, own[0]):
         return size
-    if is_late(size):
+    if is_data_dependent(size):
         return size + own[0] * (size == 0) if own else size
     return own[0] if size == 0 else size
 
@@ -70,7 +72,7 @@ def _rest_by_counts(shape: Shape, given: Sequence[Dim], if_filled: Sequence[Dim]
 
 def _rest(shape: Shape, given: Sequence[Dim]) -> Dim:
     """The size that -1 stands for."""
-    if not is_late(total := product(given)):
+    if not is_data_dependent(total := product(given)):
         require(total != 0)
     left, divisors = list(shape), []
     for size in given:

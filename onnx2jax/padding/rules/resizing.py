@@ -15,7 +15,8 @@ from onnx2jax.kernels.blending import blended, sum_type
 from onnx2jax.ops.vision import resampling
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import no_rule, require_to_read
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import (
     Dim,
     NoRule,
     Size,
@@ -31,7 +32,6 @@ from onnx2jax.padding.sizes import (
     smaller,
     traced,
 )
-from onnx2jax.padding.values import Padded
 
 _MOST_TAPS = 64
 
@@ -167,7 +167,7 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         if not varies:
             return method.table(part, *sizes).astype(dtype)
         shape = capacity(taps), capacity(resized)
-        return call.ledger.table(partial(method.table, part), sizes, shape, np.dtype(dtype))
+        return call.env.table(partial(method.table, part), sizes, shape, np.dtype(dtype))
 
     def resampled(stored: jax.Array, at: int) -> Any:
         indices = table(0, np.int32)
@@ -184,6 +184,6 @@ def _resampled(call: Call, method: _Method, x: Padded, axis: int, resized: Dim, 
         return jnp.where(traced(scale == 1), unchanged.astype(y.dtype), y)
 
     y = x.along(axis, resized, resampled)
-    with call.ledger.repeating(lambda: taps):
-        call.ledger.note_tensor(y.shape)
+    with call.env.repeating(lambda: taps):
+        call.env.note_tensor(y.shape)
     return y

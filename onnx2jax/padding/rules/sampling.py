@@ -11,8 +11,8 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast
 from onnx2jax.padding.call import Call, carried, fixed_along, rule
 from onnx2jax.padding.rules.common import require_to_read
-from onnx2jax.padding.sizes import require, traced
 from onnx2jax.padding.values import Padded, same_shape
+from onnx2jax.sizes.expressions import require, traced
 
 _FILTERS = {
     "nearest": sampling.nearest_taps,

@@ -8,9 +8,9 @@ from jax import lax
 
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, fixed_along, rule
-from onnx2jax.padding.sizes import agree, holds, is_proved, same, smaller, traced
 from onnx2jax.padding.values import Padded, Sized, replaced, vector
 from onnx2jax.passes.prepare import bounded
+from onnx2jax.sizes.expressions import agree, holds, is_proved, same, smaller, traced
 
 
 @rule("NonZero")
@@ -18,7 +18,7 @@ def nonzero(call: Call) -> Any:
     flags = call.values[call.node.inputs[0]]
     x = call.lifted(call["x"]).masked(0).array
     count, rows = bounded.nonzero(x, bound=x.size)
-    return Padded.of(rows, [x.ndim, call.ledger.count(count, x.size, flags)])
+    return Padded.of(rows, [x.ndim, call.env.count(count, x.size, flags)])
 
 
 @rule("Compress")
@@ -54,7 +54,7 @@ def unique(call: Call) -> Any:
     found = bounded.unique(data, bound=most, axis=axis, sorted=call["sorted"])
     count, y, first, inverse, counts = found
     counts = counts.at[inverse[0]].add(traced(length) - most)
-    size = call.ledger.count(jnp.minimum(count, traced(length)), x.data.shape[axis])
+    size = call.env.count(jnp.minimum(count, traced(length)), x.data.shape[axis])
     shapes = replaced(x.shape, axis, size), [size], [length], [size]
     return tuple(map(Padded.of, (y, first, inverse, counts), shapes))
 
@@ -86,4 +86,4 @@ def non_max_suppression(call: Call) -> Any:
         bound=max(most, 1),
         **call.node.attributes,
     )
-    return Padded.of(rows, [call.ledger.count(count, most), 3])
+    return Padded.of(rows, [call.env.count(count, most), 3])

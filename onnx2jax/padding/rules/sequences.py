@@ -7,8 +7,8 @@ import numpy as np
 from onnx2jax.lowering import normalize_axis
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.slicing import parts
-from onnx2jax.padding.sizes import fixed, require
 from onnx2jax.padding.values import vector
+from onnx2jax.sizes.expressions import fixed, require
 
 
 @rule("SequenceConstruct")

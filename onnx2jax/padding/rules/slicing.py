@@ -16,7 +16,8 @@ from onnx2jax.lowering import normalize_axis
 from onnx2jax.ops.tensor.slicing import is_placeholder
 from onnx2jax.padding.call import Call, rule
 from onnx2jax.padding.rules.common import check_lengths, lengths_within, require_to_read
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+from onnx2jax.sizes.expressions import (
     LONGEST,
     Dim,
     Size,
@@ -30,7 +31,6 @@ from onnx2jax.padding.sizes import (
     smaller,
     traced,
 )
-from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
 
 # Up to this many tensors whose sizes vary are written into their Concat one by one.
 _MOST_WRITTEN = 16
@@ -68,7 +68,7 @@ def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) 
     start = jnp.minimum(jnp.maximum(start + size * (start < 0), 0), size - back)
     end = jnp.minimum(jnp.maximum(end + size * (end < 0), -back), size - back)
     most = -(-x.data.shape[axis] // abs(step))
-    count = call.ledger.count(jnp.maximum(-((start - end) // step), 0), most)
+    count = call.env.count(jnp.maximum(-((start - end) // step), 0), most)
     return x.taken(axis, count, lambda places: start + places * step)
 
 

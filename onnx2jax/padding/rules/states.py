@@ -11,8 +11,8 @@ import numpy as np
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.rules.subgraphs import like, tensors
-from onnx2jax.padding.sizes import Dim, agree, capacity, holds, larger, traced
 from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import Dim, agree, capacity, holds, larger, traced
 
 #: Which tensor, and which of its axes.
 Axis = tuple[int, int]
@@ -39,13 +39,13 @@ class State:
 
     def unpacked(self, packed: Packed) -> list[Padded]:
         arrays, values = packed
-        sizes = {at: self.call.ledger.count(values[at], self.rooms[at]) for at in self.rooms}
+        sizes = {at: self.call.env.count(values[at], self.rooms[at]) for at in self.rooms}
         shapes = (self._with(i, x.shape, sizes) for i, x in enumerate(self.initial))
         return [*map(Padded.of, arrays, shapes)]
 
     def following(self, state: list[Padded], values: list[Any]) -> Packed:
         """What an iteration has made of the state."""
-        if self.call.ledger.can_fall_back:
+        if self.call.env.can_fall_back:
             return like(self.call, values, self.initial), {}
         results = tensors(self.call, values)
         for i, (x, y) in enumerate(zip(state, results, strict=True)):

@@ -15,8 +15,8 @@ from onnx2jax.lowering.faults import Faults
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.padding.rules.common import no_rule
-from onnx2jax.padding.sizes import is_late
 from onnx2jax.padding.values import Padded, is_varying, same_shape, varying_sizes, vector
+from onnx2jax.sizes.expressions import is_data_dependent
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Traced:
         counts = []
 
         def checked(*arguments: Any) -> Any:
-            with call.ledger.nested() as checks:
+            with call.env.nested() as checks:
                 results = call.ctx.faults.apart(function, *arguments)
             counts.append(len(checks))
             return results, reduce(lax.bitwise_and, [x for _, x in checks], jnp.array(True))
@@ -62,7 +62,7 @@ def run_subgraph(
     outputs: list[Any] = []
 
     def run_graph(graph: Graph, values: dict[str, Any], _: Context) -> list[Any]:
-        run_nodes(graph, values, call.ctx, call.ledger)
+        run_nodes(graph, values, call.ctx, call.env)
         outputs.extend(values[name] for name in graph.outputs)
         return []
 
@@ -72,12 +72,12 @@ def run_subgraph(
 
 def check_sizes(call: Call) -> None:
     """With samples, what a body assumes of a size holds outside too, so the host must check it."""
-    if not call.ledger.can_fall_back:
+    if not call.env.can_fall_back:
         return
     reads = [call.values[name] for name in call.node.reads]
     if not is_varying(reads):
         raise NeedsHost("has a subgraph whose shapes depend on values")
-    if any(map(is_late, varying_sizes(reads))):
+    if any(map(is_data_dependent, varying_sizes(reads))):
         raise no_rule(call, "of a size that depends on values")
 
 
@@ -85,7 +85,7 @@ def tensors(call: Call, values: Sequence[Any]) -> list[Padded]:
     if not all(hasattr(x, "shape") for x in values):
         raise no_rule(call, "with sequences or optionals")
     lifted = [*map(call.lifted, values)]
-    if call.ledger.can_fall_back and any(map(is_late, varying_sizes(lifted))):
+    if call.env.can_fall_back and any(map(is_data_dependent, varying_sizes(lifted))):
         raise no_rule(call, "of a size that depends on values")
     return lifted
 

@@ -13,7 +13,7 @@ from onnx2jax.padding.rules.subgraphs import run_subgraph
 @rule("Loop", first=True)
 def unrolled(call: Call) -> Any:
     body, limit, going = call["body"], call["limit"], call["condition"]
-    if call.ctx.platform or not is_known([limit, going]):
+    if not call.ctx.under_transform or not is_known([limit, going]):
         return NotImplemented
     state, rows = call.inputs[2:], []
     is_counted = going is None and limit is not None

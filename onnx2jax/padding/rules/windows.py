@@ -23,7 +23,8 @@ from onnx2jax.padding.rules.common import image, with_channels_last
 from onnx2jax.padding.rules.reductions import least
 from onnx2jax.padding.rules.reshaping import reshaped
 from onnx2jax.padding.rules.slicing import with_margins
-from onnx2jax.padding.sizes import (
+from onnx2jax.padding.values import Padded, Shape, broadcast, product, vector
+from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     capacity,
@@ -37,7 +38,6 @@ from onnx2jax.padding.sizes import (
     smaller,
     traced,
 )
-from onnx2jax.padding.values import Padded, Shape, broadcast, product, vector
 
 
 @dataclass(frozen=True)

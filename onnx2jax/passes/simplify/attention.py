@@ -76,7 +76,7 @@ def fused_attention(
         return natively(ctx, kernels, Heads(job, extent=ctx.extent), plain=_plain)
 
     y = attend(job)
-    if ctx.node.discardable and not ctx.platform:
+    if ctx.node.discardable and ctx.under_transform:
         y = with_slopes_of(y, attend(_without_nans(job)))
     y = in_half_precision(ctx, job, query.dtype, y, 1 if scale is None else scale)
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights

@@ -3,24 +3,9 @@
 That takes a callback to the host. So it is the last resort, for a condition that is traced.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 
 from onnx2jax.ir import Graph, Node
-
-ALLOWED = ContextVar("late errors", default=True)
-
-
-@contextmanager
-def forbidden() -> Iterator[None]:
-    """For an export, which cannot hold a callback."""
-    token = ALLOWED.set(False)
-    try:
-        yield
-    finally:
-        ALLOWED.reset(token)
 
 
 def with_late_errors(graph: Graph) -> Graph | None:

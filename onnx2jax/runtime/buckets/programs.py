@@ -13,7 +13,7 @@ from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.limits import LimitExceeded
 from onnx2jax.lowering import Context
-from onnx2jax.padding import SOUND, WORDS, Bucket, Padder, Solution, TooLarge
+from onnx2jax.padding import GUARDS_PASSED, SIZES, PaddedInputs, Padder, Solution, TooLarge
 from onnx2jax.runtime.buckets import waste
 from onnx2jax.runtime.buckets.layout import Cell, Layout, Numbers
 from onnx2jax.runtime.planning import Stage
@@ -42,16 +42,18 @@ def drafted(request: Request, layout: Layout, cell: Cell, hints: Numbers, varian
     columns = iter([(symbols.get(place), limit) for place, limit in enumerate(cell.limits)])
     arrays = {name: _next(columns, x.ndim) for name, x in layout.arrays.items()}
     sized = {name: _next(columns, x.size) for name, x in layout.sized.items()}
-    bucket = Bucket(cell.capacities, _varying(arrays), _varying(sized))
+    bucket = PaddedInputs(cell.capacities, _varying(arrays), _varying(sized))
     fixed = layout.others | {
         name: np.array(sized[name][1], x.dtype).reshape(x.shape) for name, x in layout.sized.items()
     }
     traced = {name: np.zeros(arrays[name][1], x.dtype) for name, x in layout.arrays.items()}
     graph = request.stage.graph
-    graph = Graph((*graph.inputs, WORDS, SOUND), graph.nodes, (*graph.outputs, SOUND))
+    graph = Graph(
+        (*graph.inputs, SIZES, GUARDS_PASSED), graph.nodes, (*graph.outputs, GUARDS_PASSED)
+    )
     stage, room = replace(request.stage, graph=graph, donatable=frozenset()), _ROOM
     while True:
-        traced[WORDS] = np.zeros(room, np.int32)
+        traced[SIZES] = np.zeros(room, np.int32)
         inputs = {name: request.placed(x) for name, x in traced.items()}
         padded = replace(request, stage=stage, fixed=fixed, traced=inputs)
         try:
@@ -103,7 +105,9 @@ def run(
         outputs[0] = jax.block_until_ready(outputs[0])  # the caller may refill its arrays
         computed = dict(zip(program.computed, outputs, strict=True))
     known = {**program.known, **solution.values}
-    if not np.asarray(known.pop(SOUND) if SOUND in known else computed.pop(SOUND)):
+    if not np.asarray(
+        known.pop(GUARDS_PASSED) if GUARDS_PASSED in known else computed.pop(GUARDS_PASSED)
+    ):
         return None
     # NumPy pads and cuts, since JAX would compile that for each new size.
     for name, shape in solution.shapes.items():

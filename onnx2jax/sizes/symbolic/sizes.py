@@ -10,9 +10,9 @@ import jax
 from jax import lax
 
 from onnx2jax.errors import Onnx2JaxError
-from onnx2jax.lowering.symbolic.constraints import Constraints, is_typical
-from onnx2jax.lowering.symbolic.formulas import Formula, parse
-from onnx2jax.lowering.symbolic.minima import least
+from onnx2jax.sizes.symbolic.constraints import Constraints, is_typical
+from onnx2jax.sizes.symbolic.formulas import Formula, parse
+from onnx2jax.sizes.symbolic.minima import least
 from onnx2jax.support import compat
 
 #: An integer, or one of JAX's symbolic dimensions.

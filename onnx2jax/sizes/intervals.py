@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.padding.polynomials import Polynomial
-from onnx2jax.padding.sizes import divide, maximum, minimum, rounded_down, select
+from onnx2jax.sizes.expressions import divide, maximum, minimum, rounded_down, select
+from onnx2jax.sizes.polynomials import Polynomial
 
 _EXACT = 2.0**53 - 1  # float64 holds every integer up to this
 _MONOTONE: set[Callable[..., Any]] = {

@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from onnx2jax.lowering.symbolic.formulas import Call, Factor, Formula, parse
-from onnx2jax.lowering.symbolic.minima import least
+from onnx2jax.sizes.symbolic.formulas import Call, Factor, Formula, parse
+from onnx2jax.sizes.symbolic.minima import least
 
 #: The values of a variable that are tried, to find the pattern in those that a node takes.
 _TRIED = np.arange(1, 1 << 17)

@@ -19,11 +19,8 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.padding.formulas import Step
-from onnx2jax.padding.ledger import Checks, Ledger, plainness
-from onnx2jax.padding.polynomials import Polynomial
-from onnx2jax.padding.ranges import Ranges
-from onnx2jax.padding.sizes import (
+from onnx2jax.sizes.env import Checks, ShapeEnv, plainness
+from onnx2jax.sizes.expressions import (
     LONGEST,
     Dim,
     NoRule,
@@ -35,6 +32,9 @@ from onnx2jax.padding.sizes import (
     select,
     simplified,
 )
+from onnx2jax.sizes.formulas import Step
+from onnx2jax.sizes.polynomials import Polynomial
+from onnx2jax.sizes.ranges import Ranges
 
 # An operation on the first many cells takes microseconds. The second is a last resort.
 _CELLS, _MOST_CELLS = 2**12, 2**22
@@ -42,7 +42,7 @@ _MOST_TERMS, _MOST_TABLES, _MOST_ENTRIES = 256, 2**13, 2**24
 
 
 @dataclass(eq=False)
-class ProvingLedger(Ledger):
+class ProvingEnv(ShapeEnv):
     can_fall_back = False
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from onnx2jax.lowering.symbolic.formulas import Factor, Formula, Term, constant_divisor
+from onnx2jax.sizes.symbolic.formulas import Factor, Formula, Term, constant_divisor
 
 _LONGEST_PERIOD = 1 << 16
 

@@ -12,11 +12,11 @@ from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Node
-from onnx2jax.padding import samples
-from onnx2jax.padding.formulas import Step
+from onnx2jax.sizes import samples
+from onnx2jax.sizes.formulas import Step
 
 if TYPE_CHECKING:
-    from onnx2jax.padding.ledger import Ledger
+    from onnx2jax.sizes.env import ShapeEnv
 
 #: A `Size`, or a Python number.
 Dim: TypeAlias = Any
@@ -49,7 +49,7 @@ def check_int32(number: int, sizes: Iterable[Dim]) -> None:
 
 def _binary(function: Callable[[Any, Any], Any], *, swapped: bool = False) -> Any:
     def method(self: "Size", other: Dim) -> Dim:
-        return self.ledger.apply(function, *((other, self) if swapped else (self, other)))
+        return self.env.apply(function, *((other, self) if swapped else (self, other)))
 
     return method
 
@@ -58,15 +58,15 @@ def _binary(function: Callable[[Any, Any], Any], *, swapped: bool = False) -> An
 class Size:
     """A number that differs between calls. A Python `if` on it holds the program to this call's."""
 
-    ledger: "Ledger"
+    env: "ShapeEnv"
     place: int
-    #: Its value at each sample, if the ledger takes any. The first is the hint: its value in the
+    #: Its value at each sample, if the env takes any. The first is the hint: its value in the
     #: call being traced.
     samples: NDArray
     #: The places of the symbols that it is computed from.
     roots: frozenset[int]
     #: Whether it depends on values, so that only the running program knows it.
-    late: bool
+    data_dependent: bool
     step: Step | None = None
 
     __array_ufunc__ = None
@@ -85,42 +85,42 @@ class Size:
         return self * -1
 
     def __bool__(self) -> bool:
-        if self.late:
+        if self.data_dependent:
             raise NoRule("makes a choice by a size that depends on values", [self])
-        self.ledger.guard(self, self.samples[0].item())
+        self.env.guard(self, self.samples[0].item())
         return bool(self.samples[0])
 
     def __index__(self) -> int:
         return fixed(self)
 
     def __repr__(self) -> str:
-        return "?" if self.late else f"~{self.samples[0]}"
+        return "?" if self.data_dependent else f"~{self.samples[0]}"
 
 
 def require(condition: Dim) -> None:
     """The exact program refuses sizes that fail this, or else this one cannot serve them."""
     condition = simplified(condition)
-    if isinstance(condition, Size) and condition.late:
-        condition.ledger.guard(condition, True)
+    if isinstance(condition, Size) and condition.data_dependent:
+        condition.env.guard(condition, True)
     elif not condition:
         raise ValueError("its sizes do not fit together")
 
 
 def same(a: Dim, b: Dim) -> Dim:
     """The size that both must be."""
-    if a is not b and (ledger := _ledger(a, b)):
-        return ledger.equate(a, b)
+    if a is not b and (env := _env_of(a, b)):
+        return env.equate(a, b)
     require(a is b or a == b)
     return a
 
 
 def agree(a: Dim, b: Dim) -> bool:
-    return a is b or bool(ledger.agree(a, b) if (ledger := _ledger(a, b)) else a == b)
+    return a is b or bool(env.agree(a, b) if (env := _env_of(a, b)) else a == b)
 
 
 def apply(function: Callable[..., Any], *operands: Dim) -> Dim:
-    ledger = _ledger(*operands)
-    return ledger.apply(function, *operands) if ledger else function(*operands)
+    env = _env_of(*operands)
+    return env.apply(function, *operands) if env else function(*operands)
 
 
 def larger(a: Dim, b: Dim) -> Dim:
@@ -145,8 +145,8 @@ def ceiling(number: Dim) -> Dim:
 
 def note_product(*sizes: Dim) -> None:
     """A node does as many multiplications as these sizes multiply to."""
-    if ledger := _ledger(*sizes):
-        ledger.note_product(*sizes)
+    if env := _env_of(*sizes):
+        env.note_product(*sizes)
 
 
 def holds(condition: Dim) -> bool:
@@ -155,7 +155,7 @@ def holds(condition: Dim) -> bool:
 
 
 def simplified(size: Dim) -> Dim:
-    return size.ledger.simplified(size) if isinstance(size, Size) else size
+    return size.env.simplified(size) if isinstance(size, Size) else size
 
 
 def fixed(size: Dim) -> int:
@@ -166,29 +166,29 @@ def fixed(size: Dim) -> int:
 
 
 def capacity(size: Dim) -> int:
-    return size.ledger.capacity(size) if isinstance(size, Size) else int(size)
+    return size.env.capacity(size) if isinstance(size, Size) else int(size)
 
 
 def traced(size: Dim) -> Any:
-    return size.ledger.traced(size) if isinstance(size, Size) else size
+    return size.env.traced(size) if isinstance(size, Size) else size
 
 
 def hint(size: Dim) -> Any:
     """Its value in the call being traced, or None if only the program will know."""
-    return None if is_late(size) else samples_of(size)[0]
+    return None if is_data_dependent(size) else samples_of(size)[0]
 
 
-def is_late(size: Dim) -> bool:
-    return isinstance(size, Size) and size.late
+def is_data_dependent(size: Dim) -> bool:
+    return isinstance(size, Size) and size.data_dependent
 
 
 def is_proved(*sizes: Dim) -> bool:
     """Whether one is a size of a program that has no other to fall back on."""
-    return any(isinstance(size, Size) and not size.ledger.can_fall_back for size in sizes)
+    return any(isinstance(size, Size) and not size.env.can_fall_back for size in sizes)
 
 
-def _ledger(*sizes: Dim) -> "Ledger | None":
-    return next((size.ledger for size in sizes if isinstance(size, Size)), None)
+def _env_of(*sizes: Dim) -> "ShapeEnv | None":
+    return next((size.env for size in sizes if isinstance(size, Size)), None)
 
 
 def samples_of(size: Dim) -> NDArray:

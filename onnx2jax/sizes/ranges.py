@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.padding.intervals import Interval, cells, enclosure
-from onnx2jax.padding.sizes import Dim, Size
+from onnx2jax.sizes.expressions import Dim, Size
+from onnx2jax.sizes.intervals import Interval, cells, enclosure
 
 
 @dataclass

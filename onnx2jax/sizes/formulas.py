@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.padding.costs import Cost, CostModel
+from onnx2jax.sizes.costs import Cost, CostModel
 
 
 class Step(NamedTuple):

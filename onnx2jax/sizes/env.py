@@ -14,15 +14,15 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
-from onnx2jax.padding.formulas import Table
-from onnx2jax.padding.sizes import Dim, NoRule, Size, check_int32, is_late
-from onnx2jax.padding.views import View
+from onnx2jax.ir.views import View
+from onnx2jax.sizes.expressions import Dim, NoRule, Size, check_int32, is_data_dependent
+from onnx2jax.sizes.formulas import Table
 
 Checks = list[tuple[Node | None, jax.Array]]
 
 
 @dataclass(eq=False)
-class Ledger(ABC):
+class ShapeEnv(ABC):
     """Every number has a place in a list. A subclass draws the conclusions about them."""
 
     #: Whether a call that fails a check goes to another program. If not, it is an error.
@@ -30,7 +30,7 @@ class Ledger(ABC):
 
     #: The program's argument that holds the tables.
     words: jax.Array | None = None
-    #: As in `Bucket`.
+    #: As in `PaddedInputs`.
     buffers: Mapping[str, View] = field(default_factory=dict)
     places: list[Dim] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -97,11 +97,11 @@ class Ledger(ABC):
         self.checks.append((self.node, sound))
 
     def value(self, size: Dim) -> Any:
-        """Its value within the program. A late one has 64 bits, as on the host, if JAX allows."""
+        """Its value within the program. A data-dependent one has 64 bits, if JAX allows."""
         if not isinstance(size, Size):
             return size
         if size.place not in self._values:
-            if size.late and size.step:
+            if size.data_dependent and size.step:
                 operands = (self.value(self.places[place]) for place in size.step.operands)
                 wide = dtypes.canonical(size.samples.dtype)
                 self._values[size.place] = size.step.function(*operands).astype(wide)
@@ -115,7 +115,11 @@ class Ledger(ABC):
     def traced(self, size: Size) -> Any:
         """Like `value`, but an integer is an int32, as the positions along an axis are."""
         value = self.value(size)
-        return value.astype(np.int32) if size.late and not dtypes.is_float(value.dtype) else value
+        return (
+            value.astype(np.int32)
+            if size.data_dependent and not dtypes.is_float(value.dtype)
+            else value
+        )
 
     def table(
         self,
@@ -125,7 +129,7 @@ class Ledger(ABC):
         dtype: DType,
     ) -> jax.Array:
         """An array that the host computes in each call, and pads to `shape`."""
-        if self.words is None or any(map(is_late, operands)):
+        if self.words is None or any(map(is_data_dependent, operands)):
             raise NoRule("needs a table for a size that depends on values", operands)
         wide = np.dtype(np.float32 if dtypes.is_float(dtype) else np.int32)
         stored = dtype if dtype.itemsize >= 4 else wide
@@ -156,7 +160,7 @@ class Ledger(ABC):
 
 
 def plainness(size: Dim) -> tuple[bool, int]:
-    return (size.late, size.place) if isinstance(size, Size) else (False, -1)
+    return (size.data_dependent, size.place) if isinstance(size, Size) else (False, -1)
 
 
 def _same(value: Any) -> Any:

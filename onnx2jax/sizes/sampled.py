@@ -18,21 +18,21 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.padding import samples
-from onnx2jax.padding.costs import CostModel, Term
-from onnx2jax.padding.formulas import Step
-from onnx2jax.padding.ledger import Ledger, plainness
-from onnx2jax.padding.sizes import (
+from onnx2jax.sizes import samples
+from onnx2jax.sizes.costs import CostModel, Term
+from onnx2jax.sizes.env import ShapeEnv, plainness
+from onnx2jax.sizes.expressions import (
     LONGEST,
     Dim,
     Size,
     TooLarge,
     capacity,
-    is_late,
+    is_data_dependent,
     require,
     samples_of,
     simplified,
 )
+from onnx2jax.sizes.formulas import Step
 
 # A size that rare calls make this many times larger than usual can be trimmed, but not below this.
 _OUTLYING, _LEAST_TRIMMED = 4, 32
@@ -40,12 +40,12 @@ _PROBES = 64
 
 
 @dataclass(eq=False)
-class SampledLedger(Ledger):
+class SampledEnv(ShapeEnv):
     can_fall_back = True
 
     #: They compute the sizes, and check the guards.
     steps: list[Step] = field(default_factory=list)
-    #: As in `Bucket`.
+    #: As in `PaddedInputs`.
     trimmed: bool = False
     costs: CostModel = field(default_factory=CostModel)
 
@@ -87,8 +87,8 @@ class SampledLedger(Ledger):
             places = tuple(map(self.place, operands))
             step = Step(len(self.places), function, places)
             roots = frozenset[int]().union(*(x.roots for x in sizes))
-            late = any(x.late for x in sizes)
-            made = Size(self, len(self.places), self._sampled(step), roots, late, step)
+            data_dependent = any(x.data_dependent for x in sizes)
+            made = Size(self, len(self.places), self._sampled(step), roots, data_dependent, step)
             self._made[key] = made
             self.places.append(made)
             self.steps.append(step)
@@ -103,7 +103,7 @@ class SampledLedger(Ledger):
             return simplified(self._settled[size.place])
         if size.place in self._varying:
             return size
-        values = size.samples[self._valid[int(size.late)]]
+        values = size.samples[self._valid[int(size.data_dependent)]]
         if (values == values[0]).all() and size.place not in self._undecided:
             self.guard(size, values[0].item())
             return values[0].item()
@@ -111,7 +111,7 @@ class SampledLedger(Ledger):
         return size
 
     def agree(self, a: Dim, b: Dim) -> bool:
-        valid = self._valid[int(is_late(a) or is_late(b))]
+        valid = self._valid[int(is_data_dependent(a) or is_data_dependent(b))]
         if not (samples_of(a) == samples_of(b))[valid].all():
             return False
         self.equate(a, b)
@@ -122,8 +122,8 @@ class SampledLedger(Ledger):
         if a is b or not isinstance(b, Size):
             require(a is b or a == b)
             return a
-        require(b.late or samples_of(a)[0] == b.samples[0])
-        if not (samples_of(a) == b.samples)[self._valid[int(b.late)]].all():
+        require(b.data_dependent or samples_of(a)[0] == b.samples[0])
+        if not (samples_of(a) == b.samples)[self._valid[int(b.data_dependent)]].all():
             self._redraw(b, a) or self._redraw(a, b)
         self.guard(b, a)
         return a
@@ -135,11 +135,13 @@ class SampledLedger(Ledger):
         step = Step(None, operator.eq, (size.place, self.place(value)))
         passed = self._sampled(step)
         roots = size.roots | (value.roots if isinstance(value, Size) else set())
-        if size.late and not (roots in self._complete and passed.all() and not self._definitions):
+        if size.data_dependent and not (
+            roots in self._complete and passed.all() and not self._definitions
+        ):
             self.check(self.value(size) == self.value(value))
         self.steps.append(step)
         if not passed.all():
-            self._valid[int(size.late) :] &= passed
+            self._valid[int(size.data_dependent) :] &= passed
             self._varying.clear()
         require(self._valid[1].any())
         self._settled[size.place] = value
@@ -147,10 +149,10 @@ class SampledLedger(Ledger):
     def capacity(self, size: Size) -> int:
         if size.place not in self._capacities:
             require(size >= 0)
-            # A late guard fails only after a run, so it gets all that it might need.
-            values = size.samples if size.late else size.samples[self._valid[0]]
+            # A data-dependent guard fails only after a run, so it gets all that it might need.
+            values = size.samples if size.data_dependent else size.samples[self._valid[0]]
             room = max(int(values.max()), 1)
-            if self.trimmed and not size.late:
+            if self.trimmed and not size.data_dependent:
                 usual = size.samples[: samples.CORNERS][self._valid[0, : samples.CORNERS]]
                 if room > _OUTLYING * (most := int(usual.max(initial=_LEAST_TRIMMED))):
                     room = most + most // 2
@@ -187,17 +189,17 @@ class SampledLedger(Ledger):
         return [step for step in self.steps if not self._is_late(step)]
 
     def _term(self, sizes: Sequence[Dim]) -> tuple[Term, int]:
-        """Their product. The host does not know a late size, so its room stands for it."""
-        known = [size for size in sizes if isinstance(size, Size) and not size.late]
-        others = (size for size in sizes if is_late(size) or not isinstance(size, Size))
+        """Their product. A data-dependent size counts as its capacity, which the host knows."""
+        known = [size for size in sizes if isinstance(size, Size) and not size.data_dependent]
+        others = (size for size in sizes if is_data_dependent(size) or not isinstance(size, Size))
         self.costs.capacities.update((size.place, self.capacity(size)) for size in known)
         return tuple(size.place for size in known), math.prod(map(capacity, others))
 
     def _is_late(self, step: Step) -> bool:
-        return any(is_late(self.places[place]) for place in step.operands)
+        return any(is_data_dependent(self.places[place]) for place in step.operands)
 
-    def _symbol(self, values: NDArray, capacity: int, late: bool) -> Size:
-        size = Size(self, len(self.places), values, frozenset([len(self.places)]), late)
+    def _symbol(self, values: NDArray, capacity: int, data_dependent: bool) -> Size:
+        size = Size(self, len(self.places), values, frozenset([len(self.places)]), data_dependent)
         self.places.append(size)
         self._symbols[size.place], self._capacities[size.place] = size, capacity
         return size
@@ -212,7 +214,7 @@ class SampledLedger(Ledger):
     def _may_be_missed(self, made: Size, operands: Sequence[Dim]) -> bool:
         """Whether it compares counts that pass each other between the samples."""
         is_comparison = made.samples.dtype == bool and len(operands) == 2
-        if not (made.late and is_comparison) or made.roots in self._complete:
+        if not (made.data_dependent and is_comparison) or made.roots in self._complete:
             return False
         a, b = (samples_of(x)[self._valid[1]] for x in operands)
         answers = made.samples[self._valid[1]]
@@ -222,11 +224,11 @@ class SampledLedger(Ledger):
         """Let an earlier size stand for a new one, so that formulas do not pile up."""
         if self.simplified(size) is not size:
             return
-        valid = self._valid[int(size.late)]
+        valid = self._valid[int(size.data_dependent)]
         for other in self._earlier_like(size):
             if (
                 other.samples.dtype == size.samples.dtype
-                and other.late <= size.late
+                and other.data_dependent <= size.data_dependent
                 and other.place not in self._settled
                 and other.place not in self._undecided
                 and (other.samples == size.samples)[valid].all()
@@ -254,7 +256,7 @@ class SampledLedger(Ledger):
         """Give a symbol the samples of what it must equal, since few would match by chance."""
         if not isinstance(symbol, Size) or symbol.step or symbol.place in self._definitions:
             return False
-        if is_late(value) > symbol.late or symbol.place in self._sources(value):
+        if is_data_dependent(value) > symbol.data_dependent or symbol.place in self._sources(value):
             return False
         self._definitions[symbol.place], self._indexed = value, 0
         self._varying.clear()
@@ -264,7 +266,7 @@ class SampledLedger(Ledger):
                 defined = self._symbols[place]
                 defined.samples = samples_of(definition)
                 within = (defined.samples >= 0) & (defined.samples <= self._capacities[place])
-                self._valid[int(defined.late) :] &= within
+                self._valid[int(defined.data_dependent) :] &= within
             for step in self.steps:
                 if step.result is None:
                     self._valid[int(self._is_late(step)) :] &= self._sampled(step)

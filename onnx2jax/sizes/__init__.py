@@ -1,0 +1,1 @@
+"""Sizes that are not known while tracing: expressions, and the guards that conclusions rest on."""
