@@ -5,12 +5,11 @@ from typing import Any
 import jax
 from jax.tree_util import Partial
 
-from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import LoadError
 from onnx2jax.ir import Constant, Module, Node
-from onnx2jax.lowering import INTERNAL, Context, Weight, lowering
+from onnx2jax.lowering import Weight
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.ops.ml.prepared import PREPARERS, Prepared, applied
+from onnx2jax.ops.ml.prepared import PREPARERS
 
 
 def build_tables(module: Module) -> Module:
@@ -36,13 +35,3 @@ def _prepared(node: Node, constants: dict[str, Constant]) -> Node:
         operator, inputs = "onnx2jax.Prepared", (*inputs, *names)
         attributes = {"structure": structure}
     return make_node(operator, inputs, node.outputs, attributes, replacing=[node])
-
-
-@lowering("Prepared", domain=INTERNAL)
-def apply_with_tables(ctx: Context, x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
-    return applied(ctx, jax.tree.unflatten(structure, tables), x)
-
-
-@lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))
-def apply_on_host(x: NDArray, *, function: Prepared) -> Any:
-    return function(x)

@@ -3,12 +3,9 @@
 The fold is itself made of nodes over weights, so it is computed once and gradients pass through it.
 """
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.normalization import inverse_root, widened
-from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.ops.fused.batch_norm import folded_kernel as folded_kernel
 from onnx2jax.passes.fuse.layers import as_layer
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
 
@@ -32,29 +29,3 @@ def batch_norm(
         return as_layer(node, w=w, bias=op.CastLike(bias, node.inputs[1]))
 
     return norm, folded
-
-
-@lowering("FoldedKernel", domain=INTERNAL)
-def folded_kernel(
-    kernel: jax.Array, scale: jax.Array, variance: jax.Array, *, epsilon: float
-) -> jax.Array:
-    gain = jnp.expand_dims(_gain(scale, variance, epsilon), range(1, kernel.ndim))
-    return (kernel * gain).astype(kernel.dtype)
-
-
-@lowering("FoldedBias", domain=INTERNAL)
-def folded_bias(
-    scale: jax.Array,
-    variance: jax.Array,
-    shift: jax.Array,
-    mean: jax.Array,
-    bias: jax.Array | None = None,
-    *,
-    epsilon: float,
-) -> jax.Array:
-    centred = -widened(mean) if bias is None else bias - widened(mean)
-    return centred * _gain(scale, variance, epsilon) + shift
-
-
-def _gain(scale: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
-    return widened(scale) * inverse_root(widened(variance), epsilon)

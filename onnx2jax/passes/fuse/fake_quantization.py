@@ -4,13 +4,10 @@ Integers carry no gradient, so the pair would give zeros. The fused node never l
 """
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from onnx2jax.ir import Node
-from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
-from onnx2jax.ops.quantized.conversions import dequantize_linear, quantized_levels
 from onnx2jax.passes.patterns import Expression, Match, Operators, Rule, op, ours, rewrite
 
 _microsoft = Operators("com.microsoft")
@@ -46,21 +43,3 @@ def grid_of(node: Node, match: Match) -> tuple[float, int] | None:
     if are_floats and is_undone and zero.dtype in ("i1", "u1") and 0 < scale.item() < math.inf:
         return scale.item(), zero.item() + (128 if zero.dtype == np.int8 else 0)
     return None
-
-
-@lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True)
-def fake_quantize(
-    ctx: Context,
-    x: Tensor,
-    scale: Array,
-    zero: Array | None = None,
-    back_scale: Array | None = None,
-    back_zero: Array | None = None,
-    *,
-    opset: int,
-    quantize: Mapping[str, int],
-    dequantize: Mapping[str, int],
-) -> Tensor:
-    layout, values = quantized_levels(ctx, opset, x, scale, zero, **quantize)
-    assert back_scale is not None  # it has a default only because it follows `zero`
-    return dequantize_linear(ctx, layout.wrap(values), back_scale, back_zero, **dequantize)

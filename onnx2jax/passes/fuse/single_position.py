@@ -3,13 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.shape_rules import integers
-from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering
 from onnx2jax.lowering.registry import make_node
 
 _DENSE = "onnx2jax.Dense"
@@ -89,17 +85,3 @@ def _on_one_position(layers: list[Node], gather: Node, axis: int, module: Module
     inputs, outputs = (index, *cut), (place, *cut.values())
     first = make_node("onnx2jax.OnePosition", inputs, outputs, {"axis": axis}, replacing=[gather])
     return [first, *nodes, replace(gather, inputs=(data, place))]
-
-
-@lowering("OnePosition", domain=INTERNAL, folds=True, raw=("index", "operands"))
-def one_position(ctx: Context, index: Tensor, *operands: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """A Gather's index and the operands that broadcast to its data, cut to what it will read."""
-    lengths = [x.shape[axis] if x.ndim >= -axis else 1 for x in operands]
-    sizes = {*lengths} - {1}
-    size = sizes.pop() if len(sizes) == 1 else None
-    if not (isinstance(size, int) and is_known(index) and -size <= index < size):
-        return index, *operands  # where they are at fault, the nodes themselves will say so
-    start = int(index) % size
-    position: tuple[Any, ...] = (..., slice(start, start + 1), *[slice(None)] * (-axis - 1))
-    cut = (x if n == 1 else ctx.plain(x)[position] for x, n in zip(operands, lengths, strict=True))
-    return np.zeros_like(index), *cut

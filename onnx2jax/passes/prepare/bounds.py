@@ -9,7 +9,6 @@ import numpy as np
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Node, ValueSpec
 from onnx2jax.lowering import INTERNAL
-from onnx2jax.passes.prepare import bounded as _lowerings  # noqa: F401
 from onnx2jax.reading.loading import ModelFile
 
 BOUNDABLE = ("Compress", "NonMaxSuppression", "NonZero", "Range", "TopK", "Unique")

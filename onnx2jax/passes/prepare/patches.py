@@ -10,15 +10,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Context, lowering
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.lowering.values import is_host_only
 
 #: The hidden input that holds the functions, by their tensors' names.
 PATCHES = "<patches>"
@@ -73,32 +68,3 @@ def _reading(graph: Graph, renamed: Mapping[str, str]) -> Graph:
 def _node(tensor: str, source: str, result: str) -> Node:
     node = make_node("onnx2jax.Patch", (source, PATCHES), (result,), {"tensor": tensor})
     return replace(node, name=tensor)
-
-
-def _breadth(dtype: Any) -> int:
-    """A cast to a lower kind of number would drop a part of each value."""
-    return 2 if jnp.issubdtype(dtype, jnp.complexfloating) else int(dtypes.is_float(dtype))
-
-
-@lowering("Patch", domain=INTERNAL, raw=("value", "functions"), calls_back=True)
-def patch(ctx: Context, value: Any, functions: Patches, *, tensor: str) -> jax.Array:
-    if value is None or isinstance(value, list) or is_host_only(value):
-        raise InputError(f"{tensor!r} cannot be patched, because it is no tensor of numbers.")
-    x: jax.Array = ctx.array(value)
-    given = f"{x.dtype}{list(x.shape)}"
-    try:
-        y = functions[tensor](x)
-    except Exception as error:
-        raise OperatorError(f"the patch for {tensor!r} fails on {given}: {error!r}") from error
-    is_array = isinstance(y, jax.Array | np.ndarray | np.generic)
-    if not is_array or y.shape != x.shape or _breadth(y.dtype) > _breadth(x.dtype):
-        found = f"{y.dtype}{list(y.shape)}" if is_array else type(y).__name__
-        raise InputError(
-            f"the patch for {tensor!r} must give an array like the one that it gets, "
-            f"{given}, but it gave {found}."
-        )
-    result = jnp.array(y, x.dtype, copy=isinstance(y, np.ndarray))
-    may_wrap = dtypes.is_integer(x.dtype) and y.dtype != x.dtype
-    if may_wrap and not isinstance(result, jax.core.Tracer) and not np.array_equal(result, y):
-        raise InputError(f"the patch for {tensor!r} gave values that {x.dtype} cannot hold.")
-    return result

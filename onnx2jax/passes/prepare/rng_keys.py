@@ -1,17 +1,11 @@
 """Giving each random node a key of its own, derived from one hidden graph input."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-import jax
-import numpy as np
-
 from onnx2jax.ir import RNG_KEY, Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.ops.math.random import typed_key
 
 
 def thread_rng_keys(module: Module) -> Module:
@@ -42,12 +36,3 @@ def _is_idle_dropout(node: Node, module: Module) -> bool:
         return False
     training = None if node.input(2) in module.defaults else module.known(node.input(2))
     return not node.input(2) or (training is not None and not training.any())
-
-
-@lowering("NodeKey", domain=INTERNAL)
-def node_key(keys: jax.Array, *, index: int, seed: float | None = None) -> jax.Array:
-    """As in onnxruntime, a seed alone decides the numbers, wherever its node stands."""
-    if seed is None:
-        return jax.random.key_data(jax.random.fold_in(typed_key(keys[0]), index))
-    key = jax.random.fold_in(typed_key(keys[1]), np.uint32(zlib.crc32(repr(seed).encode())))
-    return jax.random.key_data(key)

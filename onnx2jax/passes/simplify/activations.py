@@ -2,11 +2,6 @@
 
 import math
 
-import jax
-
-from onnx2jax.kernels.kinks import clamp
-from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.passes.patterns import Expression, Match, Rule, near, op, ours, rewrite
 
 
@@ -44,10 +39,3 @@ def hard_swish(x: Expression) -> Rule:
 @rewrite
 def clipped_hard_swish(x: Expression) -> Rule:
     return x * op.Clip(x + 3, 0, 6) / 6, ours.HardSwish(x)
-
-
-@lowering("HardSwish", domain=INTERNAL, elementwise=True)
-def hard_swish_by_clip(x: jax.Array) -> jax.Array:
-    """At its corners it has the inner side's slope, as Clip does. The operator has the outer's."""
-    wide = widened(x)
-    return (wide * (clamp(wide + 3, 0, 6) * (1 / 6))).astype(x.dtype)

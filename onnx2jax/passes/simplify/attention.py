@@ -1,20 +1,5 @@
 """The Attention node, from `softmax(q k * scale + bias) v` as exporters spell it out."""
 
-from dataclasses import replace
-
-import jax
-import jax.numpy as jnp
-
-from onnx2jax.kernels.attention_kernels import Attention
-from onnx2jax.kernels.kinks import straight_through
-from onnx2jax.kernels.native.attention import Heads
-from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
-from onnx2jax.lowering.discarding import with_slopes_of
-from onnx2jax.ops.dispatch import run_kernel
-from onnx2jax.ops.native import natively
-from onnx2jax.ops.nn.attending import in_half_precision
 from onnx2jax.passes.patterns import Expression, Match, Rule, op, ours, rewrite
 
 
@@ -48,52 +33,3 @@ def attention(
         return ours.Attention(q, k, v, scale, mask, fill, bias, **attributes)
 
     return op.MatMul(cleared | softmax, value), fused
-
-
-@lowering("Attention", domain=INTERNAL, raw=("scale", "fill"), guards_itself=True)
-def fused_attention(
-    ctx: Context,
-    query: jax.Array,
-    transposed_key: jax.Array,
-    value: jax.Array,
-    scale: Tensor | None = None,
-    mask: jax.Array | None = None,
-    fill: Tensor | None = None,
-    bias: jax.Array | None = None,
-    *,
-    divide: bool,
-    hide: bool,
-    clear_nan: bool,
-) -> jax.Array:
-    """A score is `fill` where the mask is true if it is to `hide`, and else where it is false."""
-    q, k, v = map(widened, (query, transposed_key, value))
-    kept = ~mask if hide and mask is not None else mask
-    job = Attention(q, k, v, ctx.array(scale), divide, kept, ctx.plain(fill), bias, clear_nan)
-    # Here, one key head can only serve several query heads by broadcasting.
-    kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
-
-    def attend(job: Attention) -> jax.Array:
-        return natively(ctx, kernels, Heads(job, extent=ctx.extent), plain=_plain)
-
-    y = attend(job)
-    if ctx.node.discardable and ctx.under_transform:
-        y = with_slopes_of(y, attend(_without_nans(job)))
-    y = in_half_precision(ctx, job, query.dtype, y, 1 if scale is None else scale)
-    if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
-        y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
-    return y.astype(query.dtype)
-
-
-def _without_nans(job: Attention) -> Attention:
-    """The job to take derivatives of. Minus infinity must go on masking keys, and whole rows."""
-    changes = {}
-    for name in ("query", "transposed_key", "value", "scale", "fill", "bias"):
-        if isinstance(x := getattr(job, name), jax.Array):
-            is_sound = (x if name in ("fill", "bias") else abs(x)) < jnp.inf
-            # To select among the cotangents too would slow a transformer's gradient by a sixth.
-            changes[name] = straight_through(x, jnp.where(is_sound, x, 0))
-    return replace(job, clears=True, **changes)  # type: ignore[arg-type]
-
-
-def _plain(ctx: Context, heads: Heads) -> jax.Array:
-    return run_kernel(ctx, ATTENTION, heads.attention)

@@ -1,13 +1,6 @@
 """Rotary position embeddings, in the form `x * cos + rotate_half(x) * sin`."""
 
-import jax
-import jax.numpy as jnp
-
-from onnx2jax.dtypes import NDArray
 from onnx2jax.ir.shape_rules import integers
-from onnx2jax.kernels.normalization import widened
-from onnx2jax.lowering import INTERNAL, Context, dims, lowering
-from onnx2jax.ops.tensor.slicing import slice_1
 from onnx2jax.passes.patterns import ANY, Expression, Match, Matched, Rule, op, ours, rewrite
 
 _LAST = 2**31 - 1
@@ -41,14 +34,3 @@ def _cuts_last_axis(part: Matched) -> bool:
     axes = _bounds(part, "axes", 3)
     in_order = not part.node.input(4) or _bounds(part, "steps", 4) == [1]
     return len(axes) == 1 and part.type.is_last(axes[0]) and in_order
-
-
-@lowering("Rotary", domain=INTERNAL, static=("start", "end"))
-def rotary(
-    ctx: Context, x: jax.Array, cos: jax.Array, sin: jax.Array, start: NDArray, end: NDArray
-) -> jax.Array:
-    """`start` and `end` are both the middle. Exporters compute each from the shape."""
-    wide = widened(x)
-    second = ctx.array(slice_1(ctx, wide, starts=dims(start), ends=[_LAST], axes=[-1]))
-    first = ctx.array(slice_1(ctx, wide, starts=[0], ends=dims(end), axes=[-1]))
-    return (wide * cos + jnp.concatenate([-second, first], -1) * sin).astype(x.dtype)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Array, Context, is_known, lowering
 from onnx2jax.lowering.registry import make_node
 
 # XLA's compile time grows faster than the square of an elementwise chain's length.
@@ -38,8 +37,3 @@ def _ends_elementwise(node: Node) -> bool:
     if node.is_op("onnx2jax.Conv", "onnx2jax.Dense"):
         return bool(node.attribute("steps"))
     return node.lowering.elementwise and len(node.outputs) == 1
-
-
-@lowering("Barrier", domain=INTERNAL, elementwise=True, folds=True)
-def barrier(ctx: Context, x: Array, *, cpu_only: bool) -> Array:
-    return x if is_known(x) else ctx.barrier(x, cpu_only=cpu_only)

@@ -3,18 +3,9 @@
 from collections.abc import Iterator
 
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention
 
 _PAST_KEY, _TOTAL = 3, 6
-
-lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)(
-    cache_capacity
-)
-lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))(
-    group_query_attention
-)
 
 
 def separate_cache_capacities(module: Module) -> Module:

@@ -9,37 +9,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node, Weight
 from onnx2jax.kernels import denormals
-from onnx2jax.lowering import INTERNAL, lowering
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.lowering.values import FOLD_LIMIT
-from onnx2jax.ops.math import arithmetic
-from onnx2jax.ops.tensor.cast import convert
+from onnx2jax.ops.fused.denormals import GUARDED, ON_DENORMALS
 
 _SINGLE = np.dtype(np.float32), np.dtype(jnp.bfloat16)  # they have the same exponents
 _FLUSHED = *_SINGLE, np.dtype(np.float64)
 
-_divide = partial(denormals.divide, arithmetic.div)
-#: The operators whose results differ by much between a denormal and 0.
-_GUARDED: dict[str, Callable[..., jax.Array]] = {
-    "Log": denormals.log,
-    "Sqrt": denormals.sqrt,
-    "Pow": partial(denormals.power, arithmetic.raised),
-    "Div": _divide,
-    "Reciprocal": lambda x: _divide(jnp.ones_like(x), x),
-    "Equal": partial(denormals.compare, jnp.equal),
-    "Less": partial(denormals.compare, jnp.less),
-    "LessOrEqual": partial(denormals.compare, jnp.less_equal),
-    "Greater": partial(denormals.compare, jnp.greater),
-    "GreaterOrEqual": partial(denormals.compare, jnp.greater_equal),
-}
-_FUNCTIONS = _GUARDED | {"Mul": denormals.multiply}
 #: If these inputs of theirs are scaled, so is the result.
 _HOMOGENEOUS = {
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Clip"), slice(None)),
@@ -59,7 +41,7 @@ def keep_denormal_guards(module: Module) -> Module:
     def rewritten(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
             is_on_the_way = node.outputs[0] in carrying
-            is_guarded = node.is_op(*_GUARDED, "ReduceLogSum") and not carrying.isdisjoint(
+            is_guarded = node.is_op(*GUARDED, "ReduceLogSum") and not carrying.isdisjoint(
                 node.inputs
             )
             yield from _replacement(node, module) if is_on_the_way or is_guarded else [node]
@@ -81,7 +63,7 @@ def _carrying(module: Module) -> set[str]:
         for source, result in _links(node):
             sources[result].append(source)
             readers[source].append(result)
-    guarded = (x for node in nodes if node.is_op(*_GUARDED, "ReduceLogSum") for x in node.inputs)
+    guarded = (x for node in nodes if node.is_op(*GUARDED, "ReduceLogSum") for x in node.inputs)
     leading = _reached(guarded, sources, floats)
     # A guard such as `finfo.tiny` is normal, but not once it has been halved or averaged.
     shrinking = (x for node in nodes if node.is_op(*_SHRINKING) for x in node.outputs)
@@ -149,31 +131,10 @@ def _replacement(node: Node, module: Module) -> Iterator[Node]:
         )
         yield replace(named, outputs=(f"{result}#flushed", *node.outputs[1:]))
         yield make("onnx2jax.ScaleDown", [outputs, f"{result}#flushed"], [result])
-    elif node.is_op(*_FUNCTIONS) and "axis" not in node.attributes:
+    elif node.is_op(*ON_DENORMALS) and "axis" not in node.attributes:
         yield make("onnx2jax.OnDenormals", node.inputs, [result], {"operator": node.op_type})
     elif node.is_op("Cast", "CastLike") and module.type_of(node.inputs[0]).dtype in _FLUSHED:
         to = dtypes.to_onnx(np.dtype(module.type_of(result).dtype))
         yield make("onnx2jax.CastDenormals", node.inputs[:1], [result], {"to": to})
     else:
         yield node  # it only moves them
-
-
-@lowering("ScaleUp", domain=INTERNAL, elementwise=True)
-def scale_up(x: jax.Array) -> jax.Array:
-    return denormals.scaled_up(x)
-
-
-@lowering("ScaleDown", domain=INTERNAL, elementwise=True)
-def scale_down(scaled: jax.Array, flushed: jax.Array) -> jax.Array:
-    """Both are one node's result. The scaled one may have overflowed."""
-    return denormals.scaled_down(scaled, abs(scaled) < 1, flushed)
-
-
-@lowering("OnDenormals", domain=INTERNAL, elementwise=True)
-def on_denormals(*operands: jax.Array, operator: str) -> jax.Array:
-    return _FUNCTIONS[operator](*operands)
-
-
-@lowering("CastDenormals", domain=INTERNAL, elementwise=True)
-def cast_denormals(x: jax.Array, *, to: int) -> jax.Array:
-    return denormals.cast(x, jnp.asarray(convert(x, dtypes.from_onnx(to))))

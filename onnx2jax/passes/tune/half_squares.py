@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Array, lowering
+from onnx2jax.lowering import INTERNAL
 from onnx2jax.lowering.registry import make_node
 
 _SUMS = {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
@@ -104,9 +104,3 @@ def _widened(graph: Graph, region: Collection[Node], halves: Collection[str]) ->
 
 def _conversion(source: str, result: str, dtype: str, node: Node) -> Node:
     return make_node("onnx2jax.Convert", [source], [result], {"dtype": dtype}, replacing=[node])
-
-
-@lowering("Convert", domain=INTERNAL, elementwise=True, folds=True)
-def convert(x: Array, *, dtype: str) -> Array:
-    """Unlike Cast, it leaves XLA free to skip a rounding."""
-    return x.astype(dtype)

@@ -3,12 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import jax
-import jax.numpy as jnp
-
-from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
 from onnx2jax.lowering.registry import make_node
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "onnx2jax.Dense", "onnx2jax.Conv")
@@ -34,14 +29,3 @@ def _wrapped(graph: Graph) -> Iterator[Node]:
         yield replace(node, inputs=inputs, outputs=(f"{output}#product",), name=node.label)
         restored = (f"{output}#product", factors[0])
         yield make_node("onnx2jax.FromBfloat16", restored, [output], replacing=[node])
-
-
-@lowering("ToBfloat16", domain=INTERNAL, elementwise=True)
-def to_bfloat16(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x
-
-
-@lowering("FromBfloat16", domain=INTERNAL, raw=("product",), shape_only=("like",))
-def from_bfloat16(ctx: Context, product: Tensor, like: Tensor) -> Tensor:
-    layout, [stored] = ctx.stored(product)
-    return layout.wrap(stored.astype(dtypes.canonical(like.dtype)))

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node
-from onnx2jax.lowering import INTERNAL, Array, is_known, lowering
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.support import compat
 
@@ -53,8 +52,3 @@ def keep_grouping(module: Module) -> Module:
             yield replace(node, inputs=inputs) if kept else node
 
     return module.rewritten(rewritten)
-
-
-@lowering("Rounded", domain=INTERNAL, elementwise=True, folds=True)
-def rounded(x: Array) -> Array:
-    return x if is_known(x) else compat.rounded(x)

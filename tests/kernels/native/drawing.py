@@ -9,7 +9,7 @@ from hypothesis import settings
 from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.passes.fuse.steps import epilogue
+from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.runtime.host_packing import packed_on_host
 from onnx2jax.support.extent import Extent
 

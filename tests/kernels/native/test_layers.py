@@ -17,8 +17,8 @@ from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.contrib.block_quantized import _float_weight
+from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.ops.quantized.quantizing import dynamically_quantized
-from onnx2jax.passes.fuse.steps import epilogue
 from tests.kernels.native import drawing
 from tests.kernels.native.drawing import COUNTS, assert_close, by_kernel, generators, normal, pick
 

@@ -12,7 +12,7 @@ from onnx2jax.kernels.native import attention, moving, normalization
 from onnx2jax.kernels.native.activations import ACTIVATION, POSITIVE, Activation
 from onnx2jax.kernels.native.recurrent import LSTM
 from onnx2jax.kernels.normalization import rms_normalize, standardize
-from onnx2jax.passes.fuse.steps import epilogue
+from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.support.extent import Extent
 from tests.kernels.native.drawing import (
     COUNTS,

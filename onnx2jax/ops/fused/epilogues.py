@@ -1,7 +1,7 @@
 """The steps that a layer can take in. Each is a node without inputs, of an elementwise operator."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -11,9 +11,12 @@ import numpy as np
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
 from onnx2jax.kernels.epilogue import Epilogue, Operation, Step
-from onnx2jax.lowering import INTERNAL, lowering
+from onnx2jax.kernels.kinks import clamp
+from onnx2jax.kernels.normalization import widened
+from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
+from onnx2jax.ops.quantized.conversions import dequantize_linear, quantized_levels
 
 _Attributes = Callable[[str], float]
 
@@ -60,3 +63,28 @@ def to_grid(x: jax.Array, *, scale: float, zero: int) -> jax.Array:
     step, offset = np.array(scale, np.float32), np.array(zero, np.uint8)
     levels = quantizing.levels(div(x, step), offset, quantizing.UINT8)
     return jnp.asarray(quantizing.dequantized(levels, step, offset))
+
+
+@lowering("HardSwish", domain=INTERNAL, elementwise=True)
+def hard_swish_by_clip(x: jax.Array) -> jax.Array:
+    """At its corners it has the inner side's slope, as Clip does. The operator has the outer's."""
+    wide = widened(x)
+    return (wide * (clamp(wide + 3, 0, 6) * (1 / 6))).astype(x.dtype)
+
+
+@lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True)
+def fake_quantize(
+    ctx: Context,
+    x: Tensor,
+    scale: Array,
+    zero: Array | None = None,
+    back_scale: Array | None = None,
+    back_zero: Array | None = None,
+    *,
+    opset: int,
+    quantize: Mapping[str, int],
+    dequantize: Mapping[str, int],
+) -> Tensor:
+    layout, values = quantized_levels(ctx, opset, x, scale, zero, **quantize)
+    assert back_scale is not None  # it has a default only because it follows `zero`
+    return dequantize_linear(ctx, layout.wrap(values), back_scale, back_zero, **dequantize)

@@ -1,0 +1,1 @@
+"""The operators that only passes create. Their domain is `INTERNAL`."""

@@ -1,0 +1,119 @@
+"""Dense and Conv. Each computes `product(x, w) + bias`, and then takes its `steps`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.ir import Node
+from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.native.quantized import IntegerLayer
+from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, is_known, lowering
+from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
+from onnx2jax.ops.detaching import Twin
+from onnx2jax.ops.fused.epilogues import epilogue
+from onnx2jax.ops.math.products import product
+from onnx2jax.ops.nn.conv import convolution_layer, convolve
+from onnx2jax.ops.quantized import quantizing
+from onnx2jax.ops.quantized.native import in_integers
+
+
+@lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"))
+def dense(
+    ctx: Context,
+    x: jax.Array,
+    w: Tensor,
+    bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+    *,
+    transposed: bool = False,
+    dynamic: bool = False,
+    scaled: tuple[int, int] = (0, 0),
+    grid: tuple[float, int] | None = None,
+    symmetric: bool = False,
+    steps: tuple[Node, ...] = (),
+) -> jax.Array:
+    """With `scale`, `w` holds codes. `x` then may lie on a `grid`, or be quantised if `dynamic`."""
+    finish = epilogue(bias, residual, steps, x.dtype)
+    layer = Layer(x, w.shape, w.dtype, transposed, epilogue=finish, extent=ctx.extent)
+    if scale is None:
+        return _in_floats(ctx, layer, w)
+    job = IntegerLayer(layer, grid, symmetric)
+    plain: Twin = _dynamically if dynamic else partial(_dequantizing, scaled)
+    if w.ndim != 2 or not (dynamic or grid):
+        return plain(ctx, job, w, scale, zero)
+    return in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
+
+
+@lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"))
+def conv(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    bias: jax.Array | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+    *,
+    scaled: tuple[int, int] = (0, 0),
+    grid: tuple[float, int] | None = None,
+    symmetric: bool = False,
+    steps: tuple[Node, ...] = (),
+    causal: bool = False,
+    **attributes: Any,
+) -> ChannelsLast:
+    added = None if residual is None else ctx.channels_last(residual)
+    layer = convolution_layer(ctx, x, w, epilogue(bias, added, steps), **attributes)
+    layer = replace(layer, is_causal=causal)
+    if scale is None:
+        return ChannelsLast(convolve(ctx, layer, w))
+    job, plain = IntegerLayer(layer, grid, symmetric), partial(_dequantizing, scaled)
+    if grid is None or ctx.options.conv != "auto":
+        return ChannelsLast(plain(ctx, job, w, scale, zero))
+    return ChannelsLast(in_integers(ctx, job, (w, scale, zero), scaled, plain))
+
+
+def _in_floats(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+    if layer.window:
+        return convolve(ctx, layer, w)
+    return product(ctx, layer.x, w, transposed=layer.transposed, epilogue=layer.epilogue)
+
+
+def _dynamically(
+    ctx: Context, job: IntegerLayer, w: Tensor, scale: Tensor, zero: Tensor | None = None
+) -> jax.Array:
+    return job.layer.epilogue(dynamic_quantize_mat_mul(ctx, job.layer.x, w, ctx.array(scale), zero))
+
+
+def _dequantizing(
+    scaled: tuple[int, int], ctx: Context, job: IntegerLayer, *stored: Tensor | None
+) -> jax.Array:
+    """`scaled` is the axis that the scales lie along, and the size of their blocks."""
+    operands = [x for x in stored if x is not None]
+    if ctx.options.compact_weights:
+        return _in_floats(ctx, job.layer, _dequantized(*map(ctx.array, operands), scaled=scaled))
+    return _in_floats(ctx, job.layer, ctx.derived(_dequantized, *operands, scaled=scaled))
+
+
+def _dequantized(codes: jax.Array, *factors: jax.Array, scaled: tuple[int, int]) -> jax.Array:
+    aligned = (quantizing.along(values, codes.shape, *scaled) for values in factors)
+    return jnp.asarray(quantizing.dequantized(codes, *aligned), factors[0].dtype)
+
+
+@lowering("OnePosition", domain=INTERNAL, folds=True, raw=("index", "operands"))
+def one_position(ctx: Context, index: Tensor, *operands: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """A Gather's index and the operands that broadcast to its data, cut to what it will read."""
+    lengths = [x.shape[axis] if x.ndim >= -axis else 1 for x in operands]
+    sizes = {*lengths} - {1}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if not (isinstance(size, int) and is_known(index) and -size <= index < size):
+        return index, *operands  # where they are at fault, the nodes themselves will say so
+    start = int(index) % size
+    position: tuple[Any, ...] = (..., slice(start, start + 1), *[slice(None)] * (-axis - 1))
+    cut = (x if n == 1 else ctx.plain(x)[position] for x, n in zip(operands, lengths, strict=True))
+    return np.zeros_like(index), *cut
