@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,10 +15,10 @@ from onnx2jax.api import selecting
 from onnx2jax.api.cutting import cut
 from onnx2jax.api.misfits import Shapes, check_fit, reading
 from onnx2jax.api.structure import Structure
-from onnx2jax.api.trials import TRIAL_SIZES, Widths, input_widths, made_up_feeds
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
 from onnx2jax.ir import Graph, Module
+from onnx2jax.ir.examples import CANDIDATE_SIZES, example_feeds, input_widths
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
@@ -26,6 +26,9 @@ from onnx2jax.runtime.explanations import blamed_nodes
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.text import first_few
 from onnx2jax.support.warning import warn
+
+#: Sizes, by the name of an input and an axis of it.
+Widths: TypeAlias = Mapping[tuple[str, int], int]
 
 
 def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
@@ -146,13 +149,13 @@ def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
 def _tried(structure: Structure, file: ModelFile, module: Module) -> tuple[Shapes, Shapes]:
     """All shapes before and after, for inputs that suit both. Empty if none suit the old one."""
     misfits = []
-    for (old, new), sizes in product(_modules(structure, file, module), TRIAL_SIZES):
+    for (old, new), sizes in product(_modules(structure, file, module), CANDIDATE_SIZES):
         try:
-            before = _shapes(old, made_up_feeds(old, sizes))
+            before = _shapes(old, example_feeds(old, sizes))
         except Onnx2JaxError:
             continue
         try:
-            after = _shapes(new, made_up_feeds(new, sizes))
+            after = _shapes(new, example_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
             failed = blamed_nodes(error, new.graph.walk())
             misfits.append(str(error).rstrip(".") + "".join(reading(x, new) for x in failed))

@@ -9,9 +9,9 @@ import onnx
 from onnx import helper
 
 from onnx2jax import dtypes
-from onnx2jax.api.trials import TRIAL_SIZES, made_up_feeds
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir import Options
+from onnx2jax.ir.examples import CANDIDATE_SIZES, ExampleSizes, example_feeds
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos
 from onnx2jax.reading.loading import ModelFile
@@ -63,18 +63,18 @@ def _sources(
     yield inferred_by_onnx(proto)
     for run in (False, True):  # only a run tells the rank of what follows a NonZero, say
         for file in files:
-            for sizes in TRIAL_SIZES:
-                yield _tried(file, sorted(pending), sizes, run)
+            for sizes in CANDIDATE_SIZES:
+                yield _example_types(file, sorted(pending), sizes, run)
     yield {x.name: x.type for x in graph.value_info}  # it is often stale, so it is the last resort
 
 
-def _tried(
-    file: ModelFile, names: list[str], sizes: tuple[int, int, int], run: bool
+def _example_types(
+    file: ModelFile, names: list[str], sizes: ExampleSizes, run: bool
 ) -> dict[str, onnx.TypeProto]:
     """The types for made-up inputs. The sizes depend on those, and so are left open."""
     with suppress(Onnx2JaxError):
         module = make_module(select(file, names), Options())
-        feeds = made_up_feeds(module, sizes)
+        feeds = example_feeds(module, sizes)
         if run:
             runner = Runner(module)
             found: Any = runner.call(feeds, runner.weights, jax.random.key(0))

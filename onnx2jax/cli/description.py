@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx2jax.cli.arrays import dtype_name
 from onnx2jax.cli.console import paragraph
-from onnx2jax.cli.dimensions import Dimensions
 from onnx2jax.cli.exits import with_flags
+from onnx2jax.cli.inputs import Dimensions
 from onnx2jax.ir import ValueSpec
 from onnx2jax.profiling.flops import Shapes, count_flops
 from onnx2jax.reading.loading import ModelFile

@@ -21,7 +21,7 @@ from onnx2jax.reading.loading import ModelFile
 _MOST_AXES = 64  # NumPy refuses more
 
 
-def given_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
+def read_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
     """Validated, and converted to the model's types."""
     given: dict[str, Any] = {}
     specs = {spec.name: spec for spec in file.inputs}
