@@ -10,6 +10,7 @@ from onnx2jax.dtypes import DType
 from onnx2jax.errors import InputError
 from onnx2jax.ir.dimensions import Axis, dynamic_axes
 from onnx2jax.ir.module import Module
+from onnx2jax.ir.nodes import Node
 from onnx2jax.ir.signature import ValueSpec
 
 #: Makes an array of numbers, as `np.ones` and `jax.ShapeDtypeStruct` do.
@@ -84,3 +85,36 @@ def example_feeds(module: Module, sizes: ExampleSizes) -> dict[str, Any]:
     return module.signature.checked(
         {x.name: {} if x.kind == "map" else example_input(x, size_of) for x in specs}
     )
+
+
+def input_widths(module: Module) -> dict[tuple[str, int], int]:
+    """The channels or features that the weights of the first layers demand, by input and axis."""
+    # For a tensor that is still laid out like an input: that input, and which axes it has of it.
+    views = {x.name: (x.name, [*range(len(x.shape))]) for x in module.signature.required if x.shape}
+    widths: dict[tuple[str, int], int] = {}
+    for node in module.graph.nodes:
+        read = node.inputs if node.lowering.elementwise else node.inputs[:1]
+        if not (found := [views[x] for x in read if x in views]):
+            continue
+        name, axes = found[0]
+        if node.lowering.elementwise or node.is_op(*_KEEP_CHANNELS):
+            views[node.outputs[0]] = name, axes
+        elif node.is_op("Transpose"):
+            order = node.attributes.get("perm", range(len(axes))[::-1])
+            if sorted(order) == sorted(axes):
+                views[node.outputs[0]] = name, [axes[i] for i in order]
+        elif (demand := _demand(node, module)) and -demand[0] <= len(axes):
+            widths.setdefault((name, axes[demand[0]]), demand[1])
+    return widths
+
+
+def _demand(node: Node, module: Module) -> tuple[int, int] | None:
+    """An axis of a layer's first input, counted from the end, and the size that it must have."""
+    shape = module.type_of(node.input(1)).shape or ()
+    if len(sizes := [size for size in shape if size is not None]) < max(len(shape), 2):
+        return None
+    if node.is_op("Conv"):
+        return 1 - len(sizes), sizes[1] * node.attribute("group")
+    if node.is_op("Gemm"):
+        return -2 if node.attribute("transA") else -1, sizes[bool(node.attribute("transB"))]
+    return (-1, sizes[-2]) if node.is_op("MatMul") else None
