@@ -4,39 +4,47 @@ import json
 import subprocess
 import sys
 import zlib
-from contextlib import nullcontext
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import onnx
-import pytest
 
-from onnx2jax.runtime.trace_store import STORE
 from onnx2jax.support import cache_repair
-from tests.accelerators import pretend_gpu
-from tests.kit import expected, f32, load, make, rand, rename
+from tests.kit import expected, f32, make, rand, rename
 
-SCRIPT = """
-import json, sys
+PRELUDE = f"""
+import json, pathlib, sys
+sys.path[:0] = {sys.path!r}
 import jax, numpy as np, onnx2jax
-from onnx2jax.runtime import tracing
 
 jax.config.update("jax_num_cpu_devices", 2)
-events, trace = [], tracing._record
-jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
-tracing._record = lambda *args: events.append("traced") or trace(*args)
 onnx2jax.enable_persistent_cache("cache")
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+
+def traces():
+    return {{(x.name, x.stat().st_mtime_ns) for x in pathlib.Path("cache").glob("onnx2jax-*")}}
+
+def with_work(call):
+    before = traces()
+    events.clear()
+    result = call()
+    return result, ["compiled"] * ("cache_misses" in events) + ["traced"] * (traces() != before)
+"""
+EXACT = """
 for name in sys.argv[1:]:
     with jax.set_mesh(jax.make_mesh((2,), ("devices",))):  # it must leave nothing for others
         onnx2jax.load(name)(np.load("x.npy"))
-    events.clear()
-    y = onnx2jax.load(name)(np.load("x.npy"))["y"].tolist()
-    print(json.dumps([y, sorted({"traced", "cache_misses"}.intersection(events))]))
+    print(json.dumps(with_work(lambda: onnx2jax.load(name)(np.load("x.npy"))["y"].tolist())))
 """
 
 X = rand(1, 2, 5, 5)
-FRESH, STORED = ["cache_misses", "traced"], []
+FRESH, STORED = ["compiled", "traced"], []
+
+
+def in_a_new_process(folder, script, *arguments):
+    command = [sys.executable, "-c", PRELUDE + script, *arguments]
+    return list(map(json.loads, subprocess.check_output(command, cwd=folder).splitlines()))
 
 
 def variant(alpha=0.1, scale=1.0, end=3):
@@ -52,24 +60,19 @@ def run(folder, *cases):
     names = [f"{index}.onnx" for index in range(len(cases))]
     for name, case in zip(names, cases, strict=True):
         onnx.save(case.model, folder / name)
-    script = f"import sys; sys.path[:0] = {sys.path!r}\n{SCRIPT}"
-    lines = subprocess.check_output([sys.executable, "-c", script, *names], cwd=folder)
-    results = [json.loads(line) for line in lines.splitlines()]
+    results = in_a_new_process(folder, EXACT, *names)
     for (y, _), case in zip(results, cases, strict=True):
         np.testing.assert_allclose(y, expected(case)[0], atol=1e-5)
     return [work for _, work in results]
 
 
-def test_a_later_process_reuses_what_is_equal_and_nothing_else(tmp_path):
+def test_a_later_process_reuses_what_is_equal_and_undamaged(tmp_path):
     assert run(tmp_path, variant()) == [FRESH]
     renamed = rename(variant(), {"r": "other"})  # a profile shows the names in the program
     later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2), renamed)
     assert later == [STORED, STORED, FRESH, FRESH, FRESH]
 
-
-def test_damaged_entries_cost_one_start(tmp_path):
-    run(tmp_path, variant())
-    assert run(tmp_path, variant()) == [STORED]  # which notes the entries as sound
+    # That process has noted the entries as sound.
     alpha, other = (np.float32(x).tobytes() for x in (0.1, 0.7))
     for entry in (tmp_path / "cache").glob("onnx2jax-*"):  # it still parses
         entry.write_bytes(entry.read_bytes().replace(alpha, other))
@@ -81,15 +84,8 @@ def test_damaged_entries_cost_one_start(tmp_path):
 
 
 PADDED = """
-import sys
-import jax, numpy as np, onnx2jax
-from onnx2jax.runtime import tracing
 from tests.kit import assert_matches, expected, f32, make, rand
 
-events, record = [], tracing._record
-jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
-tracing._record = lambda *args: events.append("traced") or record(*args)
-onnx2jax.enable_persistent_cache("cache")
 body = '''
     r = Resize<mode = "linear">(x, , scales)
     s = Shape(r)
@@ -101,37 +97,43 @@ cases = [
     for n in sys.argv[1:]
 ]
 model = onnx2jax.load(cases[0].model, shapes="padded")
-for case in cases:
-    assert_matches(case, list(model(case.feeds).values()), expected(case))
-print(model.cache_info().misses, *sorted({"traced", "cache_misses"}.intersection(events)))
+results, work = with_work(lambda: [list(model(case.feeds).values()) for case in cases])
+for case, result in zip(cases, results):
+    assert_matches(case, result, expected(case))
+print(json.dumps([model.cache_info().misses, work]))
 """
 
 
 def test_a_later_process_reuses_a_padded_program_for_other_sizes(tmp_path):
-    def start(*sizes):
-        script = f"import sys; sys.path[:0] = {sys.path!r}\n{PADDED}"
-        command = [sys.executable, "-c", script, *sizes]
-        return subprocess.check_output(command, cwd=tmp_path, text=True).split()
-
-    assert start("14", "10") == ["1", *FRESH]
-    assert start("12", "4") == ["1", *STORED]
+    assert in_a_new_process(tmp_path, PADDED, "14", "10") == [[1, FRESH]]
+    assert in_a_new_process(tmp_path, PADDED, "12", "4") == [[1, STORED]]
 
 
-@pytest.mark.parametrize(
-    ("backends", "platforms"),
-    [(["cuda"], [("cuda",)]), (["rocm"], [("rocm",)]), (["cuda", "rocm"], [])],
-)
-def test_a_gpus_trace_is_stored_for_its_own_kind(tmp_path, monkeypatch, backends, platforms):
-    """Then JAX refuses to run it, as there is only a CPU."""
-    pretend_gpu(monkeypatch)
-    clients = {name: SimpleNamespace(platform="gpu") for name in backends}
-    monkeypatch.setattr(jax.extend.backend, "backends", lambda: clients)
-    monkeypatch.setattr(STORE, "folder", tmp_path)
-    read, deserialize = [], jax.export.deserialize
-    monkeypatch.setattr(jax.export, "deserialize", lambda x: read.append(deserialize(x)) or read[0])
-    with pytest.raises(Exception, match="platforms") if platforms else nullcontext():
-        load(variant())(X)
-    assert [exported.platforms for exported in read] == platforms
+ON_A_GPU = """
+import pytest
+from types import SimpleNamespace
+from tests.accelerators import pretend_gpu
+
+pretend_gpu(pytest.MonkeyPatch())
+deserialize = jax.export.deserialize
+jax.export.deserialize = lambda data: read.append(deserialize(data)) or read[-1]
+for backends in sys.argv[1:]:
+    clients, read = {name: SimpleNamespace(platform="gpu") for name in backends.split()}, []
+    jax.extend.backend.backends = lambda: clients
+    if len(clients) == 1:  # JAX refuses to run the stored trace, as there is only a CPU
+        with pytest.raises(Exception, match="platforms"):
+            onnx2jax.load("model.onnx")(np.load("x.npy"))
+    else:
+        onnx2jax.load("model.onnx")(np.load("x.npy"))
+    print(json.dumps([exported.platforms for exported in read]))
+"""
+
+
+def test_a_gpus_trace_is_stored_for_its_own_kind(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    onnx.save(variant().model, tmp_path / "model.onnx")
+    platforms = in_a_new_process(tmp_path, ON_A_GPU, "cuda", "rocm", "cuda rocm")
+    assert platforms == [[["cuda"]], [["rocm"]], []]
 
 
 def test_only_entries_that_are_known_to_be_damaged_are_removed(tmp_path, monkeypatch):
