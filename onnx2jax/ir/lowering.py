@@ -4,7 +4,18 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, get_args
+
+#: How an operator moves elements. Each kind includes those before it.
+Movement = Literal[
+    "reshape",  # the first input's elements, in their order
+    "transpose",  # each of them once
+    "broadcast",  # with axes of size 1 stretched
+    "repeat",  # each of them, anywhere and perhaps more than once
+    "select",  # some of them
+    "merge",  # elements of several inputs, or zeros; or they enter or leave a sequence
+]
+_MOVEMENTS = get_args(Movement)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,16 @@ class Lowering:
     folds: bool = False
     #: Inputs broadcast, and each output element depends on its own position only.
     elementwise: bool = False
+    #: It computes nothing: its results hold elements of its inputs, but for a `reduction`.
+    moves: Movement | None = None
+    #: The inputs that hold those elements, if not just the first. The others are indices or sizes.
+    moved: Collection[str] = ()
+    #: The second input holds indices into the first, as for `np.take`, as for `np.take_along_axis`,
+    #: or with a tuple of coordinates along its last axis.
+    indexing: Literal["slices", "elements", "coordinates"] | None = None
+    #: Its slopes are zero, or constant, or depend on other elements than a result's own. With
+    #: "ranking" they also depend on which element is the largest.
+    gradient: Literal["zero", "constant", "mixing", "ranking"] | None = None
     #: If its node is `discardable`, the function itself keeps discarded NaNs out of gradients.
     guards_itself: bool = False
     #: If a static input is computed at run time, run on the host and compile nothing for it.
@@ -59,6 +80,19 @@ class Lowering:
     def input_name(self, index: int) -> str:
         """The parameter that receives an input. A variadic one receives all from its place on."""
         return self.inputs[min(index, len(self.inputs) - 1)].name
+
+    def only_moves(self, at_most: Movement = "merge") -> bool:
+        return self.moves is not None and _MOVEMENTS.index(self.moves) <= _MOVEMENTS.index(at_most)
+
+    def moves_input(self, index: int) -> bool:
+        """Whether it only moves elements, and those of this input are among them."""
+        moved = self.moved or [parameter.name for parameter in self.inputs[:1]]
+        return self.moves is not None and self.input_name(index) in moved
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether it reads its first input at the indices in its second, and writes nothing."""
+        return self.indexing is not None and self.moves != "merge"
 
     @cached_property
     def attributes(self) -> dict[str, inspect.Parameter]:

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from onnx2jax.ir import Graph, Node
 
-_REARRANGING = "Cast", "Expand", "Identity", "Mul", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
-
 
 class View(NamedTuple):
     buffer: str
@@ -18,6 +16,7 @@ def views_of(graph: Graph, buffers: Iterable[str]) -> dict[str, View]:
     """By name, the buffers themselves included."""
     views = {name: View(name) for name in buffers}
     for node in graph.nodes:
-        if node.is_op(*_REARRANGING) and (view := views.get(node.inputs[0])):
+        is_view = node.lowering.only_moves("broadcast") or node.is_op("Cast", "Mul")
+        if is_view and (view := views.get(node.input(0))):
             views.setdefault(node.outputs[0], View(view.buffer, (*view.nodes, node)))
     return views

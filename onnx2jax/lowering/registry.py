@@ -22,6 +22,7 @@ def lowering(op_type: str, *, domain: str = "", **fields: Any) -> Callable[[Func
     def register(function: Function) -> Function:
         entry = Lowering(function, **fields)
         declared = {*entry.static, *entry.raw, *entry.shape_only, *entry.untrained, *entry.divisor}
+        declared.update(entry.moved)
         if unknown := declared - {parameter.name for parameter in entry.inputs}:
             raise InputError(
                 f"the function for {op_type} has no positional parameter {min(unknown)!r}. "

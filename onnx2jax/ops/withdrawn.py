@@ -9,7 +9,9 @@ from onnx2jax.lowering import lowering
 from onnx2jax.ops.tensor.slicing import slice_axes
 
 _BOUNDS = ("starts", "ends", "axes", "steps")
-lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=_BOUNDS)(slice_axes)
+lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=_BOUNDS, moves="select")(
+    slice_axes
+)
 
 
 @lowering("ImageScaler")

@@ -14,7 +14,7 @@ from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import Context
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.extremes import REARRANGING, ValueRanges
+from onnx2jax.padding.extremes import ValueRanges
 from onnx2jax.padding.values import Sized
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import LONGEST, Dim, capacity
@@ -99,7 +99,9 @@ class Counts:
 
     def _flags(self, name: str) -> Any:
         """The booleans that the value holds, as numbers. None if it is anything else."""
-        while (node := self.graph.producers.get(name)) and node.is_op(*REARRANGING):
+        while (node := self.graph.producers.get(name)) and (
+            node.lowering.only_moves("transpose") or node.is_op("Cast")
+        ):
             name = node.inputs[0]
             if self.values[name].dtype == bool:
                 return self.values[name]

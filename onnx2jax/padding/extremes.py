@@ -17,9 +17,6 @@ from onnx2jax.sizes.expressions import Dim, Size
 
 Extremes = tuple[float, float]
 
-#: Their results hold each element of their first input once.
-REARRANGING = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
-_PICKING = "Compress", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile"
 _ANY = -math.inf, math.inf
 _DEEPEST = 32
 
@@ -58,7 +55,7 @@ class ValueRanges:
             x = self.values[name]
             return tuple((x.data if isinstance(x, Padded) else x).shape)
 
-        if node.is_op(*REARRANGING, *_PICKING):
+        if node.lowering.only_moves("select") or node.is_op("Cast"):
             return operand(0)
         if node.is_op("ArgMax", "ArgMin"):
             return 0, room(node.inputs[0])[node.attribute("axis")] - 1

@@ -156,7 +156,7 @@ def _bnb4_rows(
     return scaled.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
-@lowering("GatherBlockQuantized", domain="com.microsoft", untrained=("scales",))
+@lowering("GatherBlockQuantized", domain="com.microsoft", untrained=("scales",), indexing="slices")
 def gather_block_quantized(
     data: jax.Array,
     indices: jax.Array,

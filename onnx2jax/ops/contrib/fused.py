@@ -42,7 +42,7 @@ def _activated(x: jax.Array, name: str, parameters: Sequence[float | None]) -> j
         raise ValueError(f"the activation {name} lacks a parameter in {parameters}") from error
 
 
-@lowering("FusedConv", domain="com.microsoft", raw=("x", "w", "z"))
+@lowering("FusedConv", domain="com.microsoft", raw=("x", "w", "z"), gradient="mixing")
 @with_attributes_of(convolution)
 def fused_conv(
     ctx: Context,
@@ -61,7 +61,7 @@ def fused_conv(
     return ChannelsLast(_activated(y, activation, activation_params))
 
 
-@lowering("FusedGemm", domain="com.microsoft", raw=("b",))
+@lowering("FusedGemm", domain="com.microsoft", raw=("b",), gradient="mixing")
 def fused_gemm(
     ctx: Context,
     a: jax.Array,
@@ -81,7 +81,7 @@ def fused_gemm(
     return _activated(y, activation, (activation_alpha, activation_beta, activation_gamma))
 
 
-@lowering("FusedMatMul", domain="com.microsoft", raw=("b",))
+@lowering("FusedMatMul", domain="com.microsoft", raw=("b",), gradient="mixing")
 def fused_mat_mul(
     ctx: Context,
     a: jax.Array,

@@ -29,7 +29,7 @@ def empty(*, dtype: int = 1) -> list[Array]:
     return []
 
 
-@lowering("SequenceConstruct", since=11, folds=True)
+@lowering("SequenceConstruct", since=11, folds=True, moves="merge")
 def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
@@ -47,19 +47,37 @@ def length(sequence: list[Tensor]) -> NDArray:
     host=True,
     raw=("sequence",),
     static=("position",),
+    moves="merge",
 )
 def at(sequence: list[Tensor], position: NDArray) -> Tensor:
     return sequence[_index(position, len(sequence), last=len(sequence) - 1)]
 
 
-@lowering("SequenceInsert", since=11, folds=True, moves_items=True, host=True, static=("position",))
+@lowering(
+    "SequenceInsert",
+    since=11,
+    folds=True,
+    moves_items=True,
+    host=True,
+    static=("position",),
+    moves="merge",
+    moved=("sequence", "tensor"),
+)
 def insert(sequence: list[Array], tensor: Array, position: NDArray | None = None) -> list[Array]:
     items = sequence.copy()
     items.insert(_index(position, len(sequence), last=len(sequence)), tensor)
     return items
 
 
-@lowering("SequenceErase", since=11, folds=True, moves_items=True, host=True, static=("position",))
+@lowering(
+    "SequenceErase",
+    since=11,
+    folds=True,
+    moves_items=True,
+    host=True,
+    static=("position",),
+    moves="merge",
+)
 def erase(sequence: list[Array], position: NDArray | None = None) -> list[Array]:
     items = sequence.copy()
     del items[_index(position, len(sequence), last=len(sequence) - 1)]
@@ -73,7 +91,7 @@ def _index(position: NDArray | None, count: int, last: int) -> int:
     return index + count if index < 0 else index
 
 
-@lowering("SplitToSequence", since=11, folds=True, host=True, static=("split",))
+@lowering("SplitToSequence", since=11, folds=True, host=True, static=("split",), moves="merge")
 def split_to_sequence(
     ctx: Context, data: Array, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Array]:
@@ -93,7 +111,7 @@ def split_to_sequence(
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 
 
-@lowering("ConcatFromSequence", since=11, folds=True)
+@lowering("ConcatFromSequence", since=11, folds=True, moves="merge")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     if not sequence:
         raise ValueError("the sequence is empty")
@@ -148,7 +166,7 @@ def _can_leave(ctx: Context) -> bool:
     return not (ctx.under_transform or ctx.eager)
 
 
-@lowering("Optional", since=15, folds=True, moves_items=True, raw=("element",))
+@lowering("Optional", since=15, folds=True, moves_items=True, raw=("element",), moves="merge")
 def optional(element: Value = None, *, type: object = None) -> Value:
     return element
 
@@ -158,7 +176,9 @@ def has_element(optional: Value = None) -> NDArray:
     return np.array(optional is not None)
 
 
-@lowering("OptionalGetElement", since=15, folds=True, moves_items=True, raw=("optional",))
+@lowering(
+    "OptionalGetElement", since=15, folds=True, moves_items=True, raw=("optional",), moves="merge"
+)
 def get_element(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional is empty")

@@ -71,7 +71,7 @@ def _plain(ctx: Context, heads: Heads) -> jax.Array:
     return run_kernel(ctx, ATTENTION, heads.attention)
 
 
-@lowering("Rotary", domain=INTERNAL, static=("start", "end"))
+@lowering("Rotary", domain=INTERNAL, static=("start", "end"), gradient="mixing")
 def rotary(
     ctx: Context, x: jax.Array, cos: jax.Array, sin: jax.Array, start: NDArray, end: NDArray
 ) -> jax.Array:

@@ -15,7 +15,7 @@ from onnx2jax.lowering.values import is_host_only
 from onnx2jax.ops.math.random import typed_key
 
 
-@lowering("Patch", domain=INTERNAL, raw=("value", "functions"), calls_back=True)
+@lowering("Patch", domain=INTERNAL, raw=("value", "functions"), calls_back=True, moves="merge")
 def patch(
     ctx: Context, value: Any, functions: Mapping[str, Callable[[jax.Array], Any]], *, tensor: str
 ) -> jax.Array:

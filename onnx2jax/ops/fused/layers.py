@@ -21,7 +21,7 @@ from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.native import in_integers
 
 
-@lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"))
+@lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"), gradient="mixing")
 def dense(
     ctx: Context,
     x: jax.Array,
@@ -50,7 +50,7 @@ def dense(
     return in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
-@lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"))
+@lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"), gradient="mixing")
 def conv(
     ctx: Context,
     x: Tensor,

@@ -30,6 +30,8 @@ def rounded(x: Array) -> Array:
     return x if is_known(x) else compat.rounded(x)
 
 
-@lowering("Barrier", domain=INTERNAL, elementwise=True, folds=True)
+@lowering(
+    "Barrier", domain=INTERNAL, elementwise=True, folds=True, moves="merge", gradient="constant"
+)
 def barrier(ctx: Context, x: Array, *, cpu_only: bool) -> Array:
     return x if is_known(x) else ctx.barrier(x, cpu_only=cpu_only)

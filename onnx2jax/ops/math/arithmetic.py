@@ -16,12 +16,12 @@ from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, low
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
 
 
-@binary("Add")
+@binary("Add", gradient="constant")
 def add(a: Array, b: Array) -> Array:
     return a + b
 
 
-@binary("Sub")
+@binary("Sub", gradient="constant")
 def sub(a: Array, b: Array) -> Array:
     return a - b
 
@@ -80,7 +80,7 @@ def power(ctx: Context, x: jax.Array, y: Tensor) -> jax.Array:
     return raised(x, ctx.array(y))
 
 
-@lowering("Neg", elementwise=True, folds=True)
+@lowering("Neg", elementwise=True, folds=True, gradient="constant")
 def neg(x: Array) -> Array:
     return -x
 
@@ -141,12 +141,12 @@ def _extreme(
     return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)
 
 
-@lowering("Sum", elementwise=True, folds=True)
+@lowering("Sum", elementwise=True, folds=True, gradient="constant")
 def total(first: Array, *rest: Array) -> Array:
     return sum(rest, first.astype(dtypes.accumulator(first.dtype))).astype(first.dtype)
 
 
-@lowering("Mean", elementwise=True)
+@lowering("Mean", elementwise=True, gradient="constant")
 def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
     wide = first.astype(dtypes.accumulator(first.dtype))
     return (sum(rest, wide) / (1 + len(rest))).astype(first.dtype)

@@ -1,5 +1,7 @@
 """Running sums and products along an axis."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,8 +13,8 @@ from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
 from onnx2jax.ops.tensor.slicing import cut
 
 
-def _register(op_type: str, since: int, function: str, identity: int) -> None:
-    @lowering(op_type, since=since, folds=True, static=("axis",))
+def _register(op_type: str, since: int, function: str, identity: int, **traits: Any) -> None:
+    @lowering(op_type, since=since, folds=True, static=("axis",), **traits)
     def running(x: Array, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Array:
         xp, along = namespace(x), normalize_axis(axis.item(), x.ndim)
         y = (xp.flip(x, along) if reverse else x).astype(dtypes.accumulator(x.dtype))
@@ -24,7 +26,7 @@ def _register(op_type: str, since: int, function: str, identity: int) -> None:
 
 
 _register("CumSum", 11, "cumsum", 0)
-_register("CumProd", 26, "cumprod", 1)
+_register("CumProd", 26, "cumprod", 1, gradient="mixing")
 
 
 @lowering("LogCumSumExp", since=29)

@@ -10,12 +10,12 @@ from onnx2jax.ops.math.products import product
 from onnx2jax.ops.tensor.indexing import check_bounds
 
 
-@lowering("MatMul", raw=("b",))
+@lowering("MatMul", raw=("b",), gradient="mixing")
 def mat_mul(ctx: Context, a: jax.Array, b: Tensor) -> jax.Array:
     return product(ctx, a, b).astype(a.dtype)
 
 
-@lowering("Gemm", raw=("b",))
+@lowering("Gemm", raw=("b",), gradient="mixing")
 def gemm(
     ctx: Context,
     a: jax.Array,
@@ -64,7 +64,7 @@ def grouped_mat_mul(
     return (y if bias is None else y + jnp.take(bias, groups, axis=0)).astype(x.dtype)
 
 
-@lowering("Einsum", since=12)
+@lowering("Einsum", since=12, gradient="mixing")
 def einsum(first: jax.Array, *rest: jax.Array, equation: str) -> jax.Array:
     wide = dtypes.accumulator(first.dtype)
     return jnp.einsum(equation, first, *rest, preferred_element_type=wide).astype(first.dtype)

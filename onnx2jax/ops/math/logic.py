@@ -8,7 +8,7 @@ from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.math.broadcasting import binary
 
 
-@binary("Equal")
+@binary("Equal", gradient="zero")
 def equal(a: Array, b: Array) -> Array:
     if is_symbolic(a) or is_symbolic(b):
         # For symbolic sizes `==` is False where it cannot tell. These raise, and XLA decides.
@@ -16,22 +16,22 @@ def equal(a: Array, b: Array) -> Array:
     return a == b
 
 
-@binary("Less")
+@binary("Less", gradient="zero")
 def less(a: Array, b: Array) -> Array:
     return a < b
 
 
-@binary("Greater")
+@binary("Greater", gradient="zero")
 def greater(a: Array, b: Array) -> Array:
     return a > b
 
 
-@lowering("LessOrEqual", since=12, elementwise=True, folds=True)
+@lowering("LessOrEqual", since=12, elementwise=True, folds=True, gradient="zero")
 def less_or_equal(a: Array, b: Array) -> Array:
     return a <= b
 
 
-@lowering("GreaterOrEqual", since=12, elementwise=True, folds=True)
+@lowering("GreaterOrEqual", since=12, elementwise=True, folds=True, gradient="zero")
 def greater_or_equal(a: Array, b: Array) -> Array:
     return a >= b
 
@@ -65,16 +65,16 @@ def bit_shift(x: jax.Array, y: jax.Array, *, direction: str) -> jax.Array:
     return choose("direction", direction, {"LEFT": jnp.left_shift, "RIGHT": jnp.right_shift})(x, y)
 
 
-@lowering("Where", since=9, elementwise=True, folds=True)
+@lowering("Where", since=9, elementwise=True, folds=True, moves="merge", moved=("x", "y"))
 def where(condition: Array, x: Array, y: Array) -> Array:
     return namespace(condition, x, y).where(condition, x, y)
 
 
-@lowering("IsNaN", since=9, elementwise=True)
+@lowering("IsNaN", since=9, elementwise=True, gradient="zero")
 def is_nan(x: jax.Array) -> jax.Array:
     return jnp.isnan(x)
 
 
-@lowering("IsInf", since=10, elementwise=True)
+@lowering("IsInf", since=10, elementwise=True, gradient="zero")
 def is_inf(x: jax.Array, *, detect_negative: int = 1, detect_positive: int = 1) -> jax.Array:
     return jnp.isinf(x) & jnp.where(x > 0, bool(detect_positive), bool(detect_negative))

@@ -45,16 +45,16 @@ def reduce_axes(
 
 
 def _reduction(
-    op_type: str, *, axes_input_since: int = 18, folds: bool = False
+    op_type: str, *, axes_input_since: int = 18, **traits: Any
 ) -> Callable[[Reducer], Reducer]:
     def register(reducer: Reducer) -> Reducer:
-        @lowering(op_type, folds=folds, raw=("data",))
+        @lowering(op_type, raw=("data",), **traits)
         def by_attribute(
             ctx: Context, data: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1
         ) -> Tensor:
             return reduce_axes(ctx, reducer, data, axes or range(data.ndim), keepdims)
 
-        @lowering(op_type, since=axes_input_since, folds=folds, raw=("data",), static=("axes",))
+        @lowering(op_type, since=axes_input_since, raw=("data",), static=("axes",), **traits)
         def by_input(
             ctx: Context,
             data: Tensor,
@@ -78,19 +78,19 @@ def total(x: Array, axes: tuple[int, ...]) -> Array:
     return namespace(x).sum(x, axes, dtype=x.dtype, keepdims=True)
 
 
-@_reduction("ReduceProd", folds=True)
+@_reduction("ReduceProd", folds=True, gradient="mixing")
 def product(x: Array, axes: tuple[int, ...]) -> Array:
     return namespace(x).prod(x, axes, dtype=x.dtype, keepdims=True)
 
 
-@_reduction("ReduceMax", folds=True)
+@_reduction("ReduceMax", folds=True, gradient="ranking")
 def maximum(x: Array, axes: tuple[int, ...]) -> Array:
     initial = False if x.dtype == np.bool_ else lowest(x.dtype)
     y = namespace(x).max(x, axes, keepdims=True, initial=initial)
     return y if is_known(x) else compat.keeping_nans(jnp.asarray(y), x, axes)
 
 
-@_reduction("ReduceMin", folds=True)
+@_reduction("ReduceMin", folds=True, gradient="ranking")
 def minimum(x: Array, axes: tuple[int, ...]) -> Array:
     if x.dtype == np.bool_:
         return ~maximum(~x, axes)
@@ -113,12 +113,12 @@ def l1_norm(x: Array, axes: tuple[int, ...]) -> Array:
     return total(absolute(x), axes)
 
 
-@_reduction("ReduceSumSquare", folds=True)
+@_reduction("ReduceSumSquare", folds=True, gradient="mixing")
 def sum_of_squares(x: Array, axes: tuple[int, ...]) -> Array:
     return total(x * x, axes)
 
 
-@_reduction("ReduceL2")
+@_reduction("ReduceL2", gradient="mixing")
 def l2_norm(x: Array, axes: tuple[int, ...]) -> Array:
     return root(jnp.asarray(sum_of_squares(_as_float(x), axes)))
 
@@ -130,7 +130,7 @@ def log_sum(x: Array, axes: tuple[int, ...]) -> Array:
     return logarithm
 
 
-@_reduction("ReduceLogSumExp")
+@_reduction("ReduceLogSumExp", gradient="ranking")
 def log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     return jax.nn.logsumexp(_as_float(x), axes, keepdims=True)
 
@@ -140,7 +140,7 @@ def _as_float(x: Array) -> jax.Array:
 
 
 def _arg_reduction(op_type: str, find: Callable[..., jax.Array]) -> None:
-    @lowering(op_type)
+    @lowering(op_type, gradient="zero")
     def position(
         data: jax.Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> jax.Array:

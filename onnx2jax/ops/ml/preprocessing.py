@@ -60,7 +60,7 @@ def binarizer(x: jax.Array, *, threshold: float = 0.0) -> jax.Array:
     return (x > threshold).astype(x.dtype)
 
 
-@lowering("Normalizer", domain=ML)
+@lowering("Normalizer", domain=ML, gradient="mixing")
 def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
     x = x.astype(np.float32)
     measures: dict[str, Callable[[], jax.Array]] = {
@@ -73,7 +73,7 @@ def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
     return x / (jnp.sqrt(size) if norm == "L2" else size)
 
 
-@lowering("ArrayFeatureExtractor", domain=ML, folds=True, raw=("indices",))
+@lowering("ArrayFeatureExtractor", domain=ML, folds=True, raw=("indices",), moves="select")
 def array_feature_extractor(ctx: Context, x: Array, indices: Tensor) -> Array:
     flat = (indices if is_known(indices) else ctx.array(indices)).reshape(-1)
     check_bounds(ctx, flat, x.shape[-1], from_end=False)

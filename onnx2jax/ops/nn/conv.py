@@ -48,7 +48,7 @@ def convolution_layer(
     return Layer(image_of(ctx, x), w.shape, w.dtype, True, window, group, epilogue, ctx.extent)
 
 
-@lowering("Conv", raw=("x", "w"))
+@lowering("Conv", raw=("x", "w"), gradient="mixing")
 @with_attributes_of(convolution_layer)
 def convolution(
     ctx: Context, x: Tensor, w: Tensor, b: jax.Array | None = None, **attributes: Any
@@ -97,7 +97,7 @@ def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: i
         raise ValueError(f"kernel_shape is {list(kernel_shape)}, but the kernel is {w.shape[2:]}")
 
 
-@lowering("ConvTranspose", raw=("x", "w"))
+@lowering("ConvTranspose", raw=("x", "w"), gradient="mixing")
 def transposed_convolution(
     ctx: Context,
     x: Tensor,

@@ -25,7 +25,7 @@ from onnx2jax.ops.attributes import require
 from onnx2jax.ops.native import natively
 
 
-@lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"))
+@lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"), gradient="mixing")
 def batch_normalization(
     ctx: Context,
     x: Tensor,
@@ -69,7 +69,9 @@ def batch_normalization(
     return layout.wrap(y.astype(stored.dtype)), *running
 
 
-@lowering("LayerNormalization")  # onnxruntime's optimiser also writes it into older opsets
+@lowering(
+    "LayerNormalization", gradient="mixing"
+)  # onnxruntime's optimiser also writes it into older opsets
 def layer_normalization(
     ctx: Context,
     x: jax.Array,
@@ -87,7 +89,7 @@ def layer_normalization(
     return y, as_statistic(mean, stash_type), as_statistic(inverse, stash_type)
 
 
-@lowering("RMSNormalization", since=23)
+@lowering("RMSNormalization", since=23, gradient="mixing")
 def rms_normalization(
     ctx: Context,
     x: jax.Array,
@@ -119,7 +121,7 @@ def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:
     return tuple(range(normalize_axis(axis, x.ndim), x.ndim))
 
 
-@lowering("InstanceNormalization", raw=("x",))
+@lowering("InstanceNormalization", raw=("x",), gradient="mixing")
 def instance_normalization(
     ctx: Context, x: Tensor, scale: jax.Array, bias: jax.Array, *, epsilon: float = 1e-5
 ) -> Tensor:
@@ -130,7 +132,7 @@ def instance_normalization(
     return layout.wrap((standardize(stored, spatial, epsilon) * scale + bias).astype(stored.dtype))
 
 
-@lowering("GroupNormalization", since=18, raw=("x",))
+@lowering("GroupNormalization", since=18, raw=("x",), gradient="mixing")
 def group_normalization(
     ctx: Context,
     x: Tensor,
@@ -173,7 +175,7 @@ def local_response_normalization(
     return layout.wrap((stored * (bias + alpha / size * sums) ** -beta).astype(stored.dtype))
 
 
-@lowering("LpNormalization")
+@lowering("LpNormalization", gradient="mixing")
 def lp_normalization(x: jax.Array, *, axis: int = -1, p: int = 2) -> jax.Array:
     require("p", p, (1, 2))
     sums = (magnitude(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +28,9 @@ def from_axis_on(function: AlongAxis, ctx: Context, x: jax.Array, *, axis: int =
     return along_axis(function, ctx, rows).reshape(x.shape)
 
 
-def _register(op_type: str, function: AlongAxis) -> None:
-    lowering(op_type, since=13)(partial(along_axis, function))
-    lowering(op_type)(partial(from_axis_on, function))
+def _register(op_type: str, function: AlongAxis, **traits: Any) -> None:
+    lowering(op_type, since=13, **traits)(partial(along_axis, function))
+    lowering(op_type, **traits)(partial(from_axis_on, function))
 
 
 def _softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
@@ -49,6 +50,6 @@ def _hardmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
     return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], axis=axis, dtype=x.dtype)
 
 
-_register("Softmax", _softmax)
-_register("LogSoftmax", _log_softmax)
+_register("Softmax", _softmax, gradient="ranking")
+_register("LogSoftmax", _log_softmax, gradient="ranking")
 _register("Hardmax", _hardmax)

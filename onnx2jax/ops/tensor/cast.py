@@ -15,17 +15,17 @@ from onnx2jax.ops.attributes import choose
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
 
-@lowering("Cast", since=6, elementwise=True, folds=True)
+@lowering("Cast", since=6, elementwise=True, folds=True, gradient="constant")
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtypes.from_onnx(to), saturate, round_mode)
 
 
-@lowering("Cast", elementwise=True, folds=True)
+@lowering("Cast", elementwise=True, folds=True, gradient="constant")
 def cast_1(x: Array, *, to: str) -> Array:
     return cast(x, to=onnx.TensorProto.DataType.Value(to))
 
 
-@lowering("CastLike", since=15, folds=True, shape_only=("like",))
+@lowering("CastLike", since=15, folds=True, shape_only=("like",), gradient="constant")
 def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, np.dtype(np.int64) if is_symbolic(like) else like.dtype, saturate, round_mode)
 

@@ -22,7 +22,7 @@ from onnx2jax.lowering.values import FOLD_LIMIT
 from onnx2jax.sizes.symbolic.sizes import simplified
 
 
-@lowering("Expand", since=8, folds=True, static=("shape",))
+@lowering("Expand", since=8, folds=True, static=("shape",), moves="broadcast")
 def expand(ctx: Context, data: Array, shape: NDArray) -> Array:
     return _broadcast(ctx, data, jnp.broadcast_shapes(data.shape, tuple(dims(shape))))
 
@@ -39,7 +39,7 @@ def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(ctx.array(data), shape)
 
 
-@lowering("Tile", since=6, folds=True, static=("repeats",))
+@lowering("Tile", since=6, folds=True, static=("repeats",), moves="repeat")
 def tile(ctx: Context, data: Array, repeats: NDArray) -> Array:
     counts = dims(repeats)
     if len(counts) != data.ndim:
@@ -50,7 +50,7 @@ def tile(ctx: Context, data: Array, repeats: NDArray) -> Array:
     return jnp.tile(ctx.array(data), counts)
 
 
-@lowering("Tile", static=("tiles", "axis"))
+@lowering("Tile", static=("tiles", "axis"), moves="repeat")
 def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
     chosen = normalize_axis(int(axis.item()), data.ndim)
     return jnp.tile(data, [int(tiles.item()) if i == chosen else 1 for i in range(data.ndim)])

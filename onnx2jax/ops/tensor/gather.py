@@ -17,7 +17,7 @@ from onnx2jax.lowering import (
 from onnx2jax.ops.tensor.indexing import checked, element_index, traced_indices, tuple_index
 
 
-@lowering("Gather", folds=True, raw=("indices",))
+@lowering("Gather", folds=True, raw=("indices",), moves="select", indexing="slices")
 def gather(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
@@ -41,7 +41,9 @@ def _start_of_run(indices: NDArray, size: int) -> int | None:
     return int(places[0]) if (np.diff(places) == 1).all() else None
 
 
-@lowering("GatherElements", since=11, folds=True, raw=("indices",))
+@lowering(
+    "GatherElements", since=11, folds=True, raw=("indices",), moves="select", indexing="elements"
+)
 def gather_elements(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
     index = element_index(ctx, data, indices, axis)
@@ -52,7 +54,9 @@ def gather_elements(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0
     return jnp.take_along_axis(data[region], index[axis], axis, mode="clip")
 
 
-@lowering("GatherND", since=11, folds=True, raw=("indices",))
+@lowering(
+    "GatherND", since=11, folds=True, raw=("indices",), moves="select", indexing="coordinates"
+)
 def gather_nd(ctx: Context, data: Array, indices: Tensor, *, batch_dims: int = 0) -> Array:
     if indices.shape[-1] == 0:
         raise ValueError("the last axis of the indices is empty")

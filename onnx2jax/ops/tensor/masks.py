@@ -10,7 +10,7 @@ from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, norma
 from onnx2jax.ops.tensor.indexing import check_lengths, positions
 
 
-@lowering("Trilu", since=14, folds=True)
+@lowering("Trilu", since=14, folds=True, moves="merge")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
     rows, columns = positions(xp, x.shape[-2:], np.int32)
@@ -25,7 +25,16 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     return jnp.eye(rows, columns, k, dtypes.canonical(element))
 
 
-@lowering("OneHot", since=9, folds=True, host=True, static=("depth",), untrained=("values",))
+@lowering(
+    "OneHot",
+    since=9,
+    folds=True,
+    host=True,
+    static=("depth",),
+    untrained=("values",),
+    moves="merge",
+    moved=("values",),
+)
 def one_hot(
     ctx: Context, indices: Array, depth: NDArray, values: Array, *, axis: int = -1
 ) -> Array:
@@ -39,7 +48,7 @@ def one_hot(
     return xp.where((indices == classes) | (indices == classes - count), values[1:], values[:1])
 
 
-@lowering("ReverseSequence", since=10, folds=True)
+@lowering("ReverseSequence", since=10, folds=True, moves="select")
 def reverse_sequence(
     ctx: Context, x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:

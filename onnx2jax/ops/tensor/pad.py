@@ -22,7 +22,16 @@ from onnx2jax.ops.attributes import require
 from onnx2jax.ops.tensor.slicing import cut
 
 
-@lowering("Pad", since=11, folds=True, host=True, raw=("data", "value"), static=("pads", "axes"))
+@lowering(
+    "Pad",
+    since=11,
+    folds=True,
+    host=True,
+    raw=("data", "value"),
+    static=("pads", "axes"),
+    moves="merge",
+    moved=("data", "value"),
+)
 def pad(
     ctx: Context,
     data: Tensor,
@@ -36,14 +45,14 @@ def pad(
     return _padded(ctx, data, chosen, dims(pads), mode, value)
 
 
-@lowering("Pad", since=2, folds=True, raw=("data",))
+@lowering("Pad", since=2, folds=True, raw=("data",), moves="merge")
 def pad_2(
     ctx: Context, data: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     return _padded(ctx, data, range(data.ndim), pads, mode, np.array(value).astype(data.dtype))
 
 
-@lowering("Pad", folds=True, raw=("data",))
+@lowering("Pad", folds=True, raw=("data",), moves="merge")
 def pad_1(
     ctx: Context,
     data: Tensor,
@@ -55,7 +64,7 @@ def pad_1(
     return pad_2(ctx, data, pads=paddings, mode=mode, value=value)
 
 
-@lowering("CenterCropPad", since=18, raw=("data",), static=("shape",))
+@lowering("CenterCropPad", since=18, raw=("data",), static=("shape",), moves="merge")
 def center_crop_pad(
     ctx: Context, data: Tensor, shape: NDArray, *, axes: Sequence[int] = ()
 ) -> Tensor:

@@ -20,8 +20,24 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 
 
-@lowering("Scatter", since=9, folds=True, raw=("indices",))
-@lowering("ScatterElements", since=11, folds=True, raw=("indices",))
+@lowering(
+    "Scatter",
+    since=9,
+    folds=True,
+    raw=("indices",),
+    moves="merge",
+    moved=("data", "updates"),
+    indexing="elements",
+)
+@lowering(
+    "ScatterElements",
+    since=11,
+    folds=True,
+    raw=("indices",),
+    moves="merge",
+    moved=("data", "updates"),
+    indexing="elements",
+)
 def scatter_elements(
     ctx: Context,
     data: Array,
@@ -36,7 +52,15 @@ def scatter_elements(
     return _scatter(data, index, updates, reduction)
 
 
-@lowering("ScatterND", since=11, folds=True, raw=("indices",))
+@lowering(
+    "ScatterND",
+    since=11,
+    folds=True,
+    raw=("indices",),
+    moves="merge",
+    moved=("data", "updates"),
+    indexing="coordinates",
+)
 def scatter_nd(
     ctx: Context, data: Array, indices: Tensor, updates: Array, *, reduction: str = "none"
 ) -> Array:
@@ -49,7 +73,7 @@ def scatter_nd(
     return _scatter(data, index, updates, reduction)
 
 
-@lowering("TensorScatter", since=24)
+@lowering("TensorScatter", since=24, moves="merge", moved=("cache", "update"))
 def tensor_scatter(
     ctx: Context,
     cache: jax.Array,

@@ -13,7 +13,7 @@ def nonzero(x: NDArray) -> NDArray:
     return np.ascontiguousarray(np.argwhere(x.astype(bool)).T, np.int64)
 
 
-@lowering("Compress", since=9, folds=True, host=True, static=("condition",))
+@lowering("Compress", since=9, folds=True, host=True, static=("condition",), moves="select")
 def compress(data: Array, condition: NDArray, *, axis: int | None = None) -> Array:
     if axis is None:
         data, axis = data.reshape(-1), 0

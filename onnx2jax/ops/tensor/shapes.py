@@ -30,7 +30,9 @@ from onnx2jax.sizes.symbolic.sizes import (
 )
 
 
-@lowering("Identity", folds=True, moves_items=True, raw=("data",))
+@lowering(
+    "Identity", folds=True, moves_items=True, raw=("data",), moves="reshape", gradient="constant"
+)
 def identity(data: Value = None) -> Value:
     return data
 
@@ -45,7 +47,7 @@ def size_of(data: Tensor) -> NDArray:
     return shape_tensor(math.prod(data.shape))
 
 
-@lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",))
+@lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",), moves="reshape")
 def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
     target = dims(shape)
     if not allowzero:
@@ -78,24 +80,24 @@ def _reshaped_symbolically(x: jax.Array, target: list[Size], *, copies: bool) ->
     return x.reshape(target)
 
 
-@lowering("Reshape", folds=True, raw=("data",))
+@lowering("Reshape", folds=True, raw=("data",), moves="reshape")
 def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
     return reshape(ctx, data, shape_tensor(shape))
 
 
-@lowering("Flatten", folds=True)
+@lowering("Flatten", folds=True, moves="reshape")
 def flatten(data: Array, *, axis: int = 1) -> Array:
     if axis != data.ndim:
         axis = normalize_axis(axis, data.ndim)
     return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
 
-@lowering("Squeeze", since=13, folds=True, static=("axes",), raw=("data",))
+@lowering("Squeeze", since=13, folds=True, static=("axes",), raw=("data",), moves="reshape")
 def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
     return squeeze_1(ctx, data, axes=() if axes is None else dims(axes))
 
 
-@lowering("Squeeze", folds=True, raw=("data",))
+@lowering("Squeeze", folds=True, raw=("data",), moves="reshape")
 def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
     for axis in dropped:
@@ -109,17 +111,17 @@ def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor
     return ctx.plain(data).squeeze(dropped or None)
 
 
-@lowering("Unsqueeze", since=13, folds=True, static=("axes",))
+@lowering("Unsqueeze", since=13, folds=True, static=("axes",), moves="reshape")
 def unsqueeze(data: Array, axes: NDArray) -> Array:
     return unsqueeze_1(data, axes=dims(axes))
 
 
-@lowering("Unsqueeze", folds=True)
+@lowering("Unsqueeze", folds=True, moves="reshape")
 def unsqueeze_1(data: Array, *, axes: Sequence[int]) -> Array:
     return namespace(data).expand_dims(data, tuple(axes))
 
 
-@lowering("Transpose", folds=True)
+@lowering("Transpose", folds=True, moves="transpose")
 def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -> Tensor:
     if not (ctx.native and isinstance(data, jax.Array) and ctx.is_argument(data)):
         return namespace(data).transpose(data, perm)

@@ -32,7 +32,7 @@ from onnx2jax.sizes.symbolic.sizes import (
 _INT32_MAX = 2**31 - 1
 
 
-@lowering("Concat", folds=True, raw=("tensors",))
+@lowering("Concat", folds=True, raw=("tensors",), moves="merge")
 def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
     filled = [tensor for tensor in tensors if not is_placeholder(tensor.shape, axis)] or tensors
     layout, stored = ctx.stored(*filled)
@@ -60,7 +60,7 @@ def is_placeholder(shape: tuple[Any, ...], axis: int) -> bool:
     return len(shape) == len(empty) == 1 or (len(empty) > 1 and axis % len(shape) in empty)
 
 
-@lowering("Split", since=13, folds=True, raw=("data",), static=("split",))
+@lowering("Split", since=13, folds=True, raw=("data",), static=("split",), moves="select")
 def split(
     ctx: Context,
     data: Tensor,
@@ -74,7 +74,7 @@ def split(
     return split_1(ctx, data, split, axis=axis)
 
 
-@lowering("Split", folds=True, raw=("data",), static=("sizes",))
+@lowering("Split", folds=True, raw=("data",), static=("sizes",), moves="select")
 def split_1(
     ctx: Context,
     data: Tensor,
@@ -103,6 +103,7 @@ def split_1(
     host=True,
     raw=("data",),
     static=("starts", "ends", "axes", "steps"),
+    moves="select",
 )
 def slice_axes(
     ctx: Context,
@@ -117,7 +118,7 @@ def slice_axes(
     return _sliced(ctx, data, chosen, dims(starts), dims(ends), strides)
 
 
-@lowering("Slice", folds=True, raw=("data",))
+@lowering("Slice", folds=True, raw=("data",), moves="select")
 def slice_1(
     ctx: Context,
     data: Tensor,

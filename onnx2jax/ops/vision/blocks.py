@@ -15,7 +15,7 @@ from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.sizes.symbolic.sizes import require_equal
 
 
-@lowering("DepthToSpace", folds=True, raw=("x",))
+@lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat")
 def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require("mode", mode, ("DCR", "CRD"))
     (n, channels, h, w), b = x.shape, blocksize
@@ -29,7 +29,7 @@ def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
     return _laid_out_like(ctx, x, y.reshape(n, c, h * b, w * b))
 
 
-@lowering("SpaceToDepth", folds=True, raw=("x",))
+@lowering("SpaceToDepth", folds=True, raw=("x",), moves="repeat")
 def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require("mode", mode, ("DCR", "CRD"))
     (n, c, h, w), b = x.shape, blocksize
