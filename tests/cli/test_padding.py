@@ -190,6 +190,6 @@ def test_fixed_shapes_have_no_verdict(cli):
 
 
 def test_a_trace_that_fails_leaves_the_rest_described(cli, monkeypatch):
-    monkeypatch.setattr("onnx2jax.runtime.buckets.programs.drafted", lambda *_: 1 / 0)
+    monkeypatch.setattr("onnx2jax.padding.Padder.interpret", lambda *_, **__: 1 / 0)
     assert findings(cli, mlp()) == (None, [], [])
     assert lines(cli("inspect", None))[1].startswith("unknown")

@@ -12,7 +12,6 @@ from onnx import TensorShapeProto, numpy_helper
 
 import onnx2jax
 from benchmarks.plain_loop import PlainLoop
-from onnx2jax.api.model import parts
 from onnx2jax.generation.sampling import Sampler
 from tests.generation.decoders import POSITIONS, VOCABULARY, decoder, loaded, oracle, wanted
 
@@ -241,10 +240,10 @@ def test_other_lengths_compile_nothing_and_the_model_is_freed():
         got = onnx2jax.generate(model, [7] * length, count)
         assert got.tolist() == wanted([7] * length, count, "counted")
     assert model.cache_info().misses == 2
-    engine = weakref.ref(parts(model)[0].runner)
+    held = weakref.ref(model.params["wte"])
     del model
     gc.collect()
-    assert engine() is None
+    assert held() is None
 
 
 def test_replaced_params_are_used():

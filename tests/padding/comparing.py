@@ -15,9 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
 from onnx2jax.padding import NoRule, Padder
-from onnx2jax.runtime.buckets import programs
-from onnx2jax.runtime.buckets.family import Family
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.buckets import Buckets, programs
 from tests.kit import Case, assert_matches
 from tests.padding.building import BUCKETS, Example, value_of
 
@@ -35,32 +33,35 @@ class Unpadded(BaseException):
     """A node has no rule. The runtime would catch a mere `Exception`, and fall back."""
 
 
-def poisoned(x, room):
-    if x.dtype.kind in "iu":
-        limits = np.iinfo(x.dtype)
-        padded = np.resize(np.array([limits.max, 1, limits.min], x.dtype), room)
-    else:
-        padded = np.full(room, np.nan).astype(x.dtype)
-    padded[tuple(map(slice, x.shape))] = x
-    return padded
+def poison(shape, dtype):
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.resize(np.array([limits.max, 1, limits.min], dtype), shape)
+    return np.full(shape, np.nan).astype(dtype)
 
 
 @contextmanager
 def only_padded(*, may_compile=True):
     """Within this the padding holds poison, and a call that needs an exact program is declined."""
-    interpret = Padder.interpret
+    interpret, run = Padder.interpret, Buckets.run
 
-    def strictly(*arguments):
+    def strictly(*arguments, **options):
+        if not may_compile:
+            raise Declined
         try:
-            return interpret(*arguments)
+            return interpret(*arguments, **options)
         except NoRule as error:
             raise Unpadded(str(error)) from error
 
+    def padded(*arguments):
+        if (outputs := run(*arguments)) is None:
+            raise Declined
+        return outputs
+
     with (
-        mock.patch.object(programs, "_extended", poisoned),
+        mock.patch.object(programs, "aligned_zeros", poison),
         mock.patch.object(Padder, "interpret", strictly),
-        mock.patch.object(Request, "build", side_effect=Declined),
-        mock.patch.object(Family, "build", Family.build if may_compile else lambda *_: None),
+        mock.patch.object(Buckets, "run", padded),
     ):
         yield
 

@@ -1,0 +1,1 @@
+from tests.runtime.watching import xla  # noqa: F401
