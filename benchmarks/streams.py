@@ -14,7 +14,7 @@ from benchmarks import zoo
 from benchmarks.report import machine, print_header, print_row
 from benchmarks.zoo import feeds
 from benchmarks.zoo.feeds import Feeds, Rng
-from onnx2jax.tools.comparison.peers import Runner, open_peer
+from onnx2jax.tools.comparison.peers import PeerModel, open_peer
 
 WARM, TIMED, LONG = 60, 20, 2000
 TURN = 5  # calls, before the other runtime has its turn
@@ -51,7 +51,7 @@ STREAMS: dict[str, tuple[Callable[..., Feeds], Sequence[object]]] = {
 REPEATING = ("minilm", "ppocr_rec")
 
 
-def timed(run: Runner, inputs: Sequence[Feeds]) -> tuple[list[float], list[list]]:
+def timed(run: PeerModel, inputs: Sequence[Feeds]) -> tuple[list[float], list[list]]:
     time.sleep(PAUSE)
     seconds, outputs = [], []
     for given in inputs:

@@ -59,6 +59,7 @@ _LAZY = {
     "load": "api.loading",
     "patch_onnxruntime": "session",
     "register_op": "lowering.registry",
+    "restore": "api.structure",  # only for pickles
 }
 
 register_former_modules()

@@ -15,7 +15,7 @@ from onnx2jax.api.loading import load
 from onnx2jax.api.model import Model, call_and_wait
 from onnx2jax.errors import InputError, UnsupportedOpError
 from onnx2jax.session.providers import Provider, has_device
-from onnx2jax.session.results import to_numpy
+from onnx2jax.session.values import to_numpy
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

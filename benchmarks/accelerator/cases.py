@@ -62,7 +62,7 @@ class Case:
 
 
 @cache
-def _on_cpu(path: Path) -> peers.Runner:
+def _on_cpu(path: Path) -> peers.PeerModel:
     return peers.open_peer("onnxruntime", str(path), gpu=False)
 
 

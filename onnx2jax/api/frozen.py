@@ -22,7 +22,7 @@ from onnx2jax.support import forks
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Static:
     """The static part of a frozen model's pytree. Weights compare by their names."""
 
     structure: Structure
@@ -37,8 +37,8 @@ class FrozenModel:
     Its leaves are the weights as the kernels want them, so no call spends time repacking.
     """
 
-    def __init__(self, layout: _Layout, arrays: Iterable[Any]) -> None:
-        self._layout, self._structure = layout, layout.structure
+    def __init__(self, static: _Static, arrays: Iterable[Any]) -> None:
+        self._static, self._structure = static, static.structure
         self._arrays = list(arrays)
 
     def __call__(self, /, *args: Any, rng_key: Any = None, **kwargs: Any) -> dict[str, Any]:
@@ -64,13 +64,13 @@ class FrozenModel:
     @cached_property
     def _weights(self) -> "_Packed":
         return _Packed(
-            dict(zip(self._layout.weights, self._arrays, strict=True)), self._layout.apart
+            dict(zip(self._static.weights, self._arrays, strict=True)), self._static.apart
         )
 
 
 jax.tree_util.register_pytree_node(
     FrozenModel,
-    lambda model: (model._arrays, model._layout),  # noqa: SLF001
+    lambda model: (model._arrays, model._static),  # noqa: SLF001
     FrozenModel,
 )
 
@@ -84,12 +84,14 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
     with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
         key = jax.random.key(0)
         jax.eval_shape(lambda traced: runner.run({**feeds, **traced}, used, key), abstract)
-        weights = tuple(dict.fromkeys([*used.seen, *_spare(runner.optimized_for(used), used.seen)]))
-        layout = _Layout(structure, tuple(weight.name for weight in weights), weights, used.apart)
-        return FrozenModel(layout, source.arrays(weights, None))
+        weights = tuple(
+            dict.fromkeys([*used.seen, *_branch_weights(runner.optimized_for(used), used.seen)])
+        )
+        static = _Static(structure, tuple(weight.name for weight in weights), weights, used.apart)
+        return FrozenModel(static, source.arrays(weights, None))
 
 
-def _spare(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
+def _branch_weights(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
     """The unpacked weights of subgraphs, since other input sizes may take another branch.
 
     One that is already packed is left out if all nodes read it alike, and so can share the packing.

@@ -13,7 +13,7 @@ import onnx
 from onnx2jax import dtypes
 from onnx2jax.api import selecting
 from onnx2jax.api.cutting import cut
-from onnx2jax.api.misfits import Shapes, check_fit, reading
+from onnx2jax.api.resize_checks import Shapes, check_fit, constants_remark
 from onnx2jax.api.structure import Structure
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
@@ -31,10 +31,10 @@ from onnx2jax.support.warning import warn
 Widths: TypeAlias = Mapping[tuple[str, int], int]
 
 
-def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
+def resize(structure: Structure, values: Mapping[str, Any]) -> Structure:
     """The new values go into the file's contents, so that saving and pickling need no help."""
     old, options = structure.whole, structure.module.options
-    arrays = {name: _checked(name, value, structure) for name, value in given.items()}
+    arrays = {name: _checked(name, value, structure) for name, value in values.items()}
     new = parse_model(_with_arrays(old, arrays, {}), options.limits)
     module = make_module(cut(new, options), options)
     if widths := _new_widths(structure, module):
@@ -43,14 +43,14 @@ def resize(structure: Structure, given: Mapping[str, Any]) -> Structure:
     if module.params.keys() != structure.module.params.keys():  # the default goes by sizes too
         options = replace(options, params=tuple(structure.module.params))
     try:
-        before, after = _tried(structure, new, module)
-    except OperatorError as misfit:
-        raise _refusal(old, arrays, module, misfit) from misfit
-    _warn_of_untried(module, arrays, after)
+        before, after = _example_shapes(structure, new, module)
+    except OperatorError as failure:
+        raise _refusal(old, arrays, module, failure) from failure
+    _warn_of_unchecked(module, arrays, after)
     proto, changed = new.contents.proto(), _changed(module.graph, arrays, widths)
     for output in (x for x in proto.graph.output if x.name in module.graph.outputs):
         if output.name in changed:
-            _follow(output, before.get(output.name), after.get(output.name), module)
+            _declare_output(output, before.get(output.name), after.get(output.name), module)
     contents = replace(new.contents, skeleton=proto.SerializeToString())
     return Structure(parse_model(contents, options.limits), options).patched(
         structure.runner.patches
@@ -107,24 +107,24 @@ def _changed(graph: Graph, constants: Iterable[str], widths: Widths) -> set[str]
     return changed
 
 
-def _with_arrays(file: ModelFile, given: Mapping[str, NDArray], widths: Widths) -> Contents:
+def _with_arrays(file: ModelFile, values: Mapping[str, NDArray], widths: Widths) -> Contents:
     stored = set(map(id, file.contents.arrays))
-    if listed := [name for name in given if id(file.constants[name]) not in stored]:
+    if listed := [name for name in values if id(file.constants[name]) not in stored]:
         raise InputError(
             f"{listed[0]!r} cannot be resized, because the file holds it as a list of numbers and "
             "not as a tensor. Make it an initializer."
         )
-    new = {id(file.constants[name]): array for name, array in given.items()}
+    new = {id(file.constants[name]): array for name, array in values.items()}
     proto, arrays = file.contents.proto(), tuple(new.get(id(x), x) for x in file.contents.arrays)
     for tensor in protos.tensors(proto):
         tensor.dims[:] = tensors.attached(tensor, arrays).shape
     for graph, _ in protos.graphs(proto):
         _forget_sizes(graph.value_info)
-    changed = _changed(file.graph, given, widths)
+    changed = _changed(file.graph, values, widths)
     for graph in _subgraphs(x for x in proto.graph.node if not changed.isdisjoint(x.output)):
         _forget_sizes([*graph.input, *graph.output])
     # A constant is declared among the inputs if it is a default.
-    sizes = {(name, axis): n for name, x in given.items() for axis, n in enumerate(x.shape)}
+    sizes = {(name, axis): n for name, x in values.items() for axis, n in enumerate(x.shape)}
     sizes.update(widths)
     for value in proto.graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
@@ -146,9 +146,9 @@ def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
                 dim.Clear()
 
 
-def _tried(structure: Structure, file: ModelFile, module: Module) -> tuple[Shapes, Shapes]:
+def _example_shapes(structure: Structure, file: ModelFile, module: Module) -> tuple[Shapes, Shapes]:
     """All shapes before and after, for inputs that suit both. Empty if none suit the old one."""
-    misfits = []
+    failures = []
     for (old, new), sizes in product(_modules(structure, file, module), CANDIDATE_SIZES):
         try:
             before = _shapes(old, example_feeds(old, sizes))
@@ -158,17 +158,19 @@ def _tried(structure: Structure, file: ModelFile, module: Module) -> tuple[Shape
             after = _shapes(new, example_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
             failed = blamed_nodes(error, new.graph.walk())
-            misfits.append(str(error).rstrip(".") + "".join(reading(x, new) for x in failed))
+            failures.append(
+                str(error).rstrip(".") + "".join(constants_remark(x, new) for x in failed)
+            )
             continue
         check_fit(new, before, after)
         return before, after
-    if misfits:
-        raise OperatorError(misfits[0])
+    if failures:
+        raise OperatorError(failures[0])
     return {}, {}
 
 
 def _refusal(
-    file: ModelFile, arrays: Mapping[str, NDArray], resized: Module, misfit: Exception
+    file: ModelFile, arrays: Mapping[str, NDArray], resized: Module, failure: Exception
 ) -> InputError:
     shapes = {name: (file.constants[name].shape, x.shape) for name, x in arrays.items()}
     changes = ", ".join(f"{name!r} from {old} to {new}" for name, (old, new) in shapes.items())
@@ -179,16 +181,17 @@ def _refusal(
         way = "declare the new size in the file" if is_own else "save this model and load the file"
         remedy += f" The input {spec.name!r} stays {spec}. If it is meant to change, {way}."
     return InputError(
-        f"the shapes do not fit together after resizing {changes}: {misfit}. {remedy}"
+        f"the shapes do not fit together after resizing {changes}: {failure}. {remedy}"
     )
 
 
-def _warn_of_untried(module: Module, names: Collection[str], shapes: Shapes) -> None:
+def _warn_of_unchecked(module: Module, names: Collection[str], shapes: Shapes) -> None:
     untraced = (x for x in module.graph.nodes if shapes.keys().isdisjoint(x.outputs))
-    if untried := sorted({name for node in untraced for name in node.reads if name in names}):
+    if unchecked := sorted({name for node in untraced for name in node.reads if name in names}):
         warn(
-            f"the new shapes of {first_few(untried, 3)} are not checked, because no made-up inputs "
-            "could be traced that far. Call the model, and see that its outputs' shapes are right."
+            f"the new shapes of {first_few(unchecked, 3)} are not checked, because no made-up "
+            "inputs could be traced that far. Call the model, and see that its outputs' shapes are "
+            "right."
         )
 
 
@@ -208,7 +211,7 @@ def _shapes(module: Module, feeds: Mapping[str, Any]) -> Shapes:
     return {name: found.shape for name, found in infer_shapes(module, feeds).items()}
 
 
-def _follow(
+def _declare_output(
     output: onnx.ValueInfoProto,
     before: tuple[int, ...] | None,
     after: tuple[int, ...] | None,

@@ -8,7 +8,7 @@ from functools import partial
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.reading.paths import Home, Paths
+from onnx2jax.reading.paths import Paths, QualifiedName
 from onnx2jax.reading.scopes import enclosing, owner
 from onnx2jax.support.text import first_few
 from onnx2jax.support.warning import warn
@@ -28,7 +28,7 @@ def select(pattern: str, module: Module, paths: Paths) -> list[str]:
 def hint(name: str, names: Collection[str], paths: Paths) -> str:
     """For a name that is none of `names`. The nearest to a weight's path is often its bias."""
     for known in names:
-        if name in map(str, paths.homes.get(known, ())):
+        if name in map(str, paths.qualified_names.get(known, ())):
             return f" That is the path of {known!r}: use this name, and its layout."
     return suggestion(name, names)
 
@@ -49,7 +49,7 @@ def choose_params(
 def _to_train(pattern: str, module: Module, paths: Paths) -> list[str]:
     """A pattern for a layer's params must not take its epsilon and its statistics too."""
     found = _matching(pattern, module.params, paths)
-    return found or [name for name in module.constants if _fits(pattern, _names(name, paths))]
+    return found or [name for name in module.constants if _matches(pattern, _names(name, paths))]
 
 
 def _chosen(
@@ -62,11 +62,13 @@ def _chosen(
             raise _no_match(pattern, module, paths)
         chosen.update(found)
 
-    def is_chosen(home: Home) -> bool:
-        return any(_fits(pattern, _spellings(home)) for pattern in patterns)
+    def is_chosen(qualified: QualifiedName) -> bool:
+        return any(_matches(pattern, _paths_to(qualified)) for pattern in patterns)
 
     shared = _shared((name for name in module.params if name in chosen), paths)
-    _warn_of_sharing([x for x in shared if len(set(map(is_chosen, paths.homes[x]))) > 1], paths)
+    _warn_of_sharing(
+        [x for x in shared if len(set(map(is_chosen, paths.qualified_names[x]))) > 1], paths
+    )
     return chosen
 
 
@@ -75,33 +77,33 @@ def _matching(pattern: str, names: Iterable[str], paths: Paths) -> list[str]:
         raise InputError(
             f'a pattern must be a string such as "*.layer.5.*", but it is {pattern!r}.'
         )
-    return [name for name in names if _fits(pattern, _addresses(name, paths))]
+    return [name for name in names if _matches(pattern, _names_and_paths(name, paths))]
 
 
-def _addresses(name: str, paths: Paths) -> Iterator[str]:
+def _names_and_paths(name: str, paths: Paths) -> Iterator[str]:
     yield name
-    yield from (text for home in paths.homes[name] for text in _spellings(home))
+    yield from (text for qualified in paths.qualified_names[name] for text in _paths_to(qualified))
 
 
 def _names(name: str, paths: Paths) -> list[str]:
     """Its name in the file, and those that it had in the source model."""
-    return [name, *(str(home) for home in paths.homes[name] if owner(name))]
+    return [name, *(str(qualified) for qualified in paths.qualified_names[name] if owner(name))]
 
 
-def _spellings(home: Home) -> list[str]:
-    return [*enclosing(home.module), str(home)]
+def _paths_to(qualified: QualifiedName) -> list[str]:
+    return [*enclosing(qualified.module), str(qualified)]
 
 
-def _fits(pattern: str, texts: Iterable[str]) -> bool:
+def _matches(pattern: str, texts: Iterable[str]) -> bool:
     return any(text == pattern or fnmatchcase(text, pattern) for text in texts)
 
 
 def _shared(names: Iterable[str], paths: Paths) -> list[str]:
-    return [name for name in names if len(paths.homes[name]) > 1]
+    return [name for name in names if len(paths.qualified_names[name]) > 1]
 
 
 def _no_match(pattern: str, module: Module, paths: Paths) -> InputError:
-    known = {text for name in module.params for text in _addresses(name, paths)}
+    known = {text for name in module.params for text in _names_and_paths(name, paths)}
     nearest = difflib.get_close_matches(pattern.strip("*."), known, _MOST_SHOWN, cutoff=0)
     offer = f"The nearest paths are {first_few(nearest, _MOST_SHOWN)}." if known else "It has none."
     chosen = "" if module.options.params is None else " that the model was loaded to train"
@@ -114,10 +116,10 @@ def _warn_of_sharing(names: Collection[str], paths: Paths) -> None:
     if not names:
         return
     first, *others = names
-    homes = first_few(list(map(str, paths.homes[first])), _MOST_SHOWN)
+    uses = first_few(list(map(str, paths.qualified_names[first])), _MOST_SHOWN)
     more = f" It did the same with {first_few(others, _MOST_SHOWN)}." if others else ""
     warn(
-        f"the exporter has shared the tensor {first!r} between modules, as {homes}.{more} A shared "
+        f"the exporter has shared the tensor {first!r} between modules, as {uses}.{more} A shared "
         "tensor is one param, so changing it changes each of its modules. Exporters share tensors "
         "that are tied, and ones that happen to be equal, such as new biases."
     )

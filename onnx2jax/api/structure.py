@@ -103,3 +103,6 @@ def restore(
     limits = Limits(**options.pop("limits"))
     file = parse_model(Contents(skeleton, tuple(arrays)), limits)
     return Structure(file, Options(**options, limits=limits))
+
+
+restore.__module__ = "onnx2jax"  # so that pickles name no file that may move

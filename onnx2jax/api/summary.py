@@ -92,12 +92,17 @@ def tree(
                 branch(paths.modules[name]).items.append(row)
     for name, constant in reversed([*module.constants.items()]):
         if (isinstance(constant, Weight) and constant.name == name) or owner(name):
-            homes, is_param = paths.homes.get(name, ()), name in module.params
+            qualified_names, is_param = paths.qualified_names.get(name, ()), name in module.params
             remark = counted(constant.size, "param") if is_param else "fixed"
-            for home in homes:
-                row = Row(home.leaf, name, type_of(name), remark + ", shared" * (len(homes) > 1))
-                branch(home.module).items.insert(0, row)
-                for path in ("", *enclosing(home.module)) if is_param else ():
+            for qualified in qualified_names:
+                row = Row(
+                    qualified.leaf,
+                    name,
+                    type_of(name),
+                    remark + ", shared" * (len(qualified_names) > 1),
+                )
+                branch(qualified.module).items.insert(0, row)
+                for path in ("", *enclosing(qualified.module)) if is_param else ():
                     branches[path].sizes[name] = constant.size
     return branches[""]
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from onnx2jax.cli.arrays import dtype_name
 from onnx2jax.cli.console import paragraph
-from onnx2jax.cli.exits import with_flags
 from onnx2jax.cli.inputs import Dimensions
 from onnx2jax.ir import ValueSpec
 from onnx2jax.profiling.flops import Shapes, count_flops
@@ -15,7 +14,7 @@ from onnx2jax.support.text import first_few, in_bytes, printable, shortened, tab
 from onnx2jax.tools.inspection.inventory import Inventory
 from onnx2jax.tools.inspection.optimization import Optimization
 from onnx2jax.tools.inspection.padding import Padding
-from onnx2jax.tools.inspection.tracing import Jit, Trace
+from onnx2jax.tools.inspection.tracing import Jit, TraceReport
 
 _WIDTH = 100
 _MARGIN = 12
@@ -38,7 +37,7 @@ def describe(
     fed: Container[str],
     inventory: Inventory,
     dimensions: Dimensions,
-    trace: Trace,
+    trace: TraceReport,
     *,
     with_nodes: bool,
 ) -> str:
@@ -113,7 +112,7 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
 
 
 def _findings(
-    lacking: list[str], inventory: Inventory, dimensions: Dimensions, trace: Trace
+    lacking: list[str], inventory: Inventory, dimensions: Dimensions, trace: TraceReport
 ) -> Iterator[tuple[str, str]]:
     for name in lacking:
         yield "not traced", f"input {name!r} cannot be made up; give it with --input or --value"
@@ -136,7 +135,7 @@ def _findings(
         yield "unsupported", "none"
     if trace.failure:
         inputs = "the assumed sizes" if dimensions.assumed else "these inputs"
-        yield "runs", f"not with {inputs}: {with_flags(trace.failure)}"
+        yield "runs", f"not with {inputs}: {trace.failure}"
     yield "jit", _jit(trace.jit)
     if trace.padding:
         yield from (("padding", printable(line)) for line in _padding(trace.padding))

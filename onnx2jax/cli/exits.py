@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -74,16 +73,11 @@ def _explained(error: BaseException) -> tuple[str, str, int]:
         return "KeyboardInterrupt", "interrupted.", INTERRUPTED
     for kind, code in _CODES.items():
         if isinstance(error, kind):
-            return type(error).__name__, with_flags(str(error)), code
+            return type(error).__name__, str(error), code
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return "MemoryError", f"out of memory. Choose smaller inputs. {error}".strip(), CANNOT_RUN
     note("".join(traceback.format_exception(error)))
     return type(error).__name__, f"{error}\nThis is a bug in onnx2jax.", _BUG
-
-
-def with_flags(message: str) -> str:
-    """The library's messages give their remedy in Python."""
-    return re.sub(r"load\(\.\.\., limits=\{'(\w+)': (\d+)\}\)", r"--limit \1=\2", message)
 
 
 def _discard_stdout() -> None:

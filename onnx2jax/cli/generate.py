@@ -10,16 +10,16 @@ import jax
 import numpy as np
 
 from onnx2jax.cli import exits
-from onnx2jax.cli.checkpoint import Checkpoint
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.loading import load_model
+from onnx2jax.cli.tokenizer_files import TokenizerFiles
 from onnx2jax.generation import generate
 from onnx2jax.support.text import printable
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("tokenizers", "generate")
-    model, files = load_model(args, progress), Checkpoint(args.model, args.tokenizer)
+    model, files = load_model(args, progress), TokenizerFiles(args.model, args.tokenizer)
     prompt = files.chat(args.prompt) if args.chat else files.prompt(args.prompt)
     stops = [files.token(text, "--stop") for text in args.stop]
     ends = files.end_tokens() if args.chat or args.stop_at_eos else []

@@ -13,7 +13,7 @@ import onnx
 
 from onnx2jax import dtypes
 from onnx2jax.cli.arguments import split_input
-from onnx2jax.cli.test_data import read_value, value_files
+from onnx2jax.cli.pb_files import read_value, value_files
 from onnx2jax.errors import InputError
 from onnx2jax.ir.feeds import Signature, suggestion
 from onnx2jax.reading.loading import ModelFile

@@ -4,8 +4,55 @@ import argparse
 from typing import Any, NoReturn
 
 import onnx2jax
-from onnx2jax.cli import arguments, examples, exits
+from onnx2jax.cli import arguments, exits
 from onnx2jax.cli.arguments import assignment, count, positive, repeated
+
+# The examples at the end of each --help.
+_OVERVIEW = """\
+  onnx2jax inspect model.onnx
+  onnx2jax run model.onnx --input images=photo.npy --save outputs.npz
+  onnx2jax check model.onnx --dim batch=8
+  onnx2jax run --help
+"""
+_INSPECT = """\
+  onnx2jax inspect model.onnx
+  onnx2jax inspect model.onnx --dim batch=8 --dim sequence=128 --shapes
+  onnx2jax inspect model.onnx --tree
+  onnx2jax inspect model.onnx --optimized
+
+It traces the model, but neither compiles nor runs it.
+"""
+_RUN = """\
+  onnx2jax run hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --dim batch_size=8
+  onnx2jax run model.onnx --input images=photo.npy --save outputs.npz
+"""
+_CHECK = """\
+  onnx2jax check model.onnx --dim batch=8
+  onnx2jax check model.onnx --input inputs.npz --rtol 1e-5 --atol 1e-6
+
+On a mismatch, it names the first node that diverges. Real inputs show more than made-up ones.
+"""
+_PROFILE = """\
+  onnx2jax profile model.onnx --dim batch=8
+  onnx2jax profile model.onnx --trace trace.json   # open it at ui.perfetto.dev
+"""
+_BENCH = """\
+  onnx2jax bench model.onnx --dim batch=8
+  onnx2jax bench model.onnx --latency-only --rounds 30
+
+It times onnxruntime and OpenVINO too, where they are installed, and compares their outputs.
+"""
+_GENERATE = """\
+  onnx2jax generate model.onnx "The capital of France is" --tokenizer tokenizer.json
+  onnx2jax generate model.onnx "Once upon" --temperature 0.8 --top-p 0.9 --stop "<|endoftext|>"
+"""
+_EXPORT = """\
+  onnx2jax export model.onnx -o model.jax
+  onnx2jax export yolo.onnx -o yolo.jax --dim height=320 --dim width=320 --platform cuda
+
+To run the result with JAX alone:
+  jax.export.deserialize(bytearray(open("model.jax", "rb").read())).call(x)
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,12 +78,12 @@ class _Version(argparse.Action):
 
 def build_parser() -> argparse.ArgumentParser:
     summary = "Run ONNX models as JAX functions."
-    parser = _Parser(prog="onnx2jax", description=summary, epilog=_epilog(examples.OVERVIEW))
+    parser = _Parser(prog="onnx2jax", description=summary, epilog=_epilog(_OVERVIEW))
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (summary, add_flags) in _COMMANDS.items():
+    for name, (summary, add_flags, examples) in _COMMANDS.items():
         sentence = f"{summary[0].upper()}{summary[1:]}."
-        epilog = _epilog(getattr(examples, name.upper()))
+        epilog = _epilog(examples)
         command = commands.add_parser(name, help=summary, description=sentence, epilog=epilog)
         command.set_defaults(command=name)
         runs = name not in ("inspect", "export")
@@ -45,8 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _epilog(shown: str) -> str:
-    return f"examples:\n{shown}\n{exits.HELP}"
+def _epilog(examples: str) -> str:
+    return f"examples:\n{examples}\n{exits.HELP}"
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
@@ -112,11 +159,15 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 # Each command is the function `run` in the module of its name.
 _COMMANDS = {
-    "inspect": ("describe a model, and say whether it can run, be jitted and be padded", _inspect),
-    "run": ("run a model and print its outputs", _run),
-    "check": ("compare a model's outputs with onnxruntime's", _check),
-    "profile": ("show where a model spends its time and memory", _profile),
-    "bench": ("time a model beside other runtimes", _bench),
-    "generate": ("continue a text with a language model", _generate),
-    "export": ("write a model as StableHLO that runs with JAX alone", _export),
+    "inspect": (
+        "describe a model, and say whether it can run, be jitted and be padded",
+        _inspect,
+        _INSPECT,
+    ),
+    "run": ("run a model and print its outputs", _run, _RUN),
+    "check": ("compare a model's outputs with onnxruntime's", _check, _CHECK),
+    "profile": ("show where a model spends its time and memory", _profile, _PROFILE),
+    "bench": ("time a model beside other runtimes", _bench, _BENCH),
+    "generate": ("continue a text with a language model", _generate, _GENERATE),
+    "export": ("write a model as StableHLO that runs with JAX alone", _export, _EXPORT),
 }

@@ -1,6 +1,5 @@
 """How a user names the dynamic axes of a model's inputs: by the file's name, or as "input:axis"."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -30,12 +29,11 @@ class Axis(NamedTuple):
     @property
     def dimension(self) -> str:
         """The name that it shares with the axes of the same size."""
-        # Some exporters call every unknown size "?".
-        return self.names[0] if re.search(r"\w", self.names[0]) else self.place
+        return self.names[0]
 
     def lookup(self, by_name: Mapping[str, T]) -> T | None:
         """What the user has chosen for it. Its place counts before the file's name."""
-        return by_name.get(self.place, by_name.get(self.names[0]))
+        return by_name.get(self.place, by_name.get(self.dimension))
 
 
 def dynamic_axes(*specs: ValueSpec) -> list[Axis]:

@@ -81,7 +81,7 @@ def reason(error: BaseException) -> str:
 def _exceeded(name: str, amount: int, what: str, limit: str) -> LimitExceeded:
     return LimitExceeded(
         f"{what}, which is over {limit}. If that is intended, raise the limit with "
-        f"load(..., limits={{{name!r}: {amount}}})."
+        f"load(..., limits={{{name!r}: {amount}}}), or --limit {name}={amount}."
     )
 
 

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import LoadError
-from onnx2jax.reading import lookalikes, text_forms
+from onnx2jax.reading import file_types, text_forms
 from onnx2jax.support.text import printable
 
 #: The most bytes that protobuf reads or writes as one message.
@@ -22,12 +22,12 @@ def parse(data: bytes, label: str, size: int | None = None) -> onnx.ModelProto:
     encoding = json.detect_encoding(data)
     if _CONTROL.search(data[:80].decode(encoding, "replace")):
         return _parse_binary(data, label, size or len(data))
-    refuse_lookalike(data, label)
+    refuse_other_file_type(data, label)
     return _parse_text(data, encoding, label)
 
 
-def refuse_lookalike(data: bytes, label: str) -> None:
-    if kind := lookalikes.identify(data):
+def refuse_other_file_type(data: bytes, label: str) -> None:
+    if kind := file_types.identify(data):
         raise LoadError(f"{label} is {kind}.")
 
 
@@ -46,7 +46,7 @@ def _parse_binary(data: bytes, label: str, size: int) -> onnx.ModelProto:
     except DecodeError as error:
         if _TOO_DEEP.search(str(error)):
             raise too_deep(label) from error
-    refuse_lookalike(data, label)
+    refuse_other_file_type(data, label)
     if data.startswith(b"\x08"):  # the IR version comes first
         raise LoadError(
             f"{label} starts as an ONNX model, but is cut short or damaged. It has {size:,} "

@@ -71,10 +71,10 @@ def read_model(source: sources.Source, limits: Limits = DEFAULT_LIMITS) -> Model
 
 
 def _read_once(source: sources.Source, limits: Limits) -> ModelFile:
-    proto, origin, cut = sources.read(source)
+    proto, origin, raw_data = sources.read(source)
     _warn_of_newer_opsets(proto, origin.label)
     try:
-        arrays = tensors.detach(proto, origin, cut, limits)
+        arrays = tensors.detach(proto, origin, raw_data, limits)
         return parse_model(Contents(proto.SerializeToString(), arrays), limits)
     except LimitExceeded as error:
         raise LoadError(f"{origin.label} is too large to load: {error}") from error

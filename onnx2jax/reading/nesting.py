@@ -8,7 +8,7 @@ from onnx2jax.ir import Graph, Limits
 from onnx2jax.reading.parsing import Function
 
 
-class _Extent(NamedTuple):
+class _Nesting(NamedTuple):
     subgraph_depth: int
     function_depth: int
     own_nodes: int
@@ -21,28 +21,28 @@ def check_nesting(graph: Graph, functions: Mapping[str, Function], limits: Limit
         name: {node.operator for node in function.body.walk() if node.operator in functions}
         for name, function in functions.items()
     }
-    extents: dict[str, _Extent] = {}
+    measured: dict[str, _Nesting] = {}
     try:
         for name in TopologicalSorter(calls).static_order():
-            extents[name] = _measure(functions[name].body, extents)
+            measured[name] = _measure(functions[name].body, measured)
     except CycleError as error:
         raise ValueError(f"the function {error.args[1][0]!r} calls itself") from None
-    subgraphs, depth, _, nodes = _measure(graph, extents)
+    subgraphs, depth, _, nodes = _measure(graph, measured)
     limits.check("subgraph_depth", subgraphs, f"its subgraphs nest {subgraphs} deep")
     limits.check("function_depth", depth, f"its functions call each other {depth} deep")
     limits.check("function_nodes", nodes, f"its functions expand to {nodes:,} nodes")
 
 
-def _measure(graph: Graph, extents: Mapping[str, _Extent]) -> _Extent:
+def _measure(graph: Graph, measured: Mapping[str, _Nesting]) -> _Nesting:
     subgraph_depth, function_depth, own_nodes, function_nodes = 0, 0, len(graph.nodes), 0
     for node in graph.nodes:
-        if callee := extents.get(node.operator):
+        if callee := measured.get(node.operator):
             subgraph_depth = max(subgraph_depth, callee.subgraph_depth)
             function_depth = max(function_depth, callee.function_depth + 1)
             function_nodes += callee.own_nodes + callee.function_nodes
-        for inner in (_measure(subgraph, extents) for subgraph in node.subgraphs):
+        for inner in (_measure(subgraph, measured) for subgraph in node.subgraphs):
             subgraph_depth = max(subgraph_depth, inner.subgraph_depth + 1)
             function_depth = max(function_depth, inner.function_depth)
             own_nodes += inner.own_nodes
             function_nodes += inner.function_nodes
-    return _Extent(subgraph_depth, function_depth, own_nodes, function_nodes)
+    return _Nesting(subgraph_depth, function_depth, own_nodes, function_nodes)

@@ -10,12 +10,12 @@ from onnx2jax.reading.loading import ModelFile
 from onnx2jax.reading.scopes import Read, enclosing, node_paths, owner
 
 #: A weight is still itself after these.
-CARRIERS = ("Identity", "Cast", "Transpose")
+KEEP_WEIGHT = ("Identity", "Cast", "Transpose")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "Normalization")
 
 
-class Home(NamedTuple):
-    """A constant's place: a module, and its name there."""
+class QualifiedName(NamedTuple):
+    """A module, and the name of a constant in it."""
 
     module: str
     leaf: str
@@ -29,29 +29,29 @@ class Paths:
     #: For each node's outputs, the path of its module.
     modules: Mapping[str, str]
     #: For each constant, first its own. It has more if modules share it.
-    homes: Mapping[str, tuple[Home, ...]]
+    qualified_names: Mapping[str, tuple[QualifiedName, ...]]
 
 
 def find_paths(file: ModelFile) -> Paths:
     reads = _reads(file)
     paths = node_paths(file, reads)
     parents = {parent for path in paths.values() for parent in enclosing(path)[:-1]}
-    uses: defaultdict[tuple[str, str], list[Home]] = defaultdict(list)
+    uses: defaultdict[tuple[str, str], list[QualifiedName]] = defaultdict(list)
     for node, found in reads.items():
         for read in found:
             shape = file.constants[read.constant].shape
             leaf = paths[node] and _role(node, read.place, shape)
-            uses[read.constant, read.alias].append(Home(paths[node], leaf or read.alias))
+            uses[read.constant, read.alias].append(QualifiedName(paths[node], leaf or read.alias))
     # A local function's constant has a name for each call.
-    homes: defaultdict[int, list[Home]] = defaultdict(list)
+    qualified_names: defaultdict[int, list[QualifiedName]] = defaultdict(list)
     for name, array in file.constants.items():
-        homes[id(array)] += _own(name)
+        qualified_names[id(array)] += _own(name)
     for (name, alias), readers in uses.items():
-        homes[id(file.constants[name])] += _homes(alias, readers, parents)
+        qualified_names[id(file.constants[name])] += _qualified_names(alias, readers, parents)
     return Paths(
         {name: path for node, path in paths.items() for name in node.outputs},
         {
-            name: tuple(dict.fromkeys(homes[id(array)])) or (Home("", name),)
+            name: tuple(dict.fromkeys(qualified_names[id(array)])) or (QualifiedName("", name),)
             for name, array in file.constants.items()
         },
     )
@@ -62,10 +62,10 @@ def _reads(file: ModelFile) -> dict[Node, list[Read]]:
     reads: dict[Node, list[Read]] = {}
     for node in file.graph.walk():
         found = [Read(i, *carried[x]) for i, x in enumerate(node.inputs) if x in carried]
-        if found and node.operator in CARRIERS:
+        if found and node.operator in KEEP_WEIGHT:
             [(_, constant, alias)], [output] = found[:1], node.outputs[:1]
             carried[output] = constant, output if node.operator == "Identity" else alias
-        reads[node] = [] if node.operator in (*CARRIERS, "Shape", "Size") else found
+        reads[node] = [] if node.operator in (*KEEP_WEIGHT, "Shape", "Size") else found
     return reads
 
 
@@ -78,11 +78,13 @@ def _role(node: Node, place: int, shape: tuple[int, ...]) -> str | None:
     return "weight" if (node.op_type, place) == ("Gather", 0) else None
 
 
-def _own(name: str) -> list[Home]:
-    return [Home(module, name[len(module) + 1 :])] if (module := owner(name)) else []
+def _own(name: str) -> list[QualifiedName]:
+    return [QualifiedName(module, name[len(module) + 1 :])] if (module := owner(name)) else []
 
 
-def _homes(alias: str, readers: list[Home], parents: set[str]) -> Iterator[Home]:
+def _qualified_names(
+    alias: str, readers: list[QualifiedName], parents: set[str]
+) -> Iterator[QualifiedName]:
     if not (module := owner(alias)):
         yield from readers
         return

@@ -12,7 +12,7 @@ from typing import IO, Any, TypeAlias
 import onnx
 
 from onnx2jax.errors import LoadError
-from onnx2jax.reading import formats, hub, lookalikes, wire
+from onnx2jax.reading import file_types, formats, hub, wire
 from onnx2jax.reading.external import Origin, find_beside
 
 Source: TypeAlias = (
@@ -25,13 +25,13 @@ def read(source: Source) -> tuple[onnx.ModelProto, Origin, dict[int, memoryview]
 
     The last result holds the `raw_data` that is left out of large initializers, by their index.
     """
-    cut: dict[int, memoryview] = {}
+    raw_data: dict[int, memoryview] = {}
     if isinstance(source, onnx.ModelProto):
         proto, origin = onnx.ModelProto(), Origin("the ModelProto")
         proto.CopyFrom(source)
     else:
         data, origin = _contents(source)
-        rest, cut = wire.without_weights(data)
+        rest, raw_data = wire.without_weights(data)
         proto = formats.parse(rest, origin.label, size=len(data))
     # Protobuf parses input that is cut between two fields without complaint.
     if not proto.HasField("graph"):
@@ -40,7 +40,7 @@ def read(source: Source) -> tuple[onnx.ModelProto, Origin, dict[int, memoryview]
         raise LoadError(
             f"{origin.label} names no opset, so it may be cut short. Download or export it again."
         )
-    return proto, origin, cut
+    return proto, origin, raw_data
 
 
 def version(source: Source) -> tuple[int, int] | None:
@@ -83,7 +83,7 @@ def _read_file(path: Path, label: str) -> bytes | memoryview:
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) <= formats.MOST_BYTES:
                 return _mapped(file)
-            formats.refuse_lookalike(file.read(lookalikes.HEAD), label)
+            formats.refuse_other_file_type(file.read(file_types.HEAD), label)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise LoadError(

@@ -25,14 +25,14 @@ _bits = cache(dtypes.bits)
 
 
 def detach(
-    proto: onnx.ModelProto, origin: Origin, cut: Mapping[int, memoryview], limits: Limits
+    proto: onnx.ModelProto, origin: Origin, raw_data: Mapping[int, memoryview], limits: Limits
 ) -> tuple[NDArray, ...]:
     """Take every tensor's data out of `proto`, leaving its index in the result as its location."""
     reader = _Reader(origin, limits)
     for graph, attributes in protos.graphs(proto):
-        # The main graph's initializers come first, so their indices are those of `cut`.
+        # The main graph's initializers come first, so their indices are those of `raw_data`.
         for tensor in protos.own_tensors(graph, attributes):
-            reader.take(tensor, reader.read(tensor, cut.get(len(reader.arrays))))
+            reader.take(tensor, reader.read(tensor, raw_data.get(len(reader.arrays))))
         _densify(graph, attributes, reader)
         _tensorize_float_constants(graph, reader)
     return tuple(reader.arrays)

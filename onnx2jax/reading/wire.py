@@ -10,8 +10,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import onnx
 
+from onnx2jax.support.alignment import aligned_copy
+
 _LARGE = 1 << 16
-_ALIGNMENT = 64
 _DELIMITED = 2  # the wire type of messages and bytes
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -58,7 +59,7 @@ def without_weights(model: bytes | memoryview) -> tuple[bytes, dict[int, memoryv
     except (LookupError, ValueError):  # it is text, or protobuf will tell what is wrong
         cut.clear()
     rest = b"".join(parts) if cut else bytes(model)  # which does not copy a `bytes`
-    return rest, {index: _aligned(x) for index, x in cut.items()}
+    return rest, {index: aligned_copy(np.frombuffer(x, np.uint8)).data for index, x in cut.items()}
 
 
 def skipping_weights(
@@ -86,14 +87,6 @@ def locations(fields: Iterable[bytes]) -> Iterator[bytes]:
         for match in _LOCATION.finditer(field):
             size, at = _varint(memoryview(field), match.end())
             yield field[at : at + size]
-
-
-def _aligned(data: memoryview) -> memoryview:
-    """A copy at an address that lets JAX use it on the CPU without another."""
-    buffer = np.empty(len(data) + _ALIGNMENT, np.uint8)
-    copy = buffer[-buffer.ctypes.data % _ALIGNMENT :][: len(data)]
-    copy[:] = data
-    return copy.data
 
 
 def _fields(message: memoryview) -> Iterator[_Field]:

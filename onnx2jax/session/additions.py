@@ -53,10 +53,10 @@ def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -
     if not ((folder := config_entry(sess_options, _FOLDER)) or recorded):
         return source
     added = recorded or Additions()
-    proto, origin, cut = sources.read(source)
+    proto, origin, raw_data = sources.read(source)
     find = partial(find_beside, Path(folder, "model")) if folder else origin.find_beside
     origin = _Supplied(origin.label, find, added=added)
-    arrays = tensors.detach(proto, origin, cut, Limits.chosen(limits or {}))
+    arrays = tensors.detach(proto, origin, raw_data, Limits.chosen(limits or {}))
     for tensor in protos.tensors(proto):
         _fill(tensor, tensors.attached(tensor, arrays))
     names = _replace(proto, added.weights)

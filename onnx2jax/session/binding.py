@@ -10,13 +10,13 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.session.providers import named_device
-from onnx2jax.session.results import to_numpy
 from onnx2jax.session.values import (
     OrtValue,
     at_address,
     check_fits,
     is_ort_value,
     placed,
+    to_numpy,
     unwrapped,
     wrapped,
 )

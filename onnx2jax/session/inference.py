@@ -23,21 +23,20 @@ from onnx2jax.session.additions import (
     with_added_weights,
 )
 from onnx2jax.session.binding import IOBinding
-from onnx2jax.session.kinship import akin
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import (
     CPU,
     Provider,
+    ProviderList,
     ProviderOptions,
     Providers,
-    Request,
     checked_request,
     choose_provider,
     is_decided,
     named_device,
 )
-from onnx2jax.session.results import to_numpy
-from onnx2jax.session.values import OrtValue, dtype_of, placed, unwrapped, wrapped
+from onnx2jax.session.subclassing import with_onnxruntime_base
+from onnx2jax.session.values import OrtValue, dtype_of, placed, to_numpy, unwrapped, wrapped
 from onnx2jax.support import background, forks, recording
 from onnx2jax.support.warning import warn
 
@@ -61,13 +60,6 @@ class InferenceSession:
         kwargs: Options of `onnx2jax.load`, such as `shapes` and `buckets`.
     """
 
-    # A session that an earlier version pickled lacks these.
-    _model_path: str | None = None
-    _model_bytes: bytes | None = None
-    _profiling_start_time_ns = 0
-    #: Gives each run its random key. It is None unless `onnxruntime.set_seed` was called.
-    _run_seeds: np.random.Generator | None = None
-
     def __init__(
         self,
         path_or_bytes: Source,
@@ -85,11 +77,12 @@ class InferenceSession:
             if isinstance(member, cached_property):
                 vars(self).pop(name, None)
         self._sess_options = sess_options
-        self._choice: Provider | Request
+        self._choice: Provider | ProviderList
         self.__place(providers, provider_options)
         refuse_other_layouts(sess_options)
         _warn_of_ignored(sess_options, kwargs)
         seed = recording.seed()
+        #: Gives each run its random key. It is None unless `onnxruntime.set_seed` was called.
         self._run_seeds = None if seed is None else np.random.default_rng(seed % 2**64)
         self._model_path = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
@@ -122,7 +115,7 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         """An empty set of bound inputs and outputs, for `run_with_iobinding`."""
-        return akin(IOBinding)(self)
+        return with_onnxruntime_base(IOBinding)(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         """Compute the bound outputs from the bound inputs."""
@@ -284,7 +277,7 @@ class InferenceSession:
         for stale in ("_providers", "_provider_options"):
             vars(self).pop(stale, None)
 
-    def __chosen(self, request: Request) -> Provider:
+    def __chosen(self, request: ProviderList) -> Provider:
         provider = choose_provider(request)
         forbidden = config_entry(self._sess_options, "session.disable_cpu_ep_fallback") == "1"
         if provider.name == CPU and forbidden:

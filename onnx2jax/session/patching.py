@@ -17,7 +17,7 @@ from onnx2jax.errors import InputError, LoadError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.session.binding import IOBinding
 from onnx2jax.session.inference import LOAD_OPTIONS, InferenceSession
-from onnx2jax.session.kinship import joined
+from onnx2jax.session.subclassing import overriding
 
 _lock = threading.Lock()
 _patches: dict[object, dict[str, Any]] = {}  # the options of those in force, the latest last
@@ -75,7 +75,7 @@ def _install(ort: Any) -> None:
     def start_binding(original: Any, self: Any, session: Any) -> None:
         if not isinstance(session, InferenceSession):
             return original(self, session)  # type: ignore[no-any-return]
-        self.__class__ = joined(IOBinding, ort.IOBinding, self.__class__)
+        self.__class__ = overriding(IOBinding, ort.IOBinding, self.__class__)
         return IOBinding.__init__(self, session)
 
     _intercept(_their_session(), "__init__", start_session)
@@ -113,7 +113,7 @@ class _Adopted(InferenceSession):
         return self._sess_options or _onnxruntime().SessionOptions()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle cannot find a class that `joined` has made, so it gets the program's own."""
+        """Pickle cannot find a class that `overriding` has made, so it gets the program's own."""
         declared = type(self).__bases__[0]
         return _blank, (None if declared is _Adopted else declared,), self.__getstate__()
 
@@ -128,7 +128,7 @@ class _Adopted(InferenceSession):
 
 
 def _adopted(declared: type) -> Any:
-    return joined(_Adopted, _their_session(), declared)
+    return overriding(_Adopted, _their_session(), declared)
 
 
 def _blank(declared: type | None) -> Any:

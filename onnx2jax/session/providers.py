@@ -20,7 +20,7 @@ from onnx2jax.support.warning import warn
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]
-Request: TypeAlias = list[tuple[str, Mapping[Any, Any]]]
+ProviderList: TypeAlias = list[tuple[str, Mapping[Any, Any]]]
 
 CPU = "CPUExecutionProvider"
 _BACKENDS = {
@@ -52,7 +52,7 @@ class Provider:
         return Provider, (self.name, self.options, self.backend, self.index)
 
 
-def checked_request(providers: Providers | None, options: ProviderOptions | None) -> Request:
+def checked_request(providers: Providers | None, options: ProviderOptions | None) -> ProviderList:
     """Names with their options. An empty request stands for JAX's default device."""
     request = [(name, dict(settings)) for name, settings in _pairs(providers, options)]
     if not request and not forks.jax_has_started():
@@ -60,13 +60,13 @@ def checked_request(providers: Providers | None, options: ProviderOptions | None
     return list(request)
 
 
-def is_decided(request: Request) -> bool:
+def is_decided(request: ProviderList) -> bool:
     """Whether `choose_provider` can answer without starting JAX."""
     first = next((name for name, _ in request if name in _BACKENDS), CPU if request else None)
     return first == CPU or forks.jax_has_started() or _only_cpu()
 
 
-def choose_provider(request: Request) -> Provider:
+def choose_provider(request: ProviderList) -> Provider:
     """The first provider that JAX has a device for, or else the CPU."""
     if not request:
         return _default()
@@ -148,7 +148,7 @@ def _index(name: str, settings: Mapping[Any, Any]) -> int:
     return int(given)
 
 
-def _pairs(providers: Any, options: Any) -> Request:
+def _pairs(providers: Any, options: Any) -> ProviderList:
     if providers is None:
         return []
     providers = [providers] if isinstance(providers, str) else providers

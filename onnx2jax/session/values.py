@@ -1,4 +1,4 @@
-"""Values as onnxruntime passes them: in an `OrtValue`, or at an address."""
+"""Values as onnxruntime passes them: as plain values, in an `OrtValue`, or at an address."""
 
 import math
 import sys
@@ -12,10 +12,9 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.errors import InputError
-from onnx2jax.session.kinship import akin
 from onnx2jax.session.metadata import element_name
 from onnx2jax.session.providers import device_type_of
-from onnx2jax.session.results import to_numpy
+from onnx2jax.session.subclassing import with_onnxruntime_base
 
 
 class OrtValue:
@@ -99,8 +98,23 @@ class OrtValue:
         return self._held
 
 
+def to_numpy(value: Any) -> Any:
+    """Tensors become writable NumPy arrays, and a map holds Python scalars, sorted by key."""
+    if isinstance(value, list):
+        return [to_numpy(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _entry(value[key]) for key in sorted(value)}
+    return np.array(value) if isinstance(value, jax.Array) else value
+
+
+def _entry(value: Any) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray):
+        return value
+    return np.array(value) if value.ndim else value.item()
+
+
 def wrapped(held: Any) -> OrtValue:
-    return akin(OrtValue)(held)
+    return with_onnxruntime_base(OrtValue)(held)
 
 
 def is_ort_value(value: Any) -> bool:

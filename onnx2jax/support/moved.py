@@ -1,32 +1,19 @@
-"""Where the names that released pickles hold are now."""
+"""The two names that a model's pickle of format 1 holds, in modules that are gone."""
 
-import importlib
 import sys
 from types import ModuleType
 
-# From each former module and name to the present ones, all within onnx2jax.
-_MOVED = {
-    "model": {"Model": "api.model.Model"},
-    "frozen": {"FrozenModel": "api.frozen.FrozenModel"},
-    "generation.loop": {"generate": "generation.generating.generate"},
-    "loader": {"load": "api.loading.load"},
-    "persistent_cache": {"enable_persistent_cache": "api.persistent_cache.enable_persistent_cache"},
-    "graph.signature": {"ValueSpec": "ir.signature.ValueSpec"},
-    "runtime.engine": {"restore": "api.structure.restore"},
-}
+_MOVED = {"onnx2jax.model": "Model", "onnx2jax.runtime.engine": "restore"}
 
 
 class _FormerModule(ModuleType):
-    """Imports nothing until a pickle asks for one of its names."""
+    """Imports nothing until a pickle asks for its name."""
 
     def __getattr__(self, name: str) -> object:
-        names = _MOVED[self.__name__.removeprefix("onnx2jax.")]
-        if name not in names:
+        if name != _MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        module, _, present = names[name].rpartition(".")
-        return getattr(importlib.import_module(f"onnx2jax.{module}"), present)
+        return getattr(sys.modules["onnx2jax"], name)
 
 
 def register_former_modules() -> None:
-    for name in _MOVED:
-        sys.modules[f"onnx2jax.{name}"] = _FormerModule(f"onnx2jax.{name}")
+    sys.modules.update({name: _FormerModule(name) for name in _MOVED})

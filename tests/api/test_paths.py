@@ -21,7 +21,7 @@ def size(params):
 
 
 def paths_of(model):
-    homes = parts(model)[0].paths.homes
+    homes = parts(model)[0].paths.qualified_names
     return {str(home): name for name in model.params for home in homes[name]}
 
 

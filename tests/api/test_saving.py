@@ -151,29 +151,3 @@ def test_pickle_needs_no_file(tmp_path):
     data = pickle.dumps(onnx2jax.load(tmp_path / "model.onnx"))
     (tmp_path / "model.onnx.data").unlink()
     np.testing.assert_array_equal(pickle.loads(data)(case.feeds)["y"], load(case)(case.feeds)["y"])
-
-
-def test_a_pickle_of_format_1_opens():
-    """Spelled out as that format has it, so that no change to the code can change this input."""
-    skeleton = onnx.parser.parse_model(
-        """<ir_version: 8, opset_import: ["" : 17]>
-        g (float[n, 2] x) => (float[n, 2] y) <float[2] w = ["location": "0"]> { y = Mul(x, w) }"""
-    )
-    options = {
-        "outputs": None, "conv": "auto", "precision": "highest", "compact_weights": False,
-        "bounds": {}, "buckets": {"n": (4,)}, "donate": (), "cache_size": 7,
-        "limits": {
-            "subgraph_depth": 32, "function_depth": 64, "function_nodes": 250_000,
-            "folded_bytes": 2**30, "tensor_bytes": 2**30,
-        },
-    }  # fmt: skip
-
-    def pushed(value):
-        return pickle.dumps(value, 2)[2:-1]  # without the header and the final opcode
-
-    arguments = (1, skeleton.SerializeToString(), (np.float32([2, 3]),), options)
-    engine = b"connx2jax.runtime.engine\nrestore\n" + pushed(arguments) + b"R"
-    for replaced, want in (({}, [[2, 3]]), ({"w": np.float32([4, 5])}, [[4, 5]])):
-        model = pickle.loads(b"connx2jax.api.model\nModel\n(" + engine + pushed(replaced) + b"tR.")
-        assert model([[1, 1]])["y"].tolist() == want
-        assert model.cache_info().maxsize == 7

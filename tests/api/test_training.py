@@ -104,7 +104,10 @@ def collectives(function, *args):
 
 def tensor_parallel(model, axis_type=AxisType.Auto):
     """The model in Megatron's layout, and its params by their paths."""
-    mesh, homes = jax.make_mesh((2,), ("model",), (axis_type,)), parts(model)[0].paths.homes
+    mesh, homes = (
+        jax.make_mesh((2,), ("model",), (axis_type,)),
+        parts(model)[0].paths.qualified_names,
+    )
     params, state = {}, {}
     for name, x in model.params.items():
         path = str(homes[name][0])

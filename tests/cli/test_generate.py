@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, errors
 
-from onnx2jax.cli.checkpoint import Checkpoint
+from onnx2jax.cli.tokenizer_files import TokenizerFiles
 from onnx2jax.errors import InputError, LoadError
 from tests.generation.decoders import VOCABULARY, decoder, wanted
 from tests.kit import Case
@@ -115,7 +115,7 @@ def test_the_settings_choose_the_tokens_around_a_prompt(adds, settings, want):
         description["post_processor"] = {"type": "TemplateProcessing", **template}
         write("tokenizer.json", description)
     write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "w2", **settings})
-    assert Checkpoint("model.onnx", None).prompt("w3") == want
+    assert TokenizerFiles("model.onnx", None).prompt("w3") == want
 
 
 def test_a_prompt_starts_as_the_settings_say(generate):
@@ -137,7 +137,7 @@ def test_a_prompt_starts_as_the_settings_say(generate):
 def test_a_template_may_want_a_list_of_parts(part):
     template = "w7 {% for part in messages[0].content %}" + part + "{% endfor %} w9"
     Path("chat_template.jinja").write_text(template)
-    assert Checkpoint("model.onnx", None).chat("w3 w4") == [7, 3, 4, 9]
+    assert TokenizerFiles("model.onnx", None).chat("w3 w4") == [7, 3, 4, 9]
 
 
 @pytest.fixture
@@ -158,10 +158,10 @@ def hub(generate, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("failure", [errors.LocalEntryNotFoundError("offline"), TimeoutError()])
 def test_a_failed_download_is_no_missing_file(hub, failure):
-    assert Checkpoint(ADDRESS, None).end_tokens() == [2]
+    assert TokenizerFiles(ADDRESS, None).end_tokens() == [2]
     hub["generation_config.json"] = failure
     with pytest.raises(LoadError, match=r"cannot download 'generation_config\.json'"):
-        Checkpoint(ADDRESS, None).end_tokens()
+        TokenizerFiles(ADDRESS, None).end_tokens()
 
 
 def test_offline_a_file_that_was_missing_still_is(hub):
@@ -169,7 +169,7 @@ def test_offline_a_file_that_was_missing_still_is(hub):
     for name in ("refs/main", ".no_exist/commit/generation_config.json"):
         (path := Path("hub/models--org--repo", name)).parent.mkdir(parents=True)
         path.write_text("commit")
-    assert Checkpoint(ADDRESS, None).end_tokens() == [2]
+    assert TokenizerFiles(ADDRESS, None).end_tokens() == [2]
 
 
 @pytest.mark.usefixtures("generate")
@@ -177,4 +177,4 @@ def test_a_link_to_nothing_is_no_missing_file():
     write("config.json", {"eos_token_id": 2})
     Path("generation_config.json").symlink_to("blob")
     with pytest.raises(InputError, match=r"cannot read .*generation_config\.json"):
-        Checkpoint("model.onnx", None).end_tokens()
+        TokenizerFiles("model.onnx", None).end_tokens()

@@ -54,9 +54,9 @@ def from_the_hub(repo, file):
 
 
 def tokenizer_of(repo):
-    from onnx2jax.cli.checkpoint import Checkpoint
+    from onnx2jax.cli.tokenizer_files import TokenizerFiles
 
-    return Checkpoint(f"hf://{repo}/tokenizer.json", None)
+    return TokenizerFiles(f"hf://{repo}/tokenizer.json", None)
 
 
 def continued(name, encoded, end):

@@ -43,7 +43,9 @@ def test_oversized_models_end_well_under_a_cap_on_memory_and_time():
 def test_refusal_names_the_value_that_lets_the_model_run(case, name, needed):
     refused = outcome(case, {name: needed - 1})
     assert f"over the limit of {needed - 1:,}." in refused
-    assert refused.endswith(f"load(..., limits={{{name!r}: {needed}}}).")
+    assert refused.endswith(
+        f"load(..., limits={{{name!r}: {needed}}}), or --limit {name}={needed}."
+    )
     assert outcome(case, {name: needed}).startswith("ran")
 
 

@@ -1,15 +1,17 @@
 """Writes this folder's fixtures with a released onnx2jax. It uses only the public API.
 
-    PYTHONPATH=<a checkout of 5d84e5d> python tests/released/record.py
+    PYTHONPATH=<a checkout of 5d84e5d> python tests/released/record.py 1
+    PYTHONPATH=<a checkout of 85ca60b> python tests/released/record.py 2
 
+The number is the release's pickle format.
 Use the oldest jax and NumPy that are supported. The fixtures stand for files that users have, so
 never record them again to make a test pass.
 """
 
 import inspect
-import json
 import lzma
 import pickle
+import sys
 from pathlib import Path
 
 import jax
@@ -47,7 +49,13 @@ OPTIONS = {
     "cache_size": 3,
     "limits": {"subgraph_depth": 5},
 }
-ERRORS = [name for name in onnx2jax.__all__ if name.endswith(("Error", "Warning"))]
+OPTIONS_OF_FORMAT_2 = {
+    "inputs": ["r"],
+    "trainable": ["dense"],
+    "checkpoint": True,
+    "kernels": "xla",
+    "shapes": "exact",
+}
 
 
 def pattern(*shape):
@@ -68,31 +76,17 @@ def tuned(model):
     return jax.tree.map(lambda x: x * 2 + 1, model)
 
 
-def objects():
-    """All that the release can pickle, by name. Sessions and backend reps hold a device."""
-    model, feeds = onnx2jax.load(tiny()), {"x": pattern(2, 2, 4)}
+def stored_models(options):
+    """The ways in which a model gets into a pickle, by name."""
+    model = onnx2jax.load(tiny())
     yield "model", model
     yield "tuned", tuned(model)
     yield "partly tuned", model.with_params({"scale": np.float32([3, 4])})
     yield "method", tuned(model).with_params
-    for option, value in OPTIONS.items():
+    for option, value in options.items():
         outputs = {"outputs": ["y"]} if option == "buckets" else {}
         yield option, onnx2jax.load(tiny(), **{option: value}, **outputs)
     yield "tree structure", jax.tree.structure(model)
-    yield "spec", model.inputs[0]
-    model(feeds)
-    yield "cache info", model.cache_info()
-    yield "profile", (profile := model.profile(feeds))
-    yield "group", profile.groups[0]
-    yield "memory", profile.memory
-    session = onnx2jax.InferenceSession(tiny())
-    yield "node arg", session.get_inputs()[0]
-    yield "metadata", session.get_modelmeta()
-    for name in ERRORS:
-        yield f"raised {name}", getattr(onnx2jax, name)("a message")
-    for owner in (onnx2jax, onnx2jax.backend):
-        for name in sorted(set(owner.__all__) - {"backend"}):
-            yield f"{owner.__name__}.{name}", getattr(owner, name)
 
 
 def observed(x):
@@ -101,23 +95,21 @@ def observed(x):
         return observed(x.unflatten(jax.tree.leaves(tuned(onnx2jax.load(tiny())))))
     if inspect.ismethod(x):
         return observed(x({}))
-    if isinstance(x, onnx2jax.Model):
-        outputs = x(given := jax.numpy.asarray(pattern(2, 2, 4)))
-        return {
-            "outputs": [(name, np.asarray(y)) for name, y in outputs.items()],
-            "params": [(name, np.asarray(y)) for name, y in x.params.items()],
-            "specs": repr((x.inputs, x.outputs)),
-            "cache size": x.cache_info().maxsize,
-            "donates": given.is_deleted(),
-        }
-    if callable(x):
-        owners = (onnx2jax, onnx2jax.backend)
-        return [owner.__name__ for owner in owners if getattr(owner, x.__name__, None) is x]
-    return [type(x).__name__, json.dumps(x.to_dict()) if hasattr(x, "to_dict") else repr(x)]
+    outputs = x(given := jax.numpy.asarray(pattern(2, 2, 4)))
+    return {
+        "outputs": [(name, np.asarray(y)) for name, y in outputs.items()],
+        "params": [(name, np.asarray(y)) for name, y in x.params.items()],
+        "specs": repr((x.inputs, x.outputs)),
+        "cache size": x.cache_info().maxsize,
+        "donates": given.is_deleted(),
+    }
 
 
 if __name__ == "__main__":
-    pickles = {name: (pickle.dumps(x), observed(x)) for name, x in objects()}
-    (FOLDER / "pickles.xz").write_bytes(lzma.compress(pickle.dumps(pickles)))
-    tuned(onnx2jax.load(tiny())).save(FOLDER / "inline.onnx")
-    tuned(onnx2jax.load(tiny())).save(FOLDER / "external.onnx", external_data=True)
+    [version] = sys.argv[1:]
+    options = OPTIONS if version == "1" else OPTIONS | OPTIONS_OF_FORMAT_2
+    pickles = {name: (pickle.dumps(x), observed(x)) for name, x in stored_models(options)}
+    (FOLDER / f"format-{version}.xz").write_bytes(lzma.compress(pickle.dumps(pickles)))
+    if version == "1":
+        tuned(onnx2jax.load(tiny())).save(FOLDER / "inline.onnx")
+        tuned(onnx2jax.load(tiny())).save(FOLDER / "external.onnx", external_data=True)

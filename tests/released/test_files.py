@@ -1,11 +1,11 @@
-"""Pickles and saved files from the first release, which `record.py` wrote, still work."""
+"""Pickles and saved files from earlier releases, which `record.py` wrote, still work."""
 
+import io
 import lzma
 import pickle
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 
 import jax
 import numpy as np
@@ -13,9 +13,26 @@ import pytest
 
 import onnx2jax
 from onnx2jax.api.model import parts
-from tests.released.record import FOLDER, OPTIONS, observed, tiny, tuned
+from tests.released.record import (
+    FOLDER,
+    OPTIONS,
+    OPTIONS_OF_FORMAT_2,
+    observed,
+    stored_models,
+    tuned,
+)
 
-PICKLES = pickle.loads(lzma.decompress((FOLDER / "pickles.xz").read_bytes()))
+ALL_OPTIONS = OPTIONS | OPTIONS_OF_FORMAT_2
+STORED = dict(stored_models(ALL_OPTIONS))
+# The first file also holds other objects, such as functions, whose pickles need not open.
+PICKLES = {
+    (version, name): recorded
+    for version in "12"
+    for name, recorded in pickle.loads(
+        lzma.decompress((FOLDER / f"format-{version}.xz").read_bytes())
+    ).items()
+    if name in STORED
+}
 
 
 def assert_same(got, want):
@@ -27,33 +44,48 @@ def assert_same(got, want):
             assert ours == theirs
 
 
-@pytest.mark.parametrize("name", PICKLES)
-def test_a_pickle_behaves_as_it_did(name):
-    data, want = PICKLES[name]
+@pytest.mark.parametrize(("version", "name"), PICKLES)
+def test_a_pickle_behaves_as_it_did(version, name):
+    data, want = PICKLES[version, name]
     assert_same(observed(pickle.loads(data)), want)
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_a_pickle_keeps_its_option(option):
-    models = pickle.loads(PICKLES[option][0]), onnx2jax.load(tiny(), **{option: OPTIONS[option]})
-    old, new = (asdict(parts(model)[0].module.options)[option] for model in models)
-    assert old == new
+@pytest.mark.parametrize(("version", "name"), [key for key in PICKLES if key[1] in ALL_OPTIONS])
+def test_a_pickle_keeps_its_options(version, name):
+    old, new = pickle.loads(PICKLES[version, name][0]), STORED[name]
+    assert parts(old)[0].module.options == parts(new)[0].module.options
 
 
-def test_an_old_tree_structure_fits_a_new_load():
-    assert pickle.loads(PICKLES["tree structure"][0]) == jax.tree.structure(onnx2jax.load(tiny()))
+@pytest.mark.parametrize("version", "12")
+def test_an_old_tree_structure_fits_a_new_load(version):
+    assert pickle.loads(PICKLES[version, "tree structure"][0]) == STORED["tree structure"]
+
+
+def test_a_new_pickle_names_no_module_of_the_package():
+    named = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(pickle.dumps(STORED))).load()
+    assert {x for x in named if x.startswith("onnx2jax")} == {
+        f"{onnx2jax.Model.__module__}.Model",
+        "onnx2jax.restore",
+    }
 
 
 def test_pickles_load_in_a_process_that_has_imported_nothing():
     script = "import pickle, sys; print(len([*map(pickle.loads, pickle.load(sys.stdin.buffer))]))"
-    data = pickle.dumps([data for data, _ in PICKLES.values()])
+    data = pickle.dumps([*(data for data, _ in PICKLES.values()), pickle.dumps(STORED)])
     out = subprocess.check_output([sys.executable, "-c", script], input=data, cwd=FOLDER.parents[1])
-    assert int(out) == len(PICKLES)
+    assert int(out) == len(PICKLES) + 1
 
 
 @pytest.mark.parametrize("name", ["inline.onnx", "external.onnx"])
 def test_a_saved_file_gives_what_it_did(name):
-    assert_same(observed(onnx2jax.load(FOLDER / name)), PICKLES["tuned"][1])
+    assert_same(observed(onnx2jax.load(FOLDER / name)), PICKLES["1", "tuned"][1])
 
 
 def test_a_saved_file_can_be_saved_over(tmp_path):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from onnx2jax.support import cache_repair
+from onnx2jax.api.persistent_cache import remove_damaged
 from tests.kit import expected, f32, make, rand, rename
 
 PRELUDE = f"""
@@ -72,7 +72,7 @@ def test_a_later_process_reuses_what_is_equal_and_undamaged(tmp_path):
     later = run(tmp_path, variant(), variant(scale=2), variant(alpha=0.5), variant(end=2), renamed)
     assert later == [STORED, STORED, FRESH, FRESH, FRESH]
 
-    # That process has noted the entries as sound.
+    # That process has noted the entries as intact.
     alpha, other = (np.float32(x).tobytes() for x in (0.1, 0.7))
     for entry in (tmp_path / "cache").glob("onnx2jax-*"):  # it still parses
         entry.write_bytes(entry.read_bytes().replace(alpha, other))
@@ -145,7 +145,7 @@ def test_only_entries_that_are_known_to_be_damaged_are_removed(tmp_path, monkeyp
         (tmp_path / f"{name}-{'0' * 64}-cache").write_bytes(data)
 
     def kept():
-        cache_repair.remove_damaged(tmp_path)
+        remove_damaged(tmp_path)
         return {entry.name.split("-")[0] for entry in tmp_path.glob("*-cache")}
 
     def decompress(data):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from onnx2jax.errors import Onnx2JaxError
 
 #: From inputs by name to outputs in graph order.
-Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
+PeerModel: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 
 
 class ComparisonError(Onnx2JaxError):
@@ -33,14 +33,14 @@ def _session(ort: Any, *args: Any, **kwargs: Any) -> Any:
     return session
 
 
-def _onnxruntime(ort: Any, path: str, gpu: bool) -> Runner:
+def _onnxruntime(ort: Any, path: str, gpu: bool) -> PeerModel:
     fastest_first = ort.get_available_providers() if gpu else ["CPUExecutionProvider"]
     providers = [name for name in fastest_first if "Azure" not in name]
     session = _session(ort, path, _session_options(ort), providers)
     return lambda feeds: list(session.run(None, feeds))
 
 
-def _openvino(openvino: Any, path: str, gpu: bool) -> Runner:
+def _openvino(openvino: Any, path: str, gpu: bool) -> PeerModel:
     core = openvino.Core()
     device = "GPU" if gpu and "GPU" in core.available_devices else "CPU"
     hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
@@ -62,7 +62,7 @@ def import_peer(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def open_peer(name: str, path: str, *, gpu: bool) -> Runner:
+def open_peer(name: str, path: str, *, gpu: bool) -> PeerModel:
     return _OPENERS[name](import_peer(name), path, gpu)
 
 

@@ -33,7 +33,7 @@ class Jit:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceReport:
     shapes: dict[str, tuple[int, ...]]
     flops: int = 0
     flops_complete: bool = False
@@ -44,7 +44,7 @@ class Trace:
     padding: Padding | None = None
 
 
-def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
+def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> TraceReport:
     """Traces all that needs neither an unsupported node nor an input that `feeds` lacks."""
     graph = _reachable(file, feeds)
     whole = len(graph.nodes) == len(file.graph.nodes)
@@ -54,13 +54,13 @@ def trace(file: ModelFile, feeds: Mapping[str, Any], options: Options) -> Trace:
         shapes = Model(structure).resolved_shapes(feeds)
     except Onnx2JaxError as error:
         given = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
-        return Trace(given, failure=str(error), padding=padding)
+        return TraceReport(given, failure=str(error), padding=padding)
     flops, complete = total_flops(graph.pruned(), shapes)
     jit = _try_jit(structure, feeds)
     jit = Jit(None) if jit.possible and not whole else jit
     if padding and whole:
         padding = describe_padding(structure, feeds)
-    return Trace(shapes, flops, complete and whole, jit, padding=padding)
+    return TraceReport(shapes, flops, complete and whole, jit, padding=padding)
 
 
 def _has_dynamic_dimensions(file: ModelFile, feeds: Mapping[str, Any]) -> bool:

@@ -10,18 +10,20 @@ from onnx2jax.errors import Onnx2JaxError
 T = TypeVar("T")
 
 
-def akin(ours: Callable[..., T]) -> Callable[..., T]:
-    """The class, joined with onnxruntime's of that name if the program has imported it."""
+def with_onnxruntime_base(ours: Callable[..., T]) -> Callable[..., T]:
+    """The class, as a subclass of onnxruntime's of that name if the program has imported it."""
     theirs = getattr(sys.modules.get("onnxruntime"), ours.__name__, None)
-    return joined(ours, theirs, theirs) if isinstance(theirs, type) else ours
+    return overriding(ours, theirs, theirs) if isinstance(theirs, type) else ours
 
 
 @cache
-def joined(ours: Any, theirs: Any, declared: Any) -> Any:
+def overriding(ours: Any, theirs: Any, declared: Any) -> Any:
     """A subclass of `declared` in which `ours` hides every method of its base, `theirs`."""
     about = {"__module__": declared.__module__, "__qualname__": declared.__qualname__}
     if declared is not theirs:
-        return type(declared)(declared.__name__, (declared, joined(ours, theirs, theirs)), about)
+        return type(declared)(
+            declared.__name__, (declared, overriding(ours, theirs, theirs)), about
+        )
     lacking = (name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name))
     return type(theirs.__name__, (ours, theirs), {name: _refusal(name) for name in lacking})
 

@@ -23,7 +23,7 @@ _CONFIGS = "generation_config.json", "genai_config.json", "config.json"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TokenizerFiles:
     model: str
     #: The file that --tokenizer names. What lies beside it comes first.
     tokenizer_file: str | None

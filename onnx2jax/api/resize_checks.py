@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Module, Node
-from onnx2jax.reading.paths import CARRIERS
+from onnx2jax.reading.paths import KEEP_WEIGHT
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -23,7 +23,7 @@ def check_fit(module: Module, before: Shapes, after: Shapes) -> None:
                 _check_rows(node, module, before, after)
 
 
-def reading(node: Node, module: Module) -> str:
+def constants_remark(node: Node, module: Module) -> str:
     """The end of a message about the node."""
     names = _constants_of(node, module)
     return f". It reads {' and '.join(map(repr, names))}" if names else ""
@@ -32,7 +32,7 @@ def reading(node: Node, module: Module) -> str:
 def _constants_of(node: Node, module: Module) -> list[str]:
     """A weight may come through an Identity or the like."""
     sources = (module.graph.producers.get(name) for name in node.inputs)
-    carried = (x.inputs[0] for x in sources if x and x.is_op(*CARRIERS))
+    carried = (x.inputs[0] for x in sources if x and x.is_op(*KEEP_WEIGHT))
     return [name for name in (*node.inputs, *carried) if name in module.constants]
 
 
@@ -46,7 +46,7 @@ def _check_broadcasts(node: Node, module: Module, before: Shapes, after: Shapes)
         if any(a == b and c != d for a, b, c, d in zip(*shapes, strict=False)):
             raise OperatorError(
                 f"{node} would broadcast {name!r} from {after[name]} to {after[result]}"
-                f"{reading(node, module)}"
+                f"{constants_remark(node, module)}"
             )
 
 
@@ -71,5 +71,5 @@ def _check_rows(node: Node, module: Module, before: Shapes, after: Shapes) -> No
     if any(old_x[axis] == old_y[axis] and x[axis] != y[axis] for axis in (0, -1)):
         raise OperatorError(
             f"{node} would turn {x} into {y}, though it turned {old_x} into {old_y}"
-            f"{reading(node, module)}"
+            f"{constants_remark(node, module)}"
         )
