@@ -1,4 +1,4 @@
-"""The kernels for attention that an exporter has spelled out."""
+"""The job of attention, and its kernels in plain JAX."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,10 +7,11 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.attention import batched, by_queries, softmax_times
+from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.kernels.attention import attention, batched, by_queries, softmax_times
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.kernel import Kernel
+from onnx2jax.support.extent import Extent
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +31,15 @@ class Attention:
     bias: jax.Array | None
     #: Whether a query gives zeros if all its keys score minus infinity.
     clears: bool
+    #: Whether query heads may share a key head, as in the operators that do attention whole. Its
+    #: operands are then (batch, heads, positions, features). Otherwise they only broadcast.
+    grouped: bool = False
+    #: Whether the keys and values come from a cache, which has its heads before its positions.
+    cached: bool = False
+    #: The half-precision dtype that a kernel may round the operands to, with the query scaled.
+    half: DType | None = None
+    #: Its results are the true sizes of the scores.
+    extent: Extent | None = None
 
     @cached_property
     def scores_shape(self) -> tuple[int, ...]:
@@ -105,6 +115,17 @@ def _library(job: Attention, queries: Block) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, bias, scale=1.0).swapaxes(1, 2)
 
 
+def _grouped(job: Attention) -> jax.Array:
+    assert job.scale is not None
+
+    def allowed(queries: Block) -> jax.Array | None:
+        return None if job.kept is None else queries.of(job.kept)
+
+    operands = job.query, job.transposed_key.mT, job.value
+    return attention(*operands, scale=job.scale, bias=job.bias, allowed=allowed).output
+
+
+GROUPED = Kernel[Attention]("", _grouped, lambda job: job.grouped, runs_on="all")
 LIBRARY = Kernel(
     "dot_product_attention", _in_blocks(_library), _suits_library, runs_on="accelerators"
 )

@@ -5,41 +5,34 @@ The batch has no say in either, so that all batches share the packing.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.dtypes import DType
 from onnx2jax.kernels import conv, grouped, matmul, narrow
 from onnx2jax.kernels.derivatives import Method, differentiated
 from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.window import Window
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Convolution:
-    """`x` is (N, ..., C). The weight, of this dtype, is (outputs, inputs, *window.shape)."""
+class Convolution(Layer):
+    """A layer with a window. Its weight is (outputs, inputs, *window.shape)."""
 
-    x: jax.Array
-    outputs: int
-    inputs: int  # of one group
-    dtype: DType
-    window: Window
-    groups: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.outputs, self.inputs, *self.window.shape
+    window: Window = field(kw_only=True)
 
     @property
     def cells(self) -> int:
         return math.prod(self.window.shape)
 
     @cached_property
-    def results(self) -> tuple[int, ...]:
-        return self.window.output_sizes(self.x.shape[1:-1])
+    def sizes(self) -> tuple[int, ...]:
+        """Of the result's spatial axes."""
+        return self.results[1:-1]
 
     @property
     def is_large(self) -> bool:
@@ -48,7 +41,7 @@ class Convolution:
     @cached_property
     def is_usual(self) -> bool:
         """Whether it is of the kind that the kernels were measured on."""
-        return self.dtype == jnp.float32 and all(isinstance(size, int) for size in self.results)
+        return self.dtype == jnp.float32 and all(isinstance(size, int) for size in self.sizes)
 
     @property
     def is_dense(self) -> bool:
@@ -101,7 +94,7 @@ def _with_quick_gradients(method: Method, order: tuple[int, ...]) -> Method:
 
 def _idles_lax(c: Convolution) -> bool:
     """XLA's kernel works along the last axis and the outputs, and idles where either is short."""
-    is_small = (c.results[-1] <= 8 or math.prod(c.results) <= 256) and c.cells <= 49
+    is_small = (c.sizes[-1] <= 8 or math.prod(c.sizes) <= 256) and c.cells <= 49
     return is_small or c.window.shape == c.window.strides
 
 
@@ -144,7 +137,7 @@ GROUPED_IM2COL = _kernel(
     "im2col",
     grouped.by_patches,
     grouped.one_by_one,
-    lambda c: c.is_grouped and c.inputs > 16 and c.cells > 49 and math.prod(c.results) <= 256,
+    lambda c: c.is_grouped and c.inputs > 16 and c.cells > 49 and math.prod(c.sizes) <= 256,
     packing=_groups,
     scratch=_patch_size,
 )
@@ -196,6 +189,6 @@ FEW_OUTPUTS = _kernel(
     conv.with_kernel_gradient(narrow.widened),
     conv.channels_last,
     lambda c: (
-        c.is_dense and 0 < c.outputs <= 16 and c.results[-1] >= 32 and c.window.dilations[-1] == 1
+        c.is_dense and 0 < c.outputs <= 16 and c.sizes[-1] >= 32 and c.window.dilations[-1] == 1
     ),
 )

@@ -28,7 +28,7 @@ _LARGEST_BIAS = 1 << 28
 
 def _supports(job: Attention) -> bool:
     q, k, v = job.query, job.transposed_key, job.value
-    if not q.ndim == k.ndim == v.ndim == 4:
+    if job.half is None or not q.ndim == k.ndim == v.ndim == 4:
         return False
     if not all(isinstance(size, int) and size for size in (*q.shape, *k.shape, *v.shape)):
         return False
@@ -73,8 +73,8 @@ def _is_offered(features: int) -> bool:
 
 
 def _run(job: Attention) -> jax.Array:
-    """It has no derivative: under a transformation, the caller adds that of the plain form."""
-    q, dtype = job.query.astype(jnp.float32), job.query.dtype
+    q, k, v = (x.astype(job.half) for x in (job.query, job.transposed_key, job.value))
+    q, dtype = q.astype(jnp.float32), q.dtype
     if job.scale is not None:
         q = q / job.scale if job.divide else q * job.scale
     bias = None if job.bias is None else job.bias.astype(jnp.float32)
@@ -82,7 +82,7 @@ def _run(job: Attention) -> jax.Array:
         penalty = jnp.where(job.kept, 0, jnp.asarray(job.fill, jnp.float32))
         bias = penalty if bias is None else penalty + bias
     if bias is None:
-        return _attend(q.astype(dtype), job.transposed_key.mT, job.value, None)
+        return _attend(q.astype(dtype), k.mT, v, None)
     bias = jnp.broadcast_to(bias, _bias_shape(job))
     peak = bias.max(-1, keepdims=True)
     empty, ignored = peak == -np.inf, peak <= _SWALLOWING  # rows in which no score counts
@@ -91,8 +91,8 @@ def _run(job: Attention) -> jax.Array:
     bias = jnp.where(empty, 0, jnp.maximum(bias - peak, _MASKED))
     # A key that no query sees is padding. It may hold anything, even what outweighs its bias.
     unseen = ((bias == _MASKED) | empty | ignored).all((1, 2), keepdims=True)
-    k = jnp.where(unseen, 0, job.transposed_key).mT
-    y = _attend(jnp.where(ignored, 0, q).astype(dtype), k, job.value, bias.astype(dtype))
+    k = jnp.where(unseen, 0, k).mT
+    y = _attend(jnp.where(ignored, 0, q).astype(dtype), k, v, bias.astype(dtype))
     return jnp.where(empty, 0 if job.clears else np.nan, y)
 
 
@@ -118,4 +118,4 @@ def _(size: int, mapped: list[bool | None], *operands: Any) -> tuple[jax.Array, 
     return _fused(*jax.tree.map(joined, operands)).reshape(size, *shape), True
 
 
-ATTENTION = Kernel[Attention]("cudnn", _run, _supports, runs_on="accelerators")
+ATTENTION = Kernel[Attention]("cudnn", _run, _supports, runs_on="cudnn")

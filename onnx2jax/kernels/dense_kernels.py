@@ -1,47 +1,34 @@
 """The kernels that multiply by a matrix. Each gives the dtype that it sums in."""
 
 import math
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.dtypes import DType
 from onnx2jax.kernels import matmul
 from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.layer import Layer
 
 
-@dataclass(frozen=True)
-class Product:
-    """`x @ w`, or `x @ w.T` if `w` is `transposed`. The shape and dtype are those of `w`."""
-
-    x: jax.Array
-    shape: tuple[int, ...]
-    dtype: DType
-    transposed: bool
-    #: Whether `w` is the same in every call, so that packing it costs nothing.
-    is_weight: bool
-
-
-def _is_large(job: Product) -> bool:
-    fits = job.is_weight and len(job.shape) == 2 and job.x.ndim and job.x.dtype == job.dtype
+def _is_large(job: Layer) -> bool:
+    fits = not job.packs_in_call and len(job.shape) == 2 and job.x.ndim and job.x.dtype == job.dtype
     return bool(fits) and matmul.is_large(job.shape, job.dtype)
 
 
-def _is_one_row(job: Product) -> bool:
+def _is_one_row(job: Layer) -> bool:
     size = math.prod(job.shape)
     return job.x.shape[-2:-1] == (1,) and isinstance(size, int) and size >= 1 << 12
 
 
-def _rows(job: Product) -> Packing | None:
+def _rows(job: Layer) -> Packing | None:
     return None if job.transposed else Packing(jnp.matrix_transpose)
 
 
-def _columns(job: Product) -> Packing | None:
+def _columns(job: Layer) -> Packing | None:
     return Packing(jnp.matrix_transpose) if job.transposed else None
 
 
-def _multiply(job: Product, w: jax.Array) -> jax.Array:
+def _multiply(job: Layer, w: jax.Array) -> jax.Array:
     return matmul.wide_matmul(job.x, w)
 
 

@@ -27,7 +27,7 @@ class Operation(IntEnum):
     TANH = 10
 
 
-class Step(NamedTuple):
+class EpilogueStep(NamedTuple):
     #: None adds the epilogue's residual.
     apply: Callable[[jax.Array], jax.Array] | None
     #: The same as operations, each with its numbers. Empty if native kernels cannot do it.
@@ -44,7 +44,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Epilogue:
     bias: jax.Array | None = None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EpilogueStep, ...] = ()
     residual: jax.Array | None = None
     #: That of the result, if the product is summed in a wider one.
     dtype: DType | None = None
@@ -68,3 +68,10 @@ class Epilogue:
     def after(self, count: int) -> "Epilogue":
         """What is left once the bias and so many steps are done."""
         return replace(self, bias=None, steps=self.steps[count:])
+
+
+class Activation(NamedTuple):
+    """The job of one step on its own, as a derivative takes it."""
+
+    x: jax.Array
+    step: EpilogueStep

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.kernels.kernel import Kernel, everywhere
+from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.vmapping import largest
 
 #: The rows that one turn of a loop reads.
@@ -29,7 +31,7 @@ def written(buffer: jax.Array, rows: jax.Array, start: Any, axis: int, *, fits: 
     return held
 
 
-class Product(NamedTuple):
+class FilledProduct(NamedTuple):
     """`left @ buffer`, or `left @ buffer.mT` if it is `turned`. Unfilled rows count as zeros."""
 
     #: (heads, rows, features) if it is turned, and else (heads, rows, capacity).
@@ -45,11 +47,11 @@ class Product(NamedTuple):
         return *self.left.shape[:2], self.buffer.shape[1 if self.turned else 2]
 
 
-def at_once(job: Product) -> jax.Array:
+def at_once(job: FilledProduct) -> jax.Array:
     return _of_rows(job, 0, job.buffer.shape[1], 0)
 
 
-def by_blocks(job: Product) -> jax.Array:
+def by_blocks(job: FilledProduct) -> jax.Array:
     """It stops after the last filled block, and so it has no derivative."""
     job = job._replace(left=lax.stop_gradient(job.left), buffer=lax.stop_gradient(job.buffer))
 
@@ -64,7 +66,7 @@ def by_blocks(job: Product) -> jax.Array:
     return y
 
 
-def _of_rows(job: Product, start: Any, count: int, first: Any) -> jax.Array:
+def _of_rows(job: FilledProduct, start: Any, count: int, first: Any) -> jax.Array:
     """The product with `count` rows from `start` on, of which those before `first` do not count."""
     places = start + jnp.arange(count, dtype=np.int32)
     counts = (places >= first) & (places < job.length)
@@ -73,3 +75,12 @@ def _of_rows(job: Product, start: Any, count: int, first: Any) -> jax.Array:
     if job.turned:
         return jnp.einsum("hqf,hkf->hqk", job.left, rows)
     return jnp.where(counts, lax.dynamic_slice_in_dim(job.left, start, count, 2), 0) @ rows
+
+
+# An accelerator would wait for its host at each turn of the loop.
+BY_BLOCKS = Kernel[FilledProduct](
+    "",
+    lambda job: straight_through(at_once(job), by_blocks(job)),
+    lambda job: job.buffer.shape[1] > BLOCK,
+)
+AT_ONCE = everywhere(at_once)

@@ -1,10 +1,31 @@
-"""Standardising along axes, in float32 or wider."""
+"""Normalising along axes, in float32 or wider."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Normalization:
+    """Over the axes from `axis` on. Unless it `centres`, it divides by the root mean square."""
+
+    x: jax.Array
+    scale: jax.Array
+    bias: jax.Array | None
+    axis: int
+    epsilon: float
+    centres: bool
+
+
+class Softmax(NamedTuple):
+    x: jax.Array
+    axis: int
 
 
 def widened(x: jax.Array) -> jax.Array:
@@ -48,6 +69,12 @@ def rms_normalize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Ar
 
 def inverse_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
     return inverse_root(jnp.square(widened(x)).mean(axes, keepdims=True), epsilon)
+
+
+def normalize(job: Normalization) -> jax.Array:
+    axes = tuple(range(job.x.ndim))[job.axis :]
+    y = (standardize if job.centres else rms_normalize)(job.x, axes, job.epsilon) * job.scale
+    return y if job.bias is None else y + job.bias
 
 
 def root(x: jax.Array, degree: float = 2) -> jax.Array:

@@ -12,6 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.kernel import Kernel, everywhere
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.support import compat
 
@@ -157,3 +159,21 @@ def _following(maximum: Callable[[jax.Array], jax.Array], pick: Combine, x: jax.
     function = jax.custom_jvp(maximum)
     function.defjvp(lambda xs, tangents: (function(*xs), pick(*xs, *tangents)))
     return function(x)
+
+
+def _kernels(
+    reduced: Callable[[Callable[..., Any], jax.Array, Window], jax.Array],
+) -> tuple[Kernel[Layer], Kernel[Layer]]:
+    def run(method: Callable[..., Any], layer: Layer) -> jax.Array:
+        assert layer.window is not None
+        return reduced(method, layer.x, layer.window)
+
+    return Kernel("", partial(run, by_shifts)), everywhere(partial(run, by_window))
+
+
+def _maxima(method: Callable[..., Any], x: jax.Array, window: Window) -> jax.Array:
+    return window_maximum(lambda x: method(x, window, lax.max, lowest(x.dtype)), x, window)
+
+
+MAX_BY_SHIFTS, MAX_BY_WINDOW = _kernels(_maxima)
+SUM_BY_SHIFTS, SUM_BY_WINDOW = _kernels(lambda method, x, window: method(x, window, lax.add, 0))

@@ -1,67 +1,93 @@
-"""The kernels for each kind of job. The first that supports a job gets it; the last takes any."""
+"""The kernels for each kind of job, in order of preference.
+
+A job goes to the first kernel that is in use on the platform and supports it. Native and cuDNN
+kernels come before those in plain JAX, and the last of those takes any job.
+"""
+
+import jax
 
 from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
-from onnx2jax.kernels import cudnn
+from onnx2jax.kernels import cudnn, filled, pooling
 from onnx2jax.kernels import dense_kernels as dense
-from onnx2jax.kernels.native import (
-    activations,
-    filled,
-    floats,
-    moving,
-    normalization,
-    quantized,
-    recurrent,
-)
+from onnx2jax.kernels.epilogue import Activation, Epilogue
+from onnx2jax.kernels.kernel import Table, everywhere
+from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.native import activations, floats, moving, normalization, quantized, recurrent
 from onnx2jax.kernels.native import attention as native_attention
+from onnx2jax.kernels.normalization import Normalization, Softmax, normalize
 
-CONVOLUTION = (
-    conv.DEPTHWISE,
-    conv.POINTWISE_BY_ROWS,
-    conv.POINTWISE,
-    conv.INTERLEAVED,
-    conv.BATCHED,
-    conv.GROUPED_IM2COL,
-    conv.SEPARATE,
-    conv.IM2COL_BY_ROWS,
-    conv.LAX_FROM_ROWS,
-    conv.SHIFTED,
-    conv.STACKED,
-    conv.FEW_OUTPUTS,
-    conv.LAX_ON_CPU,
-    conv.LAX_ON_GPU,
-    conv.LAX,
-)
 #: For each value of the option `conv`.
-CONVOLUTIONS = {"auto": CONVOLUTION, "lax": (conv.LAX_ON_GPU, conv.LAX), "im2col": (conv.IM2COL,)}
-
-PRODUCT = (dense.ROWS_ON_CPU, dense.ROWS, dense.ONE_ROW, dense.MATMUL)
-# Without barriers, which other interpreters of a trace may not know.
-PORTABLE_PRODUCT = (dense.ROWS, dense.MATMUL)
-
-ATTENTION = (attention.LIBRARY, attention.PLAIN)
-# Where cuDNN is in use, this comes before the above. It may decline a job.
-CUDNN_ATTENTION = (cudnn.ATTENTION,)
-
-# Where native kernels are in use, these come before the above. They may all decline a job.
-NATIVE_CONVOLUTION = (
-    floats.CHANNELWISE,
-    floats.LARGE_SQUARES,
-    floats.SMALL_SQUARES,
-    floats.LINES,
+CONVOLUTION: dict[str, Table[conv.Convolution]] = {
+    "auto": (
+        floats.CHANNELWISE,
+        floats.LARGE_SQUARES,
+        floats.SMALL_SQUARES,
+        floats.LINES,
+        floats.COLUMNS,
+        floats.PRODUCT,
+        conv.DEPTHWISE,
+        conv.POINTWISE_BY_ROWS,
+        conv.POINTWISE,
+        conv.INTERLEAVED,
+        conv.BATCHED,
+        conv.GROUPED_IM2COL,
+        conv.SEPARATE,
+        conv.IM2COL_BY_ROWS,
+        conv.LAX_FROM_ROWS,
+        conv.SHIFTED,
+        conv.STACKED,
+        conv.FEW_OUTPUTS,
+        conv.LAX_ON_CPU,
+        conv.LAX_ON_GPU,
+        conv.LAX,
+    ),
+    "lax": (conv.LAX_ON_GPU, conv.LAX),
+    "im2col": (conv.IM2COL,),
+}
+DENSE: Table[Layer] = (
     floats.COLUMNS,
     floats.PRODUCT,
+    dense.ROWS_ON_CPU,
+    dense.ROWS,
+    dense.ONE_ROW,
+    dense.MATMUL,
 )
-NATIVE_DENSE = (floats.COLUMNS, floats.PRODUCT)
-NATIVE_INTEGERS = (quantized.INTEGERS,)
-NATIVE_BLOCKS = (quantized.BLOCKS,)
-NATIVE_MAX_POOL = (floats.MAX_POOL,)
-NATIVE_SUM_POOL = (floats.SUM_POOL,)
-NATIVE_ATTENTION = (native_attention.ATTENTION,)
-NATIVE_FILLED = (filled.PRODUCT,)
-NATIVE_NORMALIZATION = (normalization.NORMALIZATION,)
-NATIVE_SOFTMAX = (normalization.SOFTMAX,)
-NATIVE_TRANSPOSE = (moving.TRANSPOSE,)
-NATIVE_LSTM = (recurrent.LSTM,)
-NATIVE_ACTIVATION = (activations.ACTIVATION,)
-NATIVE_POSITIVE = (activations.POSITIVE,)
+#: Without barriers, which other interpreters of a trace may not know.
+PORTABLE_DENSE: Table[Layer] = (dense.ROWS, dense.MATMUL)
+
+MAX_POOL: Table[Layer] = (floats.MAX_POOL, pooling.MAX_BY_SHIFTS, pooling.MAX_BY_WINDOW)
+SUM_POOL: Table[Layer] = (floats.SUM_POOL, pooling.SUM_BY_SHIFTS, pooling.SUM_BY_WINDOW)
+
+ATTENTION: Table[attention.Attention] = (
+    cudnn.ATTENTION,
+    native_attention.ATTENTION,
+    attention.GROUPED,
+    attention.LIBRARY,
+    attention.PLAIN,
+)
+FILLED_PRODUCT: Table[filled.FilledProduct] = (
+    native_attention.FILLED_PRODUCT,
+    filled.BY_BLOCKS,
+    filled.AT_ONCE,
+)
+
+NORMALIZATION: Table[Normalization] = (normalization.NORMALIZATION, everywhere(normalize))
+SOFTMAX: Table[Softmax] = (
+    normalization.SOFTMAX,
+    everywhere(lambda job: jax.nn.softmax(job.x, job.axis)),
+)
+TRANSPOSE: Table[moving.Transposition] = (
+    moving.TRANSPOSE,
+    everywhere(lambda job: job.x.transpose(job.order)),
+)
+ACTIVATION: Table[Activation] = (
+    activations.ACTIVATION,
+    everywhere(lambda job: Epilogue(steps=(job.step,))(job.x)),
+)
+POSITIVE: Table[jax.Array] = (activations.POSITIVE, everywhere(lambda x: x > 0))
+
+# In plain JAX these jobs are made of dense layers or convolutions, so their lowerings do that part.
+INTEGER_LAYER = (quantized.INTEGERS,)
+BLOCK_LAYER = (quantized.BLOCKS,)
+LSTM = (recurrent.LSTM,)

@@ -1,71 +1,123 @@
-"""Choosing a kernel from a table, packing its weight and running it."""
+"""Running a job by the first kernel of its table that can, with its weight packed as that wants."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import jax
 from jax import lax
 
-from onnx2jax.kernels.kernel import Job, Kernel
+from onnx2jax.kernels.kernel import Job, Kernel, NativeKernel, Table
 from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.lowering import Context, Tensor, Weight
+from onnx2jax.ops.deferring import Arguments, Smooth, Twin, defer
+
+_MANY_ITEMS = 1 << 20
 
 
-def run_kernel(ctx: Context, table: Sequence[Kernel[Job]], job: Job, *weights: Tensor) -> jax.Array:
-    """Where the platform is open, both choices are traced, and lowering keeps one."""
+def run_job(
+    ctx: Context,
+    table: Table[Job],
+    job: Job,
+    *weights: Tensor,
+    plain: Twin | None = None,
+    smooth: Smooth | None = None,
+    transpose: Twin | None = None,
+) -> jax.Array:
+    """The job's result. Its derivatives are those of the plain form, unless a native kernel has a
+    `pullback`, or `smooth` or `transpose` is given.
+
+    Args:
+        plain: Does the job in plain JAX, where the table's plain kernels alone do not.
+        smooth: Computes the same as a native kernel, in a form to differentiate.
+        transpose: For a job that is linear in its first array. It is called like `plain`, with the
+            cotangent in that array's place.
+    """
+    twin = plain or partial(run_plain, table)
+    kernel = library_kernel(ctx, table, job, *weights)
+    if kernel is None:
+        return twin(ctx, job, *weights)
+    native = partial(_run, kernel)
+    if not isinstance(kernel, NativeKernel):
+        later = table[table.index(kernel) + 1 :]
+        y = run_job(ctx, later, job, *weights, plain=twin, smooth=smooth, transpose=transpose)
+        return _on_cuda(ctx, kernel, job, weights, otherwise=y)
+    if not ctx.under_transform:
+        return native(ctx, job, *weights)
+    packings = partial(_packed, ctx, kernel, job, weights)
+    return defer(kernel, Arguments(ctx, job, weights), packings, native, twin, smooth, transpose)
+
+
+def library_kernel(
+    ctx: Context, table: Table[Job], job: Job, *weights: Tensor
+) -> Kernel[Job] | None:
+    """The native or cuDNN kernel that gets the job. None if it goes to plain JAX."""
+
+    def takes(kernel: Kernel[Job]) -> object:
+        if not isinstance(kernel, NativeKernel):
+            is_in_use = kernel.runs_on == "cudnn" and ctx.cudnn and ctx.options.kernels != "xla"
+            return is_in_use and kernel.supports(job)
+        if not (ctx.native and kernel.supports(job)):
+            return False
+        must_pay = ctx.under_transform and ctx.options.kernels != "native"
+        return not must_pay or kernel.pays(job, 1) or kernel.pays(job, _MANY_ITEMS)
+
+    return next((x for x in table if takes(x) and _is_held(ctx, x, job, weights)), None)
+
+
+def run_plain(table: Table[Job], ctx: Context, job: Job, *weights: Tensor) -> jax.Array:
+    """By a kernel in plain JAX. Where the platform is open, the choice for each is traced."""
 
     def choose(*platforms: str) -> Kernel[Job]:
         offered = (kernel for kernel in table if kernel.runs_on in (*platforms, "all"))
         suited = [kernel for kernel in offered if kernel.supports(job)]
-        return next((x for x in suited if is_held(ctx, x, job, weights)), suited[0])
+        return next((x for x in suited if _is_held(ctx, x, job, weights)), suited[0])
 
     if ctx.platform == "gpu":
-        return run(ctx, choose("gpu", "accelerators"), job, weights)
+        return _run(choose("gpu", "accelerators"), ctx, job, *weights)
     on_cpu, elsewhere = choose("cpu"), choose("accelerators")
     if on_cpu is elsewhere:
-        return run(ctx, on_cpu, job, weights)
+        return _run(on_cpu, ctx, job, *weights)
     return ctx.by_platform(
-        cpu=lambda: run(ctx, on_cpu, job, weights),
-        other=lambda: run(ctx, elsewhere, job, weights),
+        cpu=partial(_run, on_cpu, ctx, job, *weights),
+        other=partial(_run, elsewhere, ctx, job, *weights),
     )
-
-
-def by_cudnn(ctx: Context, table: Sequence[Kernel[Job]], job: Job, twin: jax.Array) -> jax.Array:
-    """On an NVIDIA GPU, the result of the first kernel that supports the job. Else it is `twin`."""
-    allowed = ctx.cudnn and ctx.options.kernels != "xla"
-    kernel = next((kernel for kernel in table if allowed and kernel.supports(job)), None)
-    if kernel is None:
-        return twin
-
-    def fused() -> jax.Array:
-        return straight_through(twin, run(ctx, kernel, job, ()).astype(twin.dtype))
-
-    if not ctx.under_transform:
-        return fused()
-    chosen: jax.Array = lax.platform_dependent(cuda=fused, default=lambda: twin)
-    return chosen
-
-
-def packed(
-    ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    how = kernel.packs(job)
-    return [ctx.derived(how.recipe, *weights, **how.options)] if how else weights
-
-
-def is_held(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
-    """A frozen model has only the packings that its example inputs took."""
-    return ctx.supply.held is None or is_at_hand(ctx, kernel, job, weights)
 
 
 def is_at_hand(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
     """Whether the kernel's packing comes ready, as far as it is made of weights."""
     if not (weights and all(isinstance(w, Weight) for w in weights)):
         return True
-    ready = packed(ctx, kernel, job, weights)
+    ready = _packed(ctx, kernel, job, weights)
     return all(isinstance(w, Weight) and ctx.supply.is_at_hand(w) for w in ready)
 
 
-def run(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> jax.Array:
-    arrays = list(map(ctx.array, packed(ctx, kernel, job, weights)))
-    with jax.named_scope(f"method={kernel.name}"):  # for the profiler
+def _is_held(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
+    """A frozen model has only the packings that its example inputs took."""
+    return ctx.supply.held is None or is_at_hand(ctx, kernel, job, weights)
+
+
+def _on_cuda(
+    ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor], otherwise: jax.Array
+) -> jax.Array:
+    def fused() -> jax.Array:
+        return straight_through(otherwise, _run(kernel, ctx, job, *weights).astype(otherwise.dtype))
+
+    if not ctx.under_transform:
+        return fused()
+    chosen: jax.Array = lax.platform_dependent(cuda=fused, default=lambda: otherwise)
+    return chosen
+
+
+def _packed(
+    ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    how = kernel.packs(job)
+    return [ctx.derived(how.recipe, *weights, **how.options)] if how else weights
+
+
+def _run(kernel: Kernel[Job], ctx: Context, job: Job, *weights: Tensor) -> jax.Array:
+    arrays = list(map(ctx.array, _packed(ctx, kernel, job, weights)))
+    # The profiler reads the scope.
+    with jax.named_scope(f"method={kernel.name}") if kernel.name else nullcontext():
         return kernel.run(job, *arrays)

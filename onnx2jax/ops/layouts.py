@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import jax
 
 from onnx2jax.kernels.native.moving import Transposition
-from onnx2jax.kernels.table import NATIVE_TRANSPOSE
+from onnx2jax.kernels.table import TRANSPOSE
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Value
-from onnx2jax.ops.native import natively
+from onnx2jax.ops.dispatch import run_job
 
 
 def transposed(ctx: Context, x: jax.Array, order: Sequence[int]) -> jax.Array:
-    job = Transposition(x, tuple(order))
-    return natively(ctx, NATIVE_TRANSPOSE, job, plain=lambda _, job: job.x.transpose(job.order))
+    return run_job(ctx, TRANSPOSE, Transposition(x, tuple(order)))
 
 
 def image_of(ctx: Context, x: Tensor) -> jax.Array:

@@ -52,5 +52,5 @@ def test_the_operator_works(monkeypatch):
 
 def test_the_kernel_works(monkeypatch):
     names = examples("writing-a-kernel")
-    monkeypatch.setattr("onnx2jax.ops.math.products.PRODUCT", (names["ONE_COLUMN"], *table.PRODUCT))
+    monkeypatch.setattr("onnx2jax.ops.math.products.DENSE", (names["ONE_COLUMN"], *table.DENSE))
     names["test_one_column_is_summed"]()

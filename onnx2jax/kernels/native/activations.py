@@ -1,22 +1,17 @@
 """The native kernels for a layer's activation, which a derivative takes apart from the layer."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from onnx2jax.kernels.epilogue import Operation, Step
-from onnx2jax.kernels.kernel import Kernel, Pullback
+from onnx2jax.kernels.epilogue import Activation, Operation
+from onnx2jax.kernels.kernel import NativeKernel, Pullback
 from onnx2jax.kernels.native import library
 
 # XLA is as quick for the others, and for a few elements it saves a call.
 _COSTLY = (Operation.SWISH, Operation.GELU, Operation.GELU_BY_TANH)
 _FEWEST_ELEMENTS = 1 << 12
-
-
-class Activation(NamedTuple):
-    x: jax.Array
-    step: Step
 
 
 def _supports(job: Activation) -> bool:
@@ -36,7 +31,7 @@ def _pull(job: Activation, cotangent: jax.Array) -> Sequence[jax.Array]:
     return [_run(job, cotangent)]
 
 
-ACTIVATION = Kernel("native", _run, _supports, pullback=Pullback(_pull))
+ACTIVATION = NativeKernel("native", _run, _supports, pullback=Pullback(_pull))
 
 
 def _positive(x: jax.Array) -> jax.Array:
@@ -45,4 +40,6 @@ def _positive(x: jax.Array) -> jax.Array:
 
 
 #: `x > 0`. XLA would put that off until the gradient, and keep `x`, which is four times the size.
-POSITIVE = Kernel[jax.Array]("native", _positive, lambda x: library.takes(x) and x.size >= 1 << 15)
+POSITIVE = NativeKernel[jax.Array](
+    "native", _positive, lambda x: library.takes(x) and x.size >= 1 << 15
+)

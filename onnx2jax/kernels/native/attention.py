@@ -1,7 +1,6 @@
-"""The native kernel for attention, which holds the scores of only a few queries at a time."""
+"""The native kernels for attention: a few queries at a time, and a few rows times a cache."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels.attention_kernels import Attention, broadcasts
-from onnx2jax.kernels.kernel import Kernel, Pullback
+from onnx2jax.kernels.filled import FilledProduct
+from onnx2jax.kernels.kernel import NativeKernel, Pullback
 from onnx2jax.kernels.native import library
-from onnx2jax.support.extent import Extent
 
 # It packs the keys in each call, which fewer queries for each do not repay.
 _FEWEST_QUERIES = 6
@@ -19,26 +18,14 @@ _FEWEST_QUERIES = 6
 _LARGEST_MASK = 1 << 24
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Heads:
-    """Attention over (batch, heads, positions, features). Query heads may share a key head."""
-
-    attention: Attention
-    #: Whether the keys and values come from a cache, which has its heads before its positions.
-    cached: bool = False
-    #: Its results are the sizes of the scores.
-    extent: Extent | None = None
-
-    @property
-    def scores(self) -> tuple[int, ...]:
-        return *self.attention.query.shape[:-1], self.attention.transposed_key.shape[-1]
+def _scores(job: Attention) -> tuple[int, ...]:
+    return *job.query.shape[:-1], job.transposed_key.shape[-1]
 
 
-def _supports(job: Heads) -> bool:
-    a, scores = job.attention, job.scores
-    q, k, v = a.query, a.transposed_key, a.value
-    if not library.takes(q, k, v, a.scale, a.fill, a.bias) or not q.ndim == k.ndim == v.ndim >= 2:
+def _supports(job: Attention) -> bool:
+    q, k, v = job.query, job.transposed_key, job.value
+    are_matrices = q.ndim == k.ndim == v.ndim >= 2
+    if not (are_matrices and library.takes(q, k, v, job.scale, job.fill, job.bias)):
         return False
     shared = k.shape[-3] if k.ndim > 2 else 1
     heads = q.shape[-3] if q.ndim > 2 else 1
@@ -46,10 +33,10 @@ def _supports(job: Heads) -> bool:
         q.shape[:-3] == k.shape[:-3]
         and k.shape[:-2] == v.shape[:-2]
         and k.shape[-2:] == (q.shape[-1], v.shape[-2])
-        and heads % shared == 0
+        and (heads % shared == 0 if job.grouped else shared in (1, heads))
         and heads // shared * q.shape[-2] >= _FEWEST_QUERIES
-        and all(x is None or (x.size == 1 and x.ndim <= q.ndim) for x in (a.scale, a.fill))
-        and all(x is None or _fits(x.shape, scores) for x in (a.kept, a.bias))
+        and all(x is None or (x.size == 1 and x.ndim <= q.ndim) for x in (job.scale, job.fill))
+        and all(x is None or _fits(x.shape, _scores(job)) for x in (job.kept, job.bias))
     )
 
 
@@ -61,9 +48,9 @@ def _four(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *(1, *x.shape)[-3:])
 
 
-def _call(kernel: str, job: Heads, positions: int, *more: jax.Array) -> jax.Array:
+def _call(kernel: str, job: Attention, positions: int, *more: jax.Array) -> jax.Array:
     """The kernel's result, as (batch, positions, heads, features)."""
-    a, scores = job.attention, job.scores
+    scores = _scores(job)
 
     def mask(x: jax.Array | None, dtype: Any) -> Any:
         if x is None:
@@ -73,33 +60,33 @@ def _call(kernel: str, job: Heads, positions: int, *more: jax.Array) -> jax.Arra
         return _four(jnp.broadcast_to(x, (*batch, *x.shape[-3:-1], scores[-1])))
 
     # The graph's own transposes are the inverses of these, and XLA drops both.
-    q, k, v = _four(a.query).swapaxes(1, 2), _four(a.transposed_key.mT), _four(a.value)
+    q, k, v = _four(job.query).swapaxes(1, 2), _four(job.transposed_key.mT), _four(job.value)
     k, v = (k, v) if job.cached else (k.swapaxes(1, 2), v.swapaxes(1, 2))
-    scale, fill = (1 if x is None else x.reshape(()) for x in (a.scale, a.fill))
-    factors = jnp.array([1 / scale if a.divide else scale, fill], np.float32)
+    scale, fill = (1 if x is None else x.reshape(()) for x in (job.scale, job.fill))
+    factors = jnp.array([1 / scale if job.divide else scale, fill], np.float32)
     sizes = library.absent(np.int32)
     if job.extent:
         *others, queries, keys = job.extent.results
         sizes = jnp.array([others[0] if len(others) == 2 else len(q), queries, keys], np.int32)
-    operands = q, k, v, factors, mask(a.kept, bool), mask(a.bias, np.float32), sizes, *more
+    operands = q, k, v, factors, mask(job.kept, bool), mask(job.bias, np.float32), sizes, *more
     result = library.floats((len(q), positions, q.shape[2], v.shape[3]))
     stackable = () if job.extent else (0, 1, 2, *range(7, len(operands)))
-    flags = [not job.cached, a.clears]
+    flags = [not job.cached, job.clears]
     return library.call(kernel, operands, [result], flags, stackable=stackable, broadcast=(4, 5))
 
 
-def _run(job: Heads) -> jax.Array:
-    *leading, queries, _ = job.scores
+def _run(job: Attention) -> jax.Array:
+    *leading, queries, _ = _scores(job)
     return _call("attention", job, queries).swapaxes(1, 2).reshape(*leading, queries, -1)
 
 
-def _has_gradient(job: Heads) -> bool:
-    q, v = job.attention.query.shape, job.attention.value.shape
+def _has_gradient(job: Attention) -> bool:
+    q, v = job.query.shape, job.value.shape
     return job.extent is None and (*q[:-2], q[-1]) == (*v[:-2], v[-1])
 
 
-def _pull(job: Heads, cotangent: jax.Array) -> list[jax.Array]:
-    *leading, queries, keys = job.scores
+def _pull(job: Attention, cotangent: jax.Array) -> list[jax.Array]:
+    *leading, queries, keys = _scores(job)
     all_three = _call(
         "attention_gradient", job, queries + 2 * keys, _four(cotangent).swapaxes(1, 2)
     )
@@ -108,4 +95,18 @@ def _pull(job: Heads, cotangent: jax.Array) -> list[jax.Array]:
     return [q, k.mT, v]
 
 
-ATTENTION = Kernel[Heads]("native", _run, _supports, pullback=Pullback(_pull, _has_gradient, 3))
+ATTENTION = NativeKernel[Attention](
+    "native", _run, _supports, pullback=Pullback(_pull, _has_gradient, 3)
+)
+
+
+def _times_filled(job: FilledProduct) -> jax.Array:
+    operands = job.left, job.buffer, job.length.astype(np.int32).reshape(1)
+    results = [library.floats(job.shape)]
+    return library.call("filled", operands, results, [job.turned], stackable=(0, 1))
+
+
+#: It reads the buffer where it lies.
+FILLED_PRODUCT = NativeKernel[FilledProduct](
+    "native", _times_filled, lambda job: library.takes(job.left, job.buffer)
+)

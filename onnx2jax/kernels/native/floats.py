@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.kernel import Kernel, Packing, Pullback
-from onnx2jax.kernels.native import library, packing
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.kernel import NativeKernel, Packing, Pullback
+from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.native import layers, library, packing
 
 # What Winograd's method spends on a vector of one point, before the products and after them.
 _READING, _WRITING = 12, 16
@@ -36,7 +36,7 @@ def _vectors(count: int) -> int:
 
 
 def _is_float(layer: Layer) -> bool:
-    return layer.dtype == np.float32 and layer.is_usual
+    return layer.dtype == np.float32 and layers.takes(layer)
 
 
 def _cost(layer: Layer, rows: int, depth: int, packed: int = _COPYING) -> float:
@@ -131,12 +131,12 @@ def _is_pool(layer: Layer) -> bool:
 
 def _channelwise(layer: Layer, w: jax.Array) -> jax.Array:
     copies = layer.outputs // layer.x.shape[-1]
-    return replace(layer, x=layer.x.repeat(copies, -1)).run("channelwise", w)
+    return layers.run(replace(layer, x=layer.x.repeat(copies, -1)), "channelwise", w)
 
 
 def _sum_pool(layer: Layer) -> jax.Array:
     shape = math.prod(layer.shape[2:]), 1, _vectors(layer.outputs) * _lanes()
-    return layer.run("channelwise", jnp.ones(shape, np.float32))
+    return layers.run(layer, "channelwise", jnp.ones(shape, np.float32))
 
 
 def _width(layer: Layer) -> int:
@@ -154,19 +154,21 @@ def _of_panels(
     supports: Callable[[Layer], bool],
     packs: Callable[[Layer], Packing],
     transform: NDArray,
-) -> Kernel[Layer]:
+) -> NativeKernel[Layer]:
     """One that can also pack in C++. `transform` takes a few taps to the points that it stores."""
 
     def run(layer: Layer, w: jax.Array) -> jax.Array:
         if not layer.packs_in_call:
-            return layer.run(name, w)
+            return layers.run(layer, name, w)
         cells = math.prod(layer.shape[2:])
         line = layer.shape[2 + layer.axes[-1]] if name == "winograd_lines" else cells
         stored = w.reshape(layer.groups, -1, w.shape[1], cells)
         form = [_width(layer), layer.transposed, line]
-        return layer.run(f"packing_{name}", stored, form, extra=[transform.astype(np.float32)])
+        return layers.run(
+            layer, f"packing_{name}", stored, form, extra=[transform.astype(np.float32)]
+        )
 
-    return Kernel(
+    return NativeKernel(
         method,
         run,
         supports,
@@ -177,7 +179,7 @@ def _of_panels(
 
 def _winograd(
     name: str, transform: NDArray, recipe: Callable[..., jax.Array], **options: int
-) -> Kernel[Layer]:
+) -> NativeKernel[Layer]:
     return _of_panels(
         "native_winograd",
         name,
@@ -187,12 +189,12 @@ def _winograd(
     )
 
 
-def _squares(side: int) -> Kernel[Layer]:
+def _squares(side: int) -> NativeKernel[Layer]:
     transform = packing.square_transform(side)
     return _winograd(f"winograd_squares_{side}", transform, packing.WINOGRAD_SQUARES, side=side)
 
 
-CHANNELWISE = Kernel[Layer](
+CHANNELWISE = NativeKernel[Layer](
     "native_depthwise",
     _channelwise,
     _is_channelwise,
@@ -200,9 +202,9 @@ CHANNELWISE = Kernel[Layer](
 )
 SMALL_SQUARES, LARGE_SQUARES = _squares(2), _squares(4)
 LINES = _winograd("winograd_lines", packing.line_transform(4), packing.WINOGRAD_LINES)
-COLUMNS = Kernel[Layer](
+COLUMNS = NativeKernel[Layer](
     "native_columns",
-    lambda layer, w: layer.run("columns", w),
+    lambda layer, w: layers.run(layer, "columns", w),
     _has_few_outputs,
     lambda layer: _panels(layer, 1),
     pays=_pays,
@@ -210,10 +212,12 @@ COLUMNS = Kernel[Layer](
 PRODUCT = _of_panels(
     "native", "product", _is_float, lambda layer: _panels(layer, _width(layer)), np.eye(1)
 )
-MAX_POOL = Kernel[Layer](
+MAX_POOL = NativeKernel[Layer](
     "native",
-    lambda layer: layer.run("max_pool", library.absent()),
+    lambda layer: layers.run(layer, "max_pool", library.absent()),
     _is_pool,
-    pullback=Pullback(lambda layer, cotangent: [layer.pull("max_pool_gradient", cotangent)]),
+    pullback=Pullback(
+        lambda layer, cotangent: [layers.pull(layer, "max_pool_gradient", cotangent)]
+    ),
 )
-SUM_POOL = Kernel[Layer]("native", _sum_pool, _is_pool)
+SUM_POOL = NativeKernel[Layer]("native", _sum_pool, _is_pool)

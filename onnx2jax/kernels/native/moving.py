@@ -7,7 +7,7 @@ from functools import cached_property
 
 import jax
 
-from onnx2jax.kernels.kernel import Kernel
+from onnx2jax.kernels.kernel import NativeKernel
 from onnx2jax.kernels.native import library
 
 _FEWEST_ELEMENTS = 1 << 14
@@ -43,4 +43,4 @@ def _run(job: Transposition) -> jax.Array:
     return y.reshape([job.x.shape[axis] for axis in job.order])
 
 
-TRANSPOSE = Kernel[Transposition]("native", _run, _supports)
+TRANSPOSE = NativeKernel[Transposition]("native", _run, _supports)

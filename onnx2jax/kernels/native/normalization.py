@@ -1,31 +1,18 @@
 """The native kernels that normalise rows."""
 
 import math
-from dataclasses import dataclass
 
 import jax
 
 from onnx2jax import dtypes
-from onnx2jax.kernels.kernel import Kernel, Pullback
+from onnx2jax.kernels.kernel import NativeKernel, Pullback
 from onnx2jax.kernels.native import library
+from onnx2jax.kernels.normalization import Normalization, Softmax
 
 # XLA fuses a small one with its neighbours, which saves more than the kernel does.
 _FEWEST_ELEMENTS = 256
 # The kernels add up a row in order, which would lose digits in a longer one.
 _LONGEST_ROW = 1 << 16
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Normalization:
-    """Over the axes from `axis` on. Unless it `centres`, it divides by the root mean square."""
-
-    x: jax.Array
-    scale: jax.Array
-    bias: jax.Array | None
-    axis: int
-    epsilon: float
-    centres: bool
 
 
 def _supports(job: Normalization) -> bool:
@@ -50,21 +37,21 @@ def _run(job: Normalization, cotangent: jax.Array | None = None) -> jax.Array:
     return y.reshape(job.x.shape)
 
 
-NORMALIZATION = Kernel[Normalization](
+NORMALIZATION = NativeKernel[Normalization](
     "native", _run, _supports, pullback=Pullback(lambda job, cotangent: [_run(job, cotangent)])
 )
 
 
-def _softmax(x: jax.Array) -> jax.Array:
-    rows = x.reshape(-1, x.shape[-1])
-    return library.call("softmax", [rows], [library.floats(rows.shape)], stackable=[0]).reshape(
-        x.shape
-    )
+def _supports_softmax(job: Softmax) -> bool:
+    x = job.x
+    is_of_rows = job.axis == x.ndim - 1 and library.takes(x)
+    return is_of_rows and x.size >= _FEWEST_ELEMENTS and 32 <= x.shape[-1] <= _LONGEST_ROW
 
 
-#: Along the last axis.
-SOFTMAX = Kernel[jax.Array](
-    "native",
-    _softmax,
-    lambda x: library.takes(x) and x.size >= _FEWEST_ELEMENTS and 32 <= x.shape[-1] <= _LONGEST_ROW,
-)
+def _softmax(job: Softmax) -> jax.Array:
+    rows = job.x.reshape(-1, job.x.shape[-1])
+    y = library.call("softmax", [rows], [library.floats(rows.shape)], stackable=[0])
+    return y.reshape(job.x.shape)
+
+
+SOFTMAX = NativeKernel("native", _softmax, _supports_softmax)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from onnx2jax.kernels.kernel import Kernel, Packing
-from onnx2jax.kernels.native import library, packing
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.kernel import NativeKernel, Packing
+from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.native import layers, library, packing
 
 # The kernel notes the sum, the scale and the zero point of the codes at each position.
 _AFTER_CODES = 3
@@ -42,12 +42,12 @@ def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
     words = -(-layer.inputs // library.instruction_set().codes_per_word)
     room = layer.x.size // layer.inputs * (words + _AFTER_CODES)
     bits = int(np.float32(scale).view(np.int32))
-    return layer.run("integers", w, [bits, zero, not job.is_symmetric], room)
+    return layers.run(layer, "integers", w, [bits, zero, not job.is_symmetric], room)
 
 
 def _takes_integers(job: IntegerLayer) -> bool:
     layer = job.layer
-    fits = layer.is_usual and layer.groups == 1 and layer.dtype in ("i1", "u1")
+    fits = layers.takes(layer) and layer.groups == 1 and layer.dtype in ("i1", "u1")
     # Only the operators of a dynamic layer define their sums to wrap around.
     fits = fits and (job.grid is None or math.prod(layer.shape) // layer.outputs * 255**2 < 2**31)
     return fits and (job.is_symmetric or layer.window is None)
@@ -68,10 +68,12 @@ def _pack_blocks(job: BlockLayer) -> Packing:
     return Packing(packing.BLOCK_PANELS, options)
 
 
-INTEGERS = Kernel("native_int8", _run_integers, _takes_integers, _pack_integers)
-BLOCKS = Kernel[BlockLayer](
+INTEGERS = NativeKernel("native_int8", _run_integers, _takes_integers, _pack_integers)
+BLOCKS = NativeKernel[BlockLayer](
     "native_blocks",
-    lambda job, w: job.layer.run("blocks", w, [job.bits, job.block_size, job.has_zeros]),
-    lambda job: job.layer.is_usual and job.bits in (4, 8) and job.block_size in range(16, 513, 16),
+    lambda job, w: layers.run(job.layer, "blocks", w, [job.bits, job.block_size, job.has_zeros]),
+    lambda job: (
+        layers.takes(job.layer) and job.bits in (4, 8) and job.block_size in range(16, 513, 16)
+    ),
     _pack_blocks,
 )

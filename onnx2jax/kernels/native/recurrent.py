@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.kernel import NativeKernel, Packing
 from onnx2jax.kernels.native import library, packing
 from onnx2jax.kernels.recurrent import Sweep
 
@@ -51,4 +51,4 @@ def _panels(sweep: Sweep) -> Packing:
 
 
 #: Its weight is (size, 4 * size). The result holds each step's output, and then the last h and c.
-LSTM = Kernel("native", _run, _supports, _panels)
+LSTM = NativeKernel("native", _run, _supports, _panels)

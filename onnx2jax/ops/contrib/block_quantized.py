@@ -10,14 +10,14 @@ import numpy as np
 
 from onnx2jax.kernels.bits import regrouped
 from onnx2jax.kernels.epilogue import Epilogue
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import BlockLayer
 from onnx2jax.kernels.padding import resized
-from onnx2jax.kernels.table import NATIVE_BLOCKS
+from onnx2jax.kernels.table import BLOCK_LAYER
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
+from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.native import natively
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
 
@@ -68,7 +68,7 @@ def mat_mul_n_bits(
         check_bounds(ctx, g_idx, scales.size // N, from_end=False)
     if g_idx is not None or scales.dtype != np.float32 or not is_whole:
         return _in_floats(ctx, job, *stored, blocks=g_idx)
-    return natively(ctx, NATIVE_BLOCKS, job, *stored, plain=_in_floats)
+    return run_job(ctx, BLOCK_LAYER, job, *stored, plain=_in_floats)
 
 
 def _in_floats(

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.kinks import straight_through
-from onnx2jax.kernels.native.attention import Heads
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.table import ATTENTION, NATIVE_ATTENTION
+from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, dims, lowering
 from onnx2jax.lowering.discarding import with_slopes_of
 from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention
-from onnx2jax.ops.dispatch import run_kernel
-from onnx2jax.ops.native import natively
-from onnx2jax.ops.nn.attending import in_half_precision
+from onnx2jax.ops.dispatch import run_job
+from onnx2jax.ops.nn.attending import half_precision
 from onnx2jax.ops.tensor.slicing import slice_1
 
 _LAST = 2**31 - 1
@@ -41,16 +39,11 @@ def fused_attention(
     q, k, v = map(widened, (query, transposed_key, value))
     kept = ~mask if hide and mask is not None else mask
     job = Attention(q, k, v, ctx.array(scale), divide, kept, ctx.plain(fill), bias, clear_nan)
-    # Here, one key head can only serve several query heads by broadcasting.
-    kernels = NATIVE_ATTENTION if k.shape[-3:-2] in ((1,), q.shape[-3:-2]) else ()
-
-    def attend(job: Attention) -> jax.Array:
-        return natively(ctx, kernels, Heads(job, extent=ctx.extent), plain=_plain)
-
-    y = attend(job)
+    half = half_precision(ctx, query.dtype, 1 if scale is None else scale, divide=divide)
+    y = run_job(ctx, ATTENTION, replace(job, half=half, extent=ctx.extent))
     if ctx.node.discardable and ctx.under_transform:
-        y = with_slopes_of(y, attend(_without_nans(job)))
-    y = in_half_precision(ctx, job, query.dtype, y, 1 if scale is None else scale)
+        finite = replace(_without_nans(job), extent=ctx.extent)
+        y = with_slopes_of(y, run_job(ctx, ATTENTION, finite))
     if clear_nan:  # where the values are finite, a NaN can only come from a row of NaN weights
         y = jnp.where(jnp.isnan(y) & jnp.isfinite(v).all(axis=-2, keepdims=True), 0, y)
     return y.astype(query.dtype)
@@ -65,10 +58,6 @@ def _without_nans(job: Attention) -> Attention:
             # To select among the cotangents too would slow a transformer's gradient by a sixth.
             changes[name] = straight_through(x, jnp.where(is_sound, x, 0))
     return replace(job, clears=True, **changes)  # type: ignore[arg-type]
-
-
-def _plain(ctx: Context, heads: Heads) -> jax.Array:
-    return run_kernel(ctx, ATTENTION, heads.attention)
 
 
 @lowering("Rotary", domain=INTERNAL, static=("start", "end"), gradient="mixing")

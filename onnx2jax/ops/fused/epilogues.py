@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
-from onnx2jax.kernels.epilogue import Epilogue, Operation, Step
+from onnx2jax.kernels.epilogue import Epilogue, EpilogueStep, Operation
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
@@ -47,12 +47,12 @@ def epilogue(
     steps: Sequence[Node],
     dtype: DType | None = None,
 ) -> Epilogue:
-    def step(node: Node) -> Step:
+    def step(node: Node) -> EpilogueStep:
         native = _NATIVE[node.op_type](node.attribute) if node.op_type in _NATIVE else ()
         is_plain = any(x is None or math.isnan(x) for operation in native for x in operation)
         apply = partial(node.lowering.function, **node.attributes)
         operations = () if is_plain else tuple(native)
-        return Step(None if node.is_op("Add") else apply, operations, node.is_op("Relu"))
+        return EpilogueStep(None if node.is_op("Add") else apply, operations, node.is_op("Relu"))
 
     return Epilogue(bias, tuple(map(step, steps)), residual, dtype)
 

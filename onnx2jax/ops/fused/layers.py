@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.ir import Node
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.conv_kernels import Convolution
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
-from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, is_known, lowering
+from onnx2jax.kernels.table import INTEGER_LAYER
+from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, Weight, is_known, lowering
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
-from onnx2jax.ops.detaching import Twin
+from onnx2jax.ops.deferring import Twin
+from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.conv import convolution_layer, convolve
 from onnx2jax.ops.quantized import quantizing
-from onnx2jax.ops.quantized.native import in_integers
 
 
 @lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"), gradient="mixing")
@@ -47,7 +49,7 @@ def dense(
     plain: Twin = _dynamically if dynamic else partial(_dequantizing, scaled)
     if w.ndim != 2 or not (dynamic or grid):
         return plain(ctx, job, w, scale, zero)
-    return in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
+    return _in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
 @lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"), gradient="mixing")
@@ -75,11 +77,31 @@ def conv(
     job, plain = IntegerLayer(layer, grid, symmetric), partial(_dequantizing, scaled)
     if grid is None or ctx.options.conv != "auto":
         return ChannelsLast(plain(ctx, job, w, scale, zero))
-    return ChannelsLast(in_integers(ctx, job, (w, scale, zero), scaled, plain))
+    return ChannelsLast(_in_integers(ctx, job, (w, scale, zero), scaled, plain))
+
+
+def _in_integers(
+    ctx: Context,
+    job: IntegerLayer,
+    weight: tuple[Tensor, Tensor, Tensor | None],
+    scaled: tuple[int, int],
+    plain: Twin,
+) -> jax.Array:
+    """`weight` is the codes, scale and zero point; `scaled`, the scales' axis and block size."""
+    (codes, scale, zero), (axis, block_size) = weight, scaled
+    factors = [scale] if zero is None else [scale, zero]
+    if block_size or not all(isinstance(x, Weight) for x in (codes, *factors)):
+        return plain(ctx, job, codes, *factors)
+    by_output = axis % codes.ndim == (0 if job.layer.transposed else 1)
+    shapes = [(), (1,), *[(job.layer.outputs,)] * by_output]
+    has_usual_types = scale.dtype == np.float32 and (zero is None or zero.dtype == codes.dtype)
+    if not has_usual_types or any(x.shape not in shapes for x in factors):
+        return plain(ctx, job, codes, *factors)
+    return run_job(ctx, INTEGER_LAYER, job, codes, *factors, plain=plain)
 
 
 def _in_floats(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
-    if layer.window:
+    if isinstance(layer, Convolution):
         return convolve(ctx, layer, w)
     return product(ctx, layer.x, w, transposed=layer.transposed, epilogue=layer.epilogue)
 

@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.dense_kernels import Product
 from onnx2jax.kernels.epilogue import Epilogue
-from onnx2jax.kernels.native.layers import Layer
-from onnx2jax.kernels.table import NATIVE_DENSE, PORTABLE_PRODUCT, PRODUCT
+from onnx2jax.kernels.kernel import Table
+from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.table import DENSE, PORTABLE_DENSE
 from onnx2jax.lowering import Context, Tensor, Weight
-from onnx2jax.ops.dispatch import run_kernel
-from onnx2jax.ops.layers import run_layer
+from onnx2jax.ops.layers import run_layer, run_plain_layer
 
 
 def product(
@@ -26,18 +25,18 @@ def product(
     layer = Layer(
         x, w.shape, w.dtype, transposed, epilogue=epilogue or Epilogue(), extent=ctx.extent
     )
-    return multiply(ctx, layer, w) if isinstance(w, Weight) else _plain(ctx, layer, w)
+    if isinstance(w, Weight):
+        return multiply(ctx, layer, w)
+    return run_plain_layer(_table(ctx), ctx, layer, w)
 
 
 def multiply(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
     """The dense layer's result, with the weight as floats."""
-    table = NATIVE_DENSE if w.ndim == 2 else ()
-    return run_layer(ctx, layer, w, table=table, plain=_plain, back=_back)
+    return run_layer(ctx, layer, w, table=_table(ctx), back=_back)
 
 
-def _plain(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
-    job = Product(layer.x, w.shape, w.dtype, layer.transposed, isinstance(w, Weight))
-    return layer.epilogue(run_kernel(ctx, PORTABLE_PRODUCT if ctx.presumed else PRODUCT, job, w))
+def _table(ctx: Context) -> Table[Layer]:
+    return PORTABLE_DENSE if ctx.presumed else DENSE
 
 
 def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:

@@ -13,11 +13,9 @@ from onnx2jax.dtypes import DType
 from onnx2jax.kernels.attention import Attended, attention
 from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.blocks import Block
-from onnx2jax.kernels.native.attention import Heads
-from onnx2jax.kernels.table import CUDNN_ATTENTION, NATIVE_ATTENTION
+from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import Context, Tensor
-from onnx2jax.ops.dispatch import by_cudnn
-from onnx2jax.ops.native import native_kernel, natively
+from onnx2jax.ops.dispatch import library_kernel, run_job
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
 
 
@@ -54,44 +52,21 @@ def attend(
     if kept is not None and bias is not None:  # no bias may count where a key is not allowed
         bias = jnp.where(kept, bias, 0)
     job = Attention(query, key.mT, value, factor, False, kept, fill, bias, True)
-    heads, output = Heads(job, cached), result.output
-    if native_kernel(ctx, NATIVE_ATTENTION, heads, ()):
-        output = natively(ctx, NATIVE_ATTENTION, heads, plain=_plain)
     dtype = jnp.promote_types(key.dtype, value.dtype)  # an operator may have widened the query
-    return result._replace(output=in_half_precision(ctx, job, dtype, output, scale))
+    job = replace(job, grouped=True, cached=cached, half=half_precision(ctx, dtype, scale))
+    # The job's mask is whole, while the result above makes it block by block.
+    if library_kernel(ctx, ATTENTION, job) is None:
+        return result
+    return result._replace(output=run_job(ctx, ATTENTION, job))
 
 
-def _plain(ctx: Context, heads: Heads) -> jax.Array:
-    job = heads.attention
-    assert job.scale is not None
-
-    def allowed(queries: Block) -> jax.Array | None:
-        return None if job.kept is None else queries.of(job.kept)
-
-    operands = job.query, job.transposed_key.mT, job.value
-    return attention(*operands, scale=job.scale, bias=job.bias, allowed=allowed).output
-
-
-def in_half_precision(
-    ctx: Context, job: Attention, dtype: DType, twin: jax.Array, scale: Tensor | float
-) -> jax.Array:
-    """The job's result from cuDNN where that applies, and else `twin`. The file says `dtype`.
-
-    `scale` is the job's, as far as it is known while tracing.
-    """
-    if dtype == jnp.float32 and ctx.options.precision == "bfloat16":
-        dtype = jnp.dtype(jnp.bfloat16)
-    if not ctx.cudnn or dtype not in (jnp.float16, jnp.bfloat16):
-        return twin
-    # cuDNN gets queries that are scaled already, and float16 may not hold larger ones.
-    if dtype == jnp.float16 and not _shrinks(scale, job.divide):
-        return twin
-    q, k, v = (x.astype(dtype) for x in (job.query, job.transposed_key, job.value))
-    return by_cudnn(ctx, CUDNN_ATTENTION, replace(job, query=q, transposed_key=k, value=v), twin)
-
-
-def _shrinks(scale: Tensor | float, divide: bool) -> bool:
-    if not isinstance(scale, int | float | np.ndarray):
-        return False
-    size = np.abs(scale)
-    return bool(np.all(size >= 1 if divide else size <= 1))
+def half_precision(
+    ctx: Context, dtype: DType, scale: Tensor | float, *, divide: bool = False
+) -> DType | None:
+    """An attention job's `half`, given the file's dtype and the scale as far as it is known."""
+    if dtype == jnp.bfloat16 or (dtype == jnp.float32 and ctx.options.precision == "bfloat16"):
+        return jnp.dtype(jnp.bfloat16)
+    if dtype != jnp.float16 or not isinstance(scale, int | float | np.ndarray):
+        return None
+    # float16 may not hold queries that the scale has made larger.
+    return dtype if np.all(np.abs(scale) >= 1 if divide else np.abs(scale) <= 1) else None

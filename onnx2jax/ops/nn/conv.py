@@ -14,17 +14,15 @@ from jax import lax
 from onnx2jax.kernels import conv, conv_transpose
 from onnx2jax.kernels.conv_kernels import Convolution
 from onnx2jax.kernels.epilogue import Epilogue
-from onnx2jax.kernels.native.layers import Layer
-from onnx2jax.kernels.table import CONVOLUTIONS, NATIVE_CONVOLUTION
+from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.table import CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
 from onnx2jax.ops.attributes import require, with_attributes_of
-from onnx2jax.ops.dispatch import run_kernel
 from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math.products import multiply
 from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
-from onnx2jax.sizes.symbolic.sizes import with_simplified_shape
 from onnx2jax.support.extent import Extent
 
 #: For each axis, where a transposed convolution's output starts in the full result, and its size.
@@ -41,11 +39,19 @@ def convolution_layer(
     group: int = 1,
     kernel_shape: Sequence[int] = (),
     **attributes: Any,
-) -> Layer:
+) -> Convolution:
     _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
     window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
     check_fits(window, x.shape[2:])
-    return Layer(image_of(ctx, x), w.shape, w.dtype, True, window, group, epilogue, ctx.extent)
+    return Convolution(
+        image_of(ctx, x),
+        w.shape,
+        w.dtype,
+        window=window,
+        groups=group,
+        epilogue=epilogue,
+        extent=ctx.extent,
+    )
 
 
 @lowering("Conv", raw=("x", "w"), gradient="mixing")
@@ -56,23 +62,14 @@ def convolution(
     return ChannelsLast(convolve(ctx, convolution_layer(ctx, x, w, Epilogue(b), **attributes), w))
 
 
-def convolve(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
+def convolve(ctx: Context, layer: Convolution, w: Tensor) -> jax.Array:
     """The layer's result, with the weight as floats."""
-    table = NATIVE_CONVOLUTION if ctx.options.conv == "auto" else ()
-    return run_layer(ctx, replace(layer, dtype=w.dtype), w, table=table, plain=_plain, back=_back)
+    table = CONVOLUTION[ctx.options.conv]
+    return run_layer(ctx, replace(layer, dtype=w.dtype), w, table=table, back=_back)
 
 
-def _plain(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
-    assert layer.window is not None
-    image = layer.extent.cleared(layer.x) if layer.extent else layer.x
-    job = Convolution(image, w.shape[0], w.shape[1], w.dtype, layer.window, layer.groups)
-    y = run_kernel(ctx, CONVOLUTIONS[ctx.options.conv], job, w)
-    return layer.epilogue(with_simplified_shape(y))
-
-
-def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:
+def _back(ctx: Context, layer: Convolution, w: Tensor, cotangent: jax.Array) -> jax.Array:
     window, sizes = layer.window, layer.x.shape[1:-1]
-    assert window is not None
     wanted = [(before, size) for (before, _), size in zip(window.pads, sizes, strict=True)]
     if layer.groups == math.prod(window.shape) == 1:
         matrix = ctx.derived(_as_matrix, w)
@@ -162,7 +159,7 @@ def _by_phases(
         full = conv_transpose.full_window(taps, window.dilations)
         edges = zip(full.pads, skipped, added, strict=True)
         own = replace(full, pads=tuple((pad - first, more) for (pad, _), first, more in edges))
-        layer = Layer(image, dense.shape, w.dtype, True, own, groups, extent=extent)
+        layer = Convolution(image, dense.shape, w.dtype, window=own, groups=groups, extent=extent)
         y = convolve(ctx, layer, dense)
         # XLA would compute a plain form within the loop that interleaves, one element at a time.
         return (y if ctx.native else lax.optimization_barrier(y)).reshape(shape)

@@ -6,23 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.kinks import magnitude
-from onnx2jax.kernels.native.normalization import Normalization
 from onnx2jax.kernels.normalization import (
+    Normalization,
     as_statistic,
     inverse_rms,
     inverse_root,
     moments,
-    rms_normalize,
     root,
     standardize,
     stashed,
     widened,
 )
 from onnx2jax.kernels.pooling import moving_sum
-from onnx2jax.kernels.table import NATIVE_NORMALIZATION
+from onnx2jax.kernels.table import NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require
-from onnx2jax.ops.native import natively
+from onnx2jax.ops.dispatch import run_job
 
 
 @lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"), gradient="mixing")
@@ -82,9 +81,10 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    job = Normalization(stashed(x, stash_type), scale, bias, axis, epsilon, centres=True)
-    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=_normalized).astype(x.dtype)
-    mean, variance = moments(job.x, _axes_from(axis, x))
+    axes = _axes_from(axis, x)
+    job = Normalization(stashed(x, stash_type), scale, bias, axes[0], epsilon, centres=True)
+    y = run_job(ctx, NORMALIZATION, job).astype(x.dtype)
+    mean, variance = moments(job.x, axes)
     inverse = inverse_root(variance, epsilon)
     return y, as_statistic(mean, stash_type), as_statistic(inverse, stash_type)
 
@@ -106,15 +106,10 @@ def divided_by_rms(
     ctx: Context, x: jax.Array, scale: jax.Array, axis: int, epsilon: float
 ) -> tuple[jax.Array, jax.Array]:
     """The scaled result, and the inverse of the root mean square."""
-    job = Normalization(x, scale, None, axis, epsilon, centres=False)
-    y = natively(ctx, NATIVE_NORMALIZATION, job, plain=_normalized).astype(scale.dtype)
-    return y, inverse_rms(x, _axes_from(axis, x), epsilon)
-
-
-def _normalized(ctx: Context, job: Normalization) -> jax.Array:
-    normalize = standardize if job.centres else rms_normalize
-    y = normalize(job.x, _axes_from(job.axis, job.x), job.epsilon) * job.scale
-    return y if job.bias is None else y + job.bias
+    axes = _axes_from(axis, x)
+    job = Normalization(x, scale, None, axes[0], epsilon, centres=False)
+    y = run_job(ctx, NORMALIZATION, job).astype(scale.dtype)
+    return y, inverse_rms(x, axes, epsilon)
 
 
 def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:

@@ -7,19 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from onnx2jax.kernels import pooling
 from onnx2jax.kernels.kinks import magnitude
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.normalization import root, widened
-from onnx2jax.kernels.table import NATIVE_MAX_POOL, NATIVE_SUM_POOL
+from onnx2jax.kernels.table import MAX_POOL, SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.ops.attributes import with_attributes_of
+from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
-from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 from onnx2jax.sizes.symbolic.sizes import simplified
 
@@ -53,7 +52,7 @@ def max_pool(
 ) -> tuple[ChannelsLast, ...]:
     _, window = _windows(x, **attributes)
     image = image_of(ctx, x)
-    y = ChannelsLast(natively(ctx, NATIVE_MAX_POOL, _layer(image, window), plain=_maxima))
+    y = ChannelsLast(run_job(ctx, MAX_POOL, _layer(image, window)))
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))
@@ -96,33 +95,12 @@ def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> Chan
 
 
 def window_sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
-    return natively(ctx, NATIVE_SUM_POOL, _layer(image, window), plain=_sums)
-
-
-def _sums(ctx: Context, layer: Layer) -> jax.Array:
-    return _pool(ctx, layer.x, layer.window, lax.add, 0)
-
-
-def _maxima(ctx: Context, layer: Layer) -> jax.Array:
-    assert layer.window is not None
-    # JAX keeps the function, which must hold no tracer.
-    bare, window = Context(ctx.options, ctx.platform, presumed=ctx.presumed), layer.window
-
-    def pool(image: jax.Array) -> jax.Array:
-        return _pool(bare, image, window, lax.max, pooling.lowest(image.dtype))
-
-    return pooling.window_maximum(pool, layer.x, window)
+    return run_job(ctx, SUM_POOL, _layer(image, window))
 
 
 def _layer(image: jax.Array, window: Window) -> Layer:
     channels = image.shape[-1]
     return Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
-
-
-def _pool(ctx: Context, *operands: Any) -> jax.Array:
-    return ctx.by_platform(
-        cpu=lambda: pooling.by_shifts(*operands), other=lambda: pooling.by_window(*operands)
-    )
 
 
 @lowering("GlobalAveragePool", raw=("x",))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
-from onnx2jax.kernels.table import NATIVE_LSTM
+from onnx2jax.kernels.table import LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.native import natively
 from onnx2jax.ops.nn.recurrence import Recurrence, Scan, plain_scan
 
 
@@ -98,7 +98,7 @@ def lstm(
 
     def scan(direction: int, cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
         matrix = ctx.derived(_transposed_rows, r, direction=direction, start=0, stop=None)
-        y = natively(ctx, NATIVE_LSTM, sweep, matrix, plain=_usual_lstm)
+        y = run_job(ctx, LSTM, sweep, matrix, plain=_usual_lstm)
         return y[:-2], (y[-2], y[-1])
 
     names = [name.lower() for name in attributes.get("activations", ())]

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.table import NATIVE_SOFTMAX
+from onnx2jax.kernels.normalization import Softmax, widened
+from onnx2jax.kernels.table import SOFTMAX
 from onnx2jax.lowering import Context, lowering, normalize_axis
-from onnx2jax.ops.native import natively
+from onnx2jax.ops.dispatch import run_job
 
 AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 
@@ -34,8 +34,7 @@ def _register(op_type: str, function: AlongAxis, **traits: Any) -> None:
 
 
 def _softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
-    kernels = NATIVE_SOFTMAX if axis == x.ndim - 1 else ()
-    return natively(ctx, kernels, x, plain=lambda _, x: jax.nn.softmax(x, axis))
+    return run_job(ctx, SOFTMAX, Softmax(x, axis))
 
 
 def _log_softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:

@@ -5,7 +5,6 @@ The fold is itself made of nodes over weights, so it is computed once and gradie
 
 import numpy as np
 
-from onnx2jax.ops.fused.batch_norm import folded_kernel as folded_kernel
 from onnx2jax.passes.fuse.layers import as_layer
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from hypothesis import settings
 
-from onnx2jax.kernels.native.layers import Layer
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.fused.epilogues import epilogue

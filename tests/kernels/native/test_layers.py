@@ -12,8 +12,8 @@ import pytest
 from jax import lax
 
 from onnx2jax.kernels import conv, pooling
+from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native import floats, quantized
-from onnx2jax.kernels.native.layers import Layer
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.contrib.block_quantized import _float_weight

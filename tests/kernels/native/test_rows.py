@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from onnx2jax.kernels import attention_kernels, recurrent
+from onnx2jax.kernels.epilogue import Activation
 from onnx2jax.kernels.native import attention, moving, normalization
-from onnx2jax.kernels.native.activations import ACTIVATION, POSITIVE, Activation
+from onnx2jax.kernels.native.activations import ACTIVATION, POSITIVE
 from onnx2jax.kernels.native.recurrent import LSTM
-from onnx2jax.kernels.normalization import rms_normalize, standardize
+from onnx2jax.kernels.normalization import Normalization, Softmax, rms_normalize, standardize
 from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.support.extent import Extent
 from tests.kernels.native.drawing import (
@@ -61,9 +62,11 @@ def test_attention(instruction_sets):
     for rng in generators():
         job = drawn_attention(rng)
         job.query.flat[0] = pick(rng, 1, 1, np.nan) if job.bias is None else 1
-        heads, want = attention.Heads(job, cached=rng.random() < 0.5), plain_attention(job)
+        heads, want = replace(job, cached=rng.random() < 0.5), plain_attention(job)
         for chosen in instruction_sets():
-            assert_close(by_kernel(attention.ATTENTION, heads), want, (chosen.name, heads.scores))
+            assert_close(
+                by_kernel(attention.ATTENTION, heads), want, (chosen.name, heads.query.shape)
+            )
 
 
 def test_attention_gradient(instruction_sets):
@@ -78,14 +81,14 @@ def test_attention_gradient(instruction_sets):
             return attention_kernels.PLAIN.run(replace(job, query=q, transposed_key=k, value=v))
 
         operands = job.query, k, job.value
-        heads = attention.Heads(job, cached)
+        heads = replace(job, cached=cached)
         compare_gradients(instruction_sets, attention.ATTENTION, heads, plain, operands, cotangent)
 
 
 def test_attention_skips_the_padding(instruction_sets):
     job = drawn_attention(np.random.default_rng(1))
     job = replace(job, kept=None, fill=None, bias=None)
-    sizes, want = attention.Heads(job).scores, plain_attention(job)
+    sizes, want = (*job.query.shape[:3], job.value.shape[2]), plain_attention(job)
 
     def roomy(x, axis):
         widths = [(0, 5 if index in (0, axis) else 0) for index in range(4)]
@@ -94,7 +97,7 @@ def test_attention_skips_the_padding(instruction_sets):
     arrays = {"query": 2, "transposed_key": 3, "value": 2}
     job = replace(job, **{name: roomy(getattr(job, name), axis) for name, axis in arrays.items()})
     for chosen in instruction_sets():
-        got = by_kernel(attention.ATTENTION, attention.Heads(job, extent=Extent((), sizes)))
+        got = by_kernel(attention.ATTENTION, replace(job, extent=Extent((), sizes)))
         assert_close(got[: sizes[0], :, : sizes[2]], want, chosen.name)
 
 
@@ -110,7 +113,7 @@ def test_normalization(instruction_sets):
         scale, bias = normal(rng, x.shape[1]), pick(rng, None, normal(rng, x.shape[1]))
         y = jax.jit(standardize if centres else rms_normalize, static_argnums=(1, 2))(x, (1,), 0.01)
         want = np.asarray(y) * scale + (0 if bias is None else bias)
-        job = normalization.Normalization(x, scale, bias, -1, 0.01, centres)
+        job = Normalization(x, scale, bias, -1, 0.01, centres)
         for chosen in instruction_sets():
             assert_close(by_kernel(normalization.NORMALIZATION, job), want, (chosen.name, x.shape))
 
@@ -118,7 +121,7 @@ def test_normalization(instruction_sets):
 def test_normalization_gradient(instruction_sets):
     for rng in generators():
         x, centres = rows(rng), rng.random() < 0.5
-        job = normalization.Normalization(x, normal(rng, x.shape[1]), None, -1, 0.01, centres)
+        job = Normalization(x, normal(rng, x.shape[1]), None, -1, 0.01, centres)
 
         def plain(x, job=job):
             return (standardize if job.centres else rms_normalize)(x, (1,), 0.01) * job.scale
@@ -149,7 +152,8 @@ def test_softmax(instruction_sets):
     for rng in generators():
         want = jax.jit(jax.nn.softmax)(x := rows(rng))
         for _ in instruction_sets():
-            np.testing.assert_allclose(by_kernel(normalization.SOFTMAX, x), want, 1e-5, 1e-37)
+            got = by_kernel(normalization.SOFTMAX, Softmax(x, 1))
+            np.testing.assert_allclose(got, want, 1e-5, 1e-37)
 
 
 @pytest.mark.parametrize("each", [1, 5, 32])
