@@ -1,8 +1,21 @@
 """The errors and warnings that users see."""
 
+from typing import Any
+
 
 class Onnx2JaxError(Exception):
     """Base of every error that onnx2jax raises."""
+
+    #: The node at fault, if the error is about one. It has a `name` and an `op_type`.
+    node: Any = None
+
+    def __init__(self, *args: object, node: Any = None) -> None:
+        super().__init__(*args)
+        self.node = node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A node holds functions and whole subgraphs, so only the message goes to another process.
+        return type(self), self.args, vars(self) | {"node": None}
 
 
 class LoadError(Onnx2JaxError):

@@ -41,8 +41,7 @@ class Model:
 
         `rng_key` is a JAX key for a model with random nodes; without one, each call differs.
         """
-        given = self._module.signature.by_name(args, kwargs)
-        return self._runner.call(given, self._weights, rng_key)
+        return self._runner.run(self._module.signature.bind(args, kwargs), self._weights, rng_key)
 
     @property
     def inputs(self) -> tuple[ValueSpec, ...]:
@@ -187,9 +186,9 @@ class Model:
         count = len(self.inputs)
 
         def exported(export: Export, *args: jax.Array) -> dict[str, Any]:
-            given = self._module.signature.by_name(args[:count], {})
+            feeds = self._module.signature.bind(args[:count], {})
             rng_key = args[count] if args[count:] else None
-            return self._runner.exporting(export).call(given, self._weights, rng_key)
+            return self._runner.exporting(export).run(feeds, self._weights, rng_key)
 
         key = [jax.ShapeDtypeStruct((2,), np.uint32)] * self._module.is_random
         return exporting.export(exported, self.inputs, dims or {}, platforms, key)
@@ -261,8 +260,8 @@ def call_and_wait(
 ) -> dict[str, Any]:
     """For a caller that needs the results at once, and so wants an error for any fault."""
     structure, weights = parts(model)
-    given = structure.module.signature.by_name(args, kwargs)
-    return structure.runner.call(given, weights, rng_key, waits=True)
+    feeds = structure.module.signature.bind(args, kwargs)
+    return structure.runner.run(feeds, weights, rng_key, waits=True)
 
 
 def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:

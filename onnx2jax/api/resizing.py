@@ -22,7 +22,6 @@ from onnx2jax.ir.examples import CANDIDATE_SIZES, example_feeds, input_widths
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
-from onnx2jax.runtime.explanations import blamed_nodes
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.text import first_few
 from onnx2jax.support.warning import warn
@@ -157,7 +156,7 @@ def _example_shapes(structure: Structure, file: ModelFile, module: Module) -> tu
         try:
             after = _shapes(new, example_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
-            failed = blamed_nodes(error, new.graph.walk())
+            failed = filter(None, [error.node])
             failures.append(
                 str(error).rstrip(".") + "".join(constants_remark(x, new) for x in failed)
             )

@@ -77,7 +77,9 @@ def _example_types(
         feeds = example_feeds(module, sizes)
         if run:
             runner = Runner(module)
-            found: Any = runner.call(feeds, runner.weights, jax.random.key(0))
+            found: Any = runner.run(
+                module.signature.checked(feeds), runner.weights, jax.random.key(0)
+            )
         else:
             found = infer_shapes(module, feeds)
         return {name: _type_of(found[name]) for name in names if found.get(name) is not None}

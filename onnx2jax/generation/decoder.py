@@ -19,7 +19,7 @@ from onnx2jax.generation.engine import Engine
 from onnx2jax.generation.meshes import on_any_mesh
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
 from onnx2jax.generation.sequences import Sequences, capacity_after, capacity_for
-from onnx2jax.runtime.shortcuts import is_tracing
+from onnx2jax.runtime.target import is_tracing
 
 _ROOM_TO_GROW = 32
 

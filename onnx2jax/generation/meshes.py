@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from onnx2jax.api.model import parts
 from onnx2jax.runtime.sharding import explicit_mesh, on_auto_axes
-from onnx2jax.runtime.shortcuts import is_tracing
+from onnx2jax.runtime.target import is_tracing
 
 
 def on_any_mesh(function: Callable[..., Any], decoder: Any, ids: Any, *others: Any) -> Any:

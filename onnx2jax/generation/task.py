@@ -13,7 +13,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.generation.decoder import Decoder, stepping
 from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
 from onnx2jax.generation.sampling import Chosen, Sampler, marked
-from onnx2jax.runtime.shortcuts import is_tracing
+from onnx2jax.runtime.target import is_tracing
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Matching what the user passes to a model's inputs, and converting it without loss."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.errors import InputError
-from onnx2jax.ir.signature import ValueSpec, check_shape
+from onnx2jax.ir.signature import ValueSpec
 
 
 class Signature:
@@ -26,6 +27,7 @@ class Signature:
         self.required = tuple(spec for spec in self.specs.values() if spec.name in required)
         self._required_names = tuple(spec.name for spec in self.required)
         self._usual = frozenset(self._required_names)
+        self._arrays = {name: _as_declared(spec) for name, spec in self.specs.items()}
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, abstract: bool = False
@@ -36,7 +38,14 @@ class Signature:
     def checked(self, given: Mapping[str, Any], *, abstract: bool = False) -> dict[str, Any]:
         if given.keys() != self._usual:
             given = self._completed(given)
-        return {name: _convert(self.specs[name], given[name], abstract) for name in given}
+        feeds = {**given}
+        for name, x in feeds.items():
+            # Most inputs are right as they come, and each call pays for finding that out.
+            dtype, rank, fixed_axes, sizes = self._arrays[name]
+            is_right = (type(x) is np.ndarray or isinstance(x, jax.Array)) and x.dtype is dtype
+            if not (is_right and len(shape := x.shape) == rank and fixed_axes(shape) == sizes):
+                feeds[name] = _convert(self.specs[name], x, abstract)
+        return feeds
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if len(args) == 1 and type(args[0]) is not np.ndarray and self._is_feeds(args[0]):
@@ -78,6 +87,15 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
+def _as_declared(spec: ValueSpec) -> tuple[DType | None, int, Callable[[Any], Any], Any]:
+    """The dtype and rank of an array that needs no conversion, and its fixed axes and sizes."""
+    shape = spec.shape or ()
+    axes = [axis for axis, size in enumerate(shape) if isinstance(size, int)]
+    fixed_axes = itemgetter(slice(0), *axes)
+    is_array = spec.kind == "tensor" and spec.dtype != dtypes.STRING
+    return spec.dtype if is_array else None, len(shape), fixed_axes, fixed_axes(shape)
+
+
 def _convert(spec: ValueSpec, value: Any, abstract: bool) -> Any:
     if value is None:
         if spec.optional:
@@ -85,7 +103,7 @@ def _convert(spec: ValueSpec, value: Any, abstract: bool) -> Any:
         raise InputError(f"input {spec.name!r} must be {spec}, but it is None.")
     if spec.kind == "tensor":
         array = _tensor(spec, value, abstract)
-        check_shape(spec, array.shape)
+        _check_shape(spec, array.shape)
         return array
     # Exporters declare one shape for a sequence's elements even where they differ.
     element = replace(spec, shape=None, optional=False)
@@ -97,6 +115,23 @@ def _convert(spec: ValueSpec, value: Any, abstract: bool) -> Any:
         f"input {spec.name!r} must be a {spec}, but it is a {type(value).__name__}. "
         f"Pass a {'list' if spec.kind == 'sequence' else 'dict'}."
     )
+
+
+def _check_shape(spec: ValueSpec, shape: tuple[int, ...]) -> None:
+    if spec.shape is None:
+        return
+    if len(shape) != len(spec.shape):
+        raise InputError(
+            f"input {spec.name!r} must have rank {len(spec.shape)}, as {spec}, but it has rank "
+            f"{len(shape)}, with shape {shape}. Add or remove axes to match."
+        )
+    for axis, declared in enumerate(spec.shape):
+        if isinstance(declared, int) and shape[axis] != declared:
+            raise InputError(
+                f"input {spec.name!r} must have size {declared} on axis {axis}, as {spec}, but it "
+                f"has size {shape[axis]}, with shape {shape}. Resize it, or export the model with "
+                "that axis dynamic."
+            )
 
 
 def _tensor(spec: ValueSpec, value: Any, abstract: bool) -> Any:

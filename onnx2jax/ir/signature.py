@@ -33,23 +33,6 @@ class ValueSpec:
         return f"optional {text}" if self.optional else text
 
 
-def check_shape(spec: ValueSpec, shape: tuple[int, ...]) -> None:
-    if spec.shape is None:
-        return
-    if len(shape) != len(spec.shape):
-        raise InputError(
-            f"input {spec.name!r} must have rank {len(spec.shape)}, as {spec}, but it has rank "
-            f"{len(shape)}, with shape {shape}. Add or remove axes to match."
-        )
-    for axis, declared in enumerate(spec.shape):
-        if isinstance(declared, int) and shape[axis] != declared:
-            raise InputError(
-                f"input {spec.name!r} must have size {declared} on axis {axis}, as {spec}, but it "
-                f"has size {shape[axis]}, with shape {shape}. Resize it, or export the model with "
-                "that axis dynamic."
-            )
-
-
 def bind_dimensions(specs: Iterable[ValueSpec], feeds: Mapping[str, Any]) -> dict[str, int]:
     """The size of each named dimension. Raises `InputError` if a name gets two sizes."""
     first: dict[str, tuple[int, str, int]] = {}

@@ -39,14 +39,14 @@ def evaluate(node: Node, values: Mapping[str, Value], ctx: Context) -> dict[str,
     except NeedsHost as need:
         need.nodes.append(node)
         raise
-    except Onnx2JaxError:
+    except Onnx2JaxError as error:
+        error.node = error.node or node
         raise
     except Exception as error:
         if isinstance(error, OverflowError) and ctx.needs_64_bits:  # as from a large attribute
             raise Needs64Bits from error
-        raise OperatorError(
-            f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {reason(error)}"
-        ) from error
+        message = f"{node} cannot run on ({', '.join(map(_describe, inputs))}): {reason(error)}"
+        raise OperatorError(message, node=node) from error
     return {name: value for name, value in zip(node.outputs, outputs, strict=False) if name}
 
 

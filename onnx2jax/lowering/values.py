@@ -87,6 +87,11 @@ class NeedsHost(Exception):
         self.value = value
         self.nodes: list[Node] = []  # from the node that raised, out through its enclosing nodes
 
+    @staticmethod
+    def for_value(name: str | None) -> "NeedsHost":
+        subject = repr(name) if name else "its inputs"
+        return NeedsHost(f"has a result whose shape depends on the values of {subject}", name)
+
 
 @overload
 def is_known(value: Tensor) -> "TypeIs[NDArray]": ...
@@ -178,8 +183,7 @@ def to_known(value: Value, fetch: Callable[[Weight], jax.Array] | None, name: st
         return [to_known(item, fetch, name) for item in value]
     if fetch and not isinstance(array := to_traced(value, fetch), jax.core.Tracer):
         return np.asarray(array)
-    subject = repr(name) if name else "its inputs"
-    raise NeedsHost(f"has a result whose shape depends on the values of {subject}", name)
+    raise NeedsHost.for_value(name)
 
 
 def to_channels_last(x: Array | ChannelsLast, rank: int) -> Array:

@@ -12,10 +12,11 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir import RNG_KEY, Graph
+from onnx2jax.ir import RNG_KEY, Graph, Node
 from onnx2jax.ir.views import View
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.faults import Faults, unless_reached
+from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.counting import Counts
 from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
@@ -151,22 +152,23 @@ def _subgraph_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) ->
 def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv) -> None:
     """`values` holds the graph's inputs and captures, and gains every result."""
     counts = Counts(graph, values, ctx, env)
-    for node in graph.nodes:
+
+    def padded(node: Node, values: Any, ctx: Context) -> dict[str, Any]:
         env.node = node
         try:
-            with jax.named_scope(node.label):
-                sizes = counts.for_node(node)
-                results = Call(node, ChainMap(sizes, values), ctx, env).results()
-                inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
-                if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
-                    ctx.check_width(node, inputs, outputs)
-                if ctx.under_transform:  # a direct call has no derivatives
-                    exposed = results.keys() - env.buffers
-                    results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
+            results = Call(node, ChainMap(counts.for_node(node), values), ctx, env).results()
+            inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
+            if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
+                ctx.check_width(node, inputs, outputs)
+            if ctx.under_transform:  # a direct call has no derivatives
+                exposed = results.keys() - env.buffers
+                results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
         except NoRule as obstacle:
             obstacle.node = obstacle.node or node
             raise
-        values.update(results)
+        return results
+
+    interpret(graph, values, ctx, padded)
     for name, x in values.items():
         if isinstance(x, Padded) and name not in graph.captures:
             env.note_tensor(x.shape)

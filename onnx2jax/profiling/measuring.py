@@ -39,11 +39,11 @@ def profile(
     timings = []
     for _ in range(1 + _REPEATS):
         started = time.perf_counter()
-        jax.block_until_ready(runner.run(feeds, weights, may_pad=False))
+        jax.block_until_ready(runner.run(feeds, weights, launches=[]))
         timings.append(time.perf_counter() - started)
 
     launched: list[Launch] = []
-    runner.run(feeds, weights, None, launched, may_pad=False)
+    runner.run(feeds, weights, launches=launched)
     counts = Counter(id(launch.program) for launch in launched)  # a host loop repeats its body
     launches = list({id(launch.program): launch for launch in launched}.values())
     with jax.enable_x64(True):

@@ -54,19 +54,26 @@ class CompileCache(Generic[Entry]):
             entry = build()
             with self._lock:
                 self.misses += 1
-                self._entries[key] = entry
-                if len(self._entries) > self._maxsize:
-                    unspared = (old for old, x in self._entries.items() if not spare(x))
-                    del self._entries[next(unspared, key)]
+                self._add(key, entry, spare)
             return entry
         finally:  # after a failure or an interrupt, a waiting thread builds it instead
             with self._lock:
                 self._building.remove(key)
                 self._built.notify_all()
 
+    def put(self, key: Hashable, entry: Entry) -> None:
+        with self._lock:
+            self._add(key, entry, lambda entry: False)
+
     def info(self) -> CacheInfo:
         with self._lock:
             return CacheInfo(self._hits, self.misses, self._maxsize, len(self._entries))
+
+    def _add(self, key: Hashable, entry: Entry, spare: Callable[[Entry], bool]) -> None:
+        self._entries[key] = entry
+        if len(self._entries) > self._maxsize:
+            unspared = (old for old, x in self._entries.items() if not spare(x))
+            del self._entries[next(unspared, key)]
 
     def _hit(self, key: Hashable) -> Entry | None:
         if (entry := self._entries.get(key)) is not None:

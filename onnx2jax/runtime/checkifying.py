@@ -5,7 +5,7 @@ look into. JAX does not tell its trace from any other. So under any trace the mo
 and the results are dropped: `checkify` checks them, and `jit` removes them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,23 +15,22 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.kernels import checks
 from onnx2jax.runtime.executor import Executor
-from onnx2jax.runtime.shortcuts import is_tracing
-from onnx2jax.runtime.target import Target, choose_target
+from onnx2jax.runtime.plans import Plans
+from onnx2jax.runtime.target import Target, is_tracing
 from onnx2jax.runtime.weight_cache import WeightSource
 
 
-def is_recorded(arguments: Iterable[Any], weights: WeightSource) -> bool:
-    """Whether the call is direct, yet within a trace that records work on concrete values too."""
-    if not is_tracing() or choose_target(arguments, traced=weights.traced).traced:
-        return False
-    return isinstance(lax.neg(0), jax.core.Tracer)
+def is_recording() -> bool:
+    """Whether a trace is going on that records work on concrete values too."""
+    return is_tracing() and isinstance(lax.neg(0), jax.core.Tracer)
 
 
-def show_nodes(executor: Executor, feeds: Mapping[str, Any], weights: WeightSource) -> None:
+def show_nodes(plans: Plans, feeds: Mapping[str, Any], weights: WeightSource) -> None:
     """Trace as much of the model as can be traced. The direct call reports what is wrong."""
+    target = Target(True, dtypes.x64_enabled(), None, None, supply=weights.supply(traced=True))
     with suppress(Exception):
-        supply = weights.supply(traced=True)
-        executor.run(feeds, weights, Target(True, dtypes.x64_enabled(), None, None, supply=supply))
+        plan = plans.plan(plans.planner(plans.module.graph), target, feeds)
+        Executor(plans, weights, target).outputs(plan, feeds)
 
 
 def show_outputs(outputs: list[Any]) -> None:

@@ -1,10 +1,10 @@
 """Turning a failure into an error that names the file's node, the cause and the way out."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.ir import Graph, Module, Node
+from onnx2jax.ir import Module
 from onnx2jax.ir.limits import EXHAUSTION, reason
 from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
@@ -27,7 +27,7 @@ def explained(error: BaseException, module: Module, feeds: Mapping[str, Any]) ->
     try:
         bind_dimensions(module.signature.specs.values(), feeds)
     except InputError as clash:
-        return InputError(f"{clash} As they are, {error}")
+        return InputError(f"{clash} As they are, {error}", node=error.node)
     return error
 
 
@@ -36,10 +36,14 @@ def _before_fusion(error: OperatorError, module: Module, feeds: Mapping[str, Any
     try:
         infer_shapes(module, feeds)
     except OperatorError as apart:
-        named = (str(node) for node in module.graph.walk())
-        if any(str(apart).startswith(node) and node in str(error) for node in named):
+        if _outputs_of(apart) and _outputs_of(apart) <= _outputs_of(error):
             return apart
     return error
+
+
+def _outputs_of(error: OperatorError) -> set[tuple[str, ...]]:
+    """Passes copy nodes, so the file's are told apart by the names of their outputs."""
+    return {node.outputs for node in error.node.file_nodes} if error.node else set()
 
 
 def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
@@ -59,13 +63,9 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
     return DynamicShapeError(
         f"{node} {need.reason}, so it needs actual values. Here they are only traced, as in "
         "jax.jit and Model.freeze, or given as a jax.ShapeDtypeStruct. Call the model directly, "
-        f"prune the node with load(..., outputs=[...]), or {remedy}. {bound}"
+        f"prune the node with load(..., outputs=[...]), or {remedy}. {bound}",
+        node=node,
     )
-
-
-def blamed_nodes(error: Exception, nodes: Iterable[Node]) -> Iterator[Node]:
-    """The runtime's messages start with the file's node."""
-    return (node for node in nodes if str(error).startswith(str(node)))
 
 
 def blaming_patches(error: DynamicShapeError, patched: Collection[str]) -> DynamicShapeError:
@@ -75,15 +75,6 @@ def blaming_patches(error: DynamicShapeError, patched: Collection[str]) -> Dynam
     return DynamicShapeError(
         f"{error} The cause may also be the patch for {first_few(list(patched), 3)}: no tensor "
         "whose size depends on values can be patched here, or be in use at a patch. Patch one "
-        "before that size is found, or after its last use."
-    )
-
-
-def idle_checkpoint(error: DynamicShapeError, graph: Graph) -> str:
-    """The warning for a graph that `error` has sent to be padded, which is done in one block."""
-    node = next(blamed_nodes(error, graph.walk()), "a node")
-    return (
-        f"checkpoint=True saves no memory here, because {node} has a size that depends on values. "
-        "Fix that size with load(..., bounds=...), or cut the model before the node with "
-        "load(..., outputs=[...])."
+        "before that size is found, or after its last use.",
+        node=error.node,
     )

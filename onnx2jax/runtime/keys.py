@@ -19,4 +19,5 @@ def content(value: Any) -> Hashable:
         return dict, *((key, content(np.asarray(item))) for key, item in value.items())
     if value is None:
         return None
+    value = np.asarray(value)
     return form(value), tuple(value.flat) if value.dtype == object else value.tobytes()

@@ -6,12 +6,16 @@ becomes part of the next one's cache key. A node that XLA cannot run is a host s
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
 
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import NeedsHost
+from onnx2jax.lowering.values import is_host_only
 from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 
 _ON_SEQUENCES = "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"
@@ -32,20 +36,21 @@ class Stage:
     is_last: bool = True
 
 
-@dataclass(frozen=True)
+#: What tracing has found beyond the lowerings' declarations: a node with a value that it must
+#: know, or with None if it must run on the host.
+Cut: TypeAlias = tuple[Node, str | None]
+
+
+@dataclass(frozen=True, eq=False)
 class Planner:
     """Plans for one graph. Immutable, so a call in progress is safe from another's discoveries."""
 
     graph: Graph
     constants: Mapping[str, Any]
     is_main: bool = True
-    #: What tracing has found beyond the lowerings' declarations: values needed, and host nodes.
-    found_needs: Mapping[Node, tuple[str, ...]] = field(default_factory=dict)
-    found_host: frozenset[Node] = frozenset()
+    cuts: frozenset[Cut] = frozenset()
     #: Equal stages are one object across plans, so that they share their programs.
     graphs: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
-    _plans: dict[frozenset[str], tuple[Stage, ...]] = field(default_factory=dict)
-    _wiser: dict[tuple[Node, str | None], "Planner"] = field(default_factory=dict)
 
     @cached_property
     def sources(self) -> dict[str, frozenset[str]]:
@@ -74,53 +79,14 @@ class Planner:
                 sequences.update(node.outputs)
         return frozenset(node for node in movers if node.input(0) in sequences)
 
-    def plan(self, known: frozenset[str]) -> tuple[Stage, ...]:
-        """The stages in order, given the names of the inputs whose values are known."""
-        if known not in self._plans:
-            self._plans[known] = self._cut(known)
-        return self._plans[known]
-
-    def uncut(self, known: frozenset[str]) -> Stage:
-        """The whole graph as one stage."""
-        graph = self._graph(list(self.graph.nodes), self.graph.outputs)
-        return Stage(graph, False, {}, self._deciding(self._static(known)), frozenset(), True)
-
-    def bounded(self, known: frozenset[str], *, late: bool = False) -> tuple[Stage, ...]:
-        """Stages like `uncut`, that end only where the user's Python must run.
-
-        Each node is in the first stage that can have it, or if `late` in the last.
-        """
-        return self._cut(known, is_uncut=True, late=late)
-
-    def learning(self, need: NeedsHost) -> "Planner | None":
-        """A planner that avoids this failure, or None if there is nothing left to try."""
-        node, needs, host = need.nodes[-1], dict(self.found_needs), self.found_host
-        if need.value in node.reads and need.value not in self._needs(node):
-            needs[node] = (*needs.get(node, ()), str(need.value))
-        elif node not in host:
-            host |= {node}
-        else:
-            return None
-        wiser = Planner(self.graph, self.constants, self.is_main, needs, host, self.graphs)
-        return self._wiser.setdefault((node, need.value), wiser)  # with the plans it has made
-
-    def _needs(self, node: Node) -> list[str]:
-        return [*node.inputs_in(node.lowering.static), *self.found_needs.get(node, ())]
-
-    def _groups(self, nodes: list[Node]) -> frozenset[frozenset[str]]:
-        groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
-        return frozenset(group for group in groups if group and OPAQUE not in group)
-
-    def _static(self, known: frozenset[str]) -> set[str]:
-        return {name for name, sources in self.sources.items() if sources <= known}
-
-    def _deciding(self, static: Collection[str]) -> frozenset[str]:
-        wanted = [name for node in self.graph.walk() for name in self._needs(node)]
-        return ancestors(self.graph, wanted, static)
-
-    def _cut(
-        self, known: frozenset[str], *, is_uncut: bool = False, late: bool = False
+    def plan(
+        self, known: frozenset[str], *, is_uncut: bool = False, postponed: bool = False
     ) -> tuple[Stage, ...]:
+        """The stages in order, given the names of the inputs whose values are known.
+
+        If `is_uncut`, a stage ends only where the user's Python must run. Each node is in the first
+        stage that can have it, or if `postponed` in the last.
+        """
         static = self._static(known)
         deciding = self._deciding(static)
 
@@ -132,7 +98,8 @@ class Planner:
         places: dict[Node, int] = {}
         for node in self.graph.nodes:
             entry, waits = node.lowering, fetched(node)
-            on_host = node in self.found_host or entry.calls_back or (entry.host and bool(waits))
+            on_host = (node, None) in self.cuts or entry.calls_back
+            on_host |= entry.host and bool(waits)
             on_host |= not is_uncut and node in self._item_movers
             depth = max((depths.get(name, 0) + (name in waits) for name in node.reads), default=0)
             if on_host:
@@ -141,7 +108,7 @@ class Planner:
             places[node] = depth
             depths.update(dict.fromkeys(node.outputs, depth))
         groups: dict[int, list[Node]] = defaultdict(list)
-        for node, depth in (_postponed(places) if late else places).items():
+        for node, depth in (_postponed(places) if postponed else places).items():
             groups[depth].append(node)
         stages: list[Stage] = []
         read_later = set(self.graph.outputs)
@@ -157,11 +124,58 @@ class Planner:
             read_later.update(graph.inputs)
         return tuple(reversed(stages))
 
+    def uncut(self, known: frozenset[str]) -> Stage:
+        """The whole graph as one stage."""
+        graph = self._graph(list(self.graph.nodes), self.graph.outputs)
+        return Stage(graph, False, {}, self._deciding(self._static(known)), frozenset(), True)
+
+    def revised(self, need: NeedsHost) -> "Planner | None":
+        """A planner that avoids this failure, or None if there is nothing left to try."""
+        node = need.nodes[-1]
+        is_new_value = need.value in node.reads and need.value not in self._needs(node)
+        if (cut := (node, need.value if is_new_value else None)) in self.cuts:
+            return None
+        return replace(self, cuts=self.cuts | {cut})
+
+    def pins(self, inputs: Mapping[str, Any], *, traced: bool) -> frozenset[str]:
+        """The inputs whose values to specialise on, in place of a cut."""
+        groups: Collection[frozenset[str]] = self.pinnable
+        if traced:
+            groups = [*self.pinnable_when_traced]
+            if not self.is_main:  # a loop needs its body's condition
+                groups += [self.sources[name] - {OPAQUE} for name in self.graph.outputs]
+        chosen = (x for x in groups if all(can_pin(inputs.get(name), traced=traced) for name in x))
+        return frozenset[str]().union(*chosen)
+
+    def _needs(self, node: Node) -> list[str]:
+        found = (name for name in node.reads if (node, name) in self.cuts)
+        return [*node.inputs_in(node.lowering.static), *found]
+
+    def _groups(self, nodes: list[Node]) -> frozenset[frozenset[str]]:
+        groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
+        return frozenset(group for group in groups if group and OPAQUE not in group)
+
+    def _static(self, known: frozenset[str]) -> set[str]:
+        return {name for name, sources in self.sources.items() if sources <= known}
+
+    def _deciding(self, static: Collection[str]) -> frozenset[str]:
+        wanted = [name for node in self.graph.walk() for name in self._needs(node)]
+        return ancestors(self.graph, wanted, static)
+
     def _graph(self, nodes: list[Node], read_later: Collection[str]) -> Graph:
         outputs = tuple(name for node in nodes for name in node.outputs if name in read_later)
         free = Graph((), tuple(nodes), outputs).captures
         inputs = tuple(name for name in free if name not in self.constants)
         return self.graphs.setdefault((outputs, *nodes), Graph(inputs, tuple(nodes), outputs))
+
+
+def can_pin(value: Any, *, traced: bool) -> bool:
+    if not isinstance(value, np.ndarray | jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    if traced:
+        return not is_host_only(value)
+    # A flag or a rate joins the cache key. Data would compile again for each of its values.
+    return value.size == 1 and value.dtype.kind in "biu"
 
 
 def _postponed(depths: Mapping[Node, int]) -> dict[Node, int]:

@@ -9,6 +9,7 @@ from jax.sharding import Sharding
 
 from onnx2jax.dtypes import unshared
 from onnx2jax.errors import OperatorError
+from onnx2jax.ir import Graph
 from onnx2jax.runtime.tracing import Trace, abstract
 from onnx2jax.runtime.weight_cache import WeightList, WeightSource
 from onnx2jax.support import background, compat
@@ -66,15 +67,10 @@ class Program:
         outputs: list[Any] = call(weights, *map(unshared, inputs))
         return outputs
 
-    def raise_fault(self, outputs: list[Any]) -> None:
+    def raise_fault(self, outputs: list[Any], graph: Graph) -> None:
         """That of the run which gave these outputs, if it had one. This waits for the run."""
         code, value = np.asarray(outputs[-1]).tolist()
         if code:
-            raise OperatorError(self.causes[code - 1].message(value))
-
-
-def wait_for_numpy_inputs(inputs: list[Any], outputs: list[Any]) -> None:
-    """JAX reads a NumPy array as it runs, and the caller may refill it once we return."""
-    if np.ndarray in map(type, inputs):
-        first = outputs[0]
-        (jax.tree.leaves(outputs)[0] if type(first) is list else first).block_until_ready()
+            cause = self.causes[code - 1]
+            node = next((node for node in graph.walk() if str(node) == cause.node), None)
+            raise OperatorError(cause.message(value), node=node)

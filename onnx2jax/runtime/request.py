@@ -12,10 +12,10 @@ from onnx2jax.ir import Module
 from onnx2jax.kernels.native.building import library_name
 from onnx2jax.kernels.native.library import instruction_set
 from onnx2jax.lowering import Context, NeedsHost
+from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.padding import interpret_with_bounds
 from onnx2jax.runtime import keys
-from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.target import Target

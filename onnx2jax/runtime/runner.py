@@ -1,17 +1,25 @@
-"""Running a module. The runner owns the caches, and is all that changes after a load."""
+"""Running a module. The runner owns the caches, and is all that changes after a load.
+
+Every call takes one path: its signature finds a plan, each stage of the plan finds a program for
+its inputs' shapes, and the programs run.
+"""
 
 import copy
-from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence
-from contextlib import contextmanager
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from onnx2jax import passes
-from onnx2jax.ir import RNG_KEY, Module
+import jax
+import numpy as np
+
+from onnx2jax import dtypes, passes
+from onnx2jax.ir import RNG_KEY, Module, Weight
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.faults import spoiled
+from onnx2jax.lowering.values import is_host_only, to_jax
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
@@ -19,23 +27,14 @@ from onnx2jax.runtime.buckets.dimensions import check_names, warm_up_ranges
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
-from onnx2jax.runtime.outputs import finished
 from onnx2jax.runtime.params import Params
+from onnx2jax.runtime.plans import Plan, Plans
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
-from onnx2jax.runtime.shortcuts import Shortcuts, has_numpy, is_tracing, plain_form
-from onnx2jax.runtime.target import Target, choose_target, with_kernels
+from onnx2jax.runtime.target import Target, call_signature, choose_target, is_tracing, with_kernels
 from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
+from onnx2jax.runtime.wide.results import narrowed_apart
 from onnx2jax.support import forks
-
-
-class _Variant(NamedTuple):
-    """What about a call changes the module that it runs."""
-
-    #: A default that is overridden is no constant.
-    overridden: frozenset[str] = frozenset()
-    patched: frozenset[str] = frozenset()
-    params_apart: bool = False
 
 
 class Runner:
@@ -43,17 +42,19 @@ class Runner:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
         check_names(module, "buckets", module.options.buckets)
-        self.programs = CompileCache[Program](module.options.cache_size)
         self.weights = WeightCache()
         self.params = Params(module.params)
         self._advice = Advice(module)
-        self._shortcuts = Shortcuts(self.programs)
         #: The caller's functions, by the names of the tensors that they change.
         self.patches: Patches = {}
-        self._export: Export | None = None
-        self._usual = Executor(passes.optimize(module), self.programs)
-        # One is of no use once its programs are gone.
-        self._variants = CompileCache[Executor](module.options.cache_size)
+        self._start(passes.optimize(module), None)
+
+    def _start(self, optimized: Module, export: Export | None) -> None:
+        self._export = export
+        self.programs = CompileCache[Program](self.module.options.cache_size)
+        self._usual = Plans(optimized, self.programs)
+        # For the calls that change the module. One is of no use once its programs are gone.
+        self._others = CompileCache[Plans](self.module.options.cache_size)
 
     @property
     def optimized(self) -> Module:
@@ -61,79 +62,52 @@ class Runner:
 
     def optimized_for(self, weights: WeightSource, given: Collection[str] = ()) -> Module:
         """For calls that give these inputs, some of which may have defaults."""
-        return self._executor(given, weights).module
-
-    def call(
-        self,
-        given: Mapping[str, Any],
-        weights: WeightSource,
-        rng_key: Any,
-        *,
-        waits: bool = False,
-    ) -> OrderedDict[str, Any]:
-        """`run` on inputs as the user gave them. A call like an earlier one takes a shortcut."""
-        forks.check()
-        is_plain = not (weights.traced or weights.placed or self.patches) and rng_key is None
-        form = plain_form(given) if is_plain else None
-        try:
-            if outputs := self._shortcuts.run(form, given, weights, waits):
-                return outputs
-        except FAILURES as error:
-            raise explained(error, self.module, given) from error.__cause__
-        feeds, last = self.module.signature.checked(given), deque[Launch](maxlen=1)
-        outputs = self.run(feeds, weights, rng_key, last, waits=waits)
-        converted = any(given.get(name, ()) is not feeds[name] for name in feeds)
-        if form and last and not (converted or self.module.is_random):
-            self._shortcuts.note(form, last[0])
-        return outputs
+        return self._plans(given, weights).module
 
     def run(
         self,
         feeds: Mapping[str, Any],
         weights: WeightSource,
         rng_key: Any = None,
-        launched: MutableSequence[Launch] | None = None,
         *,
-        may_pad: bool = True,
         waits: bool = False,
+        launches: list[Launch] | None = None,
     ) -> OrderedDict[str, Any]:
-        """Outputs by name. Each exact program that runs is added to `launched`.
-
-        If the caller `waits` for them in any case, a fault is always raised.
-        """
-        compiled, executor = self.programs.misses, self._executor(feeds, weights)
-        recorded = checkifying.is_recorded((*feeds.values(), rng_key, *weights.placed), weights)
-        if recorded and not (self.module.is_random or self.patches):
-            checkifying.show_nodes(executor, feeds, weights)
+        """The outputs by name. `waits` and `launches` are as `Executor` has them."""
+        plans, compiles = self._plans(feeds, weights), self.programs.misses
+        signature = None if weights.traced else call_signature(feeds, [rng_key, *weights.placed])
+        if (plan := plans.cache.peek(signature)) is None:
+            plan = self._plan(plans, feeds, weights, rng_key)
+            if signature:
+                plans.cache.put(signature, plan)
+        target = plan.target
+        is_recorded = not (signature or target.traced) and checkifying.is_recording()
+        if is_recorded and not (self.module.is_random or self.patches):
+            checkifying.show_nodes(plans, feeds, weights)
         else:  # within a trace, NumPy inputs are no reason to raise a fault
-            waits = waits or has_numpy(feeds)
-        with self._calling(feeds, weights, rng_key) as (inputs, target):
-            if target.traced:
-                self._advice.before_tracing(feeds, target, executor.module)
-            values, fault = executor.run(
-                inputs, weights, target, launched, may_pad=may_pad, waits=waits
-            )
-            named = zip(self.module.graph.outputs, values, strict=True)
-            results = [finished(name, value, weights, target) for name, value in named]
-            if fault:
-                results = spoiled(fault[0], results, on_cpu=target.native)
-            if target.traced and not weights.traced:
-                self._advice.after_closing_over()
-        if recorded:
-            checkifying.show_outputs(results)
-        if self.programs.misses != compiled and not target.traced:
-            self._advice.after_compiling(executor.buckets.obstacles())
-        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-        return OrderedDict(zip(self.module.graph.outputs, results, strict=True))
+            waits = waits or np.ndarray in map(type, feeds.values())
+        if target.traced:
+            self._advice.before_tracing(feeds, target, plans.module)
+        executor = Executor(plans, weights, target, waits, launches)
+        results = self._execute(executor, plan, feeds, rng_key)
+        if is_recorded:
+            checkifying.show_outputs([*results.values()])
+        if target.traced and not weights.traced:
+            self._advice.after_closing_over()
+        elif self.programs.misses != compiles and not target.traced:
+            self._advice.after_compiling(plans.buckets.obstacles())
+        return results
 
     def warm_up(
         self, feeds: Mapping[str, Any], weights: WeightSource, ranges: Mapping[str, Iterable[int]]
     ) -> None:
         """Compile for the feeds, or for each bucket that the named dimensions' `ranges` reach."""
+        plans = self._plans(feeds, weights)
 
         def compile_for(example: dict[str, Any]) -> None:
-            with self._calling(example, weights, None) as (inputs, target):
-                self._executor(feeds, weights).warm_up(inputs, weights, target, ranges.keys())
+            plan = self._plan(plans, example, weights, None)
+            executor = Executor(plans, weights, plan.target, warming=ranges.keys())
+            self._execute(executor, plan, example, None)
 
         warm_up_ranges(self.module, feeds, ranges, compile_for)
 
@@ -159,37 +133,68 @@ class Runner:
     def exporting(self, export: Export) -> "Runner":
         """One that runs each node through `export`. It shares only this one's weights."""
         runner = copy.copy(self)
-        runner._export = export  # noqa: SLF001
-        runner.programs = CompileCache[Program](self.module.options.cache_size)
-        runner._usual = Executor(self._usual.module, runner.programs)  # noqa: SLF001
-        runner._variants = CompileCache[Executor](1)  # noqa: SLF001
+        runner._start(self._usual.module, export)  # noqa: SLF001
         return runner
 
-    def _executor(self, feeds: Collection[str], weights: WeightSource) -> Executor:
+    def _plans(self, given: Collection[str], weights: WeightSource) -> Plans:
+        """Those of the module as this call needs it. A default that is given is no constant."""
         defaults = self.module.defaults
-        overridden = defaults.intersection(feeds) if defaults else defaults
-        variant = _Variant(overridden, frozenset(self.patches), weights.apart)
-        if not any(variant):
+        overridden = defaults.intersection(given) if defaults else defaults
+        if not (overridden or self.patches or weights.apart):
             return self._usual
+        patched = frozenset(self.patches)
 
-        def made() -> Executor:
-            module = with_patches(with_inputs(self.module, overridden), variant.patched)
-            module = passes.optimize(replace(module, params_apart=variant.params_apart))
-            return Executor(module, self.programs)
+        def made() -> Plans:
+            module = with_patches(with_inputs(self.module, overridden), patched)
+            module = passes.optimize(replace(module, params_apart=weights.apart))
+            return Plans(module, self.programs)
 
-        return self._variants.get(variant, made)
+        return self._others.get((overridden, patched, weights.apart), made)
 
-    @contextmanager
-    def _calling(
-        self, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
-    ) -> Iterator[tuple[Mapping[str, Any], Target]]:
-        """Choose the target and set JAX up for it. A random key and patches join the inputs."""
+    def _plan(
+        self, plans: Plans, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
+    ) -> Plan:
         target = self.target((*feeds.values(), rng_key), weights)
-        inputs = {**feeds, **as_input(self.patches)}
+        return plans.plan(plans.planner(plans.module.graph), target, feeds)
+
+    def _execute(
+        self, executor: Executor, plan: Plan, feeds: Mapping[str, Any], rng_key: Any
+    ) -> OrderedDict[str, Any]:
+        target, inputs = plan.target, feeds
+        if self.patches:
+            inputs = {**inputs, **as_input(self.patches)}
         if self.module.is_random:
-            inputs[RNG_KEY] = key_data(rng_key, traced=target.traced)
+            inputs = {**inputs, RNG_KEY: key_data(rng_key, traced=target.traced)}
+        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+        results: OrderedDict[str, Any] = OrderedDict()
         try:
             with target.set_up():
-                yield inputs, target
+                for name, y in zip(self.module.graph.outputs, executor.outputs(plan, inputs)):  # noqa: B905
+                    results[name] = _as_result(name, y, executor.weights, target)
+                if executor.faults and (fault := executor.faults.first):
+                    outputs = spoiled(fault[0], [*results.values()], on_cpu=target.native)
+                    results.update(zip(results, outputs, strict=True))
         except FAILURES as error:
             raise explained(error, self.module, feeds) from error.__cause__
+        return results
+
+
+def _as_result(name: str, value: Any, weights: WeightSource, target: Target) -> Any:
+    """From the interpreter's kinds of value to what the user gets."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.copy()  # it may be a cached constant, or the caller's own input
+        if value.dtype.kind not in "biuf" and is_host_only(value):
+            return value
+        if not target.traced:
+            return jax.device_put(value, target.placement)
+        with suppress(dtypes.Needs64Bits):
+            return to_jax(value)
+        with jax.core.eval_context(), jax.enable_x64(True):
+            value = jax.device_put(value)
+    elif isinstance(value, Weight):
+        value = weights.arrays([value], target.placement)[0].copy()  # the user may donate it
+    elif isinstance(value, list):
+        return [x if type(x) is dict else _as_result(name, x, weights, target) for x in value]
+    elif value is None or isinstance(value, dict):
+        return value
+    return value if target.x64 or not dtypes.is_wide(value.dtype) else narrowed_apart(name, value)

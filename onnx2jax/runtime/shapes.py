@@ -12,9 +12,9 @@ from onnx2jax.ir import RNG_KEY, Graph, Module, Node
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
+from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.runtime import keys
-from onnx2jax.runtime.interpreter import interpret
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.tracing import StandIns, abstract
 from onnx2jax.support import forks
@@ -70,15 +70,20 @@ def infer_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, Finding]
     deciding = stages[0].deciding if stages else frozenset()
     ctx = Context(options, "cpu", fetch=StandIns().fetch, run_graph=run_subgraph, deciding=deciding)
 
+    seen: dict[Hashable, list[Any]] = {}  # only shapes matter, so equal layers share results
+
+    def if_possible(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+        if all(name in values for name in node.reads):
+            with suppress(NeedsHost):
+                if (key := _likeness(node, values, deciding)) not in seen:
+                    seen[key] = list(evaluate(node, values, ctx).values())
+                return dict(zip(filter(None, node.outputs), seen[key], strict=True))
+        return {}
+
     def trace(traced: Mapping[str, Any]) -> None:
         values = {**{name: constants[name] for name in graph.captures}, **known, **traced}
-        seen: dict[Hashable, list[Any]] = {}  # only shapes matter, so equal layers share results
-        for node in graph.nodes:
-            if all(name in values for name in node.reads):
-                with suppress(NeedsHost):
-                    if (key := _likeness(node, values, deciding)) not in seen:
-                        seen[key] = list(evaluate(node, values, ctx).values())
-                    values.update(zip(filter(None, node.outputs), seen[key], strict=True))
+        interpret(graph, values, ctx, if_possible)
+        seen.clear()  # no tracer may outlive its trace
         note(values)
 
     with jax.core.eval_context(), jax.enable_x64(True), options.tracing(ctx.platform):

@@ -1,11 +1,14 @@
 """Where and how one call runs, as read from its arguments."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import (
     NamedSharding,
     PartitionSpec,
@@ -25,6 +28,10 @@ from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.sharding import is_partitioned
 
 Result = TypeVar("Result")
+
+
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
 class Target(NamedTuple):
@@ -59,14 +66,40 @@ class Target(NamedTuple):
         }
         return Context(options, self.platform, self.supply, deciding=deciding, **choices)
 
-    @contextmanager
-    def set_up(self) -> Iterator[None]:
+    def set_up(self) -> AbstractContextManager[Any]:
         """A direct call has real 64-bit types, and stays out of any trace that is going on."""
-        if self.traced:
-            yield
+        if self.traced or not is_tracing():
+            return cast(AbstractContextManager[Any], jax.enable_x64(self.x64))
+        return _outside_the_trace()
+
+
+@contextmanager
+def _outside_the_trace() -> Iterator[None]:
+    with jax.core.eval_context(), jax.enable_x64(True):
+        yield
+
+
+def is_tracing() -> bool:
+    return bool(get_opaque_trace_state() != _NOT_TRACING)
+
+
+def call_signature(feeds: Mapping[str, Any], arguments: Iterable[Any]) -> Hashable | None:
+    """All that decides a call's target and its plan. None within a trace, where more does.
+
+    `arguments` are the call's arrays beside its feeds. Sizes are no part of a signature.
+    """
+    if is_tracing():
+        return None
+    # A fork must plan anew, and so find out that it cannot run.
+    signature = [os.getpid(), jax.config.jax_default_device, get_abstract_mesh().empty]
+    for name, x in feeds.items():
+        if type(x) is np.ndarray:
+            signature += name, x.size == 1 and x.dtype, False
+        elif isinstance(x, jax.Array):
+            signature += name, x.size == 1 and x.dtype, x.committed and x.sharding
         else:
-            with jax.core.eval_context(), jax.enable_x64(True):
-                yield
+            return None
+    return *signature, *[x.sharding for x in arguments if getattr(x, "committed", False)]
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

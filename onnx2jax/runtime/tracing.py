@@ -21,15 +21,16 @@ from onnx2jax.kernels import checks
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.faults import Cause, Faults, spoiled
+from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.ops.layouts import as_result
 from onnx2jax.padding import Formulas
-from onnx2jax.runtime.interpreter import interpret
+from onnx2jax.runtime.checkpointing import in_blocks
+from onnx2jax.runtime.jaxprs import cse_and_dce
 from onnx2jax.runtime.many_slices import with_splits
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
-from onnx2jax.runtime.thinning import thinned
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.runtime.wide.nodes import needs_64_bits
 from onnx2jax.runtime.wide.regions import with_64_bits
@@ -102,7 +103,7 @@ def _trace(
         ctx = replace(
             base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs, traced={}
         )
-        faults = Faults(has_values=True) if ctx.platform else Faults(show=checks.check)
+        faults = Faults(show=checks.check) if ctx.under_transform else Faults(has_values=True)
         ctx = replace(ctx, faults=faults)
         values = {**known, **dict(zip(names, inputs, strict=True))}
         with ctx.options.tracing(ctx.platform):
@@ -116,7 +117,7 @@ def _trace(
             if faults.first is None:
                 return arrays
             causes[:] = faults.codes
-            if ctx.platform and stage.is_last:  # the runner spoils those of a traced call
+            if stage.is_last and not ctx.under_transform:  # the runner spoils a traced call's
                 arrays = spoiled(faults.first[0], arrays, on_cpu=ctx.platform == "cpu")
             return [*arrays, jnp.stack(faults.first)]
 
@@ -126,6 +127,9 @@ def _trace(
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
 
     def scoped(function: Callable[..., Any], *operands: Any) -> Any:
+        if base.options.checkpoint and base.under_transform:
+            function = partial(in_blocks, function)
+
         def widened(*given: Any) -> Any:
             return function(
                 *jax.tree.map(lambda x, y: x.astype(y.dtype), given, ([*weights], types))
@@ -187,7 +191,7 @@ def _record(
         places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
         bare = closed.replace(
             consts=[places.get(id(x), x) for x in closed.consts],
-            jaxpr=with_splits(thinned(closed.jaxpr)),
+            jaxpr=with_splits(cse_and_dce(closed.jaxpr)),
         )
         records.append((tuple(fetched), shapes, bare))
 

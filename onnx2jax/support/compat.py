@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import numpy as np
 from jax.extend.backend import get_backend
 
 _ERRORS: Any = (
@@ -56,7 +57,7 @@ def checkpointed(function: Callable[[], Any], operands: Iterable[jax.Array]) -> 
     all that it would have kept.
     """
     recomputed = jax.checkpoint(function)
-    x = next((x for x in operands if x.size), None)
+    x = next((x for x in operands if x.size and jax.numpy.issubdtype(x.dtype, np.number)), None)
     if not fuses_across_barriers() or x is None:
         return recomputed()
     return jax.lax.cond(x[(0,) * x.ndim].astype(bool), recomputed, recomputed)

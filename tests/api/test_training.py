@@ -62,22 +62,33 @@ def test_checkpoint_exports_for_any_size():
     np.testing.assert_allclose(exported.call(*case.feeds.values())["hidden"], expected(case)[0])
 
 
-def test_checkpoint_saves_memory():
+def residual_blocks(count):
     block = (
         "a{0} = MatMul(h{0}, up) b{0} = Tanh(a{0}) c{0} = MatMul(b{0}, down) h{1} = Add(h{0}, c{0})"
     )
-    body = "\n".join(block.format(i, i + 1) for i in range(16))
-    weights = {"up": rand(8, 64) / 4, "down": rand(64, 8) / 16}
-    case = make(17, body, {"h0": rand(512, 8)}, weights, outputs="h16")
+    return "\n".join(block.format(i, i + 1) for i in range(count))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(f"h0 = Identity(x) {residual_blocks(16)} y = Identity(h16)", id="plain"),
+        pytest.param(
+            f"""m = ReduceMax<axes = [1], keepdims = 0>(x) r = Relu(m) k = Cast<to = 9>(r)
+            h0 = Compress<axis = 0>(x, k) {residual_blocks(16)} y = ReduceSum(h16)""",
+            id="a-size-that-depends-on-values",
+        ),
+        pytest.param(
+            f"""y = Loop(times, , x) <body = g (int64 i, bool go, h0) => (bool on, h1) {{
+                on = Identity(go) {residual_blocks(1)} }}>""",
+            id="a-loop",
+        ),
+    ],
+)
+def test_checkpoint_saves_memory(body):
+    constants = {"up": rand(8, 64) / 4, "down": rand(64, 8) / 16, "times": np.array(16)}
+    case = make(17, body, {"x": rand(512, 8)}, constants, outputs="y")
     assert check_checkpoint(case.model, case.feeds) < 0.4
-
-
-def test_checkpoint_says_when_it_has_no_effect():
-    body = "h = Mul(x, w) at = NonZero(x) kept = Gather(h, at) y = ReduceSum(kept)"
-    case = make(17, body, {"x": f32([1, 0, 2])}, {"w": rand(3)})
-    with pytest.warns(onnx2jax.Onnx2JaxWarning, match="no memory here, because node 'at' .*bounds"):
-        check_checkpoint(case.model, case.feeds)
-    compiled_gradient(load(case, checkpoint=True, bounds={"at": 3}), case.feeds)
 
 
 @pytest.mark.zoo

@@ -95,7 +95,7 @@ def _under_the_final_plan(module: Module, planner: Planner, feeds: Mapping[str, 
                     _scan(module, stage.graph, found, on_host=stage.on_host)
             return found
         except NeedsHost as need:
-            if (wiser := planner.learning(need)) is None:
+            if (wiser := planner.revised(need)) is None:
                 raise
             planner = wiser
 

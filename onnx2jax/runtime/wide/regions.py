@@ -12,7 +12,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import checks
-from onnx2jax.runtime.thinning import thinned
+from onnx2jax.runtime.jaxprs import cse_and_dce
 from onnx2jax.runtime.wide.scope import in_64_bits
 
 
@@ -22,7 +22,7 @@ def with_64_bits(function: Callable[..., Any], *args: Any) -> Any:
     with jax.enable_x64(True):
         nested, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         closed = jax.make_jaxpr(partial(_inlined, nested))(*operands)
-    jaxpr, values = thinned(closed.jaxpr), _arguments(closed, operands)
+    jaxpr, values = cse_and_dce(closed.jaxpr), _arguments(closed, operands)
     reads = Counter([*_reads(jaxpr.eqns), *_variables(jaxpr.outvars)])
     for part in _parts(jaxpr.eqns):
         if not isinstance(part, list):

@@ -15,7 +15,6 @@ from onnx2jax.lowering.registry import bind
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.runtime.explanations import blamed_nodes
 from onnx2jax.runtime.tracing import StandIns, abstract
 from onnx2jax.tools.inspection.padding import Padding, describe_padding
 
@@ -100,7 +99,7 @@ def _try_jit(structure: Structure, feeds: Mapping[str, Any]) -> Jit:
     try:
         jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
     except Onnx2JaxError as error:
-        return _blocked(next(blamed_nodes(error, nodes), None), str(error))
+        return _blocked(error.node and error.node.file_nodes[0], str(error))
     return verdict
 
 

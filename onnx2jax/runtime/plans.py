@@ -1,0 +1,97 @@
+"""The plans of one optimised module: for each kind of call, its target and its stages."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from onnx2jax.ir import Graph, Module
+from onnx2jax.kernels.pieces import FEW
+from onnx2jax.passes.tune.late_errors import with_late_errors
+from onnx2jax.runtime import keys
+from onnx2jax.runtime.buckets import Buckets
+from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.planning import Planner, Stage, can_pin
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.target import Target
+
+_MOST_PLANS = 1024
+
+
+@dataclass(eq=False)
+class Plan:
+    planner: Planner
+    target: Target
+    #: The inputs whose values its programs are made for, and those of them that it must fetch.
+    known: frozenset[str]
+    pinned: frozenset[str]
+    stages: tuple[Stage, ...]
+    #: Whether tracing has found, for some inputs, that it needs a further cut.
+    is_revised: bool = False
+
+
+class Plans:
+    """For the module's graph, and for the subgraphs of those of its nodes that are host steps."""
+
+    def __init__(self, module: Module, programs: CompileCache[Program]) -> None:
+        self.module, self.programs = module, programs
+        self.buckets = Buckets(module, programs)
+        self.cache = CompileCache[Plan](_MOST_PLANS)
+        self._planners: dict[Graph, Planner] = {}
+
+    def planner(self, graph: Graph) -> Planner:
+        """The one that knows only what the lowerings declare."""
+        if graph not in self._planners:
+            is_main = graph.outputs == self.module.graph.outputs
+            self._planners.setdefault(graph, Planner(graph, self.module.constants, is_main))
+        return self._planners[graph]
+
+    def plan(
+        self,
+        planner: Planner,
+        target: Target,
+        inputs: Mapping[str, Any],
+        known: frozenset[str] = frozenset(),
+        **options: bool,
+    ) -> Plan:
+        """`known` names inputs that have their values already. `options` go to the planner."""
+        pinned = planner.pins(inputs, traced=target.traced)
+        known |= pinned
+
+        def made() -> Plan:
+            return Plan(planner, target, known, pinned, planner.plan(known, **options))
+
+        key = planner.graph, planner.cuts, target, known, pinned, *options.items()
+        return self.cache.get(key, made)
+
+    def revision(self, plan: Plan, inputs: Mapping[str, Any], *, usual: bool) -> Plan:
+        """What served such inputs in the end. If none came yet, perhaps the `usual` revision."""
+        found = self.cache.find(_revision_key(plan, inputs))
+        if found is None and usual and (other := self.cache.find(plan)):
+            return self.plan(other.planner, plan.target, inputs, plan.known)
+        return found or plan
+
+    def note_revision(self, plan: Plan, inputs: Mapping[str, Any], revised: Plan) -> None:
+        """A cut that some inputs need may be of no use to others, or even make them fail."""
+        self.cache.put(_revision_key(plan, inputs), revised)
+        # But a direct call is right with any plan, so one that two have needed becomes the usual.
+        if not plan.target.traced and self.cache.find((plan, revised)):
+            self.cache.put(plan, revised)
+        self.cache.put((plan, revised), revised)
+        plan.is_revised = True
+
+    @cached_property
+    def failing_late(self) -> Graph | None:
+        return with_late_errors(self.module.graph)
+
+
+def _revision_key(plan: Plan, inputs: Mapping[str, Any]) -> Hashable:
+    """All that the first attempt to trace the plan's graph depends on."""
+    traced, key = plan.target.traced, list[Hashable]([plan])
+    for name, x in inputs.items():
+        # A loop cannot afford to go over all of a sequence in each step. And in a direct call a
+        # sequence stays on the host, whatever it holds.
+        x = x[: FEW if traced else 0] if isinstance(x, list) else x
+        form = keys.content(x) if name in plan.known else keys.form(x)
+        key += name, form, can_pin(x, traced=traced)
+    return tuple(key)
