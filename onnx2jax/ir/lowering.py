@@ -63,6 +63,8 @@ class Lowering:
     calls_back: bool = False
     #: The first input is a PRNG key, which a pass supplies.
     random: bool = False
+    #: From a `padding.call.Call` to its outputs. An elementwise operator needs none.
+    padding: Callable[[Any], Any] | None = None
     builtin: bool = field(default=True, kw_only=True)
 
     @cached_property

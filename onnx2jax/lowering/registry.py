@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from onnx2jax.errors import InputError
@@ -34,6 +35,25 @@ def lowering(op_type: str, *, domain: str = "", **fields: Any) -> Callable[[Func
         return function
 
     return register
+
+
+def attach(field: str, *operators: str) -> Callable[[Function], Function]:
+    """Make a function this field of every version of the operators, which are registered above.
+
+    They are named as in `Node.operator`. What a user has registered for them stays as it is.
+    """
+
+    def register(function: Function) -> Function:
+        change: dict[str, Any] = {field: function}
+        for domain, _, op_type in (operator.rpartition(".") for operator in operators):
+            entries = _TABLE[domain, op_type]
+            _TABLE[domain, op_type] = [replace(x, **change) if x.builtin else x for x in entries]
+        return function
+
+    return register
+
+
+padding_rule = partial(attach, "padding")
 
 
 def register_op(

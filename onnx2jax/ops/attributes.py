@@ -13,13 +13,13 @@ Ints: TypeAlias = Sequence[int]
 Strings: TypeAlias = Sequence[str]
 
 
-def require(attribute: str, given: Key, allowed: Collection[Key]) -> None:
+def require_one_of(attribute: str, given: Key, allowed: Collection[Key]) -> None:
     if given not in allowed:
         raise ValueError(f"{attribute} must be one of {list(allowed)}, but it is {given!r}")
 
 
 def choose(attribute: str, given: Key, behaviours: Mapping[Key, Value]) -> Value:
-    require(attribute, given, behaviours)
+    require_one_of(attribute, given, behaviours)
     return behaviours[given]
 
 

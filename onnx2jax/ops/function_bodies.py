@@ -5,6 +5,7 @@ body may depend on the input types, so it is built while tracing.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,11 @@ from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
 from onnx2jax import dtypes
-from onnx2jax.ir import MISSING, Node
+from onnx2jax.ir import MISSING, Graph, Node
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, lowering
 from onnx2jax.lowering.registry import bind, find
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.reading.loading import freeze
 
 _LOCAL = "body"  # the domain in which the function is called, so that it is inlined
@@ -28,14 +31,11 @@ def register_function_bodies() -> None:
     for schema in schemas:  # the newest first, or an older body would seem to serve them all
         example = Node(schema.name, (), (), domain=schema.domain, opset=schema.since_version)
         if _body_opsets(schema) and find(example, builtin=True) is MISSING:
+            domain, since = schema.domain, schema.since_version
             register = lowering(
-                schema.name, domain=schema.domain, since=schema.since_version, raw=("inputs",)
+                schema.name, domain=domain, since=since, raw=("inputs",), padding=_padded_body
             )
             register(partial(_run_body, schema))
-
-
-def runs_body(node: Node) -> bool:
-    return getattr(node.lowering.function, "func", None) is _run_body
 
 
 def _body_opsets(schema: Any) -> list[int]:
@@ -57,6 +57,19 @@ def _run_body(
     except NeedsHost as need:  # it names a value that only the body knows
         raise NeedsHost("has a result whose shape depends on the values of its inputs") from need
     return tuple(next(results) if name else None for name in call.output)
+
+
+def _padded_body(call: Call) -> Any:
+    """The body's nodes have rules of their own. A direct call prefers an exact program."""
+    if call.env.can_fall_back:
+        return NotImplemented
+
+    def run_graph(graph: Graph, values: dict[str, Any], _: Context) -> list[Any]:
+        run_nodes(graph, values, call.ctx, call.env)
+        return [values[name] for name in graph.outputs]
+
+    ctx = replace(call.ctx, node=call.node, run_graph=run_graph)
+    return call.node.lowering.function(ctx, *call.inputs, **call.node.attributes)
 
 
 def _call(schema: Any, node: Node, attributes: Mapping[str, Any]) -> onnx.NodeProto:

@@ -6,15 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.tensor.slicing import slice_axes
+from onnx2jax.ops.tensor.slicing import padded_slice, slice_axes
+from onnx2jax.padding.call import apart
 
 _BOUNDS = ("starts", "ends", "axes", "steps")
-lowering("DynamicSlice", folds=True, host=True, raw=("data",), static=_BOUNDS, moves="select")(
-    slice_axes
-)
+lowering(
+    "DynamicSlice",
+    folds=True,
+    host=True,
+    raw=("data",),
+    static=_BOUNDS,
+    moves="select",
+    padding=padded_slice,
+)(slice_axes)
 
 
-@lowering("ImageScaler")
+@lowering("ImageScaler", padding=lambda call: apart(call, [-3]))
 def image_scaler(x: jax.Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> jax.Array:
     return x * scale + jnp.array(bias, x.dtype)[:, None, None]
 

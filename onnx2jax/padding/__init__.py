@@ -2,9 +2,9 @@
 
 A padded axis holds its true elements first, and then anything at all. So a node that mixes
 positions along it needs a rule, which masks the padding and works out the result's true shape.
+Each rule stands beside its lowering in `ops/`.
 """
 
-from onnx2jax.padding import rules  # noqa: F401 - registers them
 from onnx2jax.padding.interpreter import (
     GUARDS_PASSED,
     SIZES,

@@ -1,9 +1,14 @@
-"""The table of rules, and what a rule gets: one node, with inputs of which some vary."""
+"""What a padding rule works with: a `Call` is one node, with inputs of which some vary.
+
+A rule first says which sizes must be equal, and then reads its inputs: a call gives each in the
+sizes that stand for its own at that moment, so that equal sizes have equal room.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,8 +18,17 @@ from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.ops.function_bodies import runs_body
-from onnx2jax.padding.values import Padded, Sized, is_varying, varying_sizes
+from onnx2jax.padding.arithmetic import item_by_item, moved_sizes
+from onnx2jax.padding.broadcasting import padded_elementwise
+from onnx2jax.padding.values import (
+    Padded,
+    Sized,
+    data_of,
+    is_varying,
+    product,
+    same_shape,
+    varying_sizes,
+)
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import (
     Dim,
@@ -24,37 +38,27 @@ from onnx2jax.sizes.expressions import (
     fixed,
     holds,
     is_proved,
+    larger,
     require,
+    same,
     simplified,
     traced,
 )
 from onnx2jax.support.extent import Extent
 
-#: From a call to its output, or to a tuple of them.
+#: From a call to its output, or to a tuple of them. `NotImplemented` leaves it to the next rule.
 Rule = Callable[["Call"], Any]
-
-#: By operator. The first of its rules that does not return `NotImplemented` serves a node.
-RULES: dict[str, list[Rule]] = {}
-#: Stands for every operator whose lowering is elementwise.
-ELEMENTWISE = "<elementwise>"
-#: Under a transformation, stands for every operator that runs as the function that defines it.
-FUNCTION_BODY = "<function body>"
-
-
-def rule(*operators: str, first: bool = False) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        for operator in operators:
-            rules = RULES.setdefault(operator, [])
-            rules.insert(0 if first else len(rules), function)
-        return function
-
-    return register
+OUTSIDE = "an index is outside its axis"
 
 
 def rules_for(node: Node) -> list[Rule]:
-    if not node.lowering.builtin:
+    """The operator's own rule, after the one for tensors of sizes that its traits give it."""
+    entry = node.lowering
+    if entry.elementwise:
+        return [item_by_item, entry.padding or padded_elementwise]
+    if entry.padding is None:
         return []
-    return RULES.get(ELEMENTWISE if node.lowering.elementwise else node.operator, [])
+    return [moved_sizes, entry.padding] if entry.only_moves("select") else [entry.padding]
 
 
 @dataclass(frozen=True)
@@ -170,27 +174,23 @@ class Call:
         """The node's outputs by name."""
         values = {name: _current(self.values[name]) for name in self.node.reads}
         reads = [*values.values()]
+        failure: Exception | None = None
         if not is_varying(reads):
             try:
                 return evaluate(self.node, values, self.ctx)
-            except NeedsHost:  # a rule may know a bound
-                if not self._rules():
-                    raise
-        for serve in self._rules():
+            except NeedsHost as need:  # a rule may know a bound
+                failure = need
+        for serve in rules_for(self.node):
             if (outputs := serve(self)) is not NotImplemented:
                 break
         else:
-            raise NoRule("has no rule for padding", varying_sizes(reads))
+            raise failure or NoRule("has no rule for padding", varying_sizes(reads))
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if any(self.node.outputs[len(outputs) :]):
             raise NoRule("has no rule for padding in its further outputs", varying_sizes(reads))
         return {
             name: _plain(y) for name, y in zip(self.node.outputs, outputs, strict=False) if name
         }
-
-    def _rules(self) -> list[Rule]:
-        by_body = not self.env.can_fall_back and runs_body(self.node)
-        return RULES[FUNCTION_BODY] if by_body else rules_for(self.node)
 
     def _index(self, name: str) -> int | None:
         names = [parameter.name for parameter in self.node.lowering.inputs]
@@ -213,6 +213,65 @@ def fixed_along(x: Any, axes: Iterable[int]) -> Any:
         return x
     chosen = {normalize_axis(axis, x.ndim) for axis in axes}
     return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
+
+
+def apart(call: Call, mixed: Iterable[int] = ()) -> Any:
+    """Only the first input may be padded, and not on the `mixed` axes."""
+    x, *others = call.inputs
+    x = fixed_along(x, mixed)
+    return carried(call.run_on([data_of(x), *others]), x.shape)
+
+
+def one_element(call: Call, x: Any) -> jax.Array:
+    same(product(x.shape), 1)
+    return call.lifted(x).array.ravel()[0]
+
+
+def shared_sizes(call: Call, names: list[str], count: int) -> tuple[Any, ...]:
+    """The first sizes, which these inputs must share."""
+    shape = call[names[0]].shape[:count]
+    for name in names[1:]:
+        shape = same_shape(shape, call[name].shape[:count])
+    return tuple(shape)
+
+
+def no_rule(call: Call, circumstance: str) -> NoRule:
+    """The error for a node that a rule cannot serve after all."""
+    reads = [call.values[name] for name in call.node.reads]
+    return NoRule(f"has no rule for padding {circumstance}", varying_sizes(reads))
+
+
+def require_to_read(condition: Dim, *result: Dim) -> None:
+    """What a node needs of its input, unless one of these sizes of its result is zero."""
+    require(larger(condition, product(result) == 0) if is_proved(condition) else condition)
+
+
+def check_true_lengths(call: Call, lengths: Any, size: Dim) -> None:
+    """Refuse a true length that is beyond the true size."""
+    given = call.lifted(lengths).masked(0).array
+    call.context.refuse((given < 0) | (given > traced(size)), "a length does not fit its axis")
+
+
+def lengths_within(call: Call, name: str, most: int) -> list[Dim]:
+    """`call.dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
+    if call.env.can_fall_back or not isinstance(given := call[name], jax.Array):
+        return call.dims(name)
+    call.env.check(((given >= 0) & (given <= most)).all())
+    return [call.env.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
+
+
+def channels_first(call: Call) -> Padded:
+    """The input `x` as (N, C, ...), even if the node's attribute puts its channels last."""
+    x = call.lifted(call["x"])
+    if not call["channels_last"]:
+        return x
+    return Padded(ChannelsLast(x.array), (x.shape[0], x.shape[-1], *x.shape[1:-1]))
+
+
+def with_channels_last(x: Padded) -> Padded:
+    """From (N, C, ...) to (N, ..., C)."""
+    data = x.stored if x.layout.channels_last else jnp.moveaxis(x.stored, 1, -1)
+    return Padded(data, (x.shape[0], *x.shape[2:], x.shape[1]))
 
 
 def _number(size: Dim) -> Any:

@@ -217,8 +217,17 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
     return same(a, b)
 
 
+def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> None:
+    same_shape(target, broadcast(target, shape))
+
+
 def masked(x: Any, fill: Any, axes: Iterable[int] | None = None) -> Any:
     """`Padded.masked` for any value. Axes may count from the end."""
     if not isinstance(x, Padded):
         return x
     return x.masked(fill, None if axes is None else [axis % x.ndim for axis in axes])
+
+
+def data_of(x: Any) -> Any:
+    """Any value, as a lowering takes it."""
+    return x.data if isinstance(x, Padded) else x

@@ -7,7 +7,6 @@ import onnx2jax
 from onnx2jax.ir import RNG_KEY
 from onnx2jax.lowering.registry import registered
 from onnx2jax.ops.ml.prepared import PREPARERS
-from onnx2jax.padding.call import ELEMENTWISE, FUNCTION_BODY, RULES
 from tests.kit import optimized
 from tests.padding.building import Example as E
 from tests.padding.building import bools, f32, i64, k, m, ms, n, op, u32
@@ -137,10 +136,9 @@ def test_each_lowering_is_covered_or_known_to_fall_back():
     operators, uncovered = set(), []
     for domain, op_type, lowering in registered():
         operators.add(operator := f"{domain}.{op_type}".removeprefix("."))
-        is_covered = lowering.elementwise or (operator in RULES and lowering in exercised)
+        is_covered = lowering.elementwise or (lowering.padding and lowering in exercised)
         is_replaced = lowering.function in PREPARERS  # by onnx2jax.Prepared or its host form
         if lowering.builtin and not (is_covered or is_replaced or operator in listed):
             uncovered.append(f"{operator} since {lowering.since}")
     assert not uncovered
-    assert not listed & RULES.keys()
-    assert {*listed, *RULES} <= {*operators, ELEMENTWISE, FUNCTION_BODY}
+    assert listed <= operators

@@ -8,7 +8,6 @@ import pytest
 from onnx2jax import passes
 from onnx2jax.kernels import table
 from onnx2jax.lowering import registry
-from onnx2jax.padding.call import RULES
 from onnx2jax.passes.patterns import op, rewrite
 from tests.kit import i64, load, node, operators, rand
 from tests.verifying import verified
@@ -43,9 +42,7 @@ def test_axes_are_read_in_either_spelling(monkeypatch, opset, axis):
 
 def test_the_operator_works(monkeypatch):
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
-    monkeypatch.setitem(RULES, "DynamicQuantizeLinear", [])
     names = examples("adding-an-op")
-    assert RULES["DynamicQuantizeLinear"] == [names["dynamic_quantization"]]
     names["test_zero_copies_the_axis"]()
     names["test_an_operator_of_another_domain"]()
 

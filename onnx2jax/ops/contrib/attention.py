@@ -5,16 +5,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.contrib.kv_cache import appended, of_beams, to_capacity
+from onnx2jax.ops.contrib.kv_cache import (
+    INPUTS,
+    PASTS,
+    appended,
+    cleared,
+    common_size,
+    given_inputs,
+    of_beams,
+    padded_results,
+    to_capacity,
+)
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.attending import attend
+from onnx2jax.ops.nn.attending import attend, without_padding, zero_without
 from onnx2jax.ops.tensor.indexing import check_range
+from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding.values import broadcasts_to, replaced, vector
+from onnx2jax.sizes.expressions import (
+    Dim,
+    Size,
+    agree,
+    capacity,
+    fixed,
+    hint,
+    is_proved,
+    same,
+    simplified,
+    traced,
+)
 from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 NEGATIVE_LENGTH = "its mask has the length {}, which is negative"
@@ -96,6 +122,55 @@ def multi_head_attention(
     return kernel.merge_heads(result.output), k, v, scores
 
 
+@padding_rule("com.microsoft.MultiHeadAttention")
+def padded_multi_head_attention(call: Call) -> Any:
+    if call["past_sequence_length"] is not None or call["cache_indirection"] is not None:
+        raise no_rule(call, "with a shared buffer")
+    inputs, pasts = given_inputs(call, INPUTS), given_inputs(call, PASTS)
+    batch = common_size(call, [*inputs, *pasts], batch=True)
+    queries, new = common_size(call, inputs[:1]), common_size(call, inputs[1:] or inputs)
+    start = common_size(call, pasts) if pasts else 0
+    # A single query sees every key, which the lowering can tell only if it has no padding.
+    may_see_all = call["unidirectional"] and not agree(queries, new)
+    if may_see_all and not is_proved(queries) and queries == 1:
+        queries = same(queries, 1)
+    _check_masks(call, (batch, call["num_heads"], queries, start + new))
+    keys = simplified(start + new)
+    changes = {name: cleared(call, name) for name in (*inputs, *pasts)}
+    if pasts and isinstance(keys, Size):
+        for name in pasts:
+            room = replaced(changes[name].data.shape, 2, capacity(keys))
+            changes[name] = changes[name].with_room(room)
+        changes["past_sequence_length"] = jnp.asarray(traced(start), np.int32)
+    elif pasts:
+        fixed(start)
+    bias = without_padding(call, call["attention_bias"], keys, call["query"].dtype)
+    changes |= {"attention_bias": bias, "key_padding_mask": call["key_padding_mask"]}
+    call = call.unchecked()  # the padding of the new keys may reach past the buffer
+    y, *others = call.run(**changes)
+    if may_see_all and is_proved(queries):
+        y = jnp.where(traced(queries) == 1, call.run(unidirectional=0, **changes)[0], y)
+    y = zero_without(keys, y)
+    return padded_results([y, *others], batch, queries, keys)
+
+
+def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
+    batch, _, queries, keys = scores
+    if (bias := call["attention_bias"]) is not None:
+        broadcasts_to(bias.shape, scores)
+    if (mask := call["key_padding_mask"]) is None:
+        return
+    if mask.ndim > 1:
+        broadcasts_to(mask.shape[:-1], (batch, queries)[: mask.ndim - 1])
+        same(mask.shape[-1], keys)
+        return
+    call.context.refuse(call.lifted(mask).masked(0).array < 0, NEGATIVE_LENGTH)
+    if hint(mask.shape[0]) == hint(batch):
+        same(mask.shape[0], batch)
+    else:
+        fixed(batch)  # it holds several numbers for each row, one kind after the other
+
+
 @lowering("Attention", domain="com.microsoft", raw=("weights",))
 @with_attributes_of(multi_head_attention)
 def attention(
@@ -138,6 +213,30 @@ def attention(
         **attributes,
     )
     return (output, jnp.stack([keys, values])) if keys.shape == values.shape else (output,)
+
+
+@padding_rule("com.microsoft.Attention")
+def padded_attention(call: Call) -> Any:
+    if call["do_rotary"] or call["past_present_share_buffer"]:
+        raise no_rule(call, "in this form")
+    if call.node.op_type == "QAttention":
+        names = "x", "w", "x_scale", "w_scale", "x_zero", "w_zero", "bias"
+        x = call.op("com.microsoft.MatMulIntegerToFloat", *(call[name] for name in names))
+    else:
+        x = call.op("onnx2jax.Dense", call["x"], call["weights"], call["bias"])
+    total = fixed(x.shape[-1])
+    first, second, _ = call["qkv_hidden_sizes"] or [total // 3] * 3
+    inputs = call.ops("Split", [x, vector([first, second, total - first - second])], 3, {"axis": 2})
+    inputs += None, call["mask_index"], call["attention_bias"]
+    if call["past"] is not None:
+        same(call["past"].shape[0], 2)
+        inputs += (call.op("Gather", call["past"], np.array(index)) for index in range(2))
+    shared = "num_heads", "mask_filter_value", "scale", "unidirectional"
+    attributes = {name: call[name] for name in shared}
+    y, *present = call.ops("com.microsoft.MultiHeadAttention", inputs, 3, attributes)
+    if not any(call.node.outputs[1:]):
+        return y
+    return y, call.op("ConcatFromSequence", present, axis=0, new_axis=1)
 
 
 def _heads(

@@ -15,11 +15,14 @@ from onnx2jax.kernels.native.quantized import BlockLayer
 from onnx2jax.kernels.padding import resized
 from onnx2jax.kernels.table import BLOCK_LAYER
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.ops.attributes import require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.call import Call, apart
+from onnx2jax.padding.values import Padded
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
@@ -53,8 +56,8 @@ def mat_mul_n_bits(
     accuracy_level: int = 0,  # the least precision allowed; we always use that of `a`
     weight_prepacked: int = 0,
 ) -> jax.Array:
-    require("bits", bits, range(2, 9))
-    require("weight_prepacked", weight_prepacked, (0,))  # the others are layouts for CUDA
+    require_one_of("bits", bits, range(2, 9))
+    require_one_of("weight_prepacked", weight_prepacked, (0,))  # the others are layouts for CUDA
     if b.size == 0:  # an omitted projection
         y = jnp.zeros((*a.shape[:-1], N), a.dtype)
         return y if bias is None else y + bias
@@ -134,7 +137,7 @@ def mat_mul_bnb4(
     training_mode: int = 0,  # only tells onnxruntime what to keep for its backward pass
     transB: int = 1,
 ) -> jax.Array:
-    require("quant_type", quant_type, (0, 1))
+    require_one_of("quant_type", quant_type, (0, 1))
     size, blocks = -(-N * K // 2), -(-N * K // block_size)
     if b.size < size or absmax.size < blocks:
         raise ValueError(
@@ -144,6 +147,11 @@ def mat_mul_bnb4(
     decode = partial(ctx.derived, _bnb4_rows, normal=quant_type, block=block_size, shape=(N, K))
     rows = decode(ctx.array(b) if ctx.options.compact_weights else b, absmax)
     return product(ctx, a, rows, transposed=bool(transB)).astype(a.dtype)
+
+
+@padding_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
+def padded_block_product(call: Call) -> Any:
+    return apart(call, [-1])
 
 
 def _bnb4_rows(
@@ -172,8 +180,8 @@ def gather_block_quantized(
     axis, blocked = (normalize_axis(a, data.ndim) for a in (gather_axis, quantize_axis))
     packed = data.dtype == np.uint8
     if packed:
-        require("bits", bits, (2, 4, 8))
-        require("gather_axis", axis, (0,))
+        require_one_of("bits", bits, (2, 4, 8))
+        require_one_of("gather_axis", axis, (0,))
     size, length = data.shape[axis], block_size or data.shape[blocked]
     rows = jnp.where(indices < 0, indices + size, indices).reshape(-1)
 
@@ -194,3 +202,11 @@ def gather_block_quantized(
     inside = ((rows >= 0) & (rows < size)).reshape(-1, *[1] * (data.ndim - axis - 1))
     shape = (*codes.shape[:axis], *indices.shape, *codes.shape[axis + 1 :])
     return jnp.where(inside, values, 0).astype(scales.dtype).reshape(shape)
+
+
+@padding_rule("com.microsoft.GatherBlockQuantized")
+def padded_gather_block_quantized(call: Call) -> Any:
+    indices = call.lifted(call["indices"]).masked(0)
+    axis = normalize_axis(call["gather_axis"], call["data"].ndim)
+    [y] = call.run(indices=indices)
+    return Padded.of(y, (*y.shape[:axis], *indices.shape, *y.shape[axis + indices.ndim :]))

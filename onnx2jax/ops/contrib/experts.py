@@ -13,7 +13,12 @@ from onnx2jax.kernels.bits import regrouped
 from onnx2jax.kernels.experts import mixed
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.attributes import choose, require, with_attributes_of
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import choose, require_one_of, with_attributes_of
+from onnx2jax.ops.tensor.reshape import reshaped
+from onnx2jax.padding.call import Call, fixed_along
+from onnx2jax.padding.values import Padded, product
+from onnx2jax.sizes.expressions import same
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -50,8 +55,8 @@ def _mixture(
     swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: int = 0,
 ) -> jax.Array:
-    require("use_sparse_mixer", use_sparse_mixer, (0,))
-    require("activation_type", activation_type, [*_ACTIVATIONS, "swiglu", "geglu"])
+    require_one_of("use_sparse_mixer", use_sparse_mixer, (0,))
+    require_one_of("activation_type", activation_type, [*_ACTIVATIONS, "swiglu", "geglu"])
     first, last, second = layers
     assert first is not None and last is not None  # noqa: PT018
     is_gated = activation_type.endswith("glu")
@@ -136,8 +141,8 @@ def quantized_mixture_of_experts(
     weights_prepacked: int = -1,  # for CPU, -1 is the plain layout too
     **attributes: Any,
 ) -> jax.Array:
-    require("quant_type", quant_type, ("int",))
-    require("weights_prepacked", weights_prepacked, (-1, 0))
+    require_one_of("quant_type", quant_type, ("int",))
+    require_one_of("weights_prepacked", weights_prepacked, (-1, 0))
     _check_weights(router_probs, fc1, fc2)
     layers: list[_Layer | None] = []
     for codes, scales, zeros, bias, own_bits in (
@@ -145,7 +150,7 @@ def quantized_mixture_of_experts(
         (fc2, fc2_scales, fc2_zeros, fc2_bias, fc2_expert_weight_bits),
         (fc3, fc3_scales, fc3_zeros, fc3_bias, fc3_expert_weight_bits),
     ):
-        require("expert_weight_bits", bits := own_bits or expert_weight_bits, (2, 3, 4, 8))
+        require_one_of("expert_weight_bits", bits := own_bits or expert_weight_bits, (2, 3, 4, 8))
         if codes is None:
             layers.append(None)
         elif scales is None:
@@ -153,6 +158,18 @@ def quantized_mixture_of_experts(
         else:
             layers.append(_Layer(partial(_decoded, codes, scales, zeros, bits), bias))
     return _mixture(x, router_probs, router_weights, layers, **attributes)
+
+
+@padding_rule("com.microsoft.MoE", "com.microsoft.QMoE")
+def padded_mixture_of_experts(call: Call) -> Any:
+    routers = [name for name in ("router_probs", "router_weights") if call[name] is not None]
+    count = product(call["x"].shape[:-1])
+    for name in routers:
+        count = same(count, call[name].shape[0])
+    x = fixed_along(call.lifted(call["x"]), [-1])
+    changes = {name: fixed_along(call.lifted(call[name]), [1]).masked(1) for name in routers}
+    [y] = call.run(x=reshaped(x, [count, x.shape[-1]]), **changes)
+    return reshaped(Padded.of(y, (count, x.shape[-1])), x.shape)
 
 
 def _check_weights(router: jax.Array, fc1: jax.Array, fc2: jax.Array | None) -> None:

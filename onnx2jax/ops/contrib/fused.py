@@ -8,11 +8,13 @@ import jax.numpy as jnp
 
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, with_attributes_of
-from onnx2jax.ops.math.linalg import gemm
+from onnx2jax.ops.math.linalg import gemm, padded_gemm, padded_product
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn import activations
-from onnx2jax.ops.nn.conv import convolution
+from onnx2jax.ops.nn.conv import convolution, padded_convolution
+from onnx2jax.padding.call import Call, no_rule
 
 # Each takes its parameters by position.
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
@@ -61,7 +63,10 @@ def fused_conv(
     return ChannelsLast(_activated(y, activation, activation_params))
 
 
-@lowering("FusedGemm", domain="com.microsoft", raw=("b",), gradient="mixing")
+padding_rule("com.microsoft.FusedConv")(padded_convolution)
+
+
+@lowering("FusedGemm", domain="com.microsoft", raw=("b",), gradient="mixing", padding=padded_gemm)
 def fused_gemm(
     ctx: Context,
     a: jax.Array,
@@ -97,6 +102,13 @@ def fused_mat_mul(
         b = ctx.derived(_arranged, b, transposed=transB, rows_first=transBatchB)
     y = product(ctx, _arranged(a, transposed=transA, rows_first=transBatchA), b)
     return (y if alpha == 1 else y * alpha).astype(a.dtype)
+
+
+@padding_rule("com.microsoft.FusedMatMul")
+def padded_fused_mat_mul(call: Call) -> Any:
+    if call["transBatchA"] or call["transBatchB"]:
+        raise no_rule(call, "with transBatch")
+    return padded_product(call)
 
 
 def _arranged(x: jax.Array, *, transposed: int, rows_first: int) -> jax.Array:

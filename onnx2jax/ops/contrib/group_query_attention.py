@@ -14,7 +14,7 @@ from onnx2jax.kernels.filled import written
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
 from onnx2jax.lowering.context import traced_once
-from onnx2jax.ops.attributes import choose, require
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 from onnx2jax.ops.nn.attending import attend
@@ -156,7 +156,7 @@ def group_query_attention(
         softcap=softcap,
     )
     if sliding_window_cache:
-        require("qk_output", qk_output, (0,))
+        require_one_of("qk_output", qk_output, (0,))
         k, v = window.kept(k), window.kept(v)
     scores = jnp.where(result.biased == -jnp.inf, 0, result.biased)
     step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [result.probabilities]})

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Array, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.contrib.attention import multi_head_attention
+from onnx2jax.ops.contrib.attention import multi_head_attention, padded_attention
 from onnx2jax.ops.math.arithmetic import div
-from onnx2jax.ops.nn.recurrent import lstm_by_products
+from onnx2jax.ops.nn.recurrent import lstm_by_products, padded_recurrence
 from onnx2jax.ops.quantized import integer
 from onnx2jax.ops.quantized.integer import integer_matmul, per_column, per_row
+from onnx2jax.ops.quantized.layers import padded_integer_product
 from onnx2jax.ops.quantized.quantizing import (
     dynamically_quantized,
     real,
@@ -161,3 +163,17 @@ def dynamic_quantize_lstm(
     return lstm_by_products(
         ctx, x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes
     )
+
+
+padding_rule("com.microsoft.QAttention")(padded_attention)
+
+
+padding_rule("com.microsoft.DynamicQuantizeLSTM")(padded_recurrence)
+
+
+padding_rule("com.microsoft.MatMulIntegerToFloat", "com.microsoft.DynamicQuantizeMatMul")(
+    padded_integer_product
+)
+
+
+padding_rule("com.microsoft.QGemm")(padded_integer_product)

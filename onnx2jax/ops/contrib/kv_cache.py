@@ -1,6 +1,6 @@
 """Key and value buffers of shape (batch, heads, capacity, features) that are partly filled."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import Context
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.sizes.expressions import Dim, note_product, same
 
 _NEVER = 2**30  # the position of a row that holds nothing
+INPUTS, PASTS = ("query", "key", "value"), ("past_key", "past_value")
 
 
 def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity: int) -> jax.Array:
@@ -98,3 +101,34 @@ def of_beams(ctx: Context, cache: jax.Array, sources: jax.Array, start: jax.Arra
     check_bounds(ctx, beams, sources.shape[1], from_end=False)
     grouped = cache.reshape(*sources.shape[:2], heads, capacity, features)
     return jnp.take_along_axis(grouped, beams[:, :, None, :, None], 1).reshape(cache.shape)
+
+
+def given_inputs(call: Call, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if call[name] is not None]
+
+
+def _positions_axis(x: Any) -> int:
+    return 2 if x.ndim == 4 else 1
+
+
+def common_size(call: Call, names: list[str], *, batch: bool = False) -> Dim:
+    """The number of positions that these inputs must all have, or else of rows."""
+    tensors = [call[name] for name in names]
+    size, *others = (x.shape[0 if batch else _positions_axis(x)] for x in tensors)
+    for other in others:
+        size = same(size, other)
+    return size
+
+
+def cleared(call: Call, name: str) -> Any:
+    """The input, with zeros at its padded positions."""
+    x = call.lifted(call[name])
+    axis = _positions_axis(x)
+    return fixed_along(x, {*range(1, x.ndim)} - {axis}).masked(0, [axis])
+
+
+def padded_results(outputs: list[Any], batch: Dim, queries: Dim, keys: Dim) -> tuple[Any, ...]:
+    """From the result, the present keys and values, and the scores."""
+    note_product(batch, queries, keys, 2 * outputs[0].shape[-1])
+    shapes = (batch, queries), (batch, 0, keys), (batch, 0, keys), (batch, 0, queries, keys)
+    return tuple(carried([y], shape)[0] for y, shape in zip(outputs, shapes, strict=False))

@@ -1,5 +1,7 @@
 """Normalisation layers, most of them merged with the sum that comes before."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,13 +9,27 @@ from jax import lax
 from onnx2jax.kernels.normalization import as_statistic, standardize, stashed, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.context import traced_once
-from onnx2jax.ops.attributes import require
-from onnx2jax.ops.nn.normalization import divided_by_rms, layer_normalization
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.ops.nn.normalization import (
+    divided_by_rms,
+    layer_normalization,
+    padded_layer_normalization,
+    scale_and_bias,
+    scaled_by_channel,
+    standardized_groups,
+)
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.broadcasting import stretched
+from onnx2jax.padding.call import Call, carried, channels_first, fixed_along, with_channels_last
+from onnx2jax.padding.values import broadcast, broadcasts_to, masked, same_shape
+from onnx2jax.sizes.expressions import fixed, require
 
 
-@lowering("SimplifiedLayerNormalization")  # onnxruntime writes it into the default domain
+@lowering(
+    "SimplifiedLayerNormalization", padding=padded_layer_normalization
+)  # onnxruntime writes it into the default domain
 def simplified_layer_normalization(
     ctx: Context,
     x: jax.Array,
@@ -57,6 +73,17 @@ def skip_simplified_layer_normalization(
     total = _sum(x, skip, bias)
     y, inverse = simplified_layer_normalization(ctx, total, gamma, epsilon=epsilon)
     return y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)
+
+
+@padding_rule(
+    "com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"
+)
+def padded_skip_normalization(call: Call) -> Any:
+    call = stretched(call)
+    shape = broadcast(*(x.shape for x in call.inputs if x is not None))
+    broadcasts_to(shape, broadcast(call["x"].shape, call["skip"].shape))
+    fixed(shape[-1])
+    return carried(call.run(x=call["x"], skip=call["skip"]), shape[:-1])
 
 
 @lowering("EmbedLayerNormalization", domain="com.microsoft")
@@ -129,6 +156,20 @@ def quantized_embed_layer_normalization(
     )[:2]
 
 
+@padding_rule("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
+def padded_embedding(call: Call) -> Any:
+    names = [name for name in ("segment_ids", "position_ids", "mask") if call[name] is not None]
+    for name in names:
+        (same_shape if name == "mask" else broadcasts_to)(call[name].shape, call["input_ids"].shape)
+    ids, table = call.lifted(call["input_ids"]), call["position_embedding"]
+    changes = {name: masked(call[name], 0) for name in names}
+    if call["position_ids"] is None:
+        require(ids.shape[1] <= table.shape[0])
+        if (room := ids.data.shape[1]) > fixed(table.shape[0]):
+            changes["position_embedding"] = call.lifted(table).with_room((room, table.shape[1]))
+    return carried(call.run(input_ids=ids.masked(0), **changes), ids.shape)
+
+
 def _sum(x: jax.Array, *others: jax.Array | None) -> jax.Array:
     return sum((other for other in others if other is not None), widened(x))
 
@@ -145,7 +186,7 @@ def group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Tensor:
-    require("activation", activation, (0, 1))
+    require_one_of("activation", activation, (0, 1))
     image = ctx.array(x) if channels_last else ctx.channels_last(x)
     *others, channels = image.shape
     if channels % groups:
@@ -155,3 +196,14 @@ def group_norm(
     y = y * gamma + beta
     y = (jax.nn.silu(y) if activation else y).astype(image.dtype)
     return y if channels_last else ChannelsLast(y)
+
+
+@padding_rule("com.microsoft.GroupNorm")
+def padded_group_norm(call: Call) -> Any:
+    require(call["activation"] in (0, 1))
+    x = fixed_along(channels_first(call), [1])
+    y = scaled_by_channel(
+        x, standardized_groups(x, call["groups"], call["epsilon"]), *scale_and_bias(call)
+    )
+    result = x.with_stored((jax.nn.silu(y) if call["activation"] else y).astype(x.dtype))
+    return with_channels_last(result) if call["channels_last"] else result

@@ -8,10 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.dtypes import DType
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn import activations, pooling
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized
+from onnx2jax.padding.call import Call, apart, channels_first, one_element, with_channels_last
+from onnx2jax.padding.values import Padded, vector
 
 _contrib = partial(lowering, domain="com.microsoft")
 
@@ -79,6 +83,9 @@ def _sigmoid(ctx: Context, x: Tensor) -> Tensor:
     return layout.wrap(activations.sigmoid(stored))
 
 
+padding_rule("com.microsoft.QLinearLeakyRelu", "com.microsoft.QLinearSigmoid")(apart)
+
+
 @_unary("QLinearReduceMean")
 def _mean(ctx: Context, x: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1) -> Tensor:
     return reductions.reduce_axes(ctx, reductions.mean, x, axes or range(x.ndim), keepdims)
@@ -89,6 +96,25 @@ def _softmax(ctx: Context, x: Tensor, *, opset: int, axis: int | None = None) ->
     # Before opset 13, all the axes from `axis` on form one row.
     first = normalize_axis((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
     return jax.nn.softmax(ctx.array(x), tuple(range(first, x.ndim)) if opset < 13 else first)
+
+
+@padding_rule("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool")
+@padding_rule("com.microsoft.QLinearReduceMean", "com.microsoft.QLinearSoftmax")
+def padded_on_real_values(call: Call) -> Any:
+    operator, given = call.node.op_type.removeprefix("QLinear"), dict(call.node.attributes)
+    x = _padded_real(call, channels_first(call), call["x_scale"], call["x_zero"])
+    given.pop("channels_last", None)
+    if operator == "ReduceMean":
+        y = call.op(operator, x, vector(given.pop("axes", ())), **given)
+    elif operator == "Softmax" and given["opset"] < 13:
+        rows = call.op(operator, call.op("Flatten", x, axis=given.get("axis", 1)))
+        y = call.op("Reshape", rows, vector(x.shape), allowzero=1)
+    elif operator == "Softmax":
+        y = call.op(operator, x, axis=given.get("axis", -1))
+    else:
+        y = call.op(operator, x, **given)
+    y = _padded_codes(call, y, call["x"].dtype)
+    return with_channels_last(y) if call["channels_last"] else y
 
 
 @_contrib("QLinearWhere", elementwise=True)
@@ -118,6 +144,14 @@ def qlinear_concat(
     return layout.wrap(_codes(y, y_scale, y_zero, y_zero))
 
 
+@padding_rule("com.microsoft.QLinearConcat")
+def padded_qlinear_concat(call: Call) -> Any:
+    given = call.inputs[2:]
+    triples = zip(given[::3], given[1::3], given[2::3], strict=True)
+    parts = (_padded_real(call, call.lifted(x), scale, zero) for x, scale, zero in triples)
+    return _padded_codes(call, call.op("Concat", *parts, axis=call["axis"]), call["y_zero"].dtype)
+
+
 def _real(x: Array | None, scale: Array | None, zero: Array | None) -> Array:
     if x is None:
         raise ValueError("it needs two operands")
@@ -132,3 +166,15 @@ def _scalars(scale: Array | None, zero: Array | None) -> tuple[Array, Array | No
     if scale is None or scale.size != 1 or (zero is not None and zero.size != 1):
         raise ValueError("each tensor needs one scale, and at most one zero point")
     return scale.reshape(()), None if zero is None else zero.reshape(())
+
+
+def _padded_real(call: Call, x: Padded, scale: Any, zero: Any) -> Padded:
+    offset = None if zero is None else one_element(call, zero)
+    return x.with_stored(dequantized(x.stored, one_element(call, scale), offset))
+
+
+def _padded_codes(call: Call, real: Any, dtype: DType) -> Padded:
+    y, zero = call.lifted(real), call["y_zero"]
+    offset = None if zero is None else one_element(call, zero)
+    codes = quantized(y.stored, one_element(call, call["y_scale"]), offset, dtype)
+    return y.with_stored(call.ctx.array(codes))

@@ -1,18 +1,22 @@
 """The layers of language models that carry a state of fixed size, and their gates."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.ops.attributes import choose, require
-from onnx2jax.ops.nn.causal_conv import causal_conv_with_state
-from onnx2jax.ops.nn.linear_attention import linear_attention
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import choose, require_one_of
+from onnx2jax.ops.nn.causal_conv import causal_conv_with_state, padded_causal_conv
+from onnx2jax.ops.nn.linear_attention import linear_attention, padded_linear_attention
+from onnx2jax.padding.call import Call, carried, fixed_along, shared_sizes
 
 _GATES = {"silu": jax.nn.silu, "swish": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
-@lowering("LinearAttention", domain="com.microsoft")
+@lowering("LinearAttention", domain="com.microsoft", padding=padded_linear_attention)
 def contrib_linear_attention(
     ctx: Context,
     query: jax.Array,
@@ -30,7 +34,7 @@ def contrib_linear_attention(
     update_rule: str = "gated_delta",
 ) -> tuple[jax.Array, ...]:
     """Unlike ONNX's, it may have fewer heads of queries, or of keys, than of values."""
-    require("state_window", state_window, (0,))
+    require_one_of("state_window", state_window, (0,))
     features = query.shape[-1] // q_num_heads
 
     def for_each_value_head(x: jax.Array) -> jax.Array:
@@ -53,7 +57,7 @@ def contrib_linear_attention(
     )
 
 
-@lowering("CausalConvWithState", domain="com.microsoft")
+@lowering("CausalConvWithState", domain="com.microsoft", padding=padded_causal_conv)
 def contrib_causal_conv(
     ctx: Context,
     x: jax.Array,
@@ -67,8 +71,8 @@ def contrib_causal_conv(
     ndim: int = 1,
     state_window: int = 0,
 ) -> tuple[jax.Array, jax.Array]:
-    require("ndim", ndim, (1,))
-    require("state_window", state_window, (0,))
+    require_one_of("ndim", ndim, (1,))
+    require_one_of("state_window", state_window, (0,))
     shape = x.shape
     if channels_last:
         x = jax.lax.collapse(x, 2).mT
@@ -101,3 +105,10 @@ def gated_rms_norm(
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // scale.size, scale.size)
     y = (rms_normalize(groups, (-1,), epsilon) * widened(scale)).reshape(x.shape)
     return jnp.asarray(y * choose("activation", activation, _GATES)(widened(gate)), x.dtype)
+
+
+@padding_rule("com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm")
+def padded_gate(call: Call) -> Any:
+    names = [name for name in ("a", "b", "x", "gate") if call[name] is not None]
+    shape = shared_sizes(call, names, call[names[0]].ndim)
+    return carried(call.run(**{name: fixed_along(call[name], [-1]) for name in names}), shape)

@@ -7,7 +7,9 @@ import numpy as np
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.rotary import rotate
 from onnx2jax.lowering import Context, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import Ints, choose
+from onnx2jax.ops.nn.rotary import padded_rotary_embedding
 from onnx2jax.ops.tensor.indexing import check_bounds
 
 
@@ -82,3 +84,8 @@ def rotated(
     check_bounds(ctx, positions, cos_cache.shape[0], from_end=False)
     cos, sin = (jnp.take(table, positions, 0)[:, None] for table in (cos_cache, sin_cache))
     return rotate(x, cos, sin, interleaved=bool(interleaved))
+
+
+padding_rule("com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")(
+    padded_rotary_embedding
+)

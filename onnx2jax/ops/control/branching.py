@@ -1,13 +1,34 @@
 """If."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
 from onnx2jax.lowering.faults import unless_reached
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.unreached import failure
+from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding.subgraphs import Traced, check_sizes, like, run_subgraph, scalar, tensors
+from onnx2jax.padding.values import Padded, Shape, Sized
+from onnx2jax.sizes.expressions import (
+    Dim,
+    Size,
+    chosen,
+    is_data_dependent,
+    is_proved,
+    require,
+    traced,
+)
+
+_BRANCHES = "then_branch", "else_branch"
 
 
 @lowering("If", raw=("condition",))
@@ -39,3 +60,87 @@ def branch(
 
 def _outputs(ctx: Context, graph: Graph) -> list[Value]:
     return [ctx.array(output) for output in ctx.run(graph)]
+
+
+@padding_rule("If")
+def padded_branch(call: Call) -> Any:
+    """Each branch that may run is traced once, on padded values."""
+    if isinstance(call["condition"], Sized | np.ndarray):
+        [condition] = call.dims("condition")
+        if not is_proved(condition):
+            return tuple(run_subgraph(call, call["then_branch" if condition else "else_branch"]))
+    return _of_one_shape(call) if call.env.can_fall_back else _of_any_shape(call)
+
+
+def _of_one_shape(call: Call) -> Any:
+    check_sizes(call)
+    first: list[Padded] = []
+
+    def outputs(graph: Graph) -> list[jax.Array]:
+        values = run_subgraph(call, graph)
+        first[:] = first or tensors(call, values)
+        return like(call, values, first)
+
+    branches = [Traced.of(call, partial(outputs, call[name])) for name in _BRANCHES]
+    arrays, sound = flow.cond(call.ctx.faults, scalar(call, call["condition"]), *branches)
+    call.env.check(sound)
+    return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
+
+
+@dataclass(frozen=True)
+class _Branch:
+    #: It gives the arrays, and then their true shapes.
+    run: Traced
+    shapes: list[Shape]
+
+
+def _of_any_shape(call: Call) -> Any:
+    """Under a transformation, a size that the branches disagree on depends on values."""
+    flag, outer = scalar(call, call["condition"]), len(call.env.places)
+    if isinstance(call["condition"], Sized):
+        [condition] = call.dims("condition")
+    else:
+        condition = call.env.count(flag, 1)
+    branches = []
+    for name, other, taken in zip(_BRANCHES, _BRANCHES[::-1], (1, 0), strict=True):
+        try:
+            branches.append(_traced_branch(call, call[name], condition == taken))
+        except (OperatorError, ValueError):  # the graph says that it fails if it runs
+            require(condition != taken)
+            return tuple(run_subgraph(call, call[other]))
+    if len({tuple(map(len, x.shapes)) for x in branches}) > 1:
+        raise no_rule(call, "where its branches differ in rank")
+    pairs = zip(*(x.run.types[0] for x in branches), strict=True)
+    rooms = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
+
+    def widened(x: _Branch) -> Any:
+        (arrays, shapes), sound = x.run()
+        pairs = zip(arrays, rooms, strict=True)
+        return [Padded(y, y.shape).with_room(room).array for y, room in pairs], shapes, sound
+
+    def joined(a: Dim, b: Dim, value: jax.Array, room: int) -> Dim:
+        if any(is_data_dependent(size) and max(size.roots) >= outer for size in (a, b)):
+            return call.env.count(value, room)  # a branch's own count does not outlive it
+        return chosen(condition, a, b)
+
+    arrays, values, sound = flow.cond(
+        call.ctx.faults, flag, *(partial(widened, x) for x in branches)
+    )
+    if any(x.run.has_checks for x in branches):
+        call.env.check(sound)
+    shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, rooms)
+    return tuple(map(Padded.of, arrays, shapes))
+
+
+def _traced_branch(call: Call, graph: Graph, condition: Dim) -> _Branch:
+    shapes: list[Shape] = []
+
+    def outputs() -> Any:
+        if isinstance(condition, Size):
+            call.env.assume(condition)
+        results = tensors(call, run_subgraph(call, graph))
+        shapes.extend(y.shape for y in results)
+        values = [[jnp.asarray(traced(size), np.int32) for size in shape] for shape in shapes]
+        return [y.array for y in results], values
+
+    return _Branch(Traced.of(call, outputs), shapes)

@@ -1,5 +1,8 @@
 """Loop. It compiles its body once, unless the shapes change between iterations."""
 
+import itertools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,14 +21,24 @@ from onnx2jax.lowering import (
     lowering,
 )
 from onnx2jax.lowering.faults import unless_reached
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.counter_slices import with_counter_slices
-from onnx2jax.ops.control.iteration import Step, Values, changing_state, iterate, iterate_on_host
+from onnx2jax.ops.control.iteration import (
+    MOST_SKIPPED,
+    Step,
+    Values,
+    changing_state,
+    iterate,
+    iterate_on_host,
+    iterate_padded,
+)
 from onnx2jax.ops.control.unreached import empty_outputs
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, scalar, tensors
+from onnx2jax.padding.values import Padded, Sized, vector
+from onnx2jax.sizes.expressions import capacity, larger
 
-# Up to this many, a loop that may stop early skips its remaining iterations one by one. Unlike
-# lax.while_loop, that can be differentiated in reverse.
-_MOST_SKIPPED = 4096
 # Up to this many, the bounds of slices that follow the counter are worked out beforehand.
 _MOST_TABULATED = 1 << 20
 
@@ -48,7 +61,7 @@ def loop(
         return *state[1:], *empty_outputs(ctx, body, inputs, len(state))
 
     if not ctx.eager and isinstance(limit, np.ndarray) and not is_symbolic(limit):
-        most = _MOST_TABULATED if counted else _MOST_SKIPPED
+        most = _MOST_TABULATED if counted else MOST_SKIPPED
         if limit.item() <= most:
             body = with_counter_slices(ctx, body, limit.item())
 
@@ -117,7 +130,7 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) ->
         return ctx.array(step(index, state)[0])
 
     if isinstance(limit, np.ndarray) and not is_symbolic(limit):
-        if limit.item() <= _MOST_SKIPPED:
+        if limit.item() <= MOST_SKIPPED:
 
             def unless_stopped(index: Array, state: Values) -> tuple[Values, Values]:
                 return flow.cond(
@@ -139,3 +152,54 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) ->
     except TypeError as error:
         raise changing_state() from error
     return list(final)
+
+
+@padding_rule("Loop")
+def padded_loop(call: Call) -> Any:
+    if (outputs := _unrolled(call)) is not NotImplemented:
+        return outputs
+    check_sizes(call)
+    body, limit, condition = call["body"], call["limit"], call["condition"]
+    state = tensors(call, call.inputs[2:])
+    if isinstance(limit, Sized | np.ndarray):
+        limit = larger(call.dims("limit")[0], 0)
+    elif limit is not None:
+        limit = scalar(call, limit)
+    is_open = limit is None or isinstance(limit, jax.Array)
+
+    def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
+        number: Any = index
+        if not (is_open or call.env.can_fall_back):  # it may decide a shape
+            number = Sized.of([call.env.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
+        scalars = number, np.array(True)  # or the body would not be running
+        named = zip(scalars, body.inputs, strict=False)
+        inputs = [
+            call.op("Reshape", x, vector([1])) if name in body.vectors else x for x, name in named
+        ]
+        going, *results = run_subgraph(call, body, [*inputs, *state], index)
+        going = np.array(True) if condition is None and limit is not None else going
+        return going, results[: len(state)], results[len(state) :]
+
+    state, outputs = iterate_padded(call, step, state, limit, condition)
+    return *state, *outputs
+
+
+def _unrolled(call: Call) -> Any:
+    """Under a transformation, a state that is known can give each iteration fixed shapes."""
+    body, limit, going = call["body"], call["limit"], call["condition"]
+    if not call.ctx.under_transform or not is_known([limit, going]):
+        return NotImplemented
+    state, rows = call.inputs[2:], []
+    is_counted = going is None and limit is not None
+    for index in itertools.count() if limit is None else range(limit.item()):
+        if not (is_counted or is_known(going)):
+            return NotImplemented
+        if not (going is None or is_counted or going.item()):
+            break
+        named = zip((np.array(index), np.array(True)), body.inputs, strict=False)
+        scalars = [x.reshape(1) if name in body.vectors else x for x, name in named]
+        going, *results = run_subgraph(call, body, [*scalars, *state], index)
+        state, outputs = results[: len(state)], results[len(state) :]
+        rows.append(outputs)
+    columns = zip(*rows, strict=True)
+    return *state, *(call.op("ConcatFromSequence", [*x], axis=0, new_axis=1) for x in columns)

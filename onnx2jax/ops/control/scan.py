@@ -1,7 +1,7 @@
 """Scan. It compiles its body once, unless the shapes change between iterations."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -9,10 +9,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.ir import Graph
-from onnx2jax.lowering import Array, Context, Tensor, Value, is_known, lowering, namespace
-from onnx2jax.ops.control.iteration import Step, Values, iterate
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    Value,
+    is_known,
+    lowering,
+    namespace,
+    normalize_axis,
+)
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.control.iteration import Step, Values, iterate, iterate_padded
 from onnx2jax.ops.control.unreached import empty_outputs, zeros
 from onnx2jax.ops.tensor.indexing import check_lengths
+from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, tensors
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import same, traced
 
 
 @lowering("Scan", since=9, raw=("tensors",))
@@ -113,3 +127,47 @@ def _length(sequences: Sequence[Array]) -> int:
     if len(lengths := {x.shape[0] for x in sequences}) != 1:
         raise ValueError(f"its scanned inputs must have one length, but have {sorted(lengths)}")
     return lengths.pop()
+
+
+@padding_rule("Scan")
+def padded_scan(call: Call) -> Any:
+    check_sizes(call)
+    if call.node.lowering.since < 9:
+        raise no_rule(call, "before opset 9")
+    split = len(call.inputs) - call["num_scan_inputs"]
+    count = reduce(
+        same, (x.shape[axis] for x, axis, _ in _with_axes(call, call.inputs[split:], "in"))
+    )
+    inputs = tensors(call, call.inputs)
+    sequences = [
+        (_moved(x, axis, 0), backwards)
+        for x, axis, backwards in _with_axes(call, inputs[split:], "in")
+    ]
+
+    def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
+        items = []
+        for x, backwards in sequences:
+            at = traced(count) - 1 - index if backwards else index
+            items.append(Padded(lax.dynamic_index_in_dim(x.array, at, keepdims=False), x.shape[1:]))
+        results = run_subgraph(call, call["body"], [*state, *items], index)
+        return None, results[:split], results[split:]
+
+    state, outputs = iterate_padded(call, step, inputs[:split], count, None)
+    return *state, *(
+        _moved(y.cut(0, count - 1, count, -1) if backwards else y, 0, axis)
+        for y, axis, backwards in _with_axes(call, outputs, "out")
+    )
+
+
+def _with_axes(call: Call, values: Sequence[Any], way: str) -> list[tuple[Any, int, int]]:
+    """Each of a Scan's inputs or outputs, with its axis and whether it runs backwards."""
+    zeros = [0] * len(values)
+    axes, directions = (call[f"scan_{way}put_{name}"] or zeros for name in ("axes", "directions"))
+    columns = zip(values, axes, directions, strict=True)
+    return [(x, normalize_axis(axis, x.ndim), backwards) for x, axis, backwards in columns]
+
+
+def _moved(x: Padded, source: int, destination: int) -> Padded:
+    shape = list(x.shape)
+    shape.insert(destination, shape.pop(source))
+    return Padded(jnp.moveaxis(x.array, source, destination), tuple(shape))

@@ -1,5 +1,7 @@
 """Sequences, which are Python lists, and optionals, which are None when empty."""
 
+from typing import Any
+
 import numpy as np
 from jax import lax
 
@@ -17,8 +19,13 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control.iteration import Values, iterate
-from onnx2jax.ops.tensor.slicing import joined, split_up
+from onnx2jax.ops.tensor.concat import joined
+from onnx2jax.ops.tensor.slicing import padded_parts, split_up
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import vector
+from onnx2jax.sizes.expressions import fixed, require
 
 # In a direct call, the host makes a longer sequence than this, and needs no compile for it.
 _MOST_COMPILED = 256
@@ -34,9 +41,19 @@ def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
 
+@padding_rule("SequenceConstruct")
+def padded_construct(call: Call) -> Any:
+    return call.inputs
+
+
 @lowering("SequenceLength", since=11, folds=True, moves_items=True, shape_only=("sequence",))
 def length(sequence: list[Tensor]) -> NDArray:
     return np.array(len(sequence), np.int64)
+
+
+@padding_rule("SequenceLength")
+def padded_length(call: Call) -> Any:
+    return np.array(len(call["sequence"]), np.int64)
 
 
 @lowering(
@@ -91,6 +108,16 @@ def _index(position: NDArray | None, count: int, last: int) -> int:
     return index + count if index < 0 else index
 
 
+@padding_rule("SequenceAt", "SequenceErase", "SequenceInsert")
+def padded_by_position(call: Call) -> Any:
+    """Run the lowering on the items' numbers."""
+    items = [*call["sequence"], call["tensor"]]
+    numbers, new = [*range(len(items) - 1)], np.array(len(items) - 1)
+    changes = {"tensor": new} if call["tensor"] is not None else {}
+    [found] = call.run(sequence=numbers, **changes)
+    return [items[int(i)] for i in found] if isinstance(found, list) else items[int(found)]
+
+
 @lowering("SplitToSequence", since=11, folds=True, host=True, static=("split",), moves="merge")
 def split_to_sequence(
     ctx: Context, data: Array, split: NDArray | None = None, *, axis: int = 0, keepdims: int = 1
@@ -111,6 +138,20 @@ def split_to_sequence(
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 
 
+@padding_rule("SplitToSequence")
+def padded_split_to_sequence(call: Call) -> Any:
+    x, split, lengths = call.lifted(call["data"]), call["split"], call.dims("split")
+    axis = normalize_axis(call["axis"], x.ndim)
+    if split is None or split.ndim == 0:
+        each, size = fixed(lengths[0]) if lengths else 1, fixed(x.shape[axis])
+        require(each > 0)
+        lengths = [min(each, size - start) for start in range(0, size, each)]
+    items = padded_parts(x, axis, lengths, len(lengths))
+    if call["keepdims"] or split is not None:
+        return items
+    return [call.op("Squeeze", item, vector([axis])) for item in items]
+
+
 @lowering("ConcatFromSequence", since=11, folds=True, moves="merge")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     if not sequence:
@@ -119,6 +160,14 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0)
     if new_axis:
         sequence = [x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in sequence]
     return joined(sequence, axis)
+
+
+@padding_rule("ConcatFromSequence")
+def padded_concat_from_sequence(call: Call) -> Any:
+    items, axis = call["sequence"], call["axis"]
+    if call["new_axis"]:
+        items = [call.op("Unsqueeze", item, vector([axis])) for item in items]
+    return call.op("Concat", *items, axis=axis)
 
 
 @lowering("SequenceMap", since=17, raw=("sequence", "others"))
@@ -176,6 +225,11 @@ def has_element(optional: Value = None) -> NDArray:
     return np.array(optional is not None)
 
 
+@padding_rule("OptionalHasElement")
+def padded_has_element(call: Call) -> Any:
+    return np.array(True)
+
+
 @lowering(
     "OptionalGetElement", since=15, folds=True, moves_items=True, raw=("optional",), moves="merge"
 )
@@ -183,3 +237,8 @@ def get_element(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional is empty")
     return optional
+
+
+@padding_rule("Optional", "OptionalGetElement")
+def padded_element(call: Call) -> Any:
+    return call.inputs[0]

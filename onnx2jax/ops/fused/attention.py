@@ -1,10 +1,13 @@
 """Attention and rotary embeddings that an exporter has spelled out."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.kinks import straight_through
@@ -12,10 +15,34 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, dims, lowering
 from onnx2jax.lowering.discarding import with_slopes_of
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention
+from onnx2jax.ops.contrib.kv_cache import (
+    INPUTS,
+    PASTS,
+    cleared,
+    common_size,
+    given_inputs,
+    padded_results,
+)
 from onnx2jax.ops.dispatch import run_job
-from onnx2jax.ops.nn.attending import half_precision
+from onnx2jax.ops.math.products import masked_factors, product_shape
+from onnx2jax.ops.nn.attending import half_precision, without_padding, zero_without
+from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.slicing import slice_1
+from onnx2jax.padding.broadcasting import stretched, stretched_by_labels
+from onnx2jax.padding.call import Call, carried, check_true_lengths
+from onnx2jax.padding.values import Padded, broadcast, broadcasts_to, masked, product
+from onnx2jax.sizes.expressions import (
+    Dim,
+    capacity,
+    fixed,
+    is_proved,
+    larger,
+    same,
+    simplified,
+    traced,
+)
 
 _LAST = 2**31 - 1
 
@@ -60,6 +87,66 @@ def _without_nans(job: Attention) -> Attention:
     return replace(job, clears=True, **changes)  # type: ignore[arg-type]
 
 
+@padding_rule("onnx2jax.Attention")
+def padded_attention(call: Call) -> Any:
+    if (y := _on_buffers(call)) is not NotImplemented:
+        return y
+    names = [name for name in ("scale", "mask", "fill", "bias") if call[name] is not None]
+    call = _stretched(call)
+    scores = product_shape(call["query"], call["transposed_key"])
+    *batch, queries, keys = broadcast(scores, *(call[name].shape for name in names))
+    *others, length, width = call["value"].shape
+    shape, keys = (*broadcast(batch, others), queries, width), same(keys, length)
+    q, k = masked_factors(call["query"], call["transposed_key"])
+    k, v = masked(k, 0, [-1]), masked(call["value"], 0, [-2])
+    changes = {name: masked(call[name], 1, [-1]) for name in names}
+    if call["hide"] and is_proved(keys):  # with no keys, the first padded one takes the weight
+        changes["mask"] = masked(call["mask"], 0, [-1])
+    changes["bias"] = without_padding(call, changes.get("bias"), keys, q.dtype)
+    call = call.sized((), scores)
+    [y] = call.run(query=q, transposed_key=k, value=v, **changes)
+    return Padded.of(zero_without(keys, y), shape)
+
+
+def _stretched(call: Call) -> Call:
+    """The axes of the scores have their places from the end as labels."""
+    labels: dict[int, list[int]] = {}
+    for index, x in enumerate(call.inputs):
+        if x is not None:
+            labels[index] = [*range(-x.ndim, 0)]
+    query, key, value = labels[0], labels[1], labels[2]
+    query[-1], key[-2], value[-2:] = 0, 1, (2, 3)  # these never broadcast
+    return stretched_by_labels(call, labels)
+
+
+def _on_buffers(call: Call) -> Any:
+    """Step by step, if a few rows attend to keys and values that lie in buffers."""
+    rows = call["query"].shape[:-1]
+    times_keys, times_values = (times_buffer(call, name, rows) for name in call.node.inputs[1:3])
+    others = [x for x in call.inputs[3:] if x is not None]
+    if not (times_keys and times_values) or any(x.ndim > len(rows) + 1 for x in others):
+        return NotImplemented
+    wide = dtypes.to_onnx(dtypes.accumulator(call["query"].dtype))
+
+    def cast(name: str) -> Any:
+        return call.op("Cast", call[name], to=wide)
+
+    scores = times_keys(cast("query"))
+    if call["scale"] is not None:
+        scores = call.op("Div" if call["divide"] else "Mul", scores, cast("scale"))
+    if call["mask"] is not None:
+        choices = (cast("fill"), scores) if call["hide"] else (scores, cast("fill"))
+        scores = call.op("Where", call["mask"], *choices)
+    if call["bias"] is not None:
+        scores = call.op("Add", scores, cast("bias"))
+    weights = call.op("Softmax", scores, axis=-1)
+    if call["clear_nan"]:
+        weights = call.op("Where", call.op("IsNaN", weights), np.zeros((), weights.dtype), weights)
+    if weights.shape[:-2] != rows[:-1]:  # a mask has added heads
+        return NotImplemented
+    return call.op("Cast", times_values(weights), to=dtypes.to_onnx(call["query"].dtype))
+
+
 @lowering("Rotary", domain=INTERNAL, static=("start", "end"), gradient="mixing")
 def rotary(
     ctx: Context, x: jax.Array, cos: jax.Array, sin: jax.Array, start: NDArray, end: NDArray
@@ -71,6 +158,15 @@ def rotary(
     return (wide * cos + jnp.concatenate([-second, first], -1) * sin).astype(x.dtype)
 
 
+@padding_rule("onnx2jax.Rotary")
+def padded_rotary(call: Call) -> Any:
+    names = "x", "cos", "sin"
+    call = stretched(call, *names)
+    shape = broadcast(*(call[name].shape for name in names))
+    fixed(shape[-1])
+    return carried(call.run(**{name: call[name] for name in names}), shape)
+
+
 # GroupQueryAttention in two parts, so that its total length stays out of the compile cache's key.
 lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)(
     cache_capacity
@@ -78,3 +174,45 @@ lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past"
 lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))(
     group_query_attention
 )
+
+
+@padding_rule("onnx2jax.CacheCapacity")
+def padded_cache_capacity(call: Call) -> Any:
+    rows = larger(call.dims("total")[0], 0 if call["past"] is None else call["past"].shape[2])
+    return Padded.of(jnp.zeros((capacity(rows), 0), np.int32), (rows, 0))
+
+
+@padding_rule("onnx2jax.GroupQueryAttention")
+def padded_group_query_attention(call: Call) -> Any:
+    inputs, pasts = given_inputs(call, INPUTS), given_inputs(call, PASTS)
+    by_row = given_inputs(call, ("seqlens_k", "query_seqlens"))
+    batch, queries = common_size(call, [*inputs, *pasts], batch=True), common_size(call, inputs)
+    for name in by_row:
+        same(product(call[name].shape[1:]), 1)
+        batch = same(batch, product(call[name].shape[:1]))
+    if call["position_ids"] is not None:
+        broadcasts_to(call["position_ids"].shape, (batch, queries))
+    if call["attention_bias"] is not None:
+        broadcasts_to(call["attention_bias"].shape[:-1], (batch, call["num_heads"], queries))
+    changes = {name: cleared(call, name) for name in inputs}
+    changes |= {name: call[name] if call["in_place"] else cleared(call, name) for name in pasts}
+    changes["attention_bias"] = masked(call["attention_bias"], 0, [-1])
+    changes["total_sequence_length"] = total = call["total_sequence_length"]
+    changes |= _positions(call, simplified(queries))
+    if call["sliding_window_cache"]:
+        keys = fixed(total.shape[2]) if pasts else 0
+    else:
+        check_true_lengths(call, changes["seqlens_k"] + 1, keys := total.shape[0])
+    return padded_results(call.run(**changes), batch, queries, keys)
+
+
+def _positions(call: Call, queries: Dim) -> dict[str, Any]:
+    """The inputs that place the new rows, which the lowering would work out from their room."""
+    last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
+    ids, counts = call["position_ids"], masked(call["query_seqlens"], 0)
+    if counts is None:
+        counts = jnp.minimum(last + 1, traced(queries))
+        if ids is not None:  # for a first prompt, they count up from the very first
+            ids, steps = call.lifted(ids).array, jnp.arange(capacity(queries), dtype=np.int32)
+            ids = jnp.where((last + 1 != counts).any(), ids, ids[0, 0] + steps)
+    return {"seqlens_k": last, "query_seqlens": counts, "position_ids": ids}

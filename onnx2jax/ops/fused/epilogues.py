@@ -16,7 +16,11 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
-from onnx2jax.ops.quantized.conversions import dequantize_linear, quantized_levels
+from onnx2jax.ops.quantized.conversions import (
+    dequantize_linear,
+    padded_conversion,
+    quantized_levels,
+)
 
 _Attributes = Callable[[str], float]
 
@@ -72,7 +76,7 @@ def hard_swish_by_clip(x: jax.Array) -> jax.Array:
     return (wide * (clamp(wide + 3, 0, 6) * (1 / 6))).astype(x.dtype)
 
 
-@lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True)
+@lowering("FakeQuantize", domain=INTERNAL, raw=("x",), folds=True, padding=padded_conversion)
 def fake_quantize(
     ctx: Context,
     x: Tensor,

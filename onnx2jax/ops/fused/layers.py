@@ -14,13 +14,18 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
 from onnx2jax.kernels.table import INTEGER_LAYER
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, Weight, is_known, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.deferring import Twin
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.fused.epilogues import epilogue
-from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.conv import convolution_layer, convolve
+from onnx2jax.ops.math.products import product, product_shape
+from onnx2jax.ops.nn.conv import convolution_layer, convolve, padded_convolution
 from onnx2jax.ops.quantized import quantizing
+from onnx2jax.padding.broadcasting import stretched, stretched_to, stretched_with, with_inputs
+from onnx2jax.padding.call import OUTSIDE, Call
+from onnx2jax.padding.values import Padded, broadcast, masked
+from onnx2jax.sizes.expressions import Size, smaller
 
 
 @lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"), gradient="mixing")
@@ -52,6 +57,19 @@ def dense(
     return _in_integers(ctx, job, (w, scale, zero), (-1, 0) if dynamic else scaled, plain)
 
 
+@padding_rule("onnx2jax.Dense")
+def padded_dense(call: Call) -> Any:
+    shape = product_shape(call["x"], call["w"], False, call["transposed"])
+    call, common = stretched_with(call, shape, "bias", "residual")
+    call = with_inputs(call, {0: stretched_to(call["x"], common[:-1], skip=1)})
+    shape = product_shape(call["x"], call["w"], False, call["transposed"])
+    shape = broadcast(shape, *(x.shape for x in (call["bias"], call["residual"]) if x is not None))
+    # The range that it quantises takes in zero.
+    x = masked(call["x"], 0) if call["dynamic"] else call["x"]
+    rows = call["x"].shape[:-1]
+    return Padded.of(call.sized(rows, rows).run(x=x, residual=call["residual"])[0], shape)
+
+
 @lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"), gradient="mixing")
 def conv(
     ctx: Context,
@@ -78,6 +96,9 @@ def conv(
     if grid is None or ctx.options.conv != "auto":
         return ChannelsLast(plain(ctx, job, w, scale, zero))
     return ChannelsLast(_in_integers(ctx, job, (w, scale, zero), scaled, plain))
+
+
+padding_rule("onnx2jax.Conv")(padded_convolution)
 
 
 def _in_integers(
@@ -139,3 +160,23 @@ def one_position(ctx: Context, index: Tensor, *operands: Tensor, axis: int) -> t
     position: tuple[Any, ...] = (..., slice(start, start + 1), *[slice(None)] * (-axis - 1))
     cut = (x if n == 1 else ctx.plain(x)[position] for x, n in zip(operands, lengths, strict=True))
     return np.zeros_like(index), *cut
+
+
+@padding_rule("onnx2jax.OnePosition")
+def padded_one_position(call: Call) -> Any:
+    call, axis = stretched(call, "operands"), call["axis"]
+    index, *operands = call.inputs
+    [size] = broadcast(*([x.shape[axis]] for x in operands if x.ndim >= -axis), [1])
+    if not isinstance(index, np.ndarray):
+        return index, *operands
+    start = index.item() + size * (index.item() < 0)
+    call.expect(start >= 0, OUTSIDE)
+    call.expect(start < size, OUTSIDE)
+
+    def cut(x: Any) -> Any:
+        length = x.shape[axis] if x.ndim >= -axis else 1
+        if not isinstance(length, Size) and length == 1:
+            return x
+        return call.lifted(x).cut(x.ndim + axis, smaller(start, length - 1), 1)
+
+    return np.zeros_like(index), *map(cut, operands)

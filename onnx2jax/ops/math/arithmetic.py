@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,12 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import kinks, pieces
 from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, lowering, namespace
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
+from onnx2jax.padding.broadcasting import padded_elementwise
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import product
+from onnx2jax.sizes.expressions import same
 
 
 @binary("Add", gradient="constant")
@@ -168,3 +174,10 @@ def clip_1(x: jax.Array, *, min: float | None = None, max: float | None = None) 
     with np.errstate(over="ignore"):
         low, high = bounds.astype(x.dtype)
     return kinks.clamp(x, low, high)
+
+
+@padding_rule("Clip")
+def padded_clip(call: Call) -> Any:
+    for bound in call.inputs[1:]:
+        same(1 if bound is None else product(bound.shape), 1)
+    return padded_elementwise(call)

@@ -7,6 +7,8 @@ import jax
 
 from onnx2jax.lowering import Array, lowering, normalize_axis
 from onnx2jax.lowering.registry import Function
+from onnx2jax.padding.broadcasting import padded_at_axis
+from onnx2jax.padding.call import Call
 
 
 def binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
@@ -21,7 +23,7 @@ def binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
 
 def legacy_binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        @lowering(op_type, **roles)
+        @lowering(op_type, padding=padded_legacy, **roles)
         def aligned(
             a: jax.Array, b: jax.Array, *, broadcast: int = 0, axis: int | None = None
         ) -> Array:
@@ -34,3 +36,7 @@ def legacy_binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def padded_legacy(call: Call) -> Any:
+    return padded_at_axis(call, call["axis"] if call["broadcast"] else None)

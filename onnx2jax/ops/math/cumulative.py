@@ -10,7 +10,9 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.slicing import cut
+from onnx2jax.padding.call import Call, carried
 
 
 def _register(op_type: str, since: int, function: str, identity: int, **traits: Any) -> None:
@@ -34,3 +36,10 @@ def log_cum_sum_exp(x: jax.Array, *, axis: int = 0) -> jax.Array:
     axis = normalize_axis(axis, x.ndim)
     sums: jax.Array = lax.associative_scan(jnp.logaddexp, widened(x), axis=axis)
     return sums.astype(x.dtype)
+
+
+@padding_rule("CumSum", "CumProd", "LogCumSumExp")
+def padded_along_axis(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    x = x.masked(int(call.node.is_op("CumProd")), call.axes("axis", x.ndim))
+    return carried(call.run(x=x), x.shape)

@@ -1,6 +1,7 @@
 """Fourier transforms. The last axis holds a real part, or a real and an imaginary one."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.padding.call import Call, apart, fixed_along
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import fixed, require
 from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, require_at_least
 
 
@@ -47,6 +52,11 @@ def dft_17(
     return _parts(jnp.fft.ifft(_numbers(x), n, axis)).astype(x.dtype)
 
 
+@padding_rule("DFT")
+def padded_dft(call: Call) -> Any:
+    return apart(call, [*(call.dims("axis") or [-2]), -1])
+
+
 @lowering("STFT", since=17, static=("frame_step", "frame_length"))
 def stft(
     ctx: Context,
@@ -76,6 +86,19 @@ def stft(
     frames = frames if window is None else frames * window
     spectra = _forward(frames, None, 2, onesided)
     return (_off_zero(spectra) if spectra.dtype == jnp.float32 else spectra).astype(signal.dtype)
+
+
+@padding_rule("STFT")
+def padded_stft(call: Call) -> Any:
+    x, window = call.lifted(call["signal"]), call["window"]
+    x = fixed_along(x, range(2, x.ndim))
+    [step] = call.dims("frame_step")
+    [length] = call.dims("frame_length") or (
+        [fixed(x.shape[1])] if window is None else window.shape
+    )
+    require(x.shape[1] >= length)
+    [y] = call.run(signal=x)
+    return Padded.of(y, (x.shape[0], (x.shape[1] - length) // step + 1, *y.shape[2:]))
 
 
 def _off_zero(spectra: jax.Array) -> jax.Array:

@@ -1,18 +1,41 @@
 """Matrix products."""
 
+from collections import Counter
+from string import ascii_letters
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.ops.math.products import product
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.math.products import masked_factors, product, product_shape
+from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.broadcasting import stretched, stretched_by_labels, stretched_with
+from onnx2jax.padding.call import Call, apart
+from onnx2jax.padding.values import Padded, broadcast, broadcasts_to, data_of, masked
+from onnx2jax.sizes.expressions import Dim, note_product, same
 
 
 @lowering("MatMul", raw=("b",), gradient="mixing")
 def mat_mul(ctx: Context, a: jax.Array, b: Tensor) -> jax.Array:
     return product(ctx, a, b).astype(a.dtype)
+
+
+@padding_rule("MatMul")
+def padded_mat_mul(call: Call) -> Any:
+    times = times_buffer(call, call.node.inputs[1], call["a"].shape[:-1])
+    return times(call["a"]) if times else padded_product(call)
+
+
+def padded_product(call: Call) -> Any:
+    call = stretched(call, skip=2)
+    shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
+    a, b = masked_factors(call["a"], call["b"], call["transA"], call["transB"])
+    return Padded.of(call.run(a=a, b=b)[0], shape)
 
 
 @lowering("Gemm", raw=("b",), gradient="mixing")
@@ -40,6 +63,16 @@ def _scaled(x: jax.Array, factor: float) -> jax.Array:
         return x
     is_whole = factor % 1 == 0 and abs(factor) < 2**31
     return x * (int(factor) if is_whole else factor)  # a whole factor keeps integers exact
+
+
+@padding_rule("Gemm")
+def padded_gemm(call: Call) -> Any:
+    shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
+    if adds := call["c"] is not None and call["beta"] != 0:
+        call, _ = stretched_with(call, shape, "c")
+        broadcasts_to(call["c"].shape, shape)
+    a, b = masked_factors(call["a"], call["b"], call["transA"], call["transB"])
+    return Padded.of(call.run(a=a, b=b, c=call["c"] if adds else None)[0], shape)
 
 
 @lowering("GroupedMatMul", since=29)
@@ -70,7 +103,37 @@ def einsum(first: jax.Array, *rest: jax.Array, equation: str) -> jax.Array:
     return jnp.einsum(equation, first, *rest, preferred_element_type=wide).astype(first.dtype)
 
 
-@lowering("Det", since=11)
+@padding_rule("Einsum")
+def padded_einsum(call: Call) -> Any:
+    terms, result = _spelled_out(call["equation"], [x.ndim for x in call.inputs])
+    call, sizes = stretched_by_labels(call, dict(enumerate(terms))), dict[str, Dim]()
+    for term, x in zip(terms, call.inputs, strict=True):
+        for letter, size in zip(term, x.shape, strict=True):
+            same(size, x.shape[term.index(letter)])
+            [sizes[letter]] = broadcast([sizes.get(letter, 1)], [size])
+    note_product(*sizes.values())
+    operands = []
+    for term, x in zip(terms, call.inputs, strict=True):
+        summed = [axis for axis, letter in enumerate(term) if letter not in result]
+        x = masked(x, 0, summed)
+        operands.append(data_of(x))
+    return Padded.of(call.run_on(operands)[0], [sizes[letter] for letter in result])
+
+
+def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """A letter for every axis of each operand, and of the result."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(counts)]
+    if not arrow:
+        once = (letter for letter, n in Counter(given).items() if n == 1 and letter.isalpha())
+        result = "..." + "".join(sorted(once))
+    terms = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, counts, strict=True)]
+    return terms, result.replace("...", spare)
+
+
+@lowering("Det", since=11, padding=lambda call: apart(call, [-2, -1]))
 def det(x: jax.Array) -> jax.Array:
     result: jax.Array = jnp.linalg.det(widened(x))
     return result.astype(x.dtype)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.attributes import require
+from onnx2jax.ops.attributes import require_one_of
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -66,7 +66,7 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> Tensors:
-    require("mode", mode, ("standard", "nesterov"))
+    require_one_of("mode", mode, ("standard", "nesterov"))
 
     def update(x: jax.Array, gradient: jax.Array, velocity: jax.Array) -> Tensors:
         gradient += norm_coefficient * x

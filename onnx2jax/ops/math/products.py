@@ -1,5 +1,7 @@
 """Multiplying by a matrix that may be a weight."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -9,6 +11,8 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.table import DENSE, PORTABLE_DENSE
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.ops.layers import run_layer, run_plain_layer
+from onnx2jax.padding.values import Shape, broadcast, masked
+from onnx2jax.sizes.expressions import note_product, same
 
 
 def product(
@@ -41,3 +45,24 @@ def _table(ctx: Context) -> Table[Layer]:
 
 def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:
     return multiply(ctx, Layer(cotangent, w.shape, w.dtype, not layer.transposed), w)
+
+
+def product_shape(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> Shape:
+    """That of `a @ b`."""
+    left, right = inner_axes(a, b, a_turned, b_turned)
+    inner = same(a.shape[left], b.shape[right])
+    rows, columns = ([x.shape[-3 - at]] if x.ndim > 1 else [] for x, at in ((a, left), (b, right)))
+    shape = *broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns
+    note_product(*shape, inner)
+    return shape
+
+
+def masked_factors(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False) -> tuple[Any, Any]:
+    """The operands of `a @ b`, ready to multiply."""
+    left, right = inner_axes(a, b, a_turned, b_turned)
+    return masked(a, 0, [left]), masked(b, 0, [right])
+
+
+def inner_axes(a: Any, b: Any, a_turned: Any, b_turned: Any) -> tuple[int, int]:
+    """Those that `a @ b` sums over, counted from the end."""
+    return -2 if a_turned and a.ndim > 1 else -1, -1 if b_turned or b.ndim == 1 else -2

@@ -1,6 +1,7 @@
 """Random operators. Each receives the raw data of a threefry key of its own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,11 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.tensor.reshape import reshaped
+from onnx2jax.padding.call import Call, carried
+from onnx2jax.padding.values import Padded, product
+from onnx2jax.sizes.expressions import NoRule
 
 
 def typed_key(key_data: jax.Array) -> jax.Array:
@@ -104,3 +110,16 @@ def dropout_1(
         if ctx.wants(1)
         else (data,)
     )
+
+
+@padding_rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")
+def padded_draw(call: Call) -> Any:
+    name = next(name for name in ("x", "p", "data") if call[name] is not None)
+    x = call.lifted(call[name])
+    if call["key"] is None:  # a Dropout that does not train
+        return carried(call.run(**{name: x}), x.shape)
+    if not jax.config.jax_threefry_partitionable:
+        raise NoRule("draws by the whole shape while jax_threefry_partitionable is off", x.shape)
+    flat = reshaped(x, [product(x.shape)])
+    outputs = call.run(**{name: flat})
+    return tuple(y if y is None else reshaped(Padded(y, flat.shape), x.shape) for y in outputs)

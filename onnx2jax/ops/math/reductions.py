@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.normalization import root
+from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import (
     Array,
@@ -24,7 +25,11 @@ from onnx2jax.lowering import (
     normalize_axis,
 )
 from onnx2jax.lowering.discarding import by_element
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math.arithmetic import absolute
+from onnx2jax.padding.call import Call, fixed_along
+from onnx2jax.padding.values import Padded, Shape, Sized, product
+from onnx2jax.sizes.expressions import check_int32, require, traced
 from onnx2jax.support import compat
 
 #: Reduces over the axes, and keeps them with size 1. It gets a known array only if it folds.
@@ -44,17 +49,67 @@ def reduce_axes(
     return result if keepdims else ctx.plain(result).squeeze(axes)
 
 
+def least(dtype: DType) -> Any:
+    return False if dtype == np.bool_ else lowest(dtype)
+
+
+def greatest(dtype: DType) -> Any:
+    if dtypes.is_integer(dtype):
+        return np.array(jnp.iinfo(dtype).max, dtype)
+    return True if dtype == np.bool_ else np.inf
+
+
+#: What the padding must hold to change nothing, if not zero.
+_NEUTRAL: dict[str, Callable[[DType], Any]] = {
+    **dict.fromkeys(("ReduceMax", "ReduceLogSumExp", "GlobalMaxPool"), least),
+    "ReduceMin": greatest,
+    "ReduceProd": lambda dtype: 1,
+}
+#: These keep a vector of sizes as formulas, by applying another operator to its items.
+_COMBINERS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+
+
+def padded_reduction(call: Call) -> Any:
+    operator, sizes = call.node.operator, call.inputs[0]
+    is_vector = isinstance(sizes, Sized) and sizes.ndim == 1
+    if is_vector and operator in _COMBINERS and not call["noop_with_empty_axes"]:
+        require(call.axes("axes", 1) in ([], [0]))
+        parts = (Sized.of([item], [1] * call["keepdims"], sizes.dtype) for item in sizes.items)
+        return reduce(partial(call.op, _COMBINERS[operator]), parts)
+    x, axes = _operand(call)
+    if operator == "ReduceLogSumExp" and not dtypes.is_float(x.dtype):
+        x = fixed_along(x, axes)  # no integer has an exponential of zero
+    x = x.masked(_NEUTRAL[operator](x.dtype) if operator in _NEUTRAL else 0, axes)
+    return Padded.of(call.run_on([x.data, *call.inputs[1:]])[0], _reduced(call, x.shape, axes))
+
+
+def _operand(call: Call) -> tuple[Padded, list[int]]:
+    x = call.lifted(call.inputs[0])
+    if call.node.op_type.startswith("Global"):
+        return x, list(range(2, x.ndim))
+    everything = [] if call["noop_with_empty_axes"] else range(x.ndim)
+    return x, sorted({*(call.axes("axes", x.ndim) or everything)})
+
+
+def _reduced(call: Call, shape: Shape, axes: Sequence[int]) -> Shape:
+    if call["keepdims"] == 0:
+        return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
 def _reduction(
     op_type: str, *, axes_input_since: int = 18, **traits: Any
 ) -> Callable[[Reducer], Reducer]:
+    traits.update(raw=("data",), padding=padded_reduction)
+
     def register(reducer: Reducer) -> Reducer:
-        @lowering(op_type, raw=("data",), **traits)
+        @lowering(op_type, **traits)
         def by_attribute(
             ctx: Context, data: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1
         ) -> Tensor:
             return reduce_axes(ctx, reducer, data, axes or range(data.ndim), keepdims)
 
-        @lowering(op_type, since=axes_input_since, raw=("data",), static=("axes",), **traits)
+        @lowering(op_type, since=axes_input_since, static=("axes",), **traits)
         def by_input(
             ctx: Context,
             data: Tensor,
@@ -79,7 +134,7 @@ def total(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 @_reduction("ReduceProd", folds=True, gradient="mixing")
-def product(x: Array, axes: tuple[int, ...]) -> Array:
+def multiplied(x: Array, axes: tuple[int, ...]) -> Array:
     return namespace(x).prod(x, axes, dtype=x.dtype, keepdims=True)
 
 
@@ -106,6 +161,27 @@ def mean(x: Array, axes: tuple[int, ...]) -> Array:
     sums = jnp.sum(x, axes, keepdims=True)
     count = jax.core.max_dim(math.prod(x.shape[axis] for axis in axes), 1)
     return lax.div(sums, jnp.asarray(count, sums.dtype))
+
+
+@padding_rule("ReduceMean")
+def padded_mean(call: Call) -> Any:
+    x, axes = _operand(call)
+    shape = _reduced(call, x.shape, axes)
+    if {*axes}.isdisjoint(x.padded_axes):
+        return Padded.of(call.run_on([x.data, *call.inputs[1:]])[0], shape)
+    if x.layout.channels_last:  # or XLA would pull whole convolutions into this kernel
+        x = x.with_stored(call.ctx.barrier(x.stored, cpu_only=True))
+    y = x.with_stored(true_mean(x, axes).astype(x.dtype))
+    return Padded.of(y.data if len(shape) == x.ndim else y.array.squeeze(axes), shape)
+
+
+def true_mean(x: Padded, axes: Sequence[int]) -> jax.Array:
+    """As `x` is stored, with the axes kept, and in float32 or wider if it is a float."""
+    stored = widened(x.masked(0, axes).stored)
+    sums = stored.sum([*map(x.layout.axis, axes)], keepdims=True)
+    check_int32(product(x.data.shape[axis] for axis in axes), x.shape)
+    count = jnp.asarray(traced(product(x.shape[axis] for axis in axes))).astype(sums.dtype)
+    return sums / count if dtypes.is_float(x.dtype) else lax.div(sums, jnp.maximum(count, 1))
 
 
 @_reduction("ReduceL1", folds=True)
@@ -152,3 +228,15 @@ def _arg_reduction(op_type: str, find: Callable[..., jax.Array]) -> None:
 
 _arg_reduction("ArgMax", jnp.argmax)
 _arg_reduction("ArgMin", jnp.argmin)
+
+
+@padding_rule("ArgMax", "ArgMin")
+def padded_position(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    axis = normalize_axis(call["axis"], x.ndim)
+    size, last = x.shape[axis], call["select_last_index"]
+    require(size > 0)
+    x = x.cut(axis, size - 1, size, -1) if last else x  # so that a tie never goes to the padding
+    x = x.masked((least if call.node.is_op("ArgMax") else greatest)(x.dtype), [axis])
+    [y] = call.run(data=x, select_last_index=0)
+    return Padded.of(traced(size - 1) - y if last else y, _reduced(call, x.shape, [axis]))

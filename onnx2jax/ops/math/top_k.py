@@ -1,5 +1,7 @@
 """TopK. Of equal values, the one with the lower index comes first."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -7,6 +9,11 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Tensor, is_known, lowering, namespace, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.math.reductions import greatest, least
+from onnx2jax.padding.call import Call, lengths_within
+from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes.expressions import capacity, require
 
 
 @lowering("TopK", since=10, folds=True, host=True, static=("k",))
@@ -33,6 +40,20 @@ def top_k(
 @lowering("TopK", folds=True)
 def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
     return top_k(x, np.array(k), axis=axis)
+
+
+@padding_rule("TopK")
+def padded_top_k(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    axis = normalize_axis(call["axis"], x.ndim)
+    [count] = lengths_within(call, "k", x.data.shape[axis])
+    require(count <= x.shape[axis])
+    # NaN ranks last either way, and of equal values the earlier comes first.
+    worst = greatest if call["largest"] == 0 else least
+    x = x.masked(np.nan if dtypes.is_float(x.dtype) else worst(x.dtype), [axis])
+    most = min(capacity(count), x.data.shape[axis])
+    outputs = call.run(x=x, k=np.array([most]) if call.node.input(1) else most)
+    return tuple(y if y is None else Padded.of(y, replaced(x.shape, axis, count)) for y in outputs)
 
 
 def _inverted(keys: Array) -> Array:

@@ -11,14 +11,18 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 from jax.tree_util import Partial
 
-from onnx2jax.lowering import Context, Tensor, lowering
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
+from onnx2jax.padding.call import Call, apart
 
 Prepared: TypeAlias = Callable[[Any], Any]
 Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
 
 #: By the function that is registered as the lowering.
 PREPARERS: dict[Callable[..., Any], Callable[..., Prepared]] = {}
+_BY_ELEMENT = "Binarizer", "LabelEncoder", "OneHotEncoder"
 
 
 class Refusing(NamedTuple):
@@ -55,3 +59,21 @@ def prepared(op_type: str, **fields: Any) -> Callable[[Preparer], Preparer]:
         return prepare
 
     return register
+
+
+@lowering("Prepared", domain=INTERNAL)
+def apply_with_tables(ctx: Context, x: jax.Array, *tables: jax.Array, structure: Any) -> Any:
+    return applied(ctx, jax.tree.unflatten(structure, tables), x)
+
+
+@padding_rule("onnx2jax.Prepared")
+def padded_by_row(call: Call) -> Any:
+    if call.node.file_nodes[0].op_type in _BY_ELEMENT:
+        return apart(call.within(call["x"].shape), ())
+    rank = call["x"].ndim
+    return apart(call, range(rank > 1, rank))
+
+
+@lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))
+def apply_on_host(x: NDArray, *, function: Prepared) -> Any:
+    return function(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,16 @@ from jax.tree_util import Partial
 
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import Floats, Ints, choose
 from onnx2jax.ops.ml import ML
-from onnx2jax.ops.ml.prepared import Prepared, prepared
+from onnx2jax.ops.ml.prepared import Prepared, padded_by_row, prepared
 from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.call import Call, carried, check_true_lengths
+from onnx2jax.padding.values import data_of, vector
+from onnx2jax.sizes.expressions import fixed, same
 
 
 @prepared("Scaler", domain=ML)
@@ -55,12 +60,12 @@ def _per_feature(values: jax.Array, x: jax.Array) -> jax.Array:
     return values
 
 
-@lowering("Binarizer", domain=ML)
+@lowering("Binarizer", domain=ML, padding=padded_by_row)
 def binarizer(x: jax.Array, *, threshold: float = 0.0) -> jax.Array:
     return (x > threshold).astype(x.dtype)
 
 
-@lowering("Normalizer", domain=ML, gradient="mixing")
+@lowering("Normalizer", domain=ML, gradient="mixing", padding=padded_by_row)
 def normalizer(x: jax.Array, *, norm: str = "MAX") -> jax.Array:
     x = x.astype(np.float32)
     measures: dict[str, Callable[[], jax.Array]] = {
@@ -80,6 +85,13 @@ def array_feature_extractor(ctx: Context, x: Array, indices: Tensor) -> Array:
     return gather(ctx, x[None] if x.ndim == 1 else x, flat, axis=-1)
 
 
+@padding_rule("ai.onnx.ml.ArrayFeatureExtractor")
+def padded_array_feature_extractor(call: Call) -> Any:
+    x = call.op("Unsqueeze", call["x"], vector([0])) if call["x"].ndim == 1 else call["x"]
+    check_true_lengths(call, call["indices"], x.shape[-1])  # none counts from the end
+    return call.op("Gather", x, call.op("Reshape", call["indices"], vector([-1])), axis=-1)
+
+
 @lowering("FeatureVectorizer", domain=ML, folds=True)
 def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
     if len(inputs) != len(inputdimensions):
@@ -90,3 +102,13 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
         block = rows[:, :width].astype(np.float32)
         blocks.append(xp.pad(block, ((0, 0), (0, width - block.shape[1]))))
     return xp.concatenate(blocks, axis=1)
+
+
+@padding_rule("ai.onnx.ml.FeatureVectorizer")
+def padded_feature_vectorizer(call: Call) -> Any:
+    rows = [x.shape[0] if x.ndim > 1 else 1 for x in call.inputs]
+    for x, count in zip(call.inputs, rows, strict=True):
+        same(count, rows[0])
+        for size in x.shape[x.ndim > 1 :]:
+            fixed(size)
+    return carried(call.run_on([*map(data_of, call.inputs)]), rows[:1])

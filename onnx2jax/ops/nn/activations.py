@@ -12,7 +12,9 @@ from jax import lax
 from onnx2jax.kernels.kinks import rectify, saturate
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.attributes import require
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.padding.broadcasting import padded_at_axis
+from onnx2jax.padding.call import Call
 from onnx2jax.support import compat
 
 Activation = Callable[..., jax.Array]
@@ -47,7 +49,11 @@ def prelu(x: jax.Array, slope: jax.Array) -> jax.Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-@lowering("PRelu")
+def padded_prelu_1(call: Call) -> Any:
+    return padded_at_axis(call, 1 if call["slope"].ndim == 1 and call["x"].ndim > 2 else None)
+
+
+@lowering("PRelu", padding=padded_prelu_1)
 def prelu_1(x: jax.Array, slope: jax.Array) -> jax.Array:
     per_channel = slope.ndim == 1 and x.ndim > 2
     return prelu(x, slope.reshape(-1, *(1,) * (x.ndim - 2)) if per_channel else slope)
@@ -95,7 +101,7 @@ def swish(x: jax.Array, *, alpha: float = 1.0) -> jax.Array:
 
 @_activation("Gelu", since=20)
 def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
-    require("approximate", approximate, ("none", "tanh"))
+    require_one_of("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is the logistic function of 2u, which keeps the small values exact.
         return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))

@@ -17,6 +17,8 @@ from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import Context, Tensor
 from onnx2jax.ops.dispatch import library_kernel, run_job
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
+from onnx2jax.padding.call import Call
+from onnx2jax.sizes.expressions import Dim, Size, capacity, is_proved, larger, require, traced
 
 
 def attend(
@@ -70,3 +72,19 @@ def half_precision(
         return None
     # float16 may not hold queries that the scale has made larger.
     return dtype if np.all(np.abs(scale) >= 1 if divide else np.abs(scale) <= 1) else None
+
+
+def without_padding(call: Call, bias: Any, keys: Dim, dtype: DType) -> Any:
+    """The bias, or one of zeros, with minus infinity for each padded key."""
+    if not isinstance(keys, Size):
+        return bias
+    # With no keys the first stays in, so that the softmax is finite for the gradient.
+    kept = larger(keys, 1) if is_proved(keys) else keys
+    require(kept > 0)
+    given = jnp.zeros((), dtype) if bias is None else call.lifted(bias).array
+    return jnp.where(jnp.arange(capacity(keys), dtype=np.int32) < traced(kept), given, -np.inf)
+
+
+def zero_without(keys: Dim, y: Any) -> Any:
+    """Attention over no keys gives zeros."""
+    return jnp.where(traced(keys) > 0, y, 0) if is_proved(keys) else y

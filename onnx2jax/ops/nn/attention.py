@@ -1,17 +1,34 @@
 """The standard Attention operator."""
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_lengths
+from onnx2jax.ops.tensor.pad import with_margins
+from onnx2jax.padding.call import Call, carried, check_true_lengths, fixed_along
+from onnx2jax.padding.values import Padded, broadcasts_to, same_shape, vector
+from onnx2jax.sizes.expressions import (
+    Dim,
+    agree,
+    capacity,
+    fixed,
+    note_product,
+    require,
+    same,
+    simplified,
+    traced,
+)
 from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 
@@ -97,3 +114,69 @@ def _padded(mask: jax.Array, keys: int, fill: float) -> jax.Array:
         return mask
     widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
     return jnp.pad(mask, widths, constant_values=fill)
+
+
+@padding_rule("Attention")
+def padded_attention(call: Call) -> Any:
+    q, k, v, past = call["q"], call["k"], call["v"], call["past_key"]
+    if packed := q.ndim == 3:
+        q = _split_heads(call, q, call["q_num_heads"])
+        k, v = (_split_heads(call, x, call["kv_num_heads"]) for x in (k, v))
+    require((past is None) == (call["past_value"] is None))
+    if past is not None:
+        k, v = call.op("Concat", past, k, axis=2), call.op("Concat", call["past_value"], v, axis=2)
+    batch, keys = same(same(q.shape[0], k.shape[0]), v.shape[0]), same(k.shape[2], v.shape[2])
+    scores = batch, q.shape[1], q.shape[2], keys
+    note_product(*scores, q.shape[3] + v.shape[3])
+    mask = _allowed(call, scores)
+    q, k, v = (fixed_along(call.lifted(x), [1, 3]) for x in (q, k, v))
+    # The mask now says all that these did.
+    said = {"is_causal": 0, "left_window_size": -1, "right_window_size": -1}
+    unused = dict.fromkeys(("past_key", "past_value", "nonpad_kv_seqlen"))
+    call = call.sized([keys], ()) if 2 in k.padded_axes else call
+    y, *others = call.run(q=q, k=k, v=v, attn_mask=mask, **said, **unused)
+    y = Padded.of(y, (*q.shape[:3], v.shape[3]))
+    if packed:
+        y = call.op("Transpose", y, perm=(0, 2, 1, 3))
+        y = call.op("Reshape", y, vector([0, 0, q.shape[1] * v.shape[3]]))
+    return y, k, v, *carried(others[2:], scores)
+
+
+def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
+    """One mask, or one bias, for the model's own, for its windows and for the padding."""
+    batch, _, queries, keys = scores
+    if call["nonpad_kv_seqlen"] is not None:
+        same_shape(call["nonpad_kv_seqlen"].shape, [batch])
+        check_true_lengths(call, call["nonpad_kv_seqlen"], keys)
+    if (mask := call["attn_mask"]) is not None and mask.ndim:
+        broadcasts_to(mask.shape[:-1], scores[:-1])
+        mask = call.lifted(call["attn_mask"])
+        if not agree(mask.shape[-1], keys):  # it forbids the keys that it stops short of
+            require(mask.shape[-1] <= keys)
+            fill = False if mask.dtype == bool else -np.inf
+            mask = with_margins(mask, mask.ndim - 1, 0, keys - mask.shape[-1], fill)
+    places, start = jnp.arange(capacity(simplified(keys)), dtype=np.int32), traced(0)
+    allowed = places < traced(keys)
+    if call["nonpad_kv_seqlen"] is not None:
+        lengths = call.lifted(call["nonpad_kv_seqlen"]).array.reshape(-1, 1, 1, 1)
+        allowed, start = allowed & (places < lengths), lengths - traced(queries)
+    if call["past_key"] is not None:
+        start = traced(call["past_key"].shape[2])
+    ahead = places - jnp.arange(capacity(simplified(queries)), dtype=np.int32)[:, None] - start
+    if call["is_causal"]:
+        allowed &= ahead <= 0
+    if call["right_window_size"] >= 0:
+        allowed &= ahead <= call["right_window_size"]
+    if call["left_window_size"] >= 0:
+        allowed &= ahead >= -call["left_window_size"]
+    if mask is None:
+        return jnp.asarray(allowed)
+    given = call.lifted(mask).array
+    return jnp.asarray(
+        given & allowed if given.dtype == bool else jnp.where(allowed, given, -np.inf)
+    )
+
+
+def _split_heads(call: Call, x: Any, heads: int) -> Any:
+    split = call.op("Reshape", x, vector([0, 0, heads, fixed(x.shape[2]) // heads]))
+    return call.op("Transpose", split, perm=(0, 2, 1, 3))

@@ -1,12 +1,18 @@
 """CausalConvWithState: a convolution of each channel over its own past."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.ops.attributes import require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import same
 
 
 @lowering("CausalConvWithState", since=27)
@@ -20,7 +26,7 @@ def causal_conv_with_state(
     activation: str = "none",
     dilation: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
-    require("activation", activation, ("none", "silu", "swish"))
+    require_one_of("activation", activation, ("none", "silu", "swish"))
     batch, channels, length = x.shape
     if weight.shape[:-1] != (channels, 1):
         raise ValueError(f"its weight must be ({channels}, 1, taps), but it is {weight.shape}")
@@ -37,3 +43,14 @@ def causal_conv_with_state(
     y = y if activation == "none" else jax.nn.silu(y)
     end = length if ctx.extent is None else ctx.extent.inputs[0]
     return y.astype(x.dtype), lax.dynamic_slice_in_dim(joined, end, shape[2], 2)
+
+
+@padding_rule("CausalConvWithState")
+def padded_causal_conv(call: Call) -> Any:
+    if call["past_state"] is not None:
+        same(call["x"].shape[0], call["past_state"].shape[0])
+    x, axis = call.lifted(call["x"]), 1 if call["channels_last"] else 2
+    x = fixed_along(x, {*range(1, x.ndim)} - {axis})
+    past = fixed_along(call["past_state"], range(1, x.ndim))
+    y, *state = call.sized([x.shape[axis]], ()).run(x=x, past_state=past)
+    return Padded.of(y, x.shape), *carried(state, x.shape[:1])

@@ -18,11 +18,24 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.table import CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
-from onnx2jax.ops.attributes import require, with_attributes_of
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of, with_attributes_of
 from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math.products import multiply
-from onnx2jax.ops.nn.windows import AUTO_PADS, check_fits, explicit_window, halves, sliding_window
+from onnx2jax.ops.nn.windows import (
+    AUTO_PADS,
+    check_fits,
+    declared_window,
+    explicit_window,
+    halves,
+    padded_slide,
+    sliding_window,
+)
+from onnx2jax.padding.broadcasting import stretched
+from onnx2jax.padding.call import Call, channels_first, fixed_along, with_channels_last
+from onnx2jax.padding.values import Padded, broadcast
+from onnx2jax.sizes.expressions import is_proved, note_product, require, same, simplified
 from onnx2jax.support.extent import Extent
 
 #: For each axis, where a transposed convolution's output starts in the full result, and its size.
@@ -111,7 +124,7 @@ def transposed_convolution(
     strides: Sequence[int] = (),
 ) -> ChannelsLast:
     _check_kernel(x, w, kernel_shape, channels=w.shape[0])
-    require("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
+    require_one_of("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     window = explicit_window(w.shape[2:], strides, dilations, () if auto_pad == "VALID" else pads)
     extents = _output_extents(x.shape[2:], window, auto_pad, output_padding, output_shape)
     image = image_of(ctx, x)
@@ -215,3 +228,49 @@ def _output_extents(
         else:
             extents.append((before, full - before - after))
     return extents
+
+
+@padding_rule("Conv")
+def padded_convolution(call: Call) -> Any:
+    name = "z" if call.node.op_type == "FusedConv" else "residual"
+    if call[name] is not None and call[name].ndim == call["x"].ndim:
+        call = stretched(call, "x", name, skip=call["x"].ndim - 1)
+    (x, w), zero = _padded_operands(call), call["x_zero"]
+    fill = 0 if zero is None else call.lifted(zero).array.reshape(())
+    is_float = call.node.op_type in ("Conv", "FusedConv")
+    slide = padded_slide(call, x, w.shape[2:], None if is_float else fill)
+    call = call.sized((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
+    shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
+    note_product(x.shape[0], *slide.results, *w.shape)
+    if call["channels_last"]:
+        [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
+        return with_channels_last(Padded.of(y, shape))
+    if call[name] is not None:
+        total = broadcast(shape, call[name].shape)
+        slide = slide.giving([*map(simplified, shape)])
+        shape, changes = total, {**slide.attributes, name: call[name]}
+    return Padded.of(call.run(x=slide.x, w=w, **changes)[0], shape)
+
+
+@padding_rule("ConvTranspose")
+def padded_transposed_convolution(call: Call) -> Any:
+    x, w = _padded_operands(call)
+    x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
+    window, _ = declared_window(call, w.shape[2:])
+    note_product(x.shape[0], *x.shape[2:], *w.shape)
+    [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
+    sizes = []
+    for size, room, result, stride in zip(
+        x.shape[2:], x.data.shape[2:], y.shape[2:], window.strides, strict=True
+    ):
+        require(is_proved(size) or size > 0)
+        sizes.append(result - (room - size) * stride)
+    return Padded.of(y, (x.shape[0], y.shape[1], *sizes))
+
+
+def _padded_operands(call: Call) -> tuple[Padded, Any]:
+    """The input, with the channels that the weight is made for, and the weight."""
+    w, groups = fixed_along(call["w"], range(call["w"].ndim)), call["group"] or 1
+    channels = w.shape[0] if call.node.is_op("ConvTranspose") else w.shape[1] * groups
+    same(channels_first(call).shape[1], channels)
+    return channels_first(call), w

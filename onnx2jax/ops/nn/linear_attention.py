@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from onnx2jax.kernels import loops
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.ops.attributes import require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.padding.call import Call, carried, fixed_along, no_rule, shared_sizes
+from onnx2jax.sizes.expressions import same
 
 
 @lowering("LinearAttention", since=27)
@@ -28,7 +31,7 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> tuple[jax.Array, ...]:
-    require("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
+    require_one_of("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     for name, given, rule in (("decay", decay, "gated"), ("beta", beta, "delta")):
         if (given is None) == (rule in update_rule):
             verb = "needs" if given is None else "takes no"
@@ -69,3 +72,17 @@ def _by_step(x: jax.Array, heads: int) -> jax.Array:
     """(batch, time, heads * features) as (time, batch, heads, features)."""
     batch, length, width = x.shape
     return widened(x).reshape(batch, length, heads, width // heads).swapaxes(0, 1)
+
+
+@padding_rule("LinearAttention")
+def padded_linear_attention(call: Call) -> Any:
+    """A padded token has a key of zero and does not decay the state, and so it leaves it alone."""
+    if any(call.node.outputs[2:]):
+        raise no_rule(call, "in the states of its steps")
+    names = [name for name in ("query", "key", "value", "decay", "beta") if call[name] is not None]
+    batch, length = shared_sizes(call, names, 2)
+    if call["past_state"] is not None:
+        batch = same(batch, call["past_state"].shape[0])
+    changes = {name: fixed_along(call.lifted(call[name]), [2]).masked(0, [1]) for name in names}
+    y, *state = call.run(past_state=fixed_along(call["past_state"], [1, 2, 3]), **changes)
+    return *carried([y], (batch, length)), *carried(state, (batch,))

@@ -1,6 +1,7 @@
 """Normalisation layers. Statistics are computed in float32 or wider."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,15 @@ from onnx2jax.kernels.normalization import (
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.kernels.table import NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.ops.attributes import require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.dispatch import run_job
+from onnx2jax.ops.math.cumulative import padded_along_axis
+from onnx2jax.ops.math.reductions import true_mean
+from onnx2jax.padding.broadcasting import stretched
+from onnx2jax.padding.call import Call, apart, carried, fixed_along, no_rule
+from onnx2jax.padding.values import Padded, broadcast, data_of
+from onnx2jax.sizes.expressions import require
 
 
 @lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"), gradient="mixing")
@@ -66,6 +74,13 @@ def batch_normalization(
     gain = widened(scale) * inverse_root(widened(variance), epsilon)
     y = (widened(stored) - mean.reshape(shape)) * gain.reshape(shape) + bias.reshape(shape)
     return layout.wrap(y.astype(stored.dtype)), *running
+
+
+@padding_rule("BatchNormalization")
+def padded_batch_normalization(call: Call) -> Any:
+    if call["training_mode"] or any(call.node.outputs[1:]):
+        raise no_rule(call, "while it trains")
+    return apart(call, [1] if call["spatial"] else range(1, call["x"].ndim))
 
 
 @lowering(
@@ -116,6 +131,27 @@ def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:
     return tuple(range(normalize_axis(axis, x.ndim), x.ndim))
 
 
+@padding_rule("LayerNormalization", "RMSNormalization")
+def padded_layer_normalization(call: Call) -> Any:
+    call = stretched(call)
+    shape = broadcast(*(x.shape for x in call.inputs if x is not None))
+    x, *factors = (call.lifted(x) for x in call.inputs if x is not None)
+    first = normalize_axis(call["axis"], x.ndim)
+    if all(axis < first for axis in x.padded_axes):
+        y, *statistics = call.run_on([*map(data_of, call.inputs)])
+        return *carried([y], shape), *carried(statistics, x.shape[:first])
+    x, is_layer = Padded(x.array, x.shape), call.node.is_op("LayerNormalization")
+    wide = _stashed(call, x)
+    mean, variance = _true_moments(wide, range(first, x.ndim), centred=is_layer)
+    inverse = inverse_root(variance, call["epsilon"])
+    y = (widened(wide.stored) - mean) * inverse * factors[0].array
+    y = y + factors[1].array if factors[1:] else y
+    given = [mean, inverse] if is_layer else [inverse]
+    statistics = [as_statistic(z, call["stash_type"]) for z in given]
+    y = y.astype(x.dtype if is_layer else factors[0].dtype)
+    return Padded.of(y, shape), *carried(statistics, x.shape[:first])
+
+
 @lowering("InstanceNormalization", raw=("x",), gradient="mixing")
 def instance_normalization(
     ctx: Context, x: Tensor, scale: jax.Array, bias: jax.Array, *, epsilon: float = 1e-5
@@ -125,6 +161,14 @@ def instance_normalization(
     spatial = tuple(map(layout.axis, range(2, x.ndim)))
     scale, bias = (jnp.expand_dims(v, (0, *spatial)) for v in (scale, bias))
     return layout.wrap((standardize(stored, spatial, epsilon) * scale + bias).astype(stored.dtype))
+
+
+@padding_rule("InstanceNormalization")
+def padded_instance_normalization(call: Call) -> Any:
+    x = fixed_along(call.lifted(call["x"]), [1])
+    mean, variance = _true_moments(x, range(2, x.ndim))
+    y = (widened(x.stored) - mean) * inverse_root(variance, call["epsilon"])
+    return x.with_stored(scaled_by_channel(x, y, *scale_and_bias(call)).astype(x.dtype))
 
 
 @lowering("GroupNormalization", since=18, raw=("x",), gradient="mixing")
@@ -152,7 +196,20 @@ def group_normalization(
     return layout.wrap(y.reshape(stored.shape).astype(stored.dtype))
 
 
-@lowering("LRN", raw=("x",))
+@padding_rule("GroupNormalization")
+def padded_group_normalization(call: Call) -> Any:
+    x, groups = fixed_along(call.lifted(call["x"]), [1]), call["num_groups"]
+    factors, channels = scale_and_bias(call), x.shape[1]
+    for factor in factors:  # before opset 21, there may be one for each group
+        require(factor.size == channels or (call.node.opset < 21 and factor.size == groups))
+    factors = [jnp.repeat(factor, channels // factor.size) for factor in factors]
+    y = scaled_by_channel(
+        x, standardized_groups(_stashed(call, x), groups, call["epsilon"]), *factors
+    )
+    return x.with_stored(y.astype(x.dtype))
+
+
+@lowering("LRN", raw=("x",), padding=lambda call: apart(call, [1]))
 def local_response_normalization(
     ctx: Context,
     x: Tensor,
@@ -170,9 +227,9 @@ def local_response_normalization(
     return layout.wrap((stored * (bias + alpha / size * sums) ** -beta).astype(stored.dtype))
 
 
-@lowering("LpNormalization", gradient="mixing")
+@lowering("LpNormalization", gradient="mixing", padding=padded_along_axis)
 def lp_normalization(x: jax.Array, *, axis: int = -1, p: int = 2) -> jax.Array:
-    require("p", p, (1, 2))
+    require_one_of("p", p, (1, 2))
     sums = (magnitude(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)
     return (x / jnp.where(sums == 0, jnp.inf, root(sums, p))).astype(x.dtype)
 
@@ -183,3 +240,47 @@ def mean_variance_normalization(
 ) -> jax.Array:
     mean, variance = moments(x, tuple(axes or range(x.ndim)))
     return ((x - mean) / (root(variance) + epsilon)).astype(x.dtype)
+
+
+@padding_rule("MeanVarianceNormalization")
+def padded_mean_variance_normalization(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    mean, variance = _true_moments(x, call.axes("axes", x.ndim) or range(x.ndim))
+    return x.with_stored(((x.stored - mean) / (root(variance) + call["epsilon"])).astype(x.dtype))
+
+
+def _stashed(call: Call, x: Padded) -> Padded:
+    return x.with_stored(stashed(x.stored, call["stash_type"]))
+
+
+def _true_moments(
+    x: Padded, axes: Sequence[int], centred: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """The mean, or else zero, and the mean square about it. Both broadcast to `x.stored`."""
+    wide = widened(x.stored)
+    mean = true_mean(x, axes) if centred else jnp.zeros((), wide.dtype)
+    return mean, true_mean(x.with_stored(jnp.square(wide - mean)), axes)
+
+
+def standardized_groups(x: Padded, groups: int, epsilon: float) -> jax.Array:
+    """As `x` is stored."""
+    require(x.shape[1] % groups == 0)
+    at, sizes = x.layout.axis(1), sorted(enumerate(x.shape), key=lambda p: x.layout.axis(p[0]))
+
+    def split(shape: Sequence[Any]) -> tuple[Any, ...]:
+        return *shape[:at], groups, x.shape[1] // groups, *shape[at + 1 :]
+
+    parts = Padded(x.stored.reshape(split(x.stored.shape)), split([size for _, size in sizes]))
+    mean, variance = _true_moments(parts, [axis for axis in range(1, parts.ndim) if axis != at])
+    y = (widened(parts.stored) - mean) * inverse_root(variance, epsilon)
+    return y.reshape(x.stored.shape)
+
+
+def scale_and_bias(call: Call) -> list[jax.Array]:
+    return [fixed_along(call.lifted(x), range(x.ndim)).array for x in call.inputs[1:]]
+
+
+def scaled_by_channel(x: Padded, y: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    """`y`, which is stored as `x` is, with a scale and a bias for each channel."""
+    others = [x.layout.axis(axis) for axis in range(x.ndim) if axis != 1]
+    return y * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)

@@ -12,14 +12,20 @@ from onnx2jax.kernels import pooling
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.normalization import root, widened
+from onnx2jax.kernels.pooling import cells_within
 from onnx2jax.kernels.table import MAX_POOL, SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
-from onnx2jax.ops.nn.windows import check_fits, sliding_window
+from onnx2jax.ops.math.reductions import least
+from onnx2jax.ops.nn.windows import Slide, check_fits, padded_slide, sliding_window
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded, Shape
+from onnx2jax.sizes.expressions import Size, require, traced
 from onnx2jax.sizes.symbolic.sizes import simplified
 
 
@@ -94,6 +100,53 @@ def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> Chan
     return ChannelsLast(root(sums, p).astype(image.dtype))
 
 
+@padding_rule("MaxPool", "LpPool")
+def padded_pool(call: Call) -> Any:
+    x, is_max = call.lifted(call["x"]), call.node.is_op("MaxPool")
+    slide = padded_slide(call, x, call["kernel_shape"], least(x.dtype) if is_max else 0)
+    changes = slide.attributes | ({"storage_order": 0} if is_max else {})
+    y, *others = call.run(x=slide.x, ceil_mode=0, **changes)
+    if any(call.node.outputs[1:]):
+        others = [_true_indices(call, slide, x.shape, others[0].restored())]
+    shape = (*x.shape[:2], *slide.results)
+    return tuple(z if z is None else Padded.of(z, shape) for z in (y, *others))
+
+
+def _true_indices(call: Call, slide: Slide, shape: Shape, indices: jax.Array) -> jax.Array:
+    """From indices into the padded data, to indices into the true tensor."""
+    places = [*jnp.unravel_index(indices, slide.x.data.shape)]
+    found = indices >= 0
+    for axis, (before, _) in enumerate(slide.margins):
+        at = places[2 + axis]
+        if isinstance(before, Size):  # it is part of the data, where it wins ties
+            at = at - traced(before)
+            at = jnp.where(at < 0, at % slide.window.dilations[axis], at)
+        places[2 + axis], found = at, found & (at < traced(shape[2 + axis]))
+    spatial = range(2, len(shape))
+    flat = jnp.zeros_like(indices)
+    for axis in (0, 1, *(reversed(spatial) if call["storage_order"] else spatial)):
+        flat = flat * traced(shape[axis]) + places[axis]
+    return jnp.where(found, flat, -1)
+
+
+@padding_rule("AveragePool")
+def padded_average_pool(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    slide = padded_slide(call, x, call["kernel_shape"], 0)
+    window = slide.window
+    require(len(window.shape) == x.ndim - 2)
+    sums = window_sums(call.ctx, widened(call.ctx.channels_last(slide.x.data)), window)
+    counts = jnp.ones((), sums.dtype)
+    for axis, (before, after) in enumerate(slide.margins):
+        size = x.shape[2 + axis]
+        low, high = (-before, size + after) if call["count_include_pad"] else (0, size)
+        starts = jnp.arange(sums.shape[1 + axis]) * window.strides[axis] - traced(before)
+        cells = cells_within(window, axis, starts, traced(low), traced(high))
+        counts = counts[..., None] * cells.astype(sums.dtype)
+    y = ChannelsLast((sums / counts[..., None]).astype(x.dtype))
+    return Padded.of(y, (*x.shape[:2], *slide.results))
+
+
 def window_sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
     return run_job(ctx, SUM_POOL, _layer(image, window))
 
@@ -103,17 +156,17 @@ def _layer(image: jax.Array, window: Window) -> Layer:
     return Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
 
 
-@lowering("GlobalAveragePool", raw=("x",))
+@lowering("GlobalAveragePool", raw=("x",), padding=reductions.padded_mean)
 def global_average_pool(ctx: Context, x: Tensor) -> Tensor:
     return reductions.reduce_axes(ctx, reductions.mean, x, range(2, x.ndim))
 
 
-@lowering("GlobalMaxPool", raw=("x",))
+@lowering("GlobalMaxPool", raw=("x",), padding=reductions.padded_reduction)
 def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
     return reductions.reduce_axes(ctx, pooling.first_maximum, x, range(2, x.ndim))
 
 
-@lowering("GlobalLpPool", raw=("x",))
+@lowering("GlobalLpPool", raw=("x",), padding=reductions.padded_reduction)
 def global_lp_pool(ctx: Context, x: Tensor, *, p: float = 2) -> Tensor:
     def norm(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return root(jnp.asarray(reductions.total(magnitude(x) ** p, axes)), p)

@@ -12,7 +12,7 @@ from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
 from onnx2jax.lowering import Context
-from onnx2jax.ops.attributes import choose, require
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.nn import activations as functions
 from onnx2jax.ops.tensor.indexing import check_lengths
 
@@ -86,7 +86,7 @@ class Recurrence:
         Given a direction's index, `project` computes the input's share of the gates, with the
         bias, `cell` makes the cell, and `scan` runs it.
         """
-        require("layout", self.layout, (0, 1))
+        require_one_of("layout", self.layout, (0, 1))
         reversals = choose("direction", self.direction, _REVERSED)
         if shape != (declared := (len(reversals), self.hidden_size or shape[1])):
             raise ValueError(f"(directions, hidden size) is {declared}, but {shape} in the weights")

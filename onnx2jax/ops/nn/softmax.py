@@ -7,11 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx2jax.kernels.normalization import Softmax, widened
 from onnx2jax.kernels.table import SOFTMAX
 from onnx2jax.lowering import Context, lowering, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.dispatch import run_job
+from onnx2jax.padding.call import Call, carried
 
 AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 
@@ -52,3 +55,11 @@ def _hardmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:
 _register("Softmax", _softmax, gradient="ranking")
 _register("LogSoftmax", _log_softmax, gradient="ranking")
 _register("Hardmax", _hardmax)
+
+
+@padding_rule("Softmax", "LogSoftmax", "Hardmax")
+def padded_softmax(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    [axis] = call.axes("axis", x.ndim)
+    x = x.masked(-np.inf, [axis] if call.node.lowering.since >= 13 else range(axis, x.ndim))
+    return carried(call.run(x=x), x.shape)

@@ -1,13 +1,18 @@
 """The attributes that convolutions and pools share, as a `Window`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 
 from onnx2jax.kernels.window import Window
-from onnx2jax.ops.attributes import require
-from onnx2jax.sizes.symbolic.sizes import require_at_least, simplified
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.ops.tensor.pad import with_margins
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import Dim, Size, capacity, larger, require, smaller
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -42,7 +47,7 @@ def sliding_window(
     pads: Sequence[int] = (),
 ) -> Window:
     """The window over an input of these spatial sizes."""
-    require("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
+    require_one_of("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     if len(sizes) != len(shape):
         raise ValueError(
             f"the kernel has {len(shape)} spatial axes, but the input has {len(sizes)}"
@@ -52,7 +57,9 @@ def sliding_window(
         return window
     axes = zip(sizes, window.spans, window.strides, strict=True)
     totals = (jax.core.max_dim(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes)
-    return replace(window, pads=tuple(halves(simplified(total), auto_pad) for total in totals))
+    return replace(
+        window, pads=tuple(halves(symbolic.simplified(total), auto_pad) for total in totals)
+    )
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -68,4 +75,67 @@ def check_fits(window: Window, sizes: Sequence[int]) -> None:
             "its padding. Use a larger input"
         )
     for size in window.output_sizes(sizes):
-        require_at_least(size, 1)
+        symbolic.require_at_least(size, 1)
+
+
+@dataclass(frozen=True)
+class Slide:
+    """An input that a window with fixed `pads` may slide over, as if it were not padded."""
+
+    x: Padded
+    window: Window
+    #: The true margins, and the true size of the result, for each spatial axis.
+    margins: list[tuple[Dim, Dim]]
+    results: list[Dim]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        starts, ends = zip(*self.window.pads, strict=True)
+        return {"auto_pad": "NOTSET", "pads": (*starts, *ends)}
+
+    def giving(self, shape: Sequence[Dim]) -> "Slide":
+        """The same slide, with just the room that a result of this shape gets."""
+        room, window, pads = [capacity(shape[0]), *self.x.data.shape[1:]], self.window, []
+        for axis, (before, _) in enumerate(window.pads):
+            stride, count = window.strides[axis], capacity(shape[2 + axis])
+            reach = (count - 1) * stride + window.spans[axis] - before
+            room[2 + axis] = min(room[2 + axis], reach + stride - 1)
+            pads.append((before, max(reach - room[2 + axis], 0)))
+        return replace(self, x=self.x.with_room(room), window=replace(window, pads=tuple(pads)))
+
+
+def declared_window(call: Call, shape: Sequence[int]) -> tuple[Window, str]:
+    given, auto_pad = call.node.attributes, call.node.attributes.get("auto_pad") or "NOTSET"
+    require_one_of("auto_pad", auto_pad, AUTO_PADS)
+    pads = () if auto_pad == "VALID" else given.get("pads", ())
+    return explicit_window(
+        shape, given.get("strides", ()), given.get("dilations", ()), pads
+    ), auto_pad
+
+
+def padded_slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> Slide:
+    """The padding gets the `fill`. With None, the lowering must take it for zeros."""
+    window, auto_pad = declared_window(call, shape)
+    rounds_up = call.node.attributes.get("ceil_mode") and auto_pad == "NOTSET"
+    margins, results, pads = [], [], []
+    for axis, size in enumerate(x.shape[2:]):
+        span, stride, (before, after) = window.spans[axis], window.strides[axis], window.pads[axis]
+        if auto_pad.startswith("SAME"):
+            before, after = halves(larger(span - 1 - (size - 1) % stride, 0), auto_pad)
+        steps = (size + before + after - span) // stride
+        if rounds_up:  # the last window must start within the input or its leading margin
+            steps = -((span - size - before - after) // stride)
+            steps = larger(
+                smaller(steps, (size + before - 1) // stride), (size + before - span) // stride
+            )
+        require(steps >= 0)
+        margins.append((before, after))
+        results.append(steps + 1)
+        if isinstance(before, Size):
+            x, before = with_margins(x, 2 + axis, before, 0, 0 if fill is None else fill), 0
+        reach = (capacity(steps + 1) - 1) * stride + span - before - x.data.shape[2 + axis]
+        pads.append((before, max(reach, 0) if rounds_up or isinstance(after, Size) else after))
+    window = Window(window.shape, window.strides, window.dilations, tuple(pads))
+    # Some kernels mix all positions within a tile, so even a window without margins needs this.
+    mixes = fill is not None and (max(shape) > 1 or any(map(any, pads)))
+    return Slide(x.masked(fill, range(2, x.ndim)) if mixes else x, window, margins, results)

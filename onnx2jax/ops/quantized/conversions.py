@@ -7,12 +7,16 @@ import jax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.lowering import Array, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import Layout, to_channels_last
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.quantizing import FLOAT, UINT8, real
 from onnx2jax.ops.tensor.cast import convert
+from onnx2jax.padding.call import Call, apart, carried
+from onnx2jax.padding.values import product
+from onnx2jax.sizes.expressions import agree, same
 
 _FIELDS: dict[str, Any] = {"raw": ("x",), "untrained": ("scale", "zero"), "folds": True}
 
@@ -69,11 +73,31 @@ def dequantize_linear(
     return layout.wrap(convert(quantizing.dequantized(x, scale, zero), dtype))
 
 
+@padding_rule("QuantizeLinear", "DequantizeLinear")
+@padding_rule("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
+def padded_conversion(call: Call) -> Any:
+    x, *factors = call.inputs
+    there, back = (call[name] or call.node.attributes for name in ("quantize", "dequantize"))
+    for factor, attributes in zip(factors, (there, there, back, back), strict=False):
+        if factor is None or agree(product(factor.shape), 1):
+            continue
+        if attributes.get("block_size"):
+            return apart(call, range(x.ndim))
+        same(x.shape[attributes.get("axis", 1) if x.ndim > 1 else 0], factor.shape[0])
+    return apart(call, ())
+
+
 @lowering("DynamicQuantizeLinear", since=11, raw=("x",))
 def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array, jax.Array]:
     layout, (stored,) = ctx.stored(x)
     codes, scale, zero = quantizing.dynamically_quantized(ctx.array(stored))
     return layout.wrap(codes), scale, zero
+
+
+@padding_rule("DynamicQuantizeLinear")
+def padded_dynamic_quantization(call: Call) -> Any:
+    x = call.lifted(call["x"]).masked(0)  # the range always takes in zero
+    return carried(call.run(x=x), x.shape)
 
 
 def _aligned(

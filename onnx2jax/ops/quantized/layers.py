@@ -1,17 +1,23 @@
 """Matrix products and convolutions of quantised tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
+from onnx2jax.ops.math.products import inner_axes, product_shape
+from onnx2jax.ops.nn.conv import padded_convolution
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
+from onnx2jax.padding.call import Call, one_element
+from onnx2jax.padding.values import Padded, Shape, broadcast, masked, product
+from onnx2jax.sizes.expressions import agree, fixed
 
 lowering("MatMulInteger", since=10, raw=("b", "a_zero", "b_zero"))(integer_matmul)
 
@@ -41,6 +47,30 @@ def qlinear_mat_mul(
         return quantized(left @ right, y_scale, y_zero, y_zero.dtype)
     y = integer_matmul(ctx, a, b, a_zero, b_zero)
     return requantized(real(y) * div(a_scale * b_scale, y_scale), y_zero, y_zero.dtype)
+
+
+@padding_rule("MatMulInteger", "QLinearMatMul")
+def padded_integer_product(call: Call) -> Any:
+    turned = call["transA"], call["transB"]
+    shape = broadcast(product_shape(call["a"], call["b"], *turned), *_factor_shapes(call))
+    a, b, zero = call["a"], call["b"], call["a_zero"]
+    left, right = inner_axes(a, b, *turned)
+    if call.node.op_type == "DynamicQuantizeMatMul":
+        a = masked(a, 0)  # the range that it quantises takes in zero
+    elif zero is None or agree(product(zero.shape), 1):
+        a = masked(a, 0 if zero is None else one_element(call, zero), [left])
+    else:
+        fixed(a.shape[left])
+    return Padded.of(call.run(a=a, b=masked(b, 0, [right]))[0], shape)
+
+
+def _factor_shapes(call: Call) -> Iterator[Shape]:
+    """Those of the scales, zero points and biases that are not scalars, as they broadcast."""
+    by_rows = ["a_zero", *(("a_scale", "y_scale", "y_zero") * call.node.is_op("QLinearMatMul"))]
+    for index, x in enumerate(call.inputs):
+        name = call.node.lowering.input_name(index)
+        if name not in ("a", "b") and x is not None and x.shape not in ((), (1,)):
+            yield (*x.shape, 1) if x.ndim == 1 and name in by_rows else x.shape
 
 
 @lowering("ConvInteger", since=10, raw=("x", "w", "w_zero"))
@@ -91,3 +121,6 @@ def qlinear_conv(
     ratio = real(sums if b is None else sums + b) * div(x_scale * w_scale, y_scale)
     y = requantized(ratio, y_zero, y_zero.dtype)
     return y if channels_last else ChannelsLast(ctx.array(y))
+
+
+padding_rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")(padded_convolution)

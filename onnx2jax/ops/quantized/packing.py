@@ -13,7 +13,7 @@ from onnx2jax.kernels import gguf
 from onnx2jax.kernels.bits import digits, numbers, regrouped
 from onnx2jax.kernels.padding import resized
 from onnx2jax.lowering import Array, dims, lowering, normalize_axis
-from onnx2jax.ops.attributes import require
+from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.cast import convert
 
 
@@ -27,7 +27,7 @@ def pack(
     output_type: int = onnx.TensorProto.UINT8,
     radix: int | None = None,
 ) -> jax.Array:
-    require("output_type", output_type, (onnx.TensorProto.UINT8, onnx.TensorProto.UINT32))
+    require_one_of("output_type", output_type, (onnx.TensorProto.UINT8, onnx.TensorProto.UINT32))
     axis, word = normalize_axis(axis, x.ndim), dtypes.from_onnx(output_type)
     radix, group_size, width = _grouping(bits, radix, group_size)
     groups = numbers(x.astype(_holder(width, word)), radix, group_size, axis)
@@ -56,7 +56,7 @@ def unpack(
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
     """The radix, the codes in a group, and the bits that a group takes."""
     if bits is not None and radix is None and group_size is None:
-        require("bits", bits, range(1, 9))
+        require_one_of("bits", bits, range(1, 9))
         return 1 << bits, 1, bits
     if bits is not None or radix is None or group_size is None:
         raise ValueError("it needs either bits, or both radix and group_size")

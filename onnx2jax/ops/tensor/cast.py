@@ -1,6 +1,7 @@
 """Conversions between element types. NumPy and XLA give the same results, out of range too."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,10 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, is_symbolic, lowering, namespace
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose
+from onnx2jax.padding.call import Call, carried
+from onnx2jax.padding.values import Sized
 
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
@@ -28,6 +32,15 @@ def cast_1(x: Array, *, to: str) -> Array:
 @lowering("CastLike", since=15, folds=True, shape_only=("like",), gradient="constant")
 def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, np.dtype(np.int64) if is_symbolic(like) else like.dtype, saturate, round_mode)
+
+
+@padding_rule("CastLike")
+def padded_cast_like(call: Call) -> Any:
+    x, like = call.inputs
+    if isinstance(x, Sized):
+        to = dtypes.to_onnx(like.dtype)
+        return call.op("Cast", x, to=to, saturate=call["saturate"], round_mode=call["round_mode"])
+    return carried(call.run(x=x, like=np.zeros((), like.dtype)), x.shape)
 
 
 @lowering("BitCast", since=26, elementwise=True, folds=True)

@@ -1,6 +1,9 @@
 """Operators that make a larger tensor from a smaller description."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +21,24 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import FOLD_LIMIT
-from onnx2jax.sizes.symbolic.sizes import simplified
+from onnx2jax.padding.broadcasting import stretched_with
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded, broadcast
+from onnx2jax.sizes.expressions import (
+    Dim,
+    Size,
+    apply,
+    capacity,
+    ceiling,
+    divide,
+    larger,
+    require,
+    simplified,
+    traced,
+)
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
 @lowering("Expand", since=8, folds=True, static=("shape",), moves="broadcast")
@@ -27,10 +46,27 @@ def expand(ctx: Context, data: Array, shape: NDArray) -> Array:
     return _broadcast(ctx, data, jnp.broadcast_shapes(data.shape, tuple(dims(shape))))
 
 
+@padding_rule("Expand")
+def padded_expand(call: Call) -> Any:
+    target: Sequence[Dim] = call.dims("shape")
+    for size in target:
+        require(size >= 0)
+    call, target = stretched_with(call, target, "data")
+    shape = [*map(simplified, broadcast(call["data"].shape, target))]
+    x = call.lifted(call["data"]).array
+    return Padded.of(jnp.broadcast_to(x, [*map(capacity, shape)]), shape)
+
+
 @lowering("ConstantOfShape", since=9, folds=True, static=("shape",))
 def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return _broadcast(ctx, fill, tuple(dims(shape)))
+
+
+@padding_rule("ConstantOfShape")
+def padded_constant_of_shape(call: Call) -> Any:
+    fill = np.zeros((), np.float32) if call["value"] is None else call["value"].reshape(())
+    return call.op("Expand", fill, call["shape"])
 
 
 def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Array:
@@ -56,6 +92,24 @@ def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
     return jnp.tile(data, [int(tiles.item()) if i == chosen else 1 for i in range(data.ndim)])
 
 
+@padding_rule("Tile")
+def padded_tile(call: Call) -> Any:
+    x, repeats = call.lifted(call["data"]), call.dims("repeats")
+    if call.node.lowering.since < 6:
+        [count], [chosen] = call.dims("tiles"), call.axes("axis", x.ndim)
+        repeats = [count if axis == chosen else 1 for axis in range(x.ndim)]
+    require(len(repeats) == x.ndim)
+    for axis, (size, count) in enumerate(zip(x.shape, repeats, strict=True)):
+        require(count >= 0)
+        if isinstance(count, Size) or count != 1:
+            x = x.taken(axis, size * count, partial(_wrapped, traced(size)))
+    return x
+
+
+def _wrapped(size: Any, places: jax.Array) -> jax.Array:
+    return places % jnp.maximum(size, 1)
+
+
 @lowering("Range", since=11, folds=True, host=True, static=("start", "limit", "delta"))
 def arange(
     ctx: Context, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int = 1
@@ -64,7 +118,9 @@ def arange(
     if step == 0:
         raise ValueError("its delta is zero")
     if any(map(is_symbolic, (start, limit, delta))):
-        length = simplified(jax.core.max_dim(simplified(-((first - last) // step)), 0))
+        length = symbolic.simplified(
+            jax.core.max_dim(symbolic.simplified(-((first - last) // step)), 0)
+        )
         counted: Array = jnp.arange(length, dtype=dtypes.canonical(np.int64)) * step + first
         return counted
     whole = dtypes.is_integer(start.dtype)
@@ -76,6 +132,21 @@ def arange(
     steps = jnp.arange(count, dtype=dtypes.canonical(wide))
     values = steps * ctx.array(delta.reshape(())) + ctx.array(start.reshape(()))
     return values.astype(dtypes.canonical(start.dtype))
+
+
+@padding_rule("Range")
+def padded_range(call: Call) -> Any:
+    [first], [last], [step] = map(call.dims, ("start", "limit", "delta"))
+    require(step != 0)
+    dtype = call["start"].dtype
+    if dtypes.is_integer(dtype):
+        count = -((first - last) // step)
+    else:
+        count = ceiling(apply(divide, last - first, step))
+    count, wide = larger(count, 0), dtypes.canonical(range_dtype(dtype, call["stash_type"]))
+    start, delta = (call.lifted(call[name]).array.reshape(()) for name in ("start", "delta"))
+    values = jnp.arange(capacity(count), dtype=wide) * delta + start
+    return Padded.of(values.astype(dtypes.canonical(dtype)), [count])
 
 
 def range_dtype(dtype: dtypes.DType, stash_type: int) -> dtypes.DType:

@@ -1,5 +1,7 @@
 """Reading by index. One that is out of range is clipped, so that a spoiled gradient arrives."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,7 +16,18 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.ops.tensor.indexing import checked, element_index, traced_indices, tuple_index
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.tensor.indexing import (
+    checked,
+    element_index,
+    padded_element_operands,
+    traced_indices,
+    true_indices,
+    tuple_index,
+)
+from onnx2jax.padding.call import OUTSIDE, Call
+from onnx2jax.padding.values import Padded, Sized, same_shape
+from onnx2jax.sizes.expressions import Dim, Size, fixed, require
 
 
 @lowering("Gather", folds=True, raw=("indices",), moves="select", indexing="slices")
@@ -41,6 +54,32 @@ def _start_of_run(indices: NDArray, size: int) -> int | None:
     return int(places[0]) if (np.diff(places) == 1).all() else None
 
 
+@padding_rule("Gather")
+def padded_gather(call: Call) -> Any:
+    x, indices = call["data"], call["indices"]
+    axis = normalize_axis(call["axis"], x.ndim)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if isinstance(indices, np.ndarray | Sized) and indices.ndim == 0:
+        [index], x = call.dims("indices"), call.lifted(x)
+        start = index + x.shape[axis] * (index < 0)
+        call.expect(start >= 0, OUTSIDE)
+        call.expect(start < x.shape[axis], OUTSIDE)
+        return Padded.of(x.cut(axis, start, 1).array.squeeze(axis), shape)
+    x = call.lifted(x)
+    if isinstance(indices, np.ndarray) and _are_checked_on_host(indices, x.shape[axis]):
+        return Padded.of(call.run(data=x)[0], shape)
+    return Padded.of(call.unchecked().run(data=x, indices=true_indices(call, x, [axis]))[0], shape)
+
+
+def _are_checked_on_host(indices: NDArray, size: Dim) -> bool:
+    """Whether they need no check in the program, and mean the same places in the padded axis."""
+    if not isinstance(size, Size):
+        return True
+    if size.data_dependent or not indices.size or indices.min() < 0:
+        return False
+    return bool(int(indices.max()) < size)
+
+
 @lowering(
     "GatherElements", since=11, folds=True, raw=("indices",), moves="select", indexing="elements"
 )
@@ -54,6 +93,12 @@ def gather_elements(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0
     return jnp.take_along_axis(data[region], index[axis], axis, mode="clip")
 
 
+@padding_rule("GatherElements")
+def padded_gather_elements(call: Call) -> Any:
+    x, indices = padded_element_operands(call)
+    return Padded.of(call.unchecked().run(data=x, indices=indices)[0], indices.shape)
+
+
 @lowering(
     "GatherND", since=11, folds=True, raw=("indices",), moves="select", indexing="coordinates"
 )
@@ -62,3 +107,14 @@ def gather_nd(ctx: Context, data: Array, indices: Tensor, *, batch_dims: int = 0
         raise ValueError("the last axis of the indices is empty")
     index = tuple_index(ctx, data, indices, batch_dims)
     return data[index] if is_known(data) else data.at[index].get(mode="clip")
+
+
+@padding_rule("GatherND")
+def padded_gather_nd(call: Call) -> Any:
+    batch, depth = call["batch_dims"], fixed(call["indices"].shape[-1])
+    require(batch < call["indices"].ndim)
+    same_shape(call["data"].shape[:batch], call["indices"].shape[:batch])
+    x = call.lifted(call["data"])
+    indices = true_indices(call, x, range(batch, batch + depth), by_last_axis=True)
+    [y] = call.unchecked().run(data=x, indices=indices)
+    return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))

@@ -1,13 +1,27 @@
 """ONNX's index tensors as NumPy-style index tuples, which gathers and scatters share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx2jax.lowering import Array, Context, Tensor, Weight, is_known, is_symbolic, namespace
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    Weight,
+    is_known,
+    is_symbolic,
+    namespace,
+    normalize_axis,
+)
 from onnx2jax.lowering.values import Namespace
+from onnx2jax.padding.call import OUTSIDE, Call
+from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes.expressions import Dim, require, traced
 from onnx2jax.sizes.symbolic.sizes import require_at_least
 
 
@@ -105,3 +119,33 @@ def positions(xp: Namespace, shape: Sequence[int], dtype: DTypeLike) -> tuple[Ar
     axes = range(len(shape))
     ranges = (xp.arange(size, dtype=dtype) for size in shape)
     return tuple(xp.expand_dims(x, (*axes[:i], *axes[i + 1 :])) for i, x in enumerate(ranges))
+
+
+def padded_element_operands(call: Call) -> tuple[Padded, Padded]:
+    x, indices = call.lifted(call["data"]), call.lifted(call["indices"])
+    axis = normalize_axis(call["axis"], x.ndim)
+    for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        require(other == axis or count <= size)
+    room = map(max, x.data.shape, replaced(indices.data.shape, axis, 0))
+    x = x.with_room([*room])
+    return x, true_indices(call, x, [axis])
+
+
+def true_indices(
+    call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool = False
+) -> Padded:
+    """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
+    indices = call.lifted(call["indices"])
+    indices = Padded(indices.array, indices.shape)
+    places = computed_once(call.ctx, indices.array)
+
+    def per_axis(sizes: Sequence[Dim]) -> Any:
+        stacked = jnp.array([traced(sizes[axis]) for axis in axes], places.dtype)
+        return stacked if by_last_axis else stacked[0]
+
+    sizes, inside = per_axis(x.shape), indices.inside()
+    places = jnp.where(places < 0, places + sizes, places)
+    sound = (places >= 0) & (places < sizes)
+    call.context.refuse(~sound if inside is None else ~sound & inside, OUTSIDE)
+    kept = sound if inside is None else sound & inside
+    return indices.with_stored(jnp.where(kept, places, per_axis(x.data.shape)))

@@ -1,5 +1,7 @@
 """Operators that choose each element by its position."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,14 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.indexing import check_lengths, positions
+from onnx2jax.padding.call import Call, apart, carried, check_true_lengths
+from onnx2jax.padding.values import Padded, Sized, same_shape
+from onnx2jax.sizes.expressions import capacity, floor, traced
 
 
-@lowering("Trilu", since=14, folds=True, moves="merge")
+@lowering("Trilu", since=14, folds=True, moves="merge", padding=apart)
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
     rows, columns = positions(xp, x.shape[-2:], np.int32)
@@ -23,6 +29,12 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     rows, columns = x.shape
     element = x.dtype if dtype is None else dtypes.from_onnx(dtype)
     return jnp.eye(rows, columns, k, dtypes.canonical(element))
+
+
+@padding_rule("EyeLike")
+def padded_eye_like(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    return carried(call.run(x=x), x.shape)
 
 
 @lowering(
@@ -48,6 +60,23 @@ def one_hot(
     return xp.where((indices == classes) | (indices == classes - count), values[1:], values[:1])
 
 
+@padding_rule("OneHot")
+def padded_one_hot(call: Call) -> Any:
+    x = call.lifted(call["indices"])
+    axis = normalize_axis(call["axis"], x.ndim + 1)
+    if not isinstance(call["depth"], Sized):
+        return carried(call.run(indices=x), (*x.shape[:axis], 0, *x.shape[axis:]))
+    [depth] = call.dims("depth")
+    if not dtypes.is_integer(call["depth"].dtype):
+        depth = floor(depth)
+    # A negative index counts from the true depth, and one that is still negative matches nothing.
+    room, places = capacity(depth), x.array.astype(dtypes.canonical(np.int64))
+    places = jnp.where(places < 0, places + traced(depth), places)
+    places = jnp.where(jnp.isnan(x.array), room, places)
+    [y] = call.run(indices=jnp.where(places < 0, room, places), depth=np.array(room))
+    return Padded.of(y, (*x.shape[:axis], depth, *x.shape[axis:]))
+
+
 @lowering("ReverseSequence", since=10, folds=True, moves="select")
 def reverse_sequence(
     ctx: Context, x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0
@@ -60,3 +89,11 @@ def reverse_sequence(
     lengths = xp.expand_dims(lengths, time_axis)
     source = xp.where(steps < lengths, lengths - 1 - steps, steps)
     return xp.take_along_axis(x, xp.expand_dims(source, tuple(range(2, x.ndim))), time_axis)
+
+
+@padding_rule("ReverseSequence")
+def padded_reverse_sequence(call: Call) -> Any:
+    same_shape(call["lengths"].shape, [call["x"].shape[call["batch_axis"]]])
+    x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"]).masked(0)
+    check_true_lengths(call, lengths, x.shape[call["time_axis"]])
+    return Padded.of(call.unchecked().run(x=x, lengths=lengths)[0], x.shape)

@@ -1,8 +1,10 @@
 """Padding and cropping. A channels-last input gives a channels-last output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -18,8 +20,22 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.ops.attributes import require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.slicing import cut
+from onnx2jax.padding.call import Call, require_to_read
+from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes.expressions import (
+    Dim,
+    Size,
+    agree,
+    capacity,
+    larger,
+    require,
+    simplified,
+    smaller,
+    traced,
+)
 
 
 @lowering(
@@ -84,7 +100,7 @@ def _padded(
     mode: str,
     value: Tensor | None,
 ) -> Tensor:
-    require("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    require_one_of("mode", mode, ("constant", "reflect", "edge", "wrap"))
     if len(pads) != 2 * len(axes):
         raise ValueError(f"it needs {2 * len(axes)} pads, two for each axis, but has {len(pads)}")
     layout, [x] = ctx.stored(data)
@@ -117,3 +133,72 @@ def _cropped(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
         stop = x.shape[axis] + jax.core.min_dim(after, 0)
         x = cut(x, axis, jax.core.max_dim(-before, 0), stop)
     return x
+
+
+@padding_rule("Pad")
+def padded_pad(call: Call) -> Any:
+    x, mode, fill = call.lifted(call["data"]), call["mode"], call["value"]
+    require(mode == "constant" or mode in _SOURCES)
+    axes = call.axes("axes", x.ndim) if call["axes"] is not None else range(x.ndim)
+    pads = call.dims("pads") or call.dims("paddings")
+    require(len(pads) == 2 * len(axes) == 2 * len({*axes}))
+    if hasattr(fill, "shape"):
+        fill = None if 0 in fill.shape else call.lifted(fill).array.reshape(())
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if agree(before, 0) and agree(after, 0):
+            continue
+        require(x.shape[axis] + before + after >= 0)
+        if mode == "constant":
+            x = with_margins(x, axis, before, after, 0 if fill is None else fill)
+        else:
+            x = _with_copies(x, axis, before, after, _SOURCES[mode])
+    return x
+
+
+@padding_rule("CenterCropPad")
+def padded_center_crop_pad(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    axes = call.axes("axes", x.ndim) or range(x.ndim)
+    for axis, size in zip(axes, call.dims("shape"), strict=True):
+        growth = size - x.shape[axis]
+        before = larger(growth, 0) // 2 - larger(-growth, 0) // 2
+        x = with_margins(x, axis, before, growth - before, 0)
+    return x
+
+
+def with_margins(x: Padded, axis: int, before: Dim, after: Dim, fill: Any) -> Padded:
+    """Negative margins crop."""
+    size, filler = x.shape[axis] + before + after, jnp.asarray(fill).astype(x.dtype)
+    if isinstance(before := simplified(before), Size):
+        # Fused into a dynamic slice of a wider array, a Resize in front takes 25 times as long.
+        y = x.taken(axis, size, lambda places: places - traced(before))
+        places = lax.iota(np.int32, y.data.shape[axis]) - traced(before)
+        inside = (places >= 0) & (places < traced(x.shape[axis]))
+        inside = lax.broadcast_in_dim(inside, y.stored.shape, [y.layout.axis(axis)])
+        return y.with_stored(jnp.where(inside, y.stored, filler))
+
+    def grown(stored: jax.Array, at: int) -> jax.Array:
+        edges = before, capacity(size) - before - stored.shape[at], 0
+        return lax.pad(stored, filler, replaced([(0, 0, 0)] * x.ndim, at, edges))
+
+    return x.masked(filler, [axis]).along(axis, size, grown)
+
+
+def _with_copies(x: Padded, axis: int, before: Dim, after: Dim, source: Callable[..., Any]) -> Any:
+    first = larger(-before, 0)  # what is cropped is not copied
+    kept = x.shape[axis] - first + smaller(after, 0)
+    start, size = traced(larger(before, 0)), x.shape[axis] + before + after
+    require_to_read(kept > 0, size)
+    return x.taken(axis, size, lambda i: traced(first) + source(i - start, traced(kept)))
+
+
+def _reflected(places: jax.Array, size: Any) -> jax.Array:
+    period = jnp.maximum(2 * (size - 1), 1)
+    return jnp.minimum(places % period, -places % period)
+
+
+_SOURCES: dict[str, Callable[..., Any]] = {
+    "edge": lambda places, size: jnp.clip(places, 0, size - 1),
+    "wrap": lambda places, size: places % size,
+    "reflect": _reflected,
+}

@@ -1,6 +1,7 @@
 """Writing by index."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,19 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.kernels.scatter import multiplied_at
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace, normalize_axis
-from onnx2jax.ops.attributes import require
-from onnx2jax.ops.tensor.indexing import check_bounds, element_index, tuple_index
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.ops.tensor.indexing import (
+    check_bounds,
+    element_index,
+    padded_element_operands,
+    true_indices,
+    tuple_index,
+)
+from onnx2jax.padding.arithmetic import moved_sizes
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded, same_shape
+from onnx2jax.sizes.expressions import fixed, require
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -52,6 +64,17 @@ def scatter_elements(
     return _scatter(data, index, updates, reduction)
 
 
+@padding_rule("Scatter", "ScatterElements")
+def padded_scatter_elements(call: Call) -> Any:
+    if (sizes := moved_sizes(call)) is not NotImplemented:
+        return sizes
+    same_shape(call["updates"].shape, call["indices"].shape)
+    x, indices = padded_element_operands(call)
+    return Padded.of(
+        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
+    )
+
+
 @lowering(
     "ScatterND",
     since=11,
@@ -73,6 +96,20 @@ def scatter_nd(
     return _scatter(data, index, updates, reduction)
 
 
+@padding_rule("ScatterND")
+def padded_scatter_nd(call: Call) -> Any:
+    if (sizes := moved_sizes(call)) is not NotImplemented:
+        return sizes
+    leading, depth = call["indices"].shape[:-1], fixed(call["indices"].shape[-1])
+    require(depth > 0)
+    same_shape(call["updates"].shape, (*leading, *call["data"].shape[depth:]))
+    x = call.lifted(call["data"])
+    indices = true_indices(call, x, range(depth), by_last_axis=True)
+    return Padded.of(
+        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
+    )
+
+
 @lowering("TensorScatter", since=24, moves="merge", moved=("cache", "update"))
 def tensor_scatter(
     ctx: Context,
@@ -83,7 +120,7 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> jax.Array:
-    require("mode", mode, ("linear", "circular"))
+    require_one_of("mode", mode, ("linear", "circular"))
     if (axis := normalize_axis(axis, cache.ndim)) == 0:
         raise ValueError("axis 0 is the batch, and cannot be the sequence too")
     _check_updates(update, (*cache.shape[:axis], update.shape[axis], *cache.shape[axis + 1 :]))
@@ -107,7 +144,7 @@ def _check_updates(updates: Array, shape: tuple[int, ...]) -> None:
 
 
 def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    require("reduction", reduction, ("none", *_UFUNCS, "mean"))
+    require_one_of("reduction", reduction, ("none", *_UFUNCS, "mean"))
     if reduction == "mean":
         return _mean(data, index, updates)
     if is_known(data):

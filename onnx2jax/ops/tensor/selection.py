@@ -1,16 +1,32 @@
 """Selecting as many elements as the values decide."""
 
 import math
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.fused import bounded
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded, replaced, vector
+from onnx2jax.sizes.expressions import agree, holds, is_proved, smaller, traced
 
 
 @lowering("NonZero", since=9, folds=True, host=True, static=("x",))
 def nonzero(x: NDArray) -> NDArray:
     return np.ascontiguousarray(np.argwhere(x.astype(bool)).T, np.int64)
+
+
+@padding_rule("NonZero")
+def padded_nonzero(call: Call) -> Any:
+    flags = call.values[call.node.inputs[0]]
+    x = call.lifted(call["x"]).masked(0).array
+    count, rows = bounded.nonzero(x, bound=x.size)
+    return Padded.of(rows, [x.ndim, call.env.count(count, x.size, flags)])
 
 
 @lowering("Compress", since=9, folds=True, host=True, static=("condition",), moves="select")
@@ -21,6 +37,24 @@ def compress(data: Array, condition: NDArray, *, axis: int | None = None) -> Arr
     if condition.ndim != 1:
         raise ValueError(f"its condition must have rank 1, not {condition.ndim}")
     return namespace(data).take(data, np.flatnonzero(condition[: data.shape[axis]]), axis)
+
+
+@padding_rule("Compress")
+def padded_compress(call: Call) -> Any:
+    x, axis = call["data"], call["axis"]
+    if axis is None:
+        x, axis = call.op("Reshape", x, vector([-1])), 0
+    x, condition = call.lifted(x), call["condition"]
+    axis, [length] = normalize_axis(axis, x.ndim), condition.shape
+    # Flags past the true end select nothing. A padded direct call falls back if there are any.
+    is_within = not is_proved(x.shape[axis]) or holds(length <= x.shape[axis])
+    if isinstance(condition, np.ndarray) and is_within:
+        return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
+    flags = call.values[call.node.inputs[1]]  # as it came, so that one mask has one count
+    if not agree(used := smaller(length, x.shape[axis]), length):
+        flags = call.lifted(condition).cut(0, 0, used)
+    rows = call.lifted(call.op("NonZero", flags))
+    return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
 
 
 @lowering("Unique", since=11, folds=True, host=True, static=("x",))
@@ -42,3 +76,23 @@ def _slice_ranks(x: NDArray) -> NDArray:
     """Integers that compare as the slices do. NumPy cannot compare slices of strings itself."""
     ranks = np.unique(x, return_inverse=True)[1].reshape(len(x), math.prod(x.shape[1:]))
     return np.unique(ranks, return_inverse=True, axis=0)[1].reshape(-1)
+
+
+@padding_rule("Unique")
+def padded_unique(call: Call) -> Any:
+    x, axis = call.lifted(call["x"]), call["axis"]
+    if axis is None:
+        x, axis = call.lifted(call.op("Reshape", x, vector([-1]))), 0
+    axis = normalize_axis(axis, x.ndim)
+    x = Padded(x.array, x.shape).masked(0, {*range(x.ndim)} - {axis})
+    length, most = x.shape[axis], max(x.data.shape[axis], 1)
+    data = x.with_room(replaced(x.data.shape, axis, most)).array
+    # Padding that repeats the first slice adds no value, and only that one's count is too high.
+    if (inside := x.inside([axis])) is not None:
+        data = jnp.where(inside, data, lax.slice_in_dim(data, 0, 1, axis=axis))
+    found = bounded.unique(data, bound=most, axis=axis, sorted=call["sorted"])
+    count, y, first, inverse, counts = found
+    counts = counts.at[inverse[0]].add(traced(length) - most)
+    size = call.env.count(jnp.minimum(count, traced(length)), x.data.shape[axis])
+    shapes = replaced(x.shape, axis, size), [size], [length], [size]
+    return tuple(map(Padded.of, (y, first, inverse, counts), shapes))

@@ -1,9 +1,11 @@
-"""Operators that read a shape, or give the same elements another one."""
+"""Operators that read a shape, or that add, drop and reorder its axes."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import (
@@ -17,17 +19,13 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
-from onnx2jax.sizes.symbolic.sizes import (
-    NeedsFixedSize,
-    Size,
-    is_at_least,
-    require_at_least,
-    require_equal,
-    respelled,
-    simplified,
-)
+from onnx2jax.padding.call import Call
+from onnx2jax.padding.values import Padded, Sized, product, vector
+from onnx2jax.sizes.expressions import hint, same
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
 @lowering(
@@ -37,9 +35,19 @@ def identity(data: Value = None) -> Value:
     return data
 
 
+@padding_rule("Identity")
+def padded_identity(call: Call) -> Any:
+    return call["data"]
+
+
 @lowering("Shape", folds=True, shape_only=("data",))
 def shape_of(data: Tensor, *, start: int = 0, end: int | None = None) -> NDArray:
     return shape_tensor(data.shape[start:end])
+
+
+@padding_rule("Shape")
+def padded_shape_of(call: Call) -> Any:
+    return vector(call["data"].shape[call["start"] : call["end"]])
 
 
 @lowering("Size", folds=True, shape_only=("data",))
@@ -47,49 +55,9 @@ def size_of(data: Tensor) -> NDArray:
     return shape_tensor(math.prod(data.shape))
 
 
-@lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",), moves="reshape")
-def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
-    target = dims(shape)
-    if not allowzero:
-        # In ONNX a 0 copies the input's size on that axis.
-        target = [data.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
-    if any(map(jax.export.is_symbolic_dim, (*data.shape, *target))):
-        reshaped: Array = _reshaped_symbolically(ctx.array(data), target, copies=not allowzero)
-    else:
-        reshaped = ctx.plain(data).reshape(target)
-    # PyTorch's GroupNorm reshapes to (N, groups, -1) and back, which may change nothing.
-    return data if isinstance(data, ChannelsLast) and reshaped.shape == data.shape else reshaped
-
-
-def _reshaped_symbolically(x: jax.Array, target: list[Size], *, copies: bool) -> jax.Array:
-    old, new = list(x.shape), []
-    for axis, size in enumerate(target):
-        if jax.export.is_symbolic_dim(size):
-            # It must not come to -1 in a call, or to a 0 that stands for another size.
-            require_at_least(size, int(copies and size not in x.shape[axis : axis + 1]))
-        if size in old:
-            old.remove(size)
-        elif size != -1:
-            new.append(size)
-    if target.count(-1) == 1:
-        require_at_least(math.prod(size for size in target if size != -1), 1)
-        new.append(simplified(math.prod(old) // math.prod(new)))
-        target = [new[-1] if size == -1 else size for size in target]
-    if x.size != math.prod(target) and require_equal(math.prod(old), math.prod(new), alias=False):
-        x = respelled(x.reshape(x.size), (math.prod(target),))
-    return x.reshape(target)
-
-
-@lowering("Reshape", folds=True, raw=("data",), moves="reshape")
-def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
-    return reshape(ctx, data, shape_tensor(shape))
-
-
-@lowering("Flatten", folds=True, moves="reshape")
-def flatten(data: Array, *, axis: int = 1) -> Array:
-    if axis != data.ndim:
-        axis = normalize_axis(axis, data.ndim)
-    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+@padding_rule("Size")
+def padded_size_of(call: Call) -> Any:
+    return Sized.of([product(call["data"].shape)], (), np.int64)
 
 
 @lowering("Squeeze", since=13, folds=True, static=("axes",), raw=("data",), moves="reshape")
@@ -101,14 +69,30 @@ def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
 def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
     for axis in dropped:
-        require_equal(data.shape[axis], 1)
-    unsure = [size for size in data.shape if not isinstance(size, int) and not is_at_least(size, 2)]
+        symbolic.require_equal(data.shape[axis], 1)
+    unsure = [
+        size
+        for size in data.shape
+        if not isinstance(size, int) and not symbolic.is_at_least(size, 2)
+    ]
     if unsure and not dropped:
-        raise NeedsFixedSize("it names no axes, so its rank depends on which sizes are 1", *unsure)
+        raise symbolic.NeedsFixedSize(
+            "it names no axes, so its rank depends on which sizes are 1", *unsure
+        )
     # TensorFlow's 1-D convolution is a 2-D one and a Squeeze.
     if isinstance(data, ChannelsLast) and min(dropped, default=0) >= 2:
         return ChannelsLast(data.stored.squeeze(tuple(axis - 1 for axis in dropped)))
     return ctx.plain(data).squeeze(dropped or None)
+
+
+@padding_rule("Squeeze")
+def padded_squeeze(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    axes = call.axes("axes", x.ndim)
+    axes = axes or [axis for axis, size in enumerate(x.shape) if hint(size) == 1 or size == 1]
+    x = Padded.of(x.data, (same(n, 1) if a in axes else n for a, n in enumerate(x.shape)))
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return Padded.of(call.op("Squeeze", x.data, np.array(axes)) if axes else x.data, shape)
 
 
 @lowering("Unsqueeze", since=13, folds=True, static=("axes",), moves="reshape")
@@ -121,6 +105,14 @@ def unsqueeze_1(data: Array, *, axes: Sequence[int]) -> Array:
     return namespace(data).expand_dims(data, tuple(axes))
 
 
+@padding_rule("Unsqueeze")
+def padded_unsqueeze(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    [y] = call.run(data=x)
+    axes, sizes = call.axes("axes", y.ndim), iter(x.shape)
+    return Padded.of(y, [1 if axis in axes else next(sizes) for axis in range(y.ndim)])
+
+
 @lowering("Transpose", folds=True, moves="transpose")
 def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -> Tensor:
     if not (ctx.native and isinstance(data, jax.Array) and ctx.is_argument(data)):
@@ -129,3 +121,10 @@ def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -
     if data.ndim > 2 and order == (0, data.ndim - 1, *range(1, data.ndim - 1)):
         return ChannelsLast(data)  # a convolution would turn it back
     return transposed(ctx, data, order)
+
+
+@padding_rule("Transpose")
+def padded_transpose(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    order = reversed(range(x.ndim)) if call["perm"] is None else call["perm"]
+    return Padded.of(call.run(data=x)[0], [x.shape[axis] for axis in order])

@@ -1,10 +1,11 @@
-"""Cutting tensors apart and joining them. A channels-last input gives a channels-last output."""
+"""Cutting tensors apart. A channels-last input gives a channels-last output."""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,30 +21,24 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
+from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.sizes.symbolic.sizes import (
-    allow_empty,
-    is_negative,
-    require_at_least,
-    require_equal,
-    simplified,
+from onnx2jax.padding.call import Call, lengths_within
+from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes.expressions import (
+    LONGEST,
+    Dim,
+    Size,
+    fixed,
+    larger,
+    require,
+    same,
+    smaller,
+    traced,
 )
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 _INT32_MAX = 2**31 - 1
-
-
-@lowering("Concat", folds=True, raw=("tensors",), moves="merge")
-def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
-    filled = [tensor for tensor in tensors if not is_placeholder(tensor.shape, axis)] or tensors
-    layout, stored = ctx.stored(*filled)
-    axis = layout.axis(normalize_axis(axis, layout.rank))
-    if len(stored) > 1:
-        allow_empty(stored[0].shape[axis])
-    return layout.wrap(joined(stored, axis))
-
-
-def joined(arrays: list[Any], axis: int) -> Array:
-    return np.concatenate(arrays, axis) if is_known(arrays) else pieces.joined(arrays, axis)
 
 
 def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
@@ -52,12 +47,6 @@ def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
         return pieces.split(x, lengths, axis)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [cut(x, axis, start, stop) for start, stop in bounds]
-
-
-def is_placeholder(shape: tuple[Any, ...], axis: int) -> bool:
-    """Exporters join empty tensors whose other sizes are unknown, and onnxruntime skips them."""
-    empty = [at for at, size in enumerate(shape) if isinstance(size, int) and size == 0]
-    return len(shape) == len(empty) == 1 or (len(empty) > 1 and axis % len(shape) in empty)
 
 
 @lowering("Split", since=13, folds=True, raw=("data",), static=("split",), moves="select")
@@ -90,10 +79,38 @@ def split_1(
         most = -(-length // count)
         lengths = [most] * (count - 1) + [length - most * (count - 1)]
     negative = any(isinstance(size, int) and size < 0 for size in lengths)
-    if negative or len(lengths) != count or not require_equal(sum(lengths), length):
+    if negative or len(lengths) != count or not symbolic.require_equal(sum(lengths), length):
         raise ValueError(f"an axis of size {length} cannot make {count} parts of sizes {lengths}")
     layout, [stored] = ctx.stored(data)
     return tuple(map(layout.wrap, split_up(stored, lengths, layout.axis(axis))))
+
+
+@padding_rule("Split")
+def padded_split(call: Call) -> Any:
+    x, count = call.lifted(call["data"]), len(call.node.outputs)
+    require(call["num_outputs"] in (None, count))
+    axis = normalize_axis(call["axis"], x.ndim)
+    lengths = lengths_within(
+        call, "sizes" if call["sizes"] is not None else "split", x.data.shape[axis]
+    )
+    return tuple(padded_parts(x, axis, lengths, count))
+
+
+def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
+    """Without `lengths`, the parts are equal but for the last."""
+    if not lengths:
+        most = -(-x.shape[axis] // count)
+        lengths = [most] * (count - 1) + [x.shape[axis] - most * (count - 1)]
+    require(len(lengths) == count)
+    same(sum(lengths), x.shape[axis])
+    for length in lengths:
+        require(length >= 0)
+    if count > pieces.FEW and not any(isinstance(n, Size) for n in (*lengths, x.shape[axis])):
+        stored = pieces.split(x.stored, lengths, x.layout.axis(axis))
+        pairs = zip(stored, lengths, strict=True)
+        return [Padded(x.with_stored(y).data, replaced(x.shape, axis, n)) for y, n in pairs]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [x.cut(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 @lowering(
@@ -143,7 +160,9 @@ def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
             stored = namespace(stored).flip(stored, axis)
             start = size - 1 - _clamped(start, size, 0, size - 1)
             end = size - 1 - _clamped(end, size, -1, size - 1)
-        stored = cut(stored, axis, start, simplified(jax.core.max_dim(start, end)), abs(step))
+        stored = cut(
+            stored, axis, start, symbolic.simplified(jax.core.max_dim(start, end)), abs(step)
+        )
     return layout.wrap(stored)
 
 
@@ -151,8 +170,10 @@ def _clamped(index: int, size: int, low: int, high: int) -> Any:
     # A huge number means "to the end", but a symbolic size cannot be compared with it.
     if jax.export.is_symbolic_dim(size) and isinstance(index, int) and abs(index) >= _INT32_MAX:
         return high if index > 0 else low
-    index += size if is_negative(index) else 0
-    return simplified(jax.core.min_dim(simplified(jax.core.max_dim(index, low)), high))
+    index += size if symbolic.is_negative(index) else 0
+    return symbolic.simplified(
+        jax.core.min_dim(symbolic.simplified(jax.core.max_dim(index, low)), high)
+    )
 
 
 def _longest_step(size: int) -> int:
@@ -163,7 +184,7 @@ def _longest_step(size: int) -> int:
 def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
     if any(map(jax.export.is_symbolic_dim, (start, stop, x.shape[axis]))):
         # A slice has JAX prove its bounds, which it often cannot. Negative padding does not.
-        require_at_least(length := simplified(stop - start), 0)
+        symbolic.require_at_least(length := symbolic.simplified(stop - start), 0)
         x = to_jax(x) if is_known(x) else x
         edges = -start, start + length - x.shape[axis], 0
         x = lax.pad(x, x.dtype.type(0), [edges if i == axis else (0, 0, 0) for i in range(x.ndim)])
@@ -171,3 +192,39 @@ def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
     if is_known(x):
         return x[(slice(None),) * axis + (slice(start, stop, step),)]
     return lax.slice_in_dim(x, start, stop, min(step, _longest_step(x.shape[axis])), axis)
+
+
+@padding_rule("Slice")
+def padded_slice(call: Call) -> Any:
+    x = call.lifted(call["data"])
+    starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
+    axes = call.axes("axes", x.ndim) or range(len(starts))
+    steps = [max(min(fixed(step), LONGEST), -LONGEST) for step in call.dims("steps")] or [1] * len(
+        starts
+    )
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        require(step != 0)
+        size, back = x.shape[axis], int(step < 0)
+        if isinstance(start, jax.Array) or isinstance(end, jax.Array):
+            x = _between(call, x, axis, traced(start), traced(end), step)
+            continue
+        start = smaller(larger(start + size * (start < 0), 0), size - back)
+        end = smaller(larger(end + size * (end < 0), -back), size - back)
+        x = x.cut(axis, start, larger(-((start - end) // step), 0), step)
+    return x
+
+
+def _bounds(call: Call, name: str) -> list[Any]:
+    if isinstance(given := call[name], jax.Array):
+        return list(jnp.clip(given, -LONGEST, LONGEST).astype(np.int32).reshape(-1))
+    return [smaller(larger(bound, -LONGEST), LONGEST) for bound in call.dims(name)]
+
+
+def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) -> Padded:
+    """A slice whose ends the program computes. It is no longer than the axis."""
+    size, back = traced(x.shape[axis]), int(step < 0)
+    start = jnp.minimum(jnp.maximum(start + size * (start < 0), 0), size - back)
+    end = jnp.minimum(jnp.maximum(end + size * (end < 0), -back), size - back)
+    most = -(-x.data.shape[axis] // abs(step))
+    count = call.env.count(jnp.maximum(-((start - end) // step), 0), most)
+    return x.taken(axis, count, lambda places: start + places * step)

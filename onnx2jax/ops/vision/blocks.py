@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,20 @@ import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
-from onnx2jax.ops.attributes import require
-from onnx2jax.ops.nn.windows import explicit_window
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.ops.nn.windows import declared_window, explicit_window
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.ops.tensor.reshape import reshaped
+from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.padding.values import product, vector
+from onnx2jax.sizes.expressions import require
 from onnx2jax.sizes.symbolic.sizes import require_equal
 
 
 @lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat")
 def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    require("mode", mode, ("DCR", "CRD"))
+    require_one_of("mode", mode, ("DCR", "CRD"))
     (n, channels, h, w), b = x.shape, blocksize
     if b < 1 or channels % (b * b):
         raise ValueError(f"{channels} channels cannot fill blocks of {b} by {b}")
@@ -31,7 +37,7 @@ def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
 
 @lowering("SpaceToDepth", folds=True, raw=("x",), moves="repeat")
 def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    require("mode", mode, ("DCR", "CRD"))
+    require_one_of("mode", mode, ("DCR", "CRD"))
     (n, c, h, w), b = x.shape, blocksize
     if b < 1 or not all(require_equal(size, size // b * b) for size in (h, w)):
         raise ValueError(f"an image of {h} by {w} cannot be cut into blocks of {b} by {b}")
@@ -43,6 +49,18 @@ def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
 def _laid_out_like(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     # XLA merges this transposition, and the one that restored x, with the shuffle between them.
     return ChannelsLast(ctx.channels_last(y)) if isinstance(x, ChannelsLast) else y
+
+
+@padding_rule("DepthToSpace", "SpaceToDepth")
+def padded_blocks(call: Call) -> Any:
+    x, block = fixed_along(call.lifted(call["x"]), [1]), call["blocksize"]
+    batch, _, *sizes = x.shape
+    if call.node.is_op("DepthToSpace"):
+        return carried(call.run(x=x), (batch, 0, *(size * block for size in sizes)))
+    for size in sizes:
+        require(size % block == 0)
+    room = (*x.data.shape[:2], *(-(-size // block) * block for size in x.data.shape[2:]))
+    return carried(call.run(x=x.with_room(room)), (batch, 0, *(size // block for size in sizes)))
 
 
 @lowering("Col2Im", since=18, static=("image_shape", "block_shape"))
@@ -91,3 +109,14 @@ def max_unpool(
     flat = jnp.zeros(math.prod(shape), x.dtype)
     check_bounds(ctx, indices, flat.size, from_end=False)
     return flat.at[indices.ravel()].set(x.ravel(), mode="drop").reshape(shape)
+
+
+@padding_rule("MaxUnpool")
+def padded_max_unpool(call: Call) -> Any:
+    x, (window, _) = call["x"], declared_window(call, call["kernel_shape"])
+    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
+    spatial = ((size - 1) * stride + cells - sum(pads) for size, stride, cells, pads in axes)
+    shape = call.dims("output_shape") or [*x.shape[:2], *spatial]
+    zeros = call.op("Expand", np.zeros((), x.dtype), vector([product(shape)]))
+    indices, values = (call.op("Reshape", y, vector([-1])) for y in (call["indices"], x))
+    return reshaped(call.lifted(call.op("ScatterElements", zeros, indices, values)), shape)

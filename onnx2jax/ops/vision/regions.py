@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,13 @@ from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.pooling import first_maximum
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.ops.attributes import choose, require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.padding.values import same_shape
+from onnx2jax.sizes.expressions import require, traced
 
 
 class _Bins(NamedTuple):
@@ -41,7 +45,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> ChannelsLast:
-    require("mode", mode, ("avg", "max"))
+    require_one_of("mode", mode, ("avg", "max"))
     default = "half_pixel" if ctx.node.opset >= 16 else "output_half_pixel"
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = choose(
@@ -63,6 +67,17 @@ def roi_align(
         y = sampling.accumulate(sampler, mode == "max", counts.max(initial=1), images, bins)
     y = jnp.where(counts == 0, 0, y if mode == "max" else y / jnp.maximum(counts, 1))
     return ChannelsLast(y.astype(images.dtype))
+
+
+@padding_rule("RoiAlign")
+def padded_roi_align(call: Call) -> Any:
+    count, _ = same_shape(call["rois"].shape, (*call["batch_indices"].shape, 4))
+    x = fixed_along(call.lifted(call["x"]), [2, 3])
+    require(x.shape[0] > 0)
+    # A region's size decides how many samples it takes, so a padded one must be small.
+    rois, images = (call.lifted(call[name]).masked(0).array for name in ("rois", "batch_indices"))
+    images = jnp.where(images < traced(x.shape[0]), images, -1)
+    return carried(call.run(x=x, rois=rois, batch_indices=images), (count, x.shape[1]))
 
 
 def _sample(

@@ -1,6 +1,7 @@
 """For one axis of a Resize: which inputs each output reads, and with what weights."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import numpy as np
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.sampling import cubic_far, cubic_near
 from onnx2jax.ops.attributes import choose
+from onnx2jax.sizes.expressions import Dim, Size, apply, ceiling, smaller
 
 _ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -87,3 +89,52 @@ def weighted(
 
 def _cubic(x: NDArray, a: float) -> NDArray:
     return np.where(x <= 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))
+
+
+@dataclass(frozen=True)
+class Method:
+    """The attributes of a Resize."""
+
+    mode: str = "nearest"
+    coordinate_transformation_mode: str = "half_pixel"
+    nearest_mode: str | None = "round_prefer_floor"
+    cubic_coeff_a: float = -0.75
+    antialias: int = 0
+    exclude_outside: int = 0
+
+    def table(self, part: int, size: int, resized: int, scale: float) -> NDArray:
+        """The indices that each output reads, or else their weights, as (taps, outputs)."""
+        if resized == 0:
+            return np.zeros((0, 0))
+        axis = Axis(size, resized, scale)
+        places = axis.coordinates(
+            "asymmetric" if scale == 1 else self.coordinate_transformation_mode
+        )
+        if self.mode == "nearest":
+            rounding = self.nearest_mode or ("ceil" if scale < 1 else "floor")
+            return nearest(axis, places, rounding)[None]
+        return weighted(
+            axis,
+            places,
+            cubic_a=self.cubic_coeff_a if self.mode == "cubic" else None,
+            antialias=bool(self.antialias),
+            exclude_outside=bool(self.exclude_outside),
+        )[part]
+
+    def taps(self, scale: Dim) -> Dim:
+        """How many inputs each output reads."""
+        if self.mode == "nearest":
+            return 1
+        reach = 2 if self.mode == "cubic" else 1
+        if self.antialias:
+            reach = ceiling(apply(operator.truediv, reach, smaller(scale, 1.0)))
+        return 2 * reach
+
+    def repeats(self, scale: Dim) -> bool:
+        """Whether each input is simply repeated, whatever the size."""
+        if isinstance(scale, Size) or scale % 1 or self.mode != "nearest":
+            return False
+        if self.coordinate_transformation_mode == "align_corners":
+            return False
+        places = np.arange(3 * int(scale))
+        return bool((self.table(0, 3, places.size, scale) == places // scale).all())

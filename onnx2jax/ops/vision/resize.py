@@ -1,7 +1,10 @@
 """Resize and Upsample, one axis at a time, from tables that are worked out while tracing."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +12,34 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.blending import blended
+from onnx2jax.kernels.blending import blended, sum_type
 from onnx2jax.lowering import Context, Same, Tensor, dims, lowering, normalize_axis
-from onnx2jax.ops.attributes import choose, require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.vision import resampling
-from onnx2jax.ops.vision.resampling import Axis
+from onnx2jax.ops.vision.resampling import Axis, Method
 from onnx2jax.ops.vision.traced_resampling import TracedAxis
-from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, Size, is_at_least
+from onnx2jax.padding.call import Call, no_rule, require_to_read
+from onnx2jax.padding.values import Padded
+from onnx2jax.sizes.expressions import (
+    Dim,
+    NoRule,
+    Size,
+    agree,
+    apply,
+    capacity,
+    floor,
+    is_proved,
+    larger,
+    require,
+    simplified,
+    smaller,
+    traced,
+)
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 _FINEST_SCALE = 256  # for a denominator up to this, the product is exact in float32
+_MOST_TAPS = 64
 
 
 @lowering("Resize", since=11, raw=("x",), static=("roi", "scales", "sizes"))
@@ -38,7 +60,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    require("mode", mode, ("nearest", "linear", "cubic"))
+    require_one_of("mode", mode, ("nearest", "linear", "cubic"))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in chosen]
@@ -53,8 +75,10 @@ def resize(
             y = _repeat(y, axis, int(plan.scale))
             continue
         if plan.is_symbolic:
-            if antialias and not is_at_least(plan.resized, plan.size):
-                raise NeedsFixedSize("its filter widens as it shrinks", plan.size, plan.resized)
+            if antialias and not symbolic.is_at_least(plan.resized, plan.size):
+                raise symbolic.NeedsFixedSize(
+                    "its filter widens as it shrinks", plan.size, plan.resized
+                )
             traced = TracedAxis.of(plan, coordinate_transformation_mode)
             if mode == "nearest":
                 rounding = _legacy_rounding(plan) if ctx.node.opset < 11 else nearest_mode
@@ -137,7 +161,7 @@ def _plan(
         policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if pick := choose("keep_aspect_ratio_policy", policy, policies):
             if any(map(jax.export.is_symbolic_dim, (*lengths, *resized))):
-                raise NeedsFixedSize("it keeps the aspect ratio", *lengths, *resized)
+                raise symbolic.NeedsFixedSize("it keeps the aspect ratio", *lengths, *resized)
             factors = [pick(factors)] * len(lengths)
             resized = [math.floor(factors[0] * length + 0.5) for length in lengths]
     bounds = bounds or [0] * len(lengths) + [1] * len(lengths)
@@ -145,13 +169,15 @@ def _plan(
     return [Axis(*fields) for fields in zip(lengths, resized, factors, crops, strict=True)]
 
 
-def _scaled(length: Size, factor: float) -> Size:
+def _scaled(length: symbolic.Size, factor: float) -> symbolic.Size:
     if factor % 1 == 0:
         return length * int(factor)
     if jax.export.is_symbolic_dim(length):
         numerator, denominator = factor.as_integer_ratio()
         if denominator > _FINEST_SCALE:
-            raise NeedsFixedSize(f"its size depends on how a product with {factor} rounds", length)
+            raise symbolic.NeedsFixedSize(
+                f"its size depends on how a product with {factor} rounds", length
+            )
         return length * numerator // denominator
     # In float32, as onnxruntime and ONNX's shape inference do, so that 10 * 0.7 is 7 and not 6.
     return math.floor(np.float32(length) * np.float32(factor))
@@ -187,3 +213,103 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
 
 def _along(values: Same, axis: int, rank: int) -> Same:
     return values.reshape(values.size, *(1,) * (rank - axis - 1))
+
+
+@padding_rule("Resize", "Upsample")
+def padded_resize(call: Call) -> Any:
+    x, method = call.lifted(call["x"]), _method(call)
+    dtype, axes = x.dtype, call.axes("axes", x.ndim) or range(x.ndim)
+    lengths = [x.shape[axis] for axis in axes]
+    for axis, (resized, scale) in zip(axes, _true_plan(call, lengths), strict=True):
+        if agree(scale, 1):
+            continue
+        if method.repeats(scale):
+            x = x.along(axis, resized, partial(_repeat, times=int(scale)))
+        else:
+            x = _resampled(call, method, x, axis, resized, scale)
+    y = jnp.rint(x.stored) if dtypes.is_integer(dtype) and x.dtype != dtype else x.stored
+    return x.with_stored(y.astype(dtype))
+
+
+def _true_plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
+    """For each axis, its new length and its scale."""
+    scales, sizes = call.dims("scales"), call.dims("sizes")
+    if call["height_scale"] is not None:
+        scales = [1, 1, call["height_scale"], call["width_scale"]]
+    require(bool(scales) != bool(sizes))
+    if sizes:
+        scales = [_true_ratio(new, old) for new, old in zip(sizes, lengths, strict=True)]
+    for scale, size in zip(scales, sizes or [1] * len(scales), strict=True):
+        require_to_read(scale > 0, size)
+    if not sizes:
+        pairs = zip(lengths, scales, strict=True)
+        sizes = [old if agree(scale, 1) else _scaled_size(old, scale) for old, scale in pairs]
+    elif (policy := call["keep_aspect_ratio_policy"]) != "stretch":
+        scale = reduce({"not_larger": smaller, "not_smaller": larger}[policy], scales)
+        return [(floor(scale * old + 0.5), scale) for old in lengths]
+    return list(zip(sizes, scales, strict=True))
+
+
+def _true_ratio(new: Dim, old: Dim) -> Dim:
+    if agree(new, old):
+        return 1
+    require(old > 0)
+    return apply(operator.truediv, new, old)
+
+
+def _method(call: Call) -> Method:
+    given = dict(call.node.attributes)
+    if call.node.lowering.since < 11 or call.node.is_op("Upsample"):
+        given = {"mode": call["mode"].removeprefix("bi"), "nearest_mode": None}
+        given["coordinate_transformation_mode"] = "asymmetric"
+    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise no_rule(call, "while it crops")
+    method = Method(**{name: given[name] for name in given.keys() & Method.__annotations__})
+    require(method.mode in ("nearest", "linear", "cubic"))
+    return method
+
+
+def _scaled_size(size: Dim, scale: Dim) -> Dim:
+    is_whole = is_proved(size) and not isinstance(scale, Size) and scale % 1 == 0
+    return size * int(scale) if is_whole else apply(_scaled_number, size, scale)
+
+
+def _scaled_number(size: Any, factor: Any) -> Any:
+    """In float32 unless the factor is whole, as in the lowering."""
+    xp: Any = jnp if isinstance(size, jax.Array) or isinstance(factor, jax.Array) else np
+    scaled = xp.where(factor % 1, xp.floor(xp.float32(size) * xp.float32(factor)), size * factor)
+    return scaled.astype(int) if scaled.ndim or xp is jnp else int(scaled)
+
+
+def _resampled(call: Call, method: Method, x: Padded, axis: int, resized: Dim, scale: Dim) -> Any:
+    sizes = x.shape[axis], resized, scale
+    require_to_read(x.shape[axis] > 0, resized)
+    varies = any(isinstance(size, Size) for size in sizes)
+    taps = simplified(method.taps(scale))
+    if isinstance(taps, Size) and capacity(taps) > _MOST_TAPS:
+        raise NoRule("has no rule for antialiasing by a scale that varies so widely", sizes)
+
+    def table(part: int, dtype: Any) -> Any:
+        if not varies:
+            return method.table(part, *sizes).astype(dtype)
+        shape = capacity(taps), capacity(resized)
+        return call.env.table(partial(method.table, part), sizes, shape, np.dtype(dtype))
+
+    def resampled(stored: jax.Array, at: int) -> Any:
+        indices = table(0, np.int32)
+        if method.mode == "nearest":
+            return jnp.take(stored, indices[0], at, mode="clip")
+        weights = table(1, sum_type(x.dtype))
+        used = traced(taps) if isinstance(taps, Size) else None
+        y = blended(stored, at, indices, weights, skips_zeros=bool(method.antialias), taps=used)
+        # For integers, a choice could round a tie the other way.
+        if not (isinstance(scale, Size) and dtypes.is_float(call["x"].dtype)):
+            return y
+        # A weight of zero would not hide a NaN or an infinity that the exact program never reads.
+        unchanged = jnp.take(stored, np.arange(capacity(resized)), at, mode="clip")
+        return jnp.where(traced(scale == 1), unchanged.astype(y.dtype), y)
+
+    y = x.along(axis, resized, resampled)
+    with call.env.repeating(lambda: taps):
+        call.env.note_tensor(y.shape)
+    return y

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,12 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
-from onnx2jax.ops.attributes import choose, require
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.nn.windows import explicit_window
+from onnx2jax.padding.call import Call, carried, require_to_read
+from onnx2jax.padding.values import Padded, same_shape
+from onnx2jax.sizes.expressions import require, traced
 
 _FILTERS = {
     "nearest": sampling.nearest_taps,
@@ -34,7 +39,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> ChannelsLast:
-    require("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    require_one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     if (grid.ndim, grid.shape[0], grid.shape[-1]) != (x.ndim, x.shape[0], x.ndim - 2):
         raise ValueError(f"the grid must have rank {x.ndim} and shape (batch, ..., {x.ndim - 2})")
     axes = []
@@ -61,6 +66,39 @@ def _inside(index: jax.Array, size: int, padding_mode: str, align_corners: int) 
 def _batch(points: jax.Array) -> jax.Array:
     """The image that each point of (batch, ..., coordinates) belongs to."""
     return jnp.expand_dims(jnp.arange(points.shape[0], dtype=np.int32), range(1, points.ndim - 1))
+
+
+@padding_rule("GridSample")
+def padded_grid_sample(call: Call) -> Any:
+    rank, (batch, *points, depth) = call["x"].ndim, call["grid"].shape
+    same_shape((batch, len(points), depth), (call["x"].shape[0], rank - 2, rank - 2))
+    x, grid = call.lifted(call["x"]), call.lifted(call["grid"])
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    if all(axis < 2 for axis in x.padded_axes):
+        return carried(call.run(x=x, grid=grid), shape)
+    axes = []
+    for axis, length in enumerate(x.shape[2:]):
+        require_to_read(length > 0, *shape)
+        unit = widened(grid.array[..., -1 - axis]) + 1
+        size = jnp.asarray(traced(length), unit.dtype)
+        at = unit / 2 * (size - 1) if call["align_corners"] else (unit * size - 1) / 2
+        axes.append(
+            [(_true_pixel(call, i, size), weight) for i, weight in _FILTERS[call["mode"]](at)]
+        )
+    y = sampling.sample(call.ctx.channels_last(x.data), _batch(grid.array), axes)
+    return Padded.of(ChannelsLast(y.astype(x.dtype)), shape)
+
+
+def _true_pixel(call: Call, index: jax.Array, size: jax.Array) -> jax.Array:
+    """The true pixel that stands for one that may lie outside, or else a negative index."""
+    mode, aligned = call["padding_mode"], call["align_corners"]
+    require(mode in ("zeros", "border", "reflection"))
+    if mode == "zeros":
+        return jnp.where(index < size, index, -1)
+    if mode == "reflection":
+        period = jnp.maximum(2 * (size - 1), 1) if aligned else 2 * size
+        index = jnp.minimum(index % period, period - index % period - (not aligned))
+    return jnp.clip(index, 0, size - 1)
 
 
 @lowering("AffineGrid", since=20, static=("size",))

@@ -5,12 +5,18 @@ first. -1 fills the end of a row.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import lowering
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.fused import bounded
 from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
+from onnx2jax.padding.call import Call, fixed_along
+from onnx2jax.padding.values import Padded, Sized, replaced
+from onnx2jax.sizes.expressions import same
 
 _INPUTS = ("boxes", "scores", "per_class", "iou_threshold", "score_threshold")
 _PAIRS = 1 << 18  # of boxes compared in one step: enough to repay NumPy's calls, and in the cache
@@ -55,6 +61,36 @@ def non_max_suppression(
     groups, indices = map(np.concatenate, zip(*found, strict=True))
     selected = np.stack([*np.divmod(groups, classes), indices], axis=1, dtype=np.int64)
     return selected[np.argsort(groups, kind="stable")]
+
+
+@padding_rule("NonMaxSuppression")
+def padded_non_max_suppression(call: Call) -> Any:
+    boxes = fixed_along(call.lifted(call["boxes"]), [0, 2])
+    scores = fixed_along(call.lifted(call["scores"]), [0, 1])
+    images, classes, size = scores.shape
+    size = same(size, boxes.shape[1])
+    boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
+    scores = Padded.of(scores.data, (images, classes, size)).masked(np.nan)  # never picked
+    per_class = call["per_class"]
+    per_class = per_class.array if isinstance(per_class, Sized) else per_class
+    thresholds: list[Any] = [
+        x if x is None or isinstance(x, np.ndarray) else call.lifted(x).array
+        for x in (call["iou_threshold"], call["score_threshold"])
+    ]
+    most = scores.data.shape[2]
+    if isinstance(per_class, np.ndarray):
+        most = min(most, max(per_class.item(), 0))
+    most *= images * classes
+    count, rows = bounded.non_max_suppression(
+        call.context,
+        boxes.array,
+        scores.array,
+        per_class,
+        *thresholds,
+        bound=max(most, 1),
+        **call.node.attributes,
+    )
+    return Padded.of(rows, [call.env.count(count, most), 3])
 
 
 def _best(scores: NDArray, eligible: NDArray, length: int) -> NDArray:

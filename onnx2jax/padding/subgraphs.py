@@ -12,9 +12,8 @@ from jax import lax
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.faults import Faults
-from onnx2jax.padding.call import Call
+from onnx2jax.padding.call import Call, no_rule
 from onnx2jax.padding.interpreter import run_nodes
-from onnx2jax.padding.rules.common import no_rule
 from onnx2jax.padding.values import Padded, is_varying, same_shape, varying_sizes, vector
 from onnx2jax.sizes.expressions import is_data_dependent
 

@@ -1,5 +1,6 @@
 """Giving the same elements another shape. Where padding comes between them, they must move."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.lowering import normalize_axis
-from onnx2jax.padding.call import Call, rule
+from onnx2jax.dtypes import NDArray
+from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, dims, lowering, normalize_axis
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.values import shape_tensor
+from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Shape, product
 from onnx2jax.sizes.expressions import (
     Dim,
@@ -18,7 +22,6 @@ from onnx2jax.sizes.expressions import (
     capacity,
     check_int32,
     chosen,
-    hint,
     is_data_dependent,
     is_proved,
     require,
@@ -26,10 +29,51 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
+from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
-@rule("Reshape")
-def reshape(call: Call) -> Any:
+@lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",), moves="reshape")
+def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -> Tensor:
+    target = dims(shape)
+    if not allowzero:
+        # In ONNX a 0 copies the input's size on that axis.
+        target = [data.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
+    if any(map(jax.export.is_symbolic_dim, (*data.shape, *target))):
+        reshaped: Array = _reshaped_symbolically(ctx.array(data), target, copies=not allowzero)
+    else:
+        reshaped = ctx.plain(data).reshape(target)
+    # PyTorch's GroupNorm reshapes to (N, groups, -1) and back, which may change nothing.
+    return data if isinstance(data, ChannelsLast) and reshaped.shape == data.shape else reshaped
+
+
+def _reshaped_symbolically(x: jax.Array, target: list[symbolic.Size], *, copies: bool) -> jax.Array:
+    old, new = list(x.shape), []
+    for axis, size in enumerate(target):
+        if jax.export.is_symbolic_dim(size):
+            # It must not come to -1 in a call, or to a 0 that stands for another size.
+            symbolic.require_at_least(size, int(copies and size not in x.shape[axis : axis + 1]))
+        if size in old:
+            old.remove(size)
+        elif size != -1:
+            new.append(size)
+    if target.count(-1) == 1:
+        symbolic.require_at_least(math.prod(size for size in target if size != -1), 1)
+        new.append(symbolic.simplified(math.prod(old) // math.prod(new)))
+        target = [new[-1] if size == -1 else size for size in target]
+    if x.size != math.prod(target) and symbolic.require_equal(
+        math.prod(old), math.prod(new), alias=False
+    ):
+        x = symbolic.respelled(x.reshape(x.size), (math.prod(target),))
+    return x.reshape(target)
+
+
+@lowering("Reshape", folds=True, raw=("data",), moves="reshape")
+def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
+    return reshape(ctx, data, shape_tensor(shape))
+
+
+@padding_rule("Reshape")
+def padded_reshape(call: Call) -> Any:
     x, target = call.lifted(call["data"]), call.dims("shape")
     written = target
     if not call["allowzero"]:
@@ -85,36 +129,18 @@ def _rest(shape: Shape, given: Sequence[Dim]) -> Dim:
     return product(left) // product(divisors)
 
 
-@rule("Flatten")
-def flatten(call: Call) -> Any:
+@lowering("Flatten", folds=True, moves="reshape")
+def flatten(data: Array, *, axis: int = 1) -> Array:
+    if axis != data.ndim:
+        axis = normalize_axis(axis, data.ndim)
+    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+
+
+@padding_rule("Flatten")
+def padded_flatten(call: Call) -> Any:
     x, axis = call.lifted(call["data"]), call["axis"]
     axis = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
     return reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])
-
-
-@rule("Squeeze")
-def squeeze(call: Call) -> Any:
-    x = call.lifted(call["data"])
-    axes = call.axes("axes", x.ndim)
-    axes = axes or [axis for axis, size in enumerate(x.shape) if hint(size) == 1 or size == 1]
-    x = Padded.of(x.data, (same(n, 1) if a in axes else n for a, n in enumerate(x.shape)))
-    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return Padded.of(call.op("Squeeze", x.data, np.array(axes)) if axes else x.data, shape)
-
-
-@rule("Unsqueeze")
-def unsqueeze(call: Call) -> Any:
-    x = call.lifted(call["data"])
-    [y] = call.run(data=x)
-    axes, sizes = call.axes("axes", y.ndim), iter(x.shape)
-    return Padded.of(y, [1 if axis in axes else next(sizes) for axis in range(y.ndim)])
-
-
-@rule("Transpose")
-def transpose(call: Call) -> Any:
-    x = call.lifted(call["data"])
-    order = reversed(range(x.ndim)) if call["perm"] is None else call["perm"]
-    return Padded.of(call.run(data=x)[0], [x.shape[axis] for axis in order])
 
 
 def reshaped(x: Padded, target: Sequence[Dim]) -> Padded:

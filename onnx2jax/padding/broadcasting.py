@@ -1,19 +1,22 @@
-"""Broadcasting a size that depends on values, and so may turn out to be 1.
+"""Broadcasting padded tensors, as every elementwise operator does.
 
-A padded direct call goes to another program for that. Under a transformation there is none, so a
-rule first stretches its operands, after which their sizes are equal.
+A size that depends on values may turn out to be 1. A padded direct call goes to another program for
+that. Under a transformation there is none, so a rule first stretches its operands to equal sizes.
 """
+
+from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded
+from onnx2jax import dtypes
+from onnx2jax.lowering import normalize_axis
+from onnx2jax.padding.values import Padded, Shape, broadcast, data_of
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
@@ -26,6 +29,30 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
+
+if TYPE_CHECKING:  # a call finds its default rules here
+    from onnx2jax.padding.call import Call
+
+
+def padded_elementwise(call: Call) -> Any:
+    call = stretched(call)
+    shape = broadcast(*(x.shape for x in call.inputs if x is not None))
+    outputs = _dividing(call, shape).run_on([*map(data_of, call.inputs)])
+    return tuple(y if y is None else Padded.of(y, shape) for y in outputs)
+
+
+def padded_at_axis(call: Call, axis: int | None) -> Any:
+    """Before opset 7, the second operand's first axis may line up with any of the first's."""
+    a, b = call.inputs
+    trailing = 0 if axis is None else a.ndim - normalize_axis(axis, a.ndim) - b.ndim
+    shape = broadcast(a.shape, (*b.shape, *[1] * trailing))
+    return Padded.of(_dividing(call, b.shape).run_on([*map(data_of, call.inputs)])[0], shape)
+
+
+def _dividing(call: Call, shape: Shape) -> Call:
+    """A zero in the padding of a divisor is no fault."""
+    divides = call.node.lowering.divisor and dtypes.is_integer(call.inputs[0].dtype)
+    return call.within(shape) if divides else call
 
 
 def stretched(call: Call, *names: str, skip: int = 0) -> Call:

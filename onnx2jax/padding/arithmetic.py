@@ -1,8 +1,10 @@
 """Arithmetic on shapes. Its results stay formulas, so that they can decide later shapes."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,47 +16,28 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering.evaluate import ZERO_DIVISOR
 from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.padding.call import ELEMENTWISE, Call, rule
 from onnx2jax.padding.integers import spelled_out
-from onnx2jax.padding.values import Sized, product, vector
+from onnx2jax.padding.values import Sized
 from onnx2jax.sizes.expressions import (
     Dim,
     apply,
     is_proved,
-    require,
 )
 from onnx2jax.sizes.intervals import Interval
 
-_MOST_ITEMS = 256
-#: The operators that only move elements, with the inputs that hold them.
-_MOVERS = {
-    **dict.fromkeys(("Expand", "Flatten", "Gather", "GatherElements", "GatherND"), (0,)),
-    **dict.fromkeys(("Reshape", "Slice", "Split", "Squeeze", "Tile"), (0,)),
-    **dict.fromkeys(("Transpose", "Unsqueeze"), (0,)),
-    **dict.fromkeys(("ScatterElements", "ScatterND"), (0, 2)),
-    "Concat": range(_MOST_ITEMS),
-}
-_COMBINERS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+if TYPE_CHECKING:  # a call finds its default rules here
+    from onnx2jax.padding.call import Call
 
+_MOST_ITEMS = 256
 _ORDERING = "Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Where"
 _MONOTONE = {"Add", "Sub", "Mul", "Div", "Sum", "Neg", "Abs", "Sign", "Relu", "Reciprocal"}
 _MONOTONE |= {"Floor", "Ceil", "Round", "Sqrt", "Exp", "Log"}
 
 
-@rule("Shape")
-def shape_of(call: Call) -> Any:
-    return vector(call["data"].shape[call["start"] : call["end"]])
-
-
-@rule("Size")
-def size_of(call: Call) -> Any:
-    return Sized.of([product(call["data"].shape)], (), np.int64)
-
-
-@rule(*_MOVERS, first=True)
-def moved(call: Call) -> Any:
-    """Run the lowering on the items' numbers in a list."""
-    inputs, places = call.inputs, _MOVERS[call.node.operator]
+def moved_sizes(call: Call) -> Any:
+    """For an operator that only moves elements: run its lowering on the items' numbers."""
+    inputs = call.inputs
+    places = [*filter(call.node.lowering.moves_input, range(len(inputs)))]
     if call["reduction"] not in (None, "none"):
         return NotImplemented
     if not all(_is_small(x) and (i in places or _is_numeric(x)) for i, x in enumerate(inputs)):
@@ -72,22 +55,11 @@ def moved(call: Call) -> Any:
     )
 
 
-@rule(*_COMBINERS, first=True)
-def combined(call: Call) -> Any:
-    x = call["data"]
-    if not isinstance(x, Sized) or x.ndim != 1 or call["noop_with_empty_axes"]:
-        return NotImplemented
-    require(call.axes("axes", 1) in ([], [0]))
-    parts = (Sized.of([item], [1] * call["keepdims"], x.dtype) for item in x.items)
-    return reduce(lambda a, b: call.op(_COMBINERS[call.node.operator], a, b), parts)
-
-
-@rule(ELEMENTWISE, first=True)
 def item_by_item(call: Call) -> Any:
     node, inputs = call.node, call.inputs
-    if node.is_op("onnx2jax.Barrier") and isinstance(inputs[0], Sized):
-        return inputs[0]
-    is_worth = node.lowering.folds or node.outputs[0] in call.ctx.deciding
+    is_worth = node.lowering.builtin and (
+        node.lowering.folds or node.outputs[0] in call.ctx.deciding
+    )
     if not is_worth or node.lowering.takes_context or not all(map(_is_small, inputs)):
         return NotImplemented
     given = [x for x in inputs if x is not None]
