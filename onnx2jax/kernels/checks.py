@@ -1,4 +1,4 @@
-"""Steps that are there for `checkify` alone. They have no effects, and XLA drops them."""
+"""Equations that are there for `checkify` alone. They have no effects, and XLA drops them."""
 
 from typing import Any
 
@@ -26,17 +26,17 @@ def check(holds: jax.Array, message: str) -> None:
     text = message.replace("{", "{{").replace("}", "}}")
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(lambda holds: checkify.debug_check(holds, text))(holds).jaxpr
-    *before, step = jaxpr.eqns
-    computed = [x for x in step.invars if not isinstance(x, Literal)]
+    *before, eqn = jaxpr.eqns
+    computed = [x for x in eqn.invars if not isinstance(x, Literal)]
     first = jaxpr.replace(eqns=before, outvars=computed, effects=set())
     with jax.named_scope(_SCOPE), jax.enable_x64(False):
         values = iter(jax.core.eval_jaxpr(first, [], holds))
-        operands = (x.val if isinstance(x, Literal) else next(values) for x in step.invars)
-        _Check(step.primitive).bind(*operands, **step.params)
+        operands = (x.val if isinstance(x, Literal) else next(values) for x in eqn.invars)
+        _Check(eqn.primitive).bind(*operands, **eqn.params)
 
 
-def is_for_checkify(step: Any) -> bool:
-    return str(step.source_info.name_stack).endswith(_SCOPE)
+def is_for_checkify(eqn: Any) -> bool:
+    return str(eqn.source_info.name_stack).endswith(_SCOPE)
 
 
 class _Check(Primitive):
@@ -72,5 +72,5 @@ class _Check(Primitive):
 
 
 def _kept(*arguments: Any) -> tuple[list[bool], Any]:
-    step = arguments[-1]  # JAX's versions differ in those before it
-    return [True] * len(step.invars), step
+    eqn = arguments[-1]  # JAX's versions differ in those before it
+    return [True] * len(eqn.invars), eqn

@@ -1,4 +1,7 @@
-"""`lax.scan` and `lax.cond`, made to work inside `shard_map`."""
+"""Loops, branches and primitives inside `shard_map`.
+
+There, an array's type says over which of the mesh's axes it may differ, and such types must agree.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,8 +9,6 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-
-from onnx2jax.kernels.shards import varying
 
 State = TypeVar("State")
 
@@ -49,11 +50,25 @@ def settled(step: Callable[[State], State], state: State) -> State:
     return state
 
 
+def _varying(aval: Any) -> frozenset[str]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Each typed as differing wherever any of them does, as a primitive's operands must be."""
+    own = [_varying(jax.typeof(x)) for x in arrays]
+    union = frozenset[str]().union(*own)
+    pairs = zip(arrays, own, strict=True)
+    return [
+        x if axes == union else lax.pcast(x, (*union - axes,), to="varying") for x, axes in pairs
+    ]
+
+
 def _varying_like(values: State, types: Sequence[Any]) -> State:
     """Typed as differing between shards wherever these types do. The same object if they are."""
     leaves, structure = jax.tree.flatten(values)
     pairs = zip(leaves, types, strict=False)
-    gained = [varying(new) - varying(jax.typeof(old)) for old, new in pairs]
+    gained = [_varying(new) - _varying(jax.typeof(old)) for old, new in pairs]
     if len(types) != len(leaves) or not any(gained):
         return values
     cast = (lax.pcast(x, (*axes,), to="varying") for x, axes in zip(leaves, gained, strict=True))

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the plain kernels of a dense layer. Each gives the dtype that it sums in."""
 
 import math
 
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.kernel import Kernel, Packing
+from onnx2jax.kernels.layer import Layer
 
 _LANES = 16
 
@@ -55,3 +57,34 @@ def _rows_times(x: jax.Array, rows: jax.Array) -> jax.Array:
     # Without the barrier, XLA folds the transpose back into the product.
     turned: jax.Array = lax.optimization_barrier(y).T
     return turned[:count]
+
+
+def _has_large_weight(job: Layer) -> bool:
+    fits = not job.packs_in_call and len(job.shape) == 2 and job.x.ndim and job.x.dtype == job.dtype
+    return bool(fits) and is_large(job.shape, job.dtype)
+
+
+def _is_one_row(job: Layer) -> bool:
+    size = math.prod(job.shape)
+    return job.x.shape[-2:-1] == (1,) and isinstance(size, int) and size >= 1 << 12
+
+
+def _as_rows(job: Layer) -> Packing | None:
+    return None if job.transposed else Packing(jnp.matrix_transpose)
+
+
+def _as_columns(job: Layer) -> Packing | None:
+    return Packing(jnp.matrix_transpose) if job.transposed else None
+
+
+def _multiply(job: Layer, w: jax.Array) -> jax.Array:
+    return wide_matmul(job.x, w)
+
+
+ROWS_ON_CPU = Kernel(
+    "rows", lambda job, w: times_rows_on_cpu(job.x, w), _has_large_weight, _as_rows
+)
+ROWS = Kernel("rows", lambda job, w: times_rows(job.x, w), _has_large_weight, _as_rows, "all")
+# A kernel for the CPU alone is traced with the CPU's precision, which only one row gains by.
+ONE_ROW = Kernel("matmul", _multiply, _is_one_row, _as_columns)
+MATMUL = Kernel("matmul", _multiply, packs=_as_columns, runs_on="all")

@@ -8,8 +8,7 @@ import jax
 
 from onnx2jax.kernels import attention_kernels as attention
 from onnx2jax.kernels import conv_kernels as conv
-from onnx2jax.kernels import cudnn, filled, pooling
-from onnx2jax.kernels import dense_kernels as dense
+from onnx2jax.kernels import cudnn, filled, matmul, pooling
 from onnx2jax.kernels.epilogue import Activation, Epilogue
 from onnx2jax.kernels.kernel import Table, everywhere
 from onnx2jax.kernels.layer import Layer
@@ -48,13 +47,13 @@ CONVOLUTION: dict[str, Table[conv.Convolution]] = {
 DENSE: Table[Layer] = (
     floats.COLUMNS,
     floats.PRODUCT,
-    dense.ROWS_ON_CPU,
-    dense.ROWS,
-    dense.ONE_ROW,
-    dense.MATMUL,
+    matmul.ROWS_ON_CPU,
+    matmul.ROWS,
+    matmul.ONE_ROW,
+    matmul.MATMUL,
 )
 #: Without barriers, which other interpreters of a trace may not know.
-PORTABLE_DENSE: Table[Layer] = (dense.ROWS, dense.MATMUL)
+PORTABLE_DENSE: Table[Layer] = (matmul.ROWS, matmul.MATMUL)
 
 MAX_POOL: Table[Layer] = (floats.MAX_POOL, pooling.MAX_BY_SHIFTS, pooling.MAX_BY_WINDOW)
 SUM_POOL: Table[Layer] = (floats.SUM_POOL, pooling.SUM_BY_SHIFTS, pooling.SUM_BY_WINDOW)

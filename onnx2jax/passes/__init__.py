@@ -5,10 +5,8 @@ from collections.abc import Callable
 from onnx2jax.ir import Module
 from onnx2jax.passes import simplify
 from onnx2jax.passes.fold import hoisting, identities, tables
-from onnx2jax.passes.fuse import batch_norm, bias, epilogues, layers, quantized, siblings
+from onnx2jax.passes.fuse import epilogues, layers, quantized, siblings
 from onnx2jax.passes.fuse.causal import mark_causal_layers
-from onnx2jax.passes.fuse.fake_quantization import fake_quantization
-from onnx2jax.passes.fuse.margins import margins
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
 from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
 from onnx2jax.passes.tune.denormal_guards import keep_denormal_guards
@@ -18,7 +16,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     tables.build_tables,
     identities.skip_identities,
     # Ahead of any folding, which would turn quantised weights into floats.
-    fake_quantization.sharing(),
+    quantized.fake_quantization.sharing(),
     quantized.dynamic_dense.sharing(),
     quantized.quantized_layer.sharing(),
     # Simplify.
@@ -31,11 +29,11 @@ PIPELINE: list[Callable[[Module], Module]] = [
     hoisting.hoist_constants,
     # Fuse.
     layers.layer,
-    margins.sharing(),
+    layers.margins.sharing(),
     mark_causal_layers,
-    batch_norm.batch_norm,
+    layers.batch_norm,
     skip_unread_positions,
-    bias.bias,
+    layers.bias,
     hoisting.hoist_constants,
     siblings.merge_sibling_products,
     precision.multiply_in_bfloat16,

@@ -43,7 +43,7 @@ def run(
     kernel: str,
     w: Any,
     integers: Sequence[int] = (),
-    room: int = 0,
+    scratch: int = 0,
     extra: Sequence[Any] = (),
 ) -> jax.Array:
     """The kernel's result, with as much of the epilogue as it can do, and then the rest."""
@@ -61,7 +61,7 @@ def run(
         *extra,
     ]
     results = [library.floats(_five(layer, shape))]
-    results += [jax.ShapeDtypeStruct((room,), np.int32)] * bool(room)
+    results += [jax.ShapeDtypeStruct((scratch,), np.int32)] * bool(scratch)
     numbers = [number for step in operations for number in (*step, 0, 0, 0)[:4]]
     geometry = _geometry(layer.window, layer.axes)
     stackable = () if sizes is not None else (0, 3) if adds else (0,)  # sizes are an item's

@@ -85,7 +85,7 @@ def call(
 ) -> jax.Array:
     """The kernel's first result. The others are room for it to work in.
 
-    It has no derivative: under a transformation, `late_choice` supplies that.
+    It has no derivative: under a transformation, `primitive.py` supplies that.
 
     Under `vmap` it runs once for all items, if they differ only in the `stackable` operands, whose
     first axes run over independent rows as the results' do. It may also take those in `broadcast`,

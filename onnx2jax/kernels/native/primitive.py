@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnx2jax.kernels import checks, shards
+from onnx2jax.kernels import checks, loops
 from onnx2jax.support.operands import partly
 
 Arrays: TypeAlias = Sequence[jax.Array]
@@ -45,7 +45,7 @@ class Forms:
     pays: Callable[[int], bool] = lambda items: True
 
     def __call__(self, operands: Arrays) -> Arrays:
-        results: Arrays = _choice.bind(*shards.varying_alike(operands), forms=self)
+        results: Arrays = _choice.bind(*loops.varying_alike(operands), forms=self)
         for y in results:
             checks.show_nans(y)
         return results

@@ -40,9 +40,9 @@ class BlockLayer:
 def _run_integers(job: IntegerLayer, w: jax.Array) -> jax.Array:
     layer, (scale, zero) = job.layer, job.grid or (0, 0)
     words = -(-layer.inputs // library.instruction_set().codes_per_word)
-    room = layer.x.size // layer.inputs * (words + _AFTER_CODES)
+    scratch = layer.x.size // layer.inputs * (words + _AFTER_CODES)
     bits = int(np.float32(scale).view(np.int32))
-    return layers.run(layer, "integers", w, [bits, zero, not job.is_symmetric], room)
+    return layers.run(layer, "integers", w, [bits, zero, not job.is_symmetric], scratch)
 
 
 def _takes_integers(job: IntegerLayer) -> bool:

@@ -10,9 +10,8 @@ from dataclasses import replace
 from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.shape_rules import integers
 
-# Axes count from the end, which broadcasting keeps. A layer that is marked in doubt is only slower.
+# Axes count from the end, which broadcasting keeps. A layer marked needlessly is only slower.
 _ANY_AXIS = frozenset(range(-5, 0))
-_RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 #: Like elementwise operators, they leave a tensor's axes where they are.
 _KEEP_AXES = (
     *("Identity", "Expand", "Slice", "Split", "Concat", "Pad"),
@@ -47,7 +46,7 @@ def _carried(node: Node, extended: Mapping[str, frozenset[int]]) -> frozenset[in
     if node.is_op("Transpose") and (order := node.attribute("perm")):
         rank = len(order)
         return frozenset(new - rank for new, old in enumerate(order) if old % rank - rank in axes)
-    moves = node.is_op("Transpose", *_RESHAPING) and node.inputs[0] in extended
+    moves = node.lowering.only_moves("transpose") and node.inputs[0] in extended
     return _ANY_AXIS if moves else frozenset()
 
 

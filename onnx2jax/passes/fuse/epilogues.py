@@ -7,8 +7,8 @@ from operator import or_
 
 from onnx2jax.ir import Module, Node
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.passes.fuse.fake_quantization import grid_of
 from onnx2jax.passes.fuse.layers import as_layer
+from onnx2jax.passes.fuse.quantized import grid_of
 from onnx2jax.passes.patterns import ANY, NOTHING, Expression, Match, Rule, op, ours, rewrite
 
 _ACTIVATIONS = (op.Relu, op.LeakyRelu, op.Elu, op.Clip, op.Gelu, op.Swish)

@@ -57,7 +57,7 @@ class Expression:
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Expression):
+class NodeOutput(Expression):
     """A node's output. In a pattern, the node may have more inputs and attributes than these."""
 
     operator: str
@@ -65,7 +65,7 @@ class Call(Expression):
     attributes: Mapping[str, Any] = field(default_factory=dict)
     index: int = 0
 
-    def output(self, index: int) -> "Call":
+    def output(self, index: int) -> "NodeOutput":
         return replace(self, index=index)
 
     @cached_property
@@ -78,7 +78,9 @@ class Call(Expression):
         sides = (
             [tuple(compress(terms, way)), tuple(compress(terms, map(not_, way)))] for way in ways
         )
-        pairs = ([Call(self.operator, x) if len(x) > 1 else x[0] for x in pair] for pair in sides)
+        pairs = (
+            [NodeOutput(self.operator, x) if len(x) > 1 else x[0] for x in pair] for pair in sides
+        )
         return [*reversed([*pairs])]
 
 
@@ -102,7 +104,7 @@ class Either(Expression):
 
 
 def _terms(operand: Operand, operator: str) -> Iterator[Operand]:
-    if isinstance(operand, Call) and operand.operator == operator:
+    if isinstance(operand, NodeOutput) and operand.operator == operator:
         for inner in operand.operands:
             yield from _terms(inner, operator)
     else:
@@ -120,9 +122,9 @@ class Operators:
 
     domain: str
 
-    def __getattr__(self, op_type: str) -> Callable[..., Call]:
+    def __getattr__(self, op_type: str) -> Callable[..., NodeOutput]:
         operator = f"{self.domain}.{op_type}" if self.domain else op_type
-        return lambda *operands, **attributes: Call(operator, operands, attributes)
+        return lambda *operands, **attributes: NodeOutput(operator, operands, attributes)
 
 
 op, ours = Operators(""), Operators(INTERNAL)

@@ -16,10 +16,10 @@ from onnx2jax.ir import Graph, Module, Node, Type
 from onnx2jax.passes.patterns.expressions import (
     ANY,
     NOTHING,
-    Call,
     Either,
     Expression,
     Near,
+    NodeOutput,
     Operand,
     Where,
 )
@@ -96,8 +96,8 @@ def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
         return
     found: Iterator[Match] | list[Match]
     match pattern:
-        case Call():
-            found = _calls(pattern, name, match)
+        case NodeOutput():
+            found = _node_matches(pattern, name, match)
         case Either(first, second):
             found = (one for part in (first, second) for one in matches(part, name, match))
         case Where(inner, holds):
@@ -113,15 +113,19 @@ def matches(pattern: Operand, name: str, match: Match) -> Iterator[Match]:
         yield Match(one.graph, one.module, {**one.names, pattern: name}, one.nodes, one.numbers)
 
 
-def _calls(call: Call, name: str, match: Match) -> Iterator[Match]:
+def _node_matches(pattern: NodeOutput, name: str, match: Match) -> Iterator[Match]:
     node = match.graph.producers.get(name)
-    if node is None or not node.is_op(call.operator) or node.outputs.index(name) != call.index:
+    if (
+        node is None
+        or not node.is_op(pattern.operator)
+        or node.outputs.index(name) != pattern.index
+    ):
         return
     if "axis" in node.attributes and "broadcast" in node.attributes:
         return  # before opset 7, arithmetic had another kind of broadcasting
-    if any(node.attribute(key) != value for key, value in call.attributes.items()):
+    if any(node.attribute(key) != value for key, value in pattern.attributes.items()):
         return
-    for operands in call.arrangements:
+    for operands in pattern.arrangements:
         for one in _all(operands, node, 0, match):
             yield Match(one.graph, one.module, one.names, (*one.nodes, node), one.numbers)
 

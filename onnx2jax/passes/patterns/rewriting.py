@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2jax.ir import Constant, Declined, Graph, Module, Node
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.passes.patterns.expressions import ANY, Call, Either, Expression, Operand, Where
+from onnx2jax.passes.patterns.expressions import ANY, Either, Expression, NodeOutput, Operand, Where
 from onnx2jax.passes.patterns.matching import Match, Refusal, matches
 
 #: A pattern and its replacement. A function may check the match before it gives the replacement.
@@ -77,7 +77,10 @@ class Rewrite:
                 refusals.append(refusal)
                 continue
             builder = _Builder(match, self.define.__name__)
-            builder.add(new if isinstance(new, Call) else Call("Identity", (new,)), node.outputs[0])
+            builder.add(
+                new if isinstance(new, NodeOutput) else NodeOutput("Identity", (new,)),
+                node.outputs[0],
+            )
             return builder
         if refusals:
             raise refusals[0]
@@ -101,20 +104,20 @@ class _Builder:
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Constant] = field(default_factory=dict)
 
-    def add(self, call: Call, output: str = "") -> str:
-        inputs = list(map(self._name, call.operands))
+    def add(self, new: NodeOutput, output: str = "") -> str:
+        inputs = list(map(self._name, new.operands))
         while inputs and not inputs[-1]:
             inputs.pop()
         output, replacing = output or self._fresh(), self.match.nodes
         self.nodes.append(
-            make_node(call.operator, inputs, [output], call.attributes, replacing=replacing)
+            make_node(new.operator, inputs, [output], new.attributes, replacing=replacing)
         )
         return output
 
     def _name(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
-        if isinstance(operand, Call) and operand not in self.match.names:
+        if isinstance(operand, NodeOutput) and operand not in self.match.names:
             return self.add(operand)
         if isinstance(operand, Expression):
             return self.match[operand].name
@@ -140,7 +143,7 @@ def _check_ranks(match: Match) -> None:
 
 def _may_match(pattern: Operand, operators: frozenset[str]) -> bool:
     match pattern:
-        case Call(operator, operands):
+        case NodeOutput(operator, operands):
             return operator in operators and all(_may_match(x, operators) for x in operands)
         case Where(inner):
             return _may_match(inner, operators)
@@ -151,7 +154,7 @@ def _may_match(pattern: Operand, operators: frozenset[str]) -> bool:
 
 def _last_operators(pattern: Expression) -> Iterator[str]:
     match pattern:
-        case Call(operator):
+        case NodeOutput(operator):
             yield operator
         case Where(inner):
             yield from _last_operators(inner)

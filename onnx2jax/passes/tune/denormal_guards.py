@@ -3,8 +3,7 @@
 XLA would compute with it as if it were 0. Only the nodes on that way are replaced.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node, Weight
+from onnx2jax.ir.dataflow import Dataflow, Link, subgraph_links
 from onnx2jax.kernels import denormals
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.lowering.values import FOLD_LIMIT
@@ -52,23 +52,17 @@ def keep_denormal_guards(module: Module) -> Module:
 def _carrying(module: Module) -> set[str]:
     """The values on a way from a denormal constant to a guarded node."""
 
-    def floats(names: Iterable[str], kinds: tuple[dtypes.DType, ...] = _FLUSHED) -> list[str]:
-        return [
-            x for x in names if (dtype := module.type_of(x).dtype) is not None and dtype in kinds
-        ]
+    def is_flushed(name: str, kinds: tuple[dtypes.DType, ...] = _FLUSHED) -> bool:
+        return (dtype := module.type_of(name).dtype) is not None and dtype in kinds
 
     nodes = list(module.graph.walk())
-    sources, readers = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-    for node in nodes:
-        for source, result in _links(node):
-            sources[result].append(source)
-            readers[source].append(result)
+    flow = Dataflow(link for node in nodes for link in _links(node))
     guarded = (x for node in nodes if node.is_op(*GUARDED, "ReduceLogSum") for x in node.inputs)
-    leading = _reached(guarded, sources, floats)
+    leading = set(flow.upstream(guarded, is_flushed))
     # A guard such as `finfo.tiny` is normal, but not once it has been halved or averaged.
     shrinking = (x for node in nodes if node.is_op(*_SHRINKING) for x in node.outputs)
-    shrunk = _reached(leading.intersection(shrinking), sources, floats)
-    narrowed = _reached(floats(leading, _SINGLE), sources, floats)
+    shrunk = set(flow.upstream(leading.intersection(shrinking), is_flushed))
+    narrowed = set(flow.upstream((x for x in leading if is_flushed(x, _SINGLE)), is_flushed))
 
     def is_denormal(name: str, value: Any) -> bool:
         value = value.value if isinstance(value, Weight) else value
@@ -83,31 +77,16 @@ def _carrying(module: Module) -> set[str]:
     for node in nodes:
         if node.is_op("Clip", "ConstantOfShape", "Pad") and (name := node.outputs[0]) in leading:
             guards += [name for value in node.attributes.values() if is_denormal(name, value)]
-    return leading & _reached(guards, readers, floats)
+    return leading.intersection(flow.downstream(guards, is_flushed))
 
 
-def _links(node: Node) -> Iterator[tuple[str, str]]:
+def _links(node: Node) -> Iterator[Link]:
     """From each value that the node may hand on, to the name that it then has."""
-    for body in node.subgraphs:
-        skipped = int(node.op_type == "Loop")  # its condition is no result
-        yield from zip(node.inputs[::-1], body.inputs[::-1], strict=False)
-        yield from zip(body.outputs[skipped:], node.outputs, strict=False)
-        yield from zip(body.outputs, body.inputs[skipped:], strict=False)
+    yield from subgraph_links(node)
+    for body in node.subgraphs:  # to the next turn; a Loop's first input is its counter
+        yield from zip(body.outputs, body.inputs[node.op_type == "Loop" :], strict=False)
     if node.lowering.folds or node.is_op(*_HOMOGENEOUS, "Mul", "Div", "Pad"):
         yield from ((source, result) for source in node.value_reads for result in node.outputs)
-
-
-def _reached(
-    starts: Iterable[str],
-    links: Mapping[str, list[str]],
-    allowed: Callable[[Iterable[str]], list[str]],
-) -> set[str]:
-    found, pending = set[str](), allowed(starts)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += allowed(links.get(name, ()))
-    return found
 
 
 def _replacement(node: Node, module: Module) -> Iterator[Node]:

@@ -8,23 +8,7 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.ir import Graph, Module, Node
 
-_DISCARDING = {"Where", "Imputer"}
 _VALUE, _MASK = 2, 4  # among the inputs of the fused attention
-# Their slopes are finite whatever their inputs hold.
-_HARMLESS = {"Add", "Barrier", "Cast", "CastLike", "Identity", "Mean", "Neg", "Sub", "Sum"}
-# No gradient comes back from these.
-_TESTS = {
-    *("IsNaN", "IsInf", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-    *("ArgMax", "ArgMin"),
-}
-# These mix elements, and their slopes depend on their inputs.
-_MIXING = {
-    *("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "FusedMatMul"),
-    *("Softmax", "LogSoftmax", "CumProd", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL2"),
-    *("ReduceSumSquare", "ReduceLogSumExp", "Normalizer", "LpNormalization", "BatchNormalization"),
-    *("LayerNormalization", "RMSNormalization", "InstanceNormalization", "GroupNormalization"),
-    *("Dense", "Rotary"),
-}
 
 
 def mark_discardable(module: Module) -> Module:
@@ -49,8 +33,8 @@ def _discardable(module: Module) -> Iterator[tuple[str, ...]]:
     graph = module.graph
     outputs = set(graph.outputs)
     for node in reversed(list(graph.walk())):
-        entry, op_type = node.lowering, _op_type(node)
-        if op_type in _TESTS:
+        entry = node.lowering
+        if entry.gradient == "zero":
             continue
         # A loop's results may come back as its inputs, so all that it touches counts alike.
         read = [*node.value_reads, *(x for body in node.subgraphs for x in body.outputs)]
@@ -59,7 +43,7 @@ def _discardable(module: Module) -> Iterator[tuple[str, ...]]:
             reaching.update(node.inputs[:_VALUE], node.inputs[_VALUE + 1 :])
             read = [node.inputs[_VALUE]]
             yield node.outputs
-        if op_type in _DISCARDING:
+        if _discards(node):
             reaching.update(read)
             continue
         reaches = not reaching.isdisjoint(node.outputs)
@@ -68,21 +52,22 @@ def _discardable(module: Module) -> Iterator[tuple[str, ...]]:
         )
         if is_kept:
             kept.update(read)
-        mixes = op_type in _MIXING or entry.guards_itself
+        mixes = entry.gradient in ("mixing", "ranking") or entry.guards_itself
         if not reaches or (is_kept and mixes):
             continue
         reaching.update(read)
-        is_harmless = op_type in _HARMLESS or _scales(node, module)
+        is_harmless = entry.gradient == "constant" or _scales(node, module)
         by_element = entry.elementwise and len(node.outputs) == 1 and not is_harmless
         if entry.builtin and (by_element or mixes):
             yield node.outputs
+
+
+def _discards(node: Node) -> bool:
+    original = node.file_nodes[0] if node.op_type == "Prepared" else node
+    return original.op_type in ("Where", "Imputer")
 
 
 def _scales(node: Node, module: Module) -> bool:
     """Whether it multiplies by a finite constant that is no param."""
     factors = map(module.known, node.inputs if node.op_type == "Mul" else ())
     return any(x is not None and dtypes.is_float(x.dtype) and np.isfinite(x).all() for x in factors)
-
-
-def _op_type(node: Node) -> str:
-    return node.file_nodes[0].op_type if node.op_type == "Prepared" else node.op_type

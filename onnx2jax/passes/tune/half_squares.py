@@ -17,11 +17,11 @@ from onnx2jax.lowering.registry import make_node
 
 _SUMS = {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum"}
-_VIEWS = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
-# Beside the elementwise operators, these hand float32 on.
-_CARRIERS = {*_SUMS, *_VIEWS, "Slice", "Split", "Concat", "Gather", "Pad", "Tile", "CumSum"}
-_CARRIERS |= {"ReduceMax", "ReduceMin", "AveragePool", "GlobalAveragePool", "Trilu"}
-_CARRIERS |= {"LayerNormalization", "RMSNormalization", "Attention", "Rotary"}
+# Beside the operators that are elementwise or move one input's elements, these hand float32 on.
+_CARRIERS = {
+    *(*_SUMS, "CumSum", "ReduceMax", "ReduceMin", "AveragePool", "GlobalAveragePool"),
+    *("Concat", "Pad", "Trilu", "LayerNormalization", "RMSNormalization", "Attention", "Rotary"),
+}
 _WIDER = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
@@ -41,7 +41,7 @@ def _region(graph: Graph, constants: Mapping[str, Any], halves: Collection[str])
     def origin(name: str) -> str:
         return origins.get(name, name)
 
-    for view in (node for node in nodes if node.op_type in _VIEWS):
+    for view in (node for node in nodes if node.lowering.only_moves("broadcast")):
         origins[view.outputs[0]] = origin(view.inputs[0])
 
     def is_square(node: Node) -> bool:
@@ -76,7 +76,9 @@ def _region(graph: Graph, constants: Mapping[str, Any], halves: Collection[str])
 
 
 def _carries(node: Node) -> bool:
-    return node.op_type in _CARRIERS or (node.lowering.elementwise and node.op_type != "BitCast")
+    if node.op_type in _CARRIERS or node.lowering.only_moves("select"):
+        return True
+    return node.lowering.elementwise and node.op_type != "BitCast"
 
 
 def _widened(graph: Graph, region: Collection[Node], halves: Collection[str]) -> Iterator[Node]:

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from onnx2jax import dtypes
 from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph, Node, Weight
-from onnx2jax.runtime.wide.nodes import MOVES
+from onnx2jax.ir.dataflow import Dataflow, Link, subgraph_links
 
 _WIDE = (TensorProto.INT64, TensorProto.UINT64, TensorProto.DOUBLE)
 _OFFSETS = {"Add", "Sub", "Sum"}
@@ -22,7 +22,6 @@ _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Mi
 _KEYS = ("keys_int64s", "keys_tensor", "cats_int64s", "replaced_value_int64")
 # People take a time, a hash or a set of flags apart with these.
 _SPLITS = {"Div", "Mod", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"}
-_LOOKUPS = {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized"}
 _REMEDY = "run the transformation inside `with jax.enable_x64(True):`."
 
 
@@ -37,7 +36,7 @@ def cut_input_risk(
         met = [node.attributes[key] for key in _KEYS if key in node.attributes]
         if node.op_type in _OFFSETS | _COMPARISONS:
             others = (*node.inputs[:place], *node.inputs[place + 1 :])
-            met += [flow.constant(x, constants) for other in others for x in flow.sources(other)]
+            met += [flow.constant(x, constants) for x in flow.upstream(others)]
         for large in (value for x in met for value in _beyond(dtype, x)):
             raise OperatorError(
                 f"{node} cannot run: the {dtype} value {large} does not fit in 32 bits, so the "
@@ -47,7 +46,7 @@ def cut_input_risk(
     if not dtypes.is_integer(dtype):
         is_rounded = readers and name not in graph.outputs and all(_rounds(x) for x, _ in readers)
         return None if is_rounded else f"{cut}. To keep all its digits, {_REMEDY}"
-    if any(node.op_type in _LOOKUPS and place == 1 for node, place in readers):
+    if any(node.lowering.looks_up and place == 1 for node, place in readers):
         return None
     for node, _ in _Flow(graph, through=_OFFSETS).readers(name):
         if node.op_type in _SPLITS:
@@ -55,54 +54,32 @@ def cut_input_risk(
     return None
 
 
-class _Flow:
+class _Flow(Dataflow):
     """Where values go whole: through nodes that move them, and into and out of subgraphs."""
 
     def __init__(self, graph: Graph, through: Collection[str] = ()) -> None:
-        self._targets = defaultdict[str, list[str]](list)
-        self._origins = defaultdict[str, list[str]](list)
         self._readers = defaultdict[str, list[tuple[Node, int]]](list)
         self._fills: dict[str, Any] = {}
+        links: list[Link] = []
         for node in graph.walk():
             if node.op_type == "ConstantOfShape":
                 self._fills[node.outputs[0]] = node.attributes.get("value")
-            links = [*_through_subgraphs(node)]
+            links += subgraph_links(node)
             keeps = node.op_type == "Cast" and node.attributes["to"] in _WIDE
-            moved = slice(None) if keeps or node.op_type in through else MOVES.get(node.op_type)
             for place, name in enumerate(node.inputs):
-                if moved and place in range(len(node.inputs))[moved]:
+                if keeps or node.op_type in through or node.lowering.moves_input(place):
                     links += [(name, output) for output in node.outputs]
                 elif not node.subgraphs and node.op_type not in ("Shape", "Size"):
                     self._readers[name].append((node, place))
-            for origin, target in filter(all, links):
-                self._targets[origin].append(target)
-                self._origins[target].append(origin)
+        super().__init__(links)
 
     def readers(self, name: str) -> list[tuple[Node, int]]:
         """The nodes that do more than move the value, each with the place where it reads that."""
-        return [reader for x in _reached(name, self._targets) for reader in self._readers[x]]
-
-    def sources(self, name: str) -> list[str]:
-        return _reached(name, self._origins)
+        return [reader for x in self.downstream([name]) for reader in self._readers[x]]
 
     def constant(self, name: str, constants: Mapping[str, Any]) -> Any:
         found = constants.get(name, self._fills.get(name))
         return found.value if isinstance(found, Weight) else found
-
-
-def _through_subgraphs(node: Node) -> Iterator[tuple[str, str]]:
-    """The operands and the results of If, Loop and Scan line up with a body's at their ends."""
-    for body in node.subgraphs:
-        yield from zip(reversed(node.inputs), reversed(body.inputs), strict=False)
-        yield from zip(reversed(body.outputs), reversed(node.outputs), strict=False)
-
-
-def _reached(name: str, links: Mapping[str, list[str]]) -> list[str]:
-    found, seen = [name], {name}
-    for x in found:
-        found += (new := [y for y in dict.fromkeys(links.get(x, ())) if y not in seen])
-        seen.update(new)
-    return found
 
 
 def _beyond(dtype: dtypes.DType, constant: Any) -> Iterator[Any]:

@@ -9,26 +9,9 @@ from onnx import TensorProto
 from onnx2jax import dtypes
 from onnx2jax.ir import Module, Node
 
-_ALL, _FIRST = slice(None), slice(1)
-#: Each element of their results is one of these inputs', or zero. The others are indices or sizes.
-MOVES = {
-    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"), _FIRST),
-    **dict.fromkeys(("Transpose", "Slice", "Split", "Tile", "Compress", "Trilu"), _FIRST),
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor"), _FIRST),
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "CenterCropPad", "ReverseSequence"), _FIRST),
-    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence"), _FIRST),
-    **dict.fromkeys(("ConcatFromSequence", "Optional", "OptionalGetElement"), _FIRST),
-    **dict.fromkeys(("Barrier", "Patch"), _FIRST),
-    **dict.fromkeys(("Concat", "SequenceConstruct"), _ALL),
-    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND", "Pad"), slice(0, 3, 2)),
-    **dict.fromkeys(("SequenceInsert", "TensorScatter"), slice(2)),
-    "Where": slice(1, 3),
-    "OneHot": slice(2, 3),
-}
 # These choose among values, or give positions and sizes. A subgraph's nodes speak for themselves.
 _WITHOUT_ARITHMETIC = {
-    *MOVES,
-    *("Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin", "TopK", "Unique", "Sign"),
+    *("Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin", "TopK", "Unique", "Sign", "Compress"),
     *("ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "MaxPool", "Multinomial", "Bernoulli"),
     *("Shape", "Size", "SequenceLength", "EyeLike", "ConstantOfShape", "Constant", "Range"),
     *("If", "Loop", "Scan", "SequenceMap", "Prepared"),
@@ -52,7 +35,7 @@ def needs_64_bits(
     computes = node.attributes.get("reduction") in ("add", "mul")
     if op_type in ("ReduceMax", "ReduceMin"):  # of nothing, they give an end of their type
         computes = not all(isinstance(size, int) and size for size in inputs[0].shape)
-    if op_type in _WITHOUT_ARITHMETIC and not computes:
+    if (node.lowering.only_moves() or op_type in _WITHOUT_ARITHMETIC) and not computes:
         return False
     for y, dtype in zip(outputs, declared, strict=False):
         may_be_wide = not node.domain if dtype is None else dtypes.is_wide(dtype)
