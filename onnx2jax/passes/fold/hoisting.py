@@ -1,6 +1,6 @@
 """Taking nodes that read only constants out of the graph."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx2jax.ir.weights import derive
 from onnx2jax.lowering import Context, NeedsHost, Weight
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.faults import Cause, Faults
+from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.values import is_small
 
 _LONGEST_CHAIN = 64  # of recipes, which run by recursion
@@ -31,17 +32,18 @@ def hoist_constants(module: Module) -> Module:
     """As `fold_constants`, and functions of weights become weights, which stay trainable."""
     constants, options = dict(module.constants), module.options
 
-    def remaining(graph: Graph) -> Iterator[Node]:
-        for node in graph.nodes:
-            node = node.with_subgraphs(hoisted)
-            results = _results(node, constants, options)
-            if results is None or (options.compact_weights and _inflates(node, constants, results)):
-                yield node
-            else:
-                constants.update(results)
-
     def hoisted(graph: Graph) -> Graph:
-        return graph.with_nodes(remaining(graph))
+        remaining: list[Node] = []
+
+        def hoist(node: Node, values: Mapping[str, Any], ctx: Context) -> Mapping[str, Any]:
+            results = _results(node, values, options)
+            if results is None or (options.compact_weights and _inflates(node, values, results)):
+                remaining.append(node.with_subgraphs(hoisted))
+                return {}
+            return results
+
+        interpret(graph, constants, _context(options), hoist)
+        return graph.with_nodes(remaining)
 
     # Within a trace, a large result that a lowering leaves to JAX is never computed.
     found: list[Graph] = []
@@ -50,7 +52,7 @@ def hoist_constants(module: Module) -> Module:
     return replace(module, graph=found[0], constants=constants)
 
 
-def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) -> bool:
+def _inflates(node: Node, constants: Mapping[str, Any], results: dict[str, Any]) -> bool:
     """Whether the node makes a wider weight out of one that has at most 8 bits an element."""
 
     def widths(values: Iterable[Any]) -> list[int]:
@@ -60,7 +62,7 @@ def _inflates(node: Node, constants: dict[str, Any], results: dict[str, Any]) ->
     return 1 in read and max(widths(results.values()), default=1) > 1
 
 
-def _results(node: Node, constants: dict[str, Any], options: Options) -> dict[str, Any] | None:
+def _results(node: Node, constants: Mapping[str, Any], options: Options) -> dict[str, Any] | None:
     if node.subgraphs or not all(map(constants.__contains__, node.reads)):
         return None
     inputs = {name: constants[name] for name in node.reads}
