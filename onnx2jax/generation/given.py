@@ -14,7 +14,7 @@ from onnx2jax.generation.interface import EMBEDDINGS, ENCODED, ENCODER_MASK, Int
 from onnx2jax.generation.prompts import arrays_for, is_traced
 from onnx2jax.ir import Signature
 from onnx2jax.ir.feeds import suggestion
-from onnx2jax.runtime.buckets import ladders
+from onnx2jax.runtime.buckets.bucketing import coarse
 from onnx2jax.support.text import first_few
 
 
@@ -63,7 +63,7 @@ def with_padded_source(context: Mapping[str, Any]) -> tuple[dict[str, Any], int 
     [length], padded = lengths, dict(context)
     for name in names:
         widths = [(0, 0)] * context[name].ndim
-        widths[1] = 0, max(ladders.coarse(length), 32) - length
+        widths[1] = 0, max(coarse(length), 32) - length
         padded[name] = np.pad(context[name], widths)
     return padded, length
 

@@ -19,7 +19,7 @@ from onnx2jax.generation.interface import BRANCH, EMBEDDINGS, IDS
 from onnx2jax.generation.jobs import Job
 from onnx2jax.generation.prompts import Prompts, arrays_for, is_traced
 from onnx2jax.generation.steps import Form, Kind, Result, Row
-from onnx2jax.runtime.buckets import ladders
+from onnx2jax.runtime.buckets.bucketing import coarse
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
 
@@ -183,7 +183,7 @@ def capacity_after(cache: Cache, count: int) -> int:
 
 
 def _width_for(length: int) -> int:
-    return max(_LEAST_WIDTH, ladders.coarse(length))
+    return max(_LEAST_WIDTH, coarse(length))
 
 
 def _fitted(x: Any, width: int) -> Any:

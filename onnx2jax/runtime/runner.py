@@ -16,6 +16,7 @@ import numpy as np
 
 from onnx2jax import dtypes, passes
 from onnx2jax.ir import RNG_KEY, Module, Weight
+from onnx2jax.ir.dimensions import check_names
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.faults import spoiled
@@ -23,7 +24,7 @@ from onnx2jax.lowering.values import is_host_only, to_jax
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
-from onnx2jax.runtime.buckets.dimensions import check_names, warm_up_ranges
+from onnx2jax.runtime.buckets import warm_up_ranges
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
@@ -41,7 +42,7 @@ class Runner:
     def __init__(self, module: Module) -> None:
         #: With the file's own nodes. Shapes, errors and warnings speak of these.
         self.module = module
-        check_names(module, "buckets", module.options.buckets)
+        check_names(module.signature.specs.values(), "buckets", module.options.buckets)
         self.weights = WeightCache()
         self.params = Params(module.params)
         self._advice = Advice(module)

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
 from onnx2jax.padding import NoRule, Padder
-from onnx2jax.runtime.buckets import Buckets, programs
+from onnx2jax.runtime.buckets import Buckets, serving
 from tests.kit import Case, assert_matches
 from tests.padding.building import BUCKETS, Example, value_of
 
@@ -59,7 +59,7 @@ def only_padded(*, may_compile=True):
         return outputs
 
     with (
-        mock.patch.object(programs, "aligned_zeros", poison),
+        mock.patch.object(serving, "aligned_zeros", poison),
         mock.patch.object(Padder, "interpret", strictly),
         mock.patch.object(Buckets, "run", padded),
     ):

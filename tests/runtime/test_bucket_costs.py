@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from onnx2jax import DynamicShapeError, Onnx2JaxWarning, OperatorError
-from onnx2jax.padding import Padder
-from onnx2jax.runtime.buckets import waste
+from onnx2jax.padding import Cost, Padder
+from onnx2jax.runtime.buckets import compiling
 from tests.kit import I64_MAX, assert_matches, bools, expected, f32, i32, i64, load, make, rand
 from tests.runtime.test_buckets import centred, feed
 
@@ -25,6 +25,11 @@ def traces(monkeypatch):
         Padder, "interpret", lambda *a, **k: found.append(a[0]) or interpret(*a, **k)
     )
     return found
+
+
+def tolerate(monkeypatch, elements, multiplications):
+    """Lower what padding may cost in any call, so that small arrays can exceed it."""
+    monkeypatch.setattr(compiling, "tolerance", lambda _: Cost(elements, elements, multiplications))
 
 
 def stream(case, *shapes, **options):
@@ -82,7 +87,7 @@ def test_a_huge_bucket_does_not_take_a_tiny_call(xla):
     ],
 )
 def test_a_costly_bucket_gives_way(body, shape, dims, bucket, traces, monkeypatch, xla):
-    monkeypatch.setattr(waste, "SLIGHT", waste.SLIGHT._make([0, 0, 0]))
+    tolerate(monkeypatch, 0, 0)
     case = make(17, body, {"x": rand(*shape)}, dims={"x": [*dims]}, atol=1e-5)
     model = stream(case, shape, shapes="padded")
     assert xla.shapes == ([bucket] if bucket else [])
@@ -129,7 +134,7 @@ def in_a_loop(limit, condition="Identity(c)"):
     ],
 )
 def test_work_that_no_tensor_shows_is_weighed(body, consts, large, small, monkeypatch, xla):
-    monkeypatch.setattr(waste, "tolerance", lambda _: waste.SLIGHT._make([20_000, 20_000, 500_000]))
+    tolerate(monkeypatch, 20_000, 500_000)
     dims = {
         "x": [a if a == b else f"d{i}" for i, (a, b) in enumerate(zip(large, small, strict=True))]
     }
@@ -165,7 +170,7 @@ def test_a_padded_input_is_aligned_so_that_jax_need_not_copy_it(xla):
 
 
 def test_buckets_that_the_user_asks_for_are_never_too_costly(monkeypatch, xla):
-    monkeypatch.setattr(waste, "SLIGHT", waste.SLIGHT._make([0, 0, 0]))
+    tolerate(monkeypatch, 0, 0)
     feed(centred(buckets={"n": [64]}), 3)
     model = load(make(17, "y = MatMul(x, x)", {"x": rand(2, 2)}, dims={"x": ["n", "n"]}))
     model.warmup(rand(2, 2), ranges={"n": range(33, 65)})

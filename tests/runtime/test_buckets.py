@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -441,3 +442,18 @@ def test_slight_work_is_widened_to_all_sizes_seen(xla):
     for sizes in [(60, 2), (2, 60), (3, 5), (50, 3), (3, 50), (20, 20), (40, 9), (60, 60)]:
         model(*map(rand, sizes))
     assert xla.compiles(model)[1] <= 2
+
+
+@pytest.mark.parametrize("size", [1400, 77], ids=["seen", "new"])
+def test_a_warm_call_enters_few_files(size):
+    model, package, files = centred(), Path(onnx2jax.__file__).parent, set()
+    feed(model, 1, 2, 1500, 1400)
+    x = rand(size)
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        model(x)
+    finally:
+        sys.setprofile(None)
+    ours = sorted(str(x.relative_to(package)) for x in files if x.is_relative_to(package))
+    assert model.cache_info().misses == 3
+    assert 1 <= sum("buckets" in name for name in ours) <= 3, ours

@@ -1,86 +1,256 @@
-"""Tracing a stage for a cell, and running the result on arrays of their true sizes."""
+"""Padded programs behind their guards: finding one for a call, and tracing another if none serves.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+Direct calls, `inspect` and generation all keep theirs in a `PaddedPrograms`.
+"""
+
+import operator
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
-from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import OperatorError
-from onnx2jax.ir import Graph, Module
+from onnx2jax.ir import Graph, Module, Node
 from onnx2jax.ir.limits import LimitExceeded
 from onnx2jax.lowering import Context
-from onnx2jax.padding import GUARDS_PASSED, SIZES, PaddedInputs, Padder, Solution, TooLarge
-from onnx2jax.runtime.buckets import waste
-from onnx2jax.runtime.buckets.layout import Cell, Layout, Numbers
+from onnx2jax.padding import (
+    GUARDS_PASSED,
+    SIZES,
+    Cost,
+    Formulas,
+    NoRule,
+    PaddedInputs,
+    Padder,
+    Solution,
+    TooLarge,
+)
+from onnx2jax.runtime.buckets.bucketing import Bucket, Inputs, Sizes, round_up
+from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.runtime.tracing import Trace, trace_stage
-from onnx2jax.support.alignment import aligned_zeros
+from onnx2jax.support import background
 
-_ROOM = 1 << 13  # words, which is enough for all but the tables of a large resize
+T = TypeVar("T", Program, Trace)
 
-
-@dataclass(frozen=True)
-class Draft:
-    """A padded program that has been traced, and not yet compiled."""
-
-    request: Request
-    trace: Trace
-
-    def compiled(self) -> Program:
-        return self.request.compiled(self.trace)
+#: About a millisecond's work.
+SLIGHT = Cost(elements=1 << 20, largest=1 << 20, multiplications=1 << 25)
+# The most that padding may multiply a cost by, unless the cost stays slight.
+_MOST_TIMES = 4
+# Words of true sizes, which is enough for all but the tables of a large resize.
+_WORDS = 1 << 13
 
 
-def drafted(request: Request, layout: Layout, cell: Cell, hints: Numbers, variant: int) -> Draft:
-    """`hints` are the symbols' values in a call that the program must serve."""
-    symbols = {place: symbol for symbol, places in enumerate(cell.symbols) for place in places}
-    columns = iter([(symbols.get(place), limit) for place, limit in enumerate(cell.limits)])
-    arrays = {name: _next(columns, x.ndim) for name, x in layout.arrays.items()}
-    sized = {name: _next(columns, x.size) for name, x in layout.sized.items()}
-    bucket = PaddedInputs(cell.capacities, _varying(arrays), _varying(sized))
-    fixed = layout.others | {
-        name: np.array(sized[name][1], x.dtype).reshape(x.shape) for name, x in layout.sized.items()
-    }
-    traced = {name: np.zeros(arrays[name][1], x.dtype) for name, x in layout.arrays.items()}
+class Entry(NamedTuple):
+    bucket: Bucket
+    #: Calls in one bucket may need several programs, as on the two sides of an If. This says which.
+    specialization: int
+    #: In the cache, which alone keeps the program alive.
+    key: Hashable
+    work: int  # of a call
+    seconds: float  # of tracing and compiling
+
+
+class Match(NamedTuple, Generic[T]):
+    entry: Entry
+    program: T
+    solution: Solution
+
+
+class Obstacle(NamedTuple):
+    node: Node | None
+    reason: str
+
+
+class TooCostly(Exception):
+    """The bucket is not worth a program for this call. A tighter one may be."""
+
+
+@dataclass(eq=False)
+class PaddedPrograms(Generic[T]):
+    """Those of one graph, for the calls that differ only in their sizes."""
+
+    cache: CompileCache[T]
+    #: It tells them from others in the cache.
+    signature: Hashable = None
+    most_specializations: int = 4
+    #: The cost that padding may have in any call. None if there is no exact program to prefer.
+    tolerated: Cost | None = None
+    #: The positions that the user has asked to have rounded up, each with any buckets of theirs.
+    requested: dict[int, Sizes] = field(default_factory=dict)
+    #: The positions that a node without a rule keeps from being padded.
+    unpaddable: dict[int, Obstacle] = field(default_factory=dict)
+    #: The cheapest comes first. Some may have left the cache.
+    entries: tuple[Entry, ...] = ()
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def find(self, sizes: Sizes) -> Match[T] | None:
+        """The cheapest whose guards these sizes pass, unless it costs too much for them."""
+        for entry in self.entries:
+            program = self.cache.peek(entry.key) if entry.bucket.holds(sizes) else None
+            match = program and _matched(entry, program, sizes)
+            if match and not self.is_wasteful(match.program.formulas, entry.bucket, sizes):
+                return match
+        return None
+
+    def add(
+        self,
+        sizes: Sizes,
+        buckets: Callable[[], Iterable[Bucket]],
+        build: Callable[[Bucket, int], T],
+    ) -> Match[T] | None:
+        """One for these sizes, from `build(bucket, specialization)` in the first bucket to suit.
+
+        A missing rule adds to `unpaddable`. `buckets` is then asked again, and must heed that.
+        """
+        for bucket in filter(lambda bucket: bucket.symbols, buckets()):
+            try:
+                for specialization in range(self.most_specializations):
+                    made = self.get(bucket, specialization, partial(build, bucket, specialization))
+                    if match := _matched(*made, sizes):
+                        break
+            except TooCostly:
+                continue
+            except NoRule as refusal:
+                # A symbol past the bucket's own is a count that the program would have computed.
+                blamed = [x for symbol, x in enumerate(bucket.symbols) if symbol in refusal.symbols]
+                obstacle = Obstacle(refusal.node, str(refusal))
+                for positions in blamed or bucket.symbols:
+                    self.unpaddable |= dict.fromkeys(positions, obstacle)
+                return self.add(sizes, buckets, build)
+            if match and not self.is_wasteful(match.program.formulas, bucket, sizes):
+                return match
+        return None
+
+    def get(
+        self, bucket: Bucket, specialization: int, build: Callable[[], T], spent: float = 0
+    ) -> tuple[Entry, T]:
+        """It is built unless the cache has it. Tracing it may have `spent` some seconds already."""
+        # Unlike a tuple, a frozenset remembers its hash.
+        key, started = frozenset([(self.signature, bucket, specialization)]), time.perf_counter()
+        program = self.cache.get(key, build)
+        assert program.formulas is not None
+        seconds = spent + time.perf_counter() - started
+        entry = Entry(
+            bucket, specialization, key, program.formulas.work(bucket.capacities), seconds
+        )
+        with self._lock:
+            entries = {other.key: other for other, _ in self.held()}
+            entry = entries.setdefault(key, entry)
+            self.entries = tuple(sorted(entries.values(), key=lambda entry: entry.work))
+        return entry, program
+
+    def held(self) -> Iterator[tuple[Entry, T]]:
+        """Those that are still in the cache."""
+        return ((x, program) for x in self.entries if (program := self.cache.peek(x.key)))
+
+    def discard(self, bucket: Bucket) -> None:
+        with self._lock:
+            self.entries = tuple(entry for entry in self.entries if entry.bucket != bucket)
+
+    def is_wasteful(self, formulas: Formulas | None, bucket: Bucket, sizes: Sizes) -> bool:
+        """Rounding up that the user has asked for is no waste."""
+        if formulas is None or self.tolerated is None:
+            return formulas is None
+        if not any(map(operator.gt, formulas.padded_cost, self.tolerated)):  # as in most calls
+            return False
+        values = []
+        for positions in bucket.symbols:
+            size, requested = sizes[positions[0]], self.requested.keys() & positions
+            values.append(max((round_up(size, self.requested[x]) for x in requested), default=size))
+        return _exceeds(formulas, self.tolerated, tuple(values))
+
+
+def _matched(entry: Entry, program: T, sizes: Sizes) -> Match[T] | None:
+    solution = program.formulas and program.formulas.solve(entry.bucket.at_symbols(sizes))
+    return Match(entry, program, solution) if solution else None
+
+
+def _exceeds(formulas: Formulas, tolerated: Cost, symbols: Sizes) -> bool:
+    """Whether the program costs several times as much as an exact one for these sizes."""
+    measures = zip(formulas.padded_cost, formulas.cost(symbols), tolerated, strict=True)
+    return any(padded > max(_MOST_TIMES * exact, slight) for padded, exact, slight in measures)
+
+
+def trace_padded(
+    request: Request,
+    padding: PaddedInputs,
+    hints: Sizes,
+    label: object,
+    tracer: Callable[..., Trace],
+    words: tuple[int, ...] = (_WORDS,),
+) -> tuple[Request, Trace]:
+    """The trace of a request whose inputs are padded, and the request that compiles it.
+
+    `tracer` takes the padding, the hints and then what `trace_stage` does. `hints` are the symbols'
+    values in a call that the trace must serve. The store of traces ignores them, and tells traces
+    apart by their `label`. `words` is the shape to try first for the argument with the true sizes.
+    """
     graph = request.stage.graph
-    graph = Graph(
-        (*graph.inputs, SIZES, GUARDS_PASSED), graph.nodes, (*graph.outputs, GUARDS_PASSED)
-    )
-    stage, room = replace(request.stage, graph=graph, donatable=frozenset()), _ROOM
+    inputs, outputs = (*graph.inputs, SIZES, GUARDS_PASSED), (*graph.outputs, GUARDS_PASSED)
+    stage = replace(request.stage, graph=Graph(inputs, graph.nodes, outputs), donatable=frozenset())
     while True:
-        traced[SIZES] = np.zeros(room, np.int32)
-        inputs = {name: request.placed(x) for name, x in traced.items()}
-        padded = replace(request, stage=stage, fixed=fixed, traced=inputs)
+        traced = request.traced | {SIZES: request.placed(np.zeros(words, np.int32))}
+        padded = replace(request, stage=stage, traced=traced)
         try:
-            trace = padded.trace(partial(_trace, Padder(bucket, hints)), (bucket, variant))
+            trace = padded.trace(partial(tracer, padding, hints), (padding, label))
         except TooLarge:
-            if bucket.trimmed:
+            if padding.trimmed:
                 raise
-            bucket = replace(bucket, trimmed=True)
+            padding = replace(padding, trimmed=True)
             continue
-        formulas = trace.formulas
+        formulas, usual = trace.formulas, (padding.capacities, hints)
         assert formulas is not None
-        if not bucket.trimmed and waste.is_wasteful(formulas, waste.SLIGHT, cell.capacities, hints):
-            bucket = replace(bucket, trimmed=True)
-        elif formulas.used > room:
-            room = formulas.used
+        if not padding.trimmed and all(_exceeds(formulas, SLIGHT, sizes) for sizes in usual):
+            padding = replace(padding, trimmed=True)
+        elif formulas.used > words[-1]:
+            words = (*words[:-1], formulas.used)
         else:
-            return Draft(padded, trace)
+            return padded, trace
+
+
+def trace_for_bucket(
+    request: Request, inputs: Inputs, bucket: Bucket, hints: Sizes, specialization: int
+) -> tuple[Request, Trace]:
+    """`trace_padded`, for a request at its true sizes."""
+    symbol_at = {at: symbol for symbol, positions in enumerate(bucket.symbols) for at in positions}
+    symbols: dict[str, tuple[int | None, ...]] = {}
+    limits = dict.fromkeys([*inputs.arrays, *inputs.integers], Sizes())
+    for at, (name, _) in enumerate(inputs.axes):
+        symbols[name] = (*symbols.get(name, ()), symbol_at.get(at))
+        limits[name] += (bucket.limits[at],)
+    axes, items = (
+        {name: symbols[name] for name in names if {*symbols.get(name, ())} - {None}}
+        for names in (inputs.arrays, inputs.integers)
+    )
+    fixed = inputs.static | {
+        name: np.array(limits[name], x.dtype).reshape(x.shape)
+        for name, x in inputs.integers.items()
+    }
+    traced = {
+        name: request.placed(np.zeros(limits[name], x.dtype)) for name, x in inputs.arrays.items()
+    }
+    request = replace(request, fixed=fixed, traced=traced)
+    padding = PaddedInputs(bucket.capacities, axes, items)
+    return trace_padded(request, padding, hints, specialization, _trace)
 
 
 def _trace(
-    padder: Padder,
+    padding: PaddedInputs,
+    hints: Sizes,
     module: Module,
     stage: Stage,
     known: Mapping[str, Any],
     traced: Mapping[str, Any],
     ctx: Context,
 ) -> Trace:
+    padder = Padder(padding, hints)
     try:
         trace = trace_stage(module, stage, known, traced, ctx, padder.interpret)
     except OperatorError as error:
@@ -90,42 +260,13 @@ def _trace(
     return replace(trace, formulas=padder.formulas)
 
 
-def run(
-    program: Program, request: Request, layout: Layout, cell: Cell, solution: Solution
-) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """The computed outputs and the known ones. None if the exact program must answer after all."""
-    limits, inputs = iter(cell.limits), []
-    for x in layout.arrays.values():
-        room = tuple(next(limits) for _ in x.shape)
-        inputs.append(x if room == x.shape else _extended(np.asarray(x), room))
-    computed = {}
-    if program.computed:
-        weights = request.weights.arguments(program.weights, request.target.placement)
-        outputs = program.run(weights, [*inputs, solution.words])
-        outputs[0] = jax.block_until_ready(outputs[0])  # the caller may refill its arrays
-        computed = dict(zip(program.computed, outputs, strict=True))
-    known = {**program.known, **solution.values}
-    if not np.asarray(
-        known.pop(GUARDS_PASSED) if GUARDS_PASSED in known else computed.pop(GUARDS_PASSED)
-    ):
-        return None
-    # NumPy pads and cuts, since JAX would compile that for each new size.
-    for name, shape in solution.shapes.items():
-        if shape != computed[name].shape:
-            computed[name] = np.asarray(computed[name])[tuple(map(slice, shape))]
-    return computed, known
+def compile_ahead(job: Callable[[], object], beside: background.Threads | None = None) -> bool:
+    """Compile in a thread what no call needs yet. A failure is dropped, as that call will meet it.
 
-
-def _extended(x: NDArray, room: tuple[int, ...]) -> NDArray:
-    padded = aligned_zeros(room, x.dtype)
-    padded[tuple(map(slice, x.shape))] = x
-    return padded
-
-
-def _next(columns: Iterator[tuple[int | None, int]], count: int) -> tuple[Any, Any]:
-    taken = [next(columns) for _ in range(count)]
-    return tuple(symbol for symbol, _ in taken), tuple(limit for _, limit in taken)
-
-
-def _varying(inputs: Mapping[str, tuple[Any, Any]]) -> dict[str, tuple[int | None, ...]]:
-    return {name: symbols for name, (symbols, _) in inputs.items() if {*symbols} - {None}}
+    A call that waits for a compile in any case has such jobs run `beside` it. Otherwise they take
+    CPU time from calls, so a process runs one at a time: False if another is running.
+    """
+    if beside is None:
+        return background.start(with_these_settings(job))
+    beside.submit(with_these_settings(job))
+    return True

@@ -6,8 +6,9 @@ from typing import Any
 
 from onnx2jax import passes
 from onnx2jax.api.structure import Structure
+from onnx2jax.ir import Node
 from onnx2jax.ir.inference import with_inputs
-from onnx2jax.runtime.buckets import obstacles
+from onnx2jax.runtime.buckets.checking import check_padding
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,15 @@ def describe_padding(structure: Structure, feeds: Mapping[str, Any]) -> Padding:
     module = structure.runner.optimized
     if overridden := structure.module.defaults.intersection(feeds):
         module = passes.optimize(with_inputs(structure.module, overridden))
-    if (found := obstacles.survey(module, feeds)) is None:
+    if (found := check_padding(module, feeds)) is None:
         return Padding()
-    is_refused = any(x.dimensions for x in found.obstacles)
+    is_refused = any(dims for _, dims in found.obstacles)
     possible = not is_refused if is_refused or found.complete else None
-    named = [*map(_in_the_file, found.obstacles)]
+    named = [_in_the_file(*obstacle, dims) for obstacle, dims in found.obstacles]
     return Padding(possible, found.padded, named, "all" if found.complete else "some")
 
 
-def _in_the_file(obstacle: obstacles.Obstacle) -> Obstacle:
-    node, dims, reason = obstacle
+def _in_the_file(node: Node | None, reason: str, dims: list[str]) -> Obstacle:
     if node is None:
         return Obstacle(None, None, dims, reason)
     # A fused node has the name of the one that it is built around. The reason lists them all.

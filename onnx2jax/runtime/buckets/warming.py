@@ -1,4 +1,4 @@
-"""The dimensions that a user names in `buckets` and in the ranges of a warm-up."""
+"""Warming up for ranges of sizes: the calls that reach all their buckets."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -9,26 +9,8 @@ import numpy as np
 
 from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
 from onnx2jax.ir import Module, ValueSpec
-from onnx2jax.ir.feeds import suggestion
-from onnx2jax.runtime.buckets import ladders
-
-
-def names_of(spec: ValueSpec, axis: int) -> tuple[str, ...]:
-    """The file's name for an axis, if it has one, and "input:axis". A fixed axis has none."""
-    size = spec.shape[axis] if spec.shape else None
-    return () if isinstance(size, int) else (*filter(None, [size]), f"{spec.name}:{axis}")
-
-
-def check_names(module: Module, option: str, given: Iterable[str]) -> None:
-    specs = (spec for spec in module.signature.specs.values() if spec.kind == "tensor")
-    axes = [names_of(spec, axis) for spec in specs for axis in range(len(spec.shape or ()))]
-    for name in given:
-        if not any(name in names for names in axes):
-            shown = sorted({names[0] for names in axes if names})
-            raise InputError(
-                f"{option} names the unknown dimension {name!r}.{suggestion(name, shown)} "
-                f"The model's dimensions are {shown}."
-            )
+from onnx2jax.ir.dimensions import check_names, names_of
+from onnx2jax.runtime.buckets.bucketing import round_up
 
 
 def warm_up_ranges(
@@ -42,7 +24,7 @@ def warm_up_ranges(
         raise InputError(f"ranges must be a dict from dimensions, but it is {ranges!r}.")
     if ranges and module.options.shapes == "exact":
         raise InputError('ranges need padded programs, but the model has shapes="exact".')
-    check_names(module, "ranges", ranges)
+    check_names(module.signature.specs.values(), "ranges", ranges)
     buckets = {name: _buckets(module, name, ranges[name]) for name in ranges}
     missing = {(name, bucket) for name in buckets for bucket in buckets[name].values()}
     refusals: list[Onnx2JaxError] = []
@@ -75,8 +57,8 @@ def _buckets(module: Module, name: str, given: Iterable[int]) -> dict[int, int]:
         raise InputError(
             f"the range of {name!r} must hold sizes, as range(8, 257) does, but it is {given!r}."
         )
-    ladder = ladders.chosen(module.options.buckets.get(name, ()), ladders.coarse)
-    return {size: ladder(size) for size in sorted(map(int, sizes))}
+    chosen = module.options.buckets.get(name, ())
+    return {size: round_up(size, chosen) for size in sorted(map(int, sizes))}
 
 
 def _in_step(

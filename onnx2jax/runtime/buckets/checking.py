@@ -1,46 +1,40 @@
 """Which of a model's dimensions can be padded, found without compiling or running anything."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from onnx2jax.ir import RNG_KEY, Graph, Module, Node
+from onnx2jax.ir import RNG_KEY, Graph, Module
+from onnx2jax.ir.dimensions import names_of
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.lowering.values import is_host_only
-from onnx2jax.padding import Formulas, NoRule
+from onnx2jax.padding import Formulas
 from onnx2jax.padding.call import rules_for
-from onnx2jax.runtime.buckets import ladders, programs
-from onnx2jax.runtime.buckets.dimensions import names_of
-from onnx2jax.runtime.buckets.layout import History, Layout
+from onnx2jax.runtime.buckets.bucketing import Bucket, History, Inputs, coarse
+from onnx2jax.runtime.buckets.programs import Obstacle, PaddedPrograms, trace_for_bucket
+from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.request import Request
 from onnx2jax.runtime.target import choose_target
-from onnx2jax.runtime.tracing import StandIns, trace_stage
+from onnx2jax.runtime.tracing import StandIns, Trace, trace_stage
 
-# In less room, a size that a stride has divided is always 1, and so needs no rule.
-_LEAST_ROOM = 8
-
-
-class Obstacle(NamedTuple):
-    node: Node | None
-    #: Those that it keeps from being padded. Empty in a stage that was not traced.
-    dimensions: list[str]
-    reason: str
+# With less, a size that a stride has divided is always 1, and so needs no rule.
+_LEAST_CAPACITY = 8
 
 
 @dataclass
-class Survey:
+class Findings:
     padded: list[str] = field(default_factory=list)
-    obstacles: list[Obstacle] = field(default_factory=list)
+    #: Each with the dimensions that it keeps from being padded: none in a stage that is not traced.
+    obstacles: list[tuple[Obstacle, list[str]]] = field(default_factory=list)
     #: Whether shapes alone determine every compiled stage, so that all were traced.
     complete: bool = True
 
 
-def survey(module: Module, feeds: Mapping[str, Any]) -> Survey | None:
+def check_padding(module: Module, feeds: Mapping[str, Any]) -> Findings | None:
     """For an optimised module and inputs like these. None if it cannot be traced with them."""
     planner = Planner(module.graph, module.constants)
     for example in _examples(module, planner, feeds):
@@ -83,10 +77,10 @@ def _is_flag(x: Any) -> bool:
     return getattr(x, "size", 0) == 1 and x.dtype.kind in "biu"
 
 
-def _under_the_final_plan(module: Module, planner: Planner, feeds: Mapping[str, Any]) -> Survey:
+def _under_the_final_plan(module: Module, planner: Planner, feeds: Mapping[str, Any]) -> Findings:
     while True:
         groups = (group for group in planner.pinnable if all(_is_flag(feeds[x]) for x in group))
-        pinned, found = frozenset[str]().union(*groups), Survey()
+        pinned, found = frozenset[str]().union(*groups), Findings()
         try:
             for stage in planner.plan(pinned):
                 if request := _request(module, stage, feeds, pinned):
@@ -95,9 +89,9 @@ def _under_the_final_plan(module: Module, planner: Planner, feeds: Mapping[str, 
                     _scan(module, stage.graph, found, on_host=stage.on_host)
             return found
         except NeedsHost as need:
-            if (wiser := planner.revised(need)) is None:
+            if (revised := planner.revised(need)) is None:
                 raise
-            planner = wiser
+            planner = revised
 
 
 def _request(
@@ -114,43 +108,37 @@ def _request(
     return Request(module, stage, fixed, traced, choose_target((), traced=False), StandIns())
 
 
-def _trace(request: Request, found: Survey) -> None:
+def _trace(request: Request, found: Findings) -> None:
     """As calls do, give up the dimensions that a node refuses, and try again with the rest."""
-    if (layout := Layout.of(request)) is None:
+    if (inputs := Inputs.of(request)) is None:
         request.trace(trace_stage)  # it asks for the host, to keep strings and sequences there
         return
-    specs = request.module.signature.specs
+    specs, history = request.module.signature.specs, History().after(inputs.sizes)
     names = [
         next(iter(names_of(specs[name], axis)), "") if axis is not None and name in specs else ""
-        for name, axis in layout.places
+        for name, axis in inputs.axes
     ]
-    history = History().after(layout.numbers)
-    places = {place for place, name in enumerate(names) if name}
-    for attempt in itertools.count():
-        cell = history.cell(places, names, lambda _, size: max(ladders.coarse(size), _LEAST_ROOM))
-        dimensions = [names[first] for first, *_ in cell.symbols]
-        hints = cell.values(layout.numbers)
-        assert hints is not None
-        if attempt and not cell.symbols:
-            return
-        try:
-            formulas = programs.drafted(request, layout, cell, hints, 0).trace.formulas
-        except NoRule as refusal:
-            if not attempt:  # the node may turn out to be a host step, which needs no rule
-                request.trace(trace_stage)
-            every = range(len(cell.symbols))
-            blamed = [symbol for symbol in every if symbol in refusal.symbols] or every
-            refused = list(dict.fromkeys(dimensions[symbol] for symbol in blamed))
-            if refused:
-                found.obstacles.append(Obstacle(refusal.node, refused, str(refusal)))
-            places.difference_update(*(cell.symbols[symbol] for symbol in blamed))
-        else:
-            assert formulas is not None
-            free = (
-                name for symbol, name in enumerate(dimensions) if not _is_held(formulas, symbol)
-            )
-            found.padded = list(dict.fromkeys([*found.padded, *free]))
-            return
+    traces = PaddedPrograms(CompileCache[Trace](1))
+
+    def buckets() -> list[Bucket]:
+        padded = {at for at, name in enumerate(names) if name} - traces.unpaddable.keys()
+        bucket = history.bucket(padded, names, lambda _, n: max(coarse(n), _LEAST_CAPACITY))
+        if traces.unpaddable or not bucket.symbols:
+            request.trace(trace_stage)  # a node may turn out to be a host step, which needs no rule
+        return [bucket]
+
+    def build(bucket: Bucket, specialization: int) -> Trace:
+        hints = bucket.at_symbols(inputs.sizes)
+        return trace_for_bucket(request, inputs, bucket, hints, specialization)[1]
+
+    match = traces.add(inputs.sizes, buckets, build)
+    for obstacle in dict.fromkeys(traces.unpaddable.values()):
+        refused = (names[at] for at, other in traces.unpaddable.items() if other == obstacle)
+        found.obstacles.append((obstacle, list(dict.fromkeys(refused))))
+    if match and (formulas := match.program.formulas):
+        symbols = enumerate(match.entry.bucket.symbols)
+        free = (names[at] for symbol, (at, *_) in symbols if not _is_held(formulas, symbol))
+        found.padded = list(dict.fromkeys([*found.padded, *free]))
 
 
 def _is_held(formulas: Formulas, symbol: int) -> bool:
@@ -159,7 +147,7 @@ def _is_held(formulas: Formulas, symbol: int) -> bool:
     return any(left == symbol and formulas.constants[right] is not None for left, right in guards)
 
 
-def _scan(module: Module, graph: Graph, found: Survey, *, on_host: bool) -> None:
+def _scan(module: Module, graph: Graph, found: Findings, *, on_host: bool) -> None:
     """Note the nodes that have no rule at all, unless their inputs are known not to vary."""
     for node in graph.nodes:
         found.complete &= on_host
@@ -167,7 +155,7 @@ def _scan(module: Module, graph: Graph, found: Survey, *, on_host: bool) -> None
             for subgraph in node.subgraphs:
                 _scan(module, subgraph, found, on_host=False)
         elif not all(_has_fixed_shape(module, name) for name in node.reads):
-            found.obstacles.append(Obstacle(node, [], f"{node} has no rule for padding"))
+            found.obstacles.append((Obstacle(node, f"{node} has no rule for padding"), []))
 
 
 def _has_fixed_shape(module: Module, name: str) -> bool:
