@@ -1,4 +1,4 @@
-"""Scaled dot-product attention over (batch, heads, positions, features)."""
+"""Scaled dot-product attention over (batch, heads, positions, features), and rotary embeddings."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from onnx2jax import dtypes
 from onnx2jax.kernels.blocks import Block, block_size, by_blocks, known_product
 from onnx2jax.kernels.matmul import matmul
+from onnx2jax.kernels.normalization import widened
 
 # From here on it is faster to divide the product by the softmax's sum than each weight.
 _MANY_KEYS = 192
@@ -134,3 +135,23 @@ def split_heads(x: jax.Array, heads: int) -> jax.Array:
 def merge_heads(x: jax.Array) -> jax.Array:
     batch, heads, positions, features = x.shape
     return x.swapaxes(1, 2).reshape(batch, positions, heads * features)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool) -> jax.Array:
+    """Turn pairs of features by the angles whose cosines and sines are given.
+
+    `x` is (..., features), and `cos` and `sin` broadcast to (..., pairs). Features past the
+    first `2 * pairs` stay as they are. A pair is two neighbours if `interleaved`, and otherwise
+    one feature from each half.
+    """
+    pairs = cos.shape[-1]
+    if 2 * pairs > x.shape[-1]:
+        raise ValueError(f"{pairs} angles need {2 * pairs} features, but a head has {x.shape[-1]}")
+    head, rest = widened(x[..., : 2 * pairs]), x[..., 2 * pairs :]
+    a, b = (head[..., ::2], head[..., 1::2]) if interleaved else jnp.split(head, 2, axis=-1)
+    turned = [a * cos - b * sin, a * sin + b * cos]
+    joined = (
+        jnp.stack(turned, -1).reshape(head.shape) if interleaved else jnp.concat(turned, axis=-1)
+    )
+    joined = joined.astype(x.dtype)
+    return joined if rest.shape[-1] == 0 else jnp.concatenate([joined, rest], -1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels import attention as kernel
-from onnx2jax.kernels.rotary import rotate
+from onnx2jax.kernels.attention import rotate
 from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import Ints, choose

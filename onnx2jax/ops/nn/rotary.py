@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.rotary import rotate
+from onnx2jax.kernels.attention import rotate
 from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.indexing import check_bounds

@@ -6,7 +6,6 @@ from onnx2jax.ir import Graph, Module, Options
 from onnx2jax.ir.feeds import Signature, suggestion
 from onnx2jax.ir.inference import infer_types
 from onnx2jax.lowering.registry import bind
-from onnx2jax.ops.fused import bounded as bounded
 from onnx2jax.passes.prepare.params import classify_constants
 from onnx2jax.passes.prepare.rng_keys import thread_rng_keys
 from onnx2jax.passes.prepare.string_labels import split_string_labels
