@@ -33,12 +33,18 @@ class Signature:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, abstract: bool = False
     ) -> dict[str, Any]:
         """Validated inputs by name. With `abstract`, a `ShapeDtypeStruct` may stand for one."""
-        return self.checked(self.by_name(args, kwargs), abstract=abstract)
-
-    def checked(self, given: Mapping[str, Any], *, abstract: bool = False) -> dict[str, Any]:
-        if given.keys() != self._usual:
-            given = self._completed(given)
-        feeds = {**given}
+        if len(args) == 1 and type(args[0]) is not np.ndarray and self._is_feeds(args[0]):
+            feeds = {**args[0]}
+        elif len(args) <= len(self.required):
+            feeds = dict(zip(self._required_names, args))  # noqa: B905 (a keyword slows each call)
+        else:
+            raise InputError(f"got {len(args)} positional inputs. {self._expected()}")
+        if kwargs:
+            if twice := feeds.keys() & kwargs.keys():
+                raise InputError(f"input {min(twice)!r} was given twice. Pass it once.")
+            feeds.update(kwargs)
+        if feeds.keys() != self._usual:
+            feeds = self._completed(feeds)
         for name, x in feeds.items():
             # Most inputs are right as they come, and each call pays for finding that out.
             dtype, rank, fixed_axes, sizes = self._arrays[name]
@@ -47,18 +53,8 @@ class Signature:
                 feeds[name] = _convert(self.specs[name], x, abstract)
         return feeds
 
-    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if len(args) == 1 and type(args[0]) is not np.ndarray and self._is_feeds(args[0]):
-            given = args[0]
-        elif len(args) <= len(self.required):
-            given = dict(zip(self._required_names, args))  # noqa: B905 (a keyword slows each call)
-        else:
-            raise InputError(f"got {len(args)} positional inputs. {self._expected()}")
-        if not kwargs:
-            return given  # type: ignore[no-any-return]
-        if twice := given.keys() & kwargs.keys():
-            raise InputError(f"input {min(twice)!r} was given twice. Pass it once.")
-        return {**given, **kwargs}
+    def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.bind((), given)
 
     def _is_feeds(self, value: Any) -> bool:
         if not isinstance(value, Mapping):
@@ -66,7 +62,7 @@ class Signature:
         takes_map = self.required and self.required[0].kind == "map"
         return not takes_map or self._required_names[0] in value
 
-    def _completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
         for name in given:
             if name not in self.specs:
                 hint = suggestion(name, self.specs)

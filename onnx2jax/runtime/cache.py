@@ -1,8 +1,8 @@
-"""The compile cache: bounded, thread-safe, and building each entry once."""
+"""The cache of programs, and that of plans: bounded, thread-safe, and building each entry once."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 Entry = TypeVar("Entry")
@@ -15,24 +15,34 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
+@dataclass(slots=True)
+class _Slot(Generic[Entry]):
+    entry: Entry
+    last_use: int
+
+
 class CompileCache(Generic[Entry]):
     """Evicts the least recently used entry. A slow build delays only those who want its key."""
 
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize
-        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._entries: dict[Hashable, _Slot[Entry]] = {}
         self._building: set[Hashable] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._built = threading.Condition(self._lock)
-        self._hits = self.misses = 0
+        self._hits = self.misses = self._clock = 0
 
     def find(self, key: Hashable) -> Entry | None:
+        if (slot := self._entries.get(key)) is None:
+            return None
         with self._lock:
-            return self._hit(key)
+            self._hits += 1
+            slot.last_use = self._clock = self._clock + 1
+        return slot.entry
 
     def peek(self, key: Hashable) -> Entry | None:
         """Like `find`, but it counts as no use."""
-        return self._entries.get(key)
+        return slot.entry if (slot := self._entries.get(key)) else None
 
     def is_building(self, key: Hashable) -> bool:
         return key in self._building
@@ -45,7 +55,7 @@ class CompileCache(Generic[Entry]):
     ) -> Entry:
         """A new entry evicts none that it should `spare`, even if it must then go itself."""
         with self._lock:
-            while (entry := self._hit(key)) is None and key in self._building:
+            while (entry := self.find(key)) is None and key in self._building:
                 self._built.wait()
             if entry is not None:
                 return entry
@@ -70,13 +80,8 @@ class CompileCache(Generic[Entry]):
             return CacheInfo(self._hits, self.misses, self._maxsize, len(self._entries))
 
     def _add(self, key: Hashable, entry: Entry, spare: Callable[[Entry], bool]) -> None:
-        self._entries[key] = entry
+        self._clock += 1
+        self._entries[key] = _Slot(entry, self._clock)
         if len(self._entries) > self._maxsize:
-            unspared = (old for old, x in self._entries.items() if not spare(x))
-            del self._entries[next(unspared, key)]
-
-    def _hit(self, key: Hashable) -> Entry | None:
-        if (entry := self._entries.get(key)) is not None:
-            self._hits += 1
-            self._entries.move_to_end(key)
-        return entry
+            unspared = {old: x.last_use for old, x in self._entries.items() if not spare(x.entry)}
+            del self._entries[min(unspared, key=unspared.__getitem__, default=key)]

@@ -24,8 +24,7 @@ from onnx2jax.runtime.buckets import is_padded
 from onnx2jax.runtime.explanations import blaming_patches, dynamic_shape_error
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.plans import Plan, Plans
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support.alignment import aligned_copy
@@ -62,7 +61,7 @@ class Executor:
     #: the device, once a program has needed it. JAX would otherwise copy it in each iteration.
     resident: dict[int, jax.Array | None] | None = None
 
-    def outputs(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
+    def outputs(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:
             outputs = self._run_revising(plan, inputs)
         except DynamicShapeError as error:
@@ -73,7 +72,7 @@ class Executor:
             self.running.block_until_ready()
         return outputs
 
-    def _run_revising(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
+    def _run_revising(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Some cuts show only while tracing. The graph then starts again, with that cut."""
         first = plan
         if plan.is_revised:
@@ -91,7 +90,9 @@ class Executor:
             self.plans.note_revision(plan, inputs, current)
         return outputs
 
-    def _run_without_cuts(self, inputs: Mapping[str, Any], error: DynamicShapeError) -> list[Any]:
+    def _run_without_cuts(
+        self, inputs: Mapping[str, Any], error: DynamicShapeError
+    ) -> dict[str, Any]:
         """Under a transformation nothing can be fetched. But a branch may fail as it runs, and a
         size that depends on values may be padded to its bound."""
         plans, patches = self.plans, inputs.get(PATCHES, ())
@@ -109,23 +110,36 @@ class Executor:
                 return self._run_stages(plan, inputs)
         raise blaming_patches(error, patches) from error.__cause__
 
-    def _run_stages(self, plan: Plan, inputs: Mapping[str, Any]) -> list[Any]:
-        values, known = {**inputs}, {*plan.known}
+    def _run_stages(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        values, known = {**inputs}, plan.known
         for name in plan.pinned:
             values[name] = np.asarray(values[name])
         for stage in plan.stages:
-            self.waits |= stage.on_host or stage is not plan.stages[-1]
-            if not stage.on_host:
-                self._run_program(self._request(plan, stage, values, known), values, known)
             if self.warming is not None:
-                return []
+                return self._warm_up(plan, stage, values)
             if stage.on_host:
-                self._run_on_host(stage.graph, values, known)
-        constants = self.plans.module.constants
-        return [values[x] if x in values else constants[x] for x in plan.planner.graph.outputs]
+                self.waits, known = True, self._run_on_host(stage.graph, values, known)
+                continue
+            self.waits = self.waits or len(plan.stages) > 1
+            if settled := self._run_program(self._request(plan, stage, values, known), values):
+                values.update(settled)
+                if not stage.is_last:
+                    known |= {name for name, x in settled.items() if is_small(x)}
+        outputs = {}
+        for name in plan.planner.graph.outputs:
+            outputs[name] = values[name] if name in values else self.plans.module.constants[name]
+        return outputs
+
+    def _warm_up(self, plan: Plan, stage: Stage, values: dict[str, Any]) -> dict[str, Any]:
+        """The first stage is all that shapes alone determine."""
+        if not stage.on_host:
+            request = self._request(plan, stage, values, plan.known)
+            if not self.plans.buckets.warm_up(request, self.warming or ()):
+                self.plans.programs.get(request.key(), request.build, spare=is_padded)
+        return {}
 
     def _request(
-        self, plan: Plan, stage: Stage, values: dict[str, Any], known: set[str]
+        self, plan: Plan, stage: Stage, values: dict[str, Any], known: frozenset[str]
     ) -> Request:
         for name, node in stage.needed.items():
             if isinstance(values[name], jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -143,29 +157,17 @@ class Executor:
                 traced[name] = x if target.x64 and not self.resident else self._argument(x)
         return Request(self.plans.module, stage, fixed, traced, target, self.weights)
 
-    def _run_program(self, request: Request, values: dict[str, Any], known: set[str]) -> None:
-        """`values` gains the stage's outputs, and `known` those that tracing has settled."""
-        programs, buckets, key = self.plans.programs, self.plans.buckets, request.key()
-        if self.warming is not None:
-            if not buckets.warm_up(request, self.warming):
-                programs.get(key, request.build, spare=is_padded)
-            return
-        if program := programs.find(key):
-            computed, settled = self._launch(request, program), program.known
-        elif self.launches is None and (padded := buckets.run(request)):
-            computed, settled = padded
-        else:
-            program = programs.get(key, request.build)
-            buckets.note(request)
-            computed, settled = self._launch(request, program), program.known
-        values.update(computed)
-        if settled:
-            values.update(settled)
-            known.update(name for name, value in settled.items() if is_small(value))
-
-    def _launch(self, request: Request, program: Program) -> dict[str, Any]:
+    def _run_program(self, request: Request, values: dict[str, Any]) -> Mapping[str, Any]:
+        """`values` gains the outputs that are computed. It gives those that tracing has settled."""
+        plans, key = self.plans, request.key()
+        if (program := plans.programs.find(key)) is None:
+            if self.launches is None and (padded := plans.buckets.run(request)):
+                values.update(padded[0])
+                return padded[1]
+            program = plans.programs.get(key, request.build)
+            plans.buckets.note(request)
         if not program.computed:
-            return {}
+            return program.known
         weights = self.weights.arguments(program.weights, self.target.placement)
         if self.launches is not None:
             self.launches.append(Launch(request, program, weights))
@@ -176,16 +178,22 @@ class Executor:
             if program.causes:
                 self._faults().add((-results[-1][0],))
         else:
-            self.running = _first_array(results) if np.ndarray in map(type, inputs) else None
+            first = results[0] if type(results[0]) is not list else jax.tree.leaves(results)[0]
+            self.running = first if np.ndarray in map(type, inputs) else None
             if program.causes and self.waits and (self.faults is None or self.faults.are_kept):
                 program.raise_fault(results, request.stage.graph)
-        return dict(zip(program.computed, results))  # noqa: B905 (a keyword slows each call)
+        for index, name in enumerate(program.computed):
+            values[name] = results[index]
+        return program.known
 
     def _faults(self) -> Faults:
         self.faults = self.faults or Faults(show=checks.check)
         return self.faults
 
-    def _run_on_host(self, graph: Graph, values: dict[str, Any], known: set[str]) -> None:
+    def _run_on_host(
+        self, graph: Graph, values: dict[str, Any], known: frozenset[str]
+    ) -> frozenset[str]:
+        """`values` gains the results. It gives the names of the values that are known by then."""
         module, target = self.plans.module, self.target
 
         def run_graph(graph: Graph, inputs: dict[str, Any], ctx: Context) -> list[Any]:
@@ -193,17 +201,19 @@ class Executor:
             planner, given = self.plans.planner(graph), known.intersection(graph.captures)
             executor = self if ctx.faults.are_kept else replace(self, faults=ctx.faults)
             with jax.enable_x64(target.x64):
-                plan = self.plans.plan(planner, target, inputs, frozenset(given))
-                return executor._run_revising(plan, inputs)  # noqa: SLF001
+                plan = self.plans.plan(planner, target, inputs, given)
+                outputs = executor._run_revising(plan, inputs)  # noqa: SLF001
+            return [outputs[name] for name in graph.outputs]
 
         def fetch(weight: Weight) -> jax.Array:
             return self.weights.arrays([weight], target.placement)[0]
 
         def step(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+            nonlocal known
             with self._keeping_on_device(node, values):
                 outputs = (_evaluate if target.x64 else _with_all_bits)(node, values, ctx)
             if target.traced and node.is_op("SequenceLength"):  # it may decide a shape
-                known.update(node.outputs)
+                known = known.union(node.outputs)
             return outputs
 
         ctx = target._replace(native=False, cudnn=False).context(module.options, ())
@@ -211,6 +221,7 @@ class Executor:
         values.update((name, module.constants[name]) for name in graph.captures)
         with module.options.tracing(ctx.platform):
             interpret(graph, values, ctx, step)
+        return known
 
     @contextmanager
     def _keeping_on_device(self, node: Node, values: Mapping[str, Any]) -> Iterator[None]:
@@ -236,11 +247,6 @@ class Executor:
                 x = jax.device_put(aligned_copy(x), self.target.placement)
             resident[id(value)] = x
         return x
-
-
-def _first_array(outputs: list[Any]) -> jax.Array:
-    first: jax.Array = outputs[0] if type(outputs[0]) is not list else jax.tree.leaves(outputs)[0]
-    return first
 
 
 def _evaluate(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:

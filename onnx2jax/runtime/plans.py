@@ -39,6 +39,11 @@ class Plans:
         self.cache = CompileCache[Plan](_MOST_PLANS)
         self._planners: dict[Graph, Planner] = {}
 
+    @cached_property
+    def flags(self) -> frozenset[str]:
+        """The inputs that a direct call may pin."""
+        return frozenset[str]().union(*self.planner(self.module.graph).pinnable)
+
     def planner(self, graph: Graph) -> Planner:
         """The one that knows only what the lowerings declare."""
         if graph not in self._planners:

@@ -76,21 +76,35 @@ class Runner:
     ) -> OrderedDict[str, Any]:
         """The outputs by name. `waits` and `launches` are as `Executor` has them."""
         plans, compiles = self._plans(feeds, weights), self.programs.misses
-        signature = None if weights.traced else call_signature(feeds, [rng_key, *weights.placed])
+        others = weights.placed if rng_key is None else (rng_key, *weights.placed)
+        signature = None if weights.traced else call_signature(feeds, plans.flags, others)
         if (plan := plans.cache.peek(signature)) is None:
             plan = self._plan(plans, feeds, weights, rng_key)
             if signature:
                 plans.cache.put(signature, plan)
         target = plan.target
+        executor = Executor(plans, weights, target, waits, launches)
+        has_more = self.module.is_random or self.patches
+        inputs = self._inputs(feeds, rng_key, target) if has_more else feeds
         is_recorded = not (signature or target.traced) and checkifying.is_recording()
-        if is_recorded and not (self.module.is_random or self.patches):
+        if is_recorded and not has_more:
             checkifying.show_nodes(plans, feeds, weights)
-        else:  # within a trace, NumPy inputs are no reason to raise a fault
-            waits = waits or np.ndarray in map(type, feeds.values())
+        elif np.ndarray in map(type, feeds.values()):  # JAX reads those as it runs
+            executor.waits = True
         if target.traced:
             self._advice.before_tracing(feeds, target, plans.module)
-        executor = Executor(plans, weights, target, waits, launches)
-        results = self._execute(executor, plan, feeds, rng_key)
+        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
+        results: OrderedDict[str, Any] = OrderedDict()
+        try:
+            with jax.enable_x64(True) if signature else target.set_up():
+                for name, y in executor.outputs(plan, inputs).items():
+                    is_ready = target.x64 and isinstance(y, jax.Array)
+                    results[name] = y if is_ready else _as_result(name, y, weights, target)
+                if executor.faults and (fault := executor.faults.first):
+                    outputs = spoiled(fault[0], [*results.values()], on_cpu=target.native)
+                    results.update(zip(results, outputs, strict=True))
+        except FAILURES as error:
+            raise explained(error, self.module, feeds) from error.__cause__
         if is_recorded:
             checkifying.show_outputs([*results.values()])
         if target.traced and not weights.traced:
@@ -108,7 +122,11 @@ class Runner:
         def compile_for(example: dict[str, Any]) -> None:
             plan = self._plan(plans, example, weights, None)
             executor = Executor(plans, weights, plan.target, warming=ranges.keys())
-            self._execute(executor, plan, example, None)
+            try:
+                with plan.target.set_up():
+                    executor.outputs(plan, self._inputs(example, None, plan.target))
+            except FAILURES as error:
+                raise explained(error, self.module, example) from error.__cause__
 
         warm_up_ranges(self.module, feeds, ranges, compile_for)
 
@@ -158,26 +176,10 @@ class Runner:
         target = self.target((*feeds.values(), rng_key), weights)
         return plans.plan(plans.planner(plans.module.graph), target, feeds)
 
-    def _execute(
-        self, executor: Executor, plan: Plan, feeds: Mapping[str, Any], rng_key: Any
-    ) -> OrderedDict[str, Any]:
-        target, inputs = plan.target, feeds
-        if self.patches:
-            inputs = {**inputs, **as_input(self.patches)}
-        if self.module.is_random:
-            inputs = {**inputs, RNG_KEY: key_data(rng_key, traced=target.traced)}
-        # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
-        results: OrderedDict[str, Any] = OrderedDict()
-        try:
-            with target.set_up():
-                for name, y in zip(self.module.graph.outputs, executor.outputs(plan, inputs)):  # noqa: B905
-                    results[name] = _as_result(name, y, executor.weights, target)
-                if executor.faults and (fault := executor.faults.first):
-                    outputs = spoiled(fault[0], [*results.values()], on_cpu=target.native)
-                    results.update(zip(results, outputs, strict=True))
-        except FAILURES as error:
-            raise explained(error, self.module, feeds) from error.__cause__
-        return results
+    def _inputs(self, feeds: Mapping[str, Any], rng_key: Any, target: Target) -> dict[str, Any]:
+        """The graph's, among which are the patches and a random key."""
+        key = {RNG_KEY: key_data(rng_key, traced=target.traced)} if self.module.is_random else {}
+        return {**feeds, **as_input(self.patches), **key}
 
 
 def _as_result(name: str, value: Any, weights: WeightSource, target: Target) -> Any:

@@ -1,10 +1,9 @@
 """Where and how one call runs, as read from its arguments."""
 
-import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +25,7 @@ from onnx2jax.lowering import Context
 from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.sharding import is_partitioned
+from onnx2jax.support import forks
 
 Result = TypeVar("Result")
 
@@ -66,40 +66,41 @@ class Target(NamedTuple):
         }
         return Context(options, self.platform, self.supply, deciding=deciding, **choices)
 
-    def set_up(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
         """A direct call has real 64-bit types, and stays out of any trace that is going on."""
-        if self.traced or not is_tracing():
-            return cast(AbstractContextManager[Any], jax.enable_x64(self.x64))
-        return _outside_the_trace()
-
-
-@contextmanager
-def _outside_the_trace() -> Iterator[None]:
-    with jax.core.eval_context(), jax.enable_x64(True):
-        yield
+        if self.traced:
+            yield
+        else:
+            with jax.core.eval_context(), jax.enable_x64(True):
+                yield
 
 
 def is_tracing() -> bool:
     return bool(get_opaque_trace_state() != _NOT_TRACING)
 
 
-def call_signature(feeds: Mapping[str, Any], arguments: Iterable[Any]) -> Hashable | None:
-    """All that decides a call's target and its plan. None within a trace, where more does.
+def call_signature(
+    feeds: Mapping[str, Any], flags: Iterable[str], others: Iterable[Any]
+) -> Hashable | None:
+    """All that decides a call's target and its plan. Sizes do not. None within a trace.
 
-    `arguments` are the call's arrays beside its feeds. Sizes are no part of a signature.
+    `flags` names the feeds that the plan may be made for the values of, if they are single numbers.
+    `others` are the call's further arrays.
     """
-    if is_tracing():
+    if forks.has_lost_threads or get_opaque_trace_state() != _NOT_TRACING:
         return None
-    # A fork must plan anew, and so find out that it cannot run.
-    signature = [os.getpid(), jax.config.jax_default_device, get_abstract_mesh().empty]
-    for name, x in feeds.items():
-        if type(x) is np.ndarray:
-            signature += name, x.size == 1 and x.dtype, False
-        elif isinstance(x, jax.Array):
-            signature += name, x.size == 1 and x.dtype, x.committed and x.sharding
-        else:
-            return None
-    return *signature, *[x.sharding for x in arguments if getattr(x, "committed", False)]
+    signature = [jax.config.jax_default_device, get_abstract_mesh().empty]
+    for name in flags:
+        signature.append(getattr(feeds.get(name), "size", 0) == 1 and feeds[name].dtype)
+    for x in feeds.values():
+        if type(x) is not np.ndarray:
+            if not isinstance(x, jax.Array):
+                return None
+            signature.append(x.committed and x.sharding)
+    for x in others:
+        signature.append(getattr(x, "committed", False) and x.sharding)
+    return tuple(signature)
 
 
 def choose_target(inputs: Iterable[Any], *, traced: bool) -> Target:

@@ -8,12 +8,12 @@ import os
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.support import compat
 
-_has_run = _lost_threads = False
+_has_run = has_lost_threads = False
 
 
 def check() -> None:
     """Call this before anything that may hand work to JAX."""
-    if _lost_threads:
+    if has_lost_threads:
         raise Onnx2JaxError(
             "this process is a fork of one that had already used JAX, and JAX's threads do not "
             "survive a fork. Start workers with multiprocessing.get_context('spawn'), or fork "
@@ -32,8 +32,8 @@ def jax_has_started() -> bool:
 
 
 def _after_fork() -> None:
-    global _lost_threads
-    _lost_threads = jax_has_started()
+    global has_lost_threads
+    has_lost_threads = jax_has_started()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,8 +8,7 @@ import pytest
 
 from onnx2jax import register_op
 from onnx2jax.cli import loading
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.program import Program, Request
 from onnx2jax.tools.comparison import benchmark, peers
 from tests.generation.decoders import decoder
 from tests.kit import Case, assert_matches, expected, f32, i64, load, make, rand, rename, strings

@@ -16,7 +16,7 @@ import onnxruntime as ort
 import pytest
 
 from onnx2jax import InferenceSession, InputError, LoadError, Onnx2JaxError, Onnx2JaxWarning
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.program import Request
 from onnx2jax.session import providers
 from tests.kit import (
     Case,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.padding import LONGEST
 from onnx2jax.runtime import keys
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.program import Request
 
 Sizes = tuple[int, ...]
 #: From a size to its capacity. These are the same in every process, for the persistent cache.

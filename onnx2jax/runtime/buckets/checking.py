@@ -17,7 +17,7 @@ from onnx2jax.runtime.buckets.bucketing import Bucket, History, Inputs, coarse
 from onnx2jax.runtime.buckets.programs import Obstacle, PaddedPrograms, trace_for_bucket
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.planning import Planner, Stage
-from onnx2jax.runtime.request import Request
+from onnx2jax.runtime.program import Request
 from onnx2jax.runtime.target import choose_target
 from onnx2jax.runtime.tracing import StandIns, Trace, trace_stage
 
