@@ -33,8 +33,7 @@ from onnx2jax.runtime.buckets.programs import (
     trace_for_bucket,
 )
 from onnx2jax.runtime.cache import CompileCache
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.program import Request
+from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.runtime.tracing import Trace
 from onnx2jax.support.background import Threads

@@ -31,8 +31,7 @@ from onnx2jax.padding import (
 from onnx2jax.runtime.buckets.bucketing import Bucket, Inputs, Sizes, round_up
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.planning import Stage
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.program import Request
+from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.runtime.tracing import Trace, trace_stage
 from onnx2jax.support import background

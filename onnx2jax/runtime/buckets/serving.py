@@ -18,8 +18,7 @@ from onnx2jax.runtime.buckets.bucketing import Bucket, History, Inputs, coarse, 
 from onnx2jax.runtime.buckets.compiling import PaddedStage
 from onnx2jax.runtime.buckets.programs import Match, compile_ahead
 from onnx2jax.runtime.cache import CompileCache
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.program import Request
+from onnx2jax.runtime.program import Program, Request
 from onnx2jax.support.alignment import aligned_zeros
 from onnx2jax.support.warning import warn
 
