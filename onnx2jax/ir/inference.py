@@ -1,7 +1,7 @@
 """Inferring every value's type from those of the inputs.
 
 A type holds in every call that succeeds. What does not follow for certain stays unknown, as does
-whatever a user's lowering gives. The file's own shapes for inner values are often stale.
+the dtype that a user's lowering gives. The file's own shapes for inner values are often stale.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,8 +16,8 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.ir.module import Module
 from onnx2jax.ir.nodes import Graph, Node
-from onnx2jax.ir.shape_rules import first_shape
-from onnx2jax.ir.types import Type
+from onnx2jax.ir.shape_rules import of_rank, shaped
+from onnx2jax.ir.types import Shape, Type, broadcast
 
 
 def infer_types(module: Module) -> Module:
@@ -49,7 +49,7 @@ def _infer(graph: Graph, module: Module, types: dict[str, Type]) -> list[Type]:
             given = (Type(module.type_of(name).dtype) for name in node.inputs[::-1])
             types.update(zip(body.inputs[::-1], given, strict=False))
             results = [Type(result.dtype) for result in _infer(body, module, types)]
-        elif node.lowering.builtin:
+        else:
             results = _results(node, module)
         types.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
     return list(map(module.type_of, graph.outputs))
@@ -76,15 +76,27 @@ def _results(node: Node, module: Module) -> list[Type]:
     # A rule fails on a rank that is unknown, and on a node that will fail if it ever runs.
     with suppress(LookupError, TypeError, ValueError, ArithmeticError):
         found = [Type(_dtype(node, index, module)) for index in range(len(node.outputs))]
-        found[0] = Type(found[0].dtype, first_shape(node, module))
+        found[0] = Type(found[0].dtype, _first_shape(node, module))
     return found
 
 
+def _first_shape(node: Node, module: Module) -> Shape:
+    entry, x = node.lowering, shaped(node, module)
+    shape: Shape = None
+    if entry.shape:
+        shape = entry.shape(x)
+    elif entry.keeps:
+        shape = x.shape(0) if entry.keeps == "shape" else of_rank(len(x.shape(0)))
+    elif entry.elementwise:
+        shape = broadcast(*x.shapes)
+    return shape
+
+
 def _dtype(node: Node, output: int, module: Module) -> DType | None:
-    if node.is_op("Cast") and isinstance(to := node.attributes["to"], int):
-        return dtypes.from_onnx(to)
-    if node.is_op("ConstantOfShape") and "value" in node.attributes:
-        return Type(node.attributes["value"].dtype).dtype
+    if not node.lowering.builtin:
+        return None
+    if node.lowering.dtype:
+        return Type(node.lowering.dtype(node)).dtype
     given = [module.type_of(name).dtype for name in node.inputs]
     if node.domain == "com.microsoft" or node.op_type == "SimplifiedLayerNormalization":
         # They have no schema here. All but those that give codes compute in their inputs' floats.

@@ -1,4 +1,4 @@
-"""A lowering: the function that computes an operator, and the roles of its inputs."""
+"""The record of an operator: its function, the roles of its inputs, its traits and its rules."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -65,6 +65,14 @@ class Lowering:
     random: bool = False
     #: From a `padding.call.Call` to its outputs. An elementwise operator needs none.
     padding: Callable[[Any], Any] | None = None
+    #: The first output has the shape of the first input, or at least its rank.
+    keeps: Literal["shape", "rank"] | None = None
+    #: From a `Shaped` node to the shape of its first output, where no trait tells it.
+    shape: Callable[[Any], Any] | None = None
+    #: From a node to the dtype of its outputs, where ONNX's schema does not tell it.
+    dtype: Callable[[Any], Any] | None = None
+    #: From a `Shaped` node to the multiply-adds in its matrix products. Each is two FLOPs.
+    flops: Callable[[Any], int] | None = None
     builtin: bool = field(default=True, kw_only=True)
 
     @cached_property

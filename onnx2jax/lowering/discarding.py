@@ -24,8 +24,6 @@ Call = Callable[[list[Any]], Sequence[Any]]
 
 # It stands for infinity: it saturates an activation, yet its sums and squares are finite.
 _LARGE = 2.0**40
-# For these, what stands for infinity must lie beyond every other input.
-_RANKING = {"Softmax", "LogSoftmax", "ReduceMax", "ReduceMin", "ReduceLogSumExp"}
 
 
 def by_element(call: Call, inputs: list[Any]) -> Sequence[Any]:
@@ -42,14 +40,15 @@ def by_element(call: Call, inputs: list[Any]) -> Sequence[Any]:
     return [_guarded(lambda *arrays: traced(*arrays)[0])(*arrays)]
 
 
-def as_a_whole(call: Call, inputs: list[Any], op_type: str) -> Sequence[Any]:
+def as_a_whole(call: Call, inputs: list[Any], *, ranking: bool) -> Sequence[Any]:
     """`call(inputs)`, for a node that mixes elements, such as a product or a softmax.
 
     Its derivatives are taken at finite inputs, and are NaN for the results that are not finite.
+    For one that is `ranking`, what stands for infinity must lie beyond every other input.
     """
 
     def made_finite(x: jax.Array) -> jax.Array:
-        large = min(float(jnp.finfo(x.dtype).max), np.inf if op_type in _RANKING else _LARGE)
+        large = min(float(jnp.finfo(x.dtype).max), np.inf if ranking else _LARGE)
         return jnp.nan_to_num(x, posinf=large, neginf=-large)
 
     finite = [_on_floats(made_finite, x) for x in inputs]

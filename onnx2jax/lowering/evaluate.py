@@ -158,7 +158,7 @@ def _trace(
     elif entry.elementwise:
         outputs = discarding.by_element(call, [*map(ctx.plain, inputs)])
     else:
-        outputs = discarding.as_a_whole(call, inputs, node.op_type)
+        outputs = discarding.as_a_whole(call, inputs, ranking=entry.gradient == "ranking")
     return [ChannelsLast(output) for output in outputs] if carry else outputs
 
 

@@ -37,7 +37,7 @@ def lowering(op_type: str, *, domain: str = "", **fields: Any) -> Callable[[Func
     return register
 
 
-def attach(field: str, *operators: str) -> Callable[[Function], Function]:
+def _attach(field: str, *operators: str) -> Callable[[Function], Function]:
     """Make a function this field of every version of the operators, which are registered above.
 
     They are named as in `Node.operator`. What a user has registered for them stays as it is.
@@ -53,7 +53,9 @@ def attach(field: str, *operators: str) -> Callable[[Function], Function]:
     return register
 
 
-padding_rule = partial(attach, "padding")
+padding_rule = partial(_attach, "padding")
+shape_rule = partial(_attach, "shape")
+flops_rule = partial(_attach, "flops")
 
 
 def register_op(
@@ -63,6 +65,8 @@ def register_op(
     since: int = 1,
     until: int | None = None,
     static: Collection[str] = (),
+    untrained: Collection[str] = (),
+    elementwise: bool = False,
 ) -> Callable[[Function], Function]:
     """Decorate a JAX function as the implementation of an operator, before loading the model.
 
@@ -75,15 +79,24 @@ def register_op(
         since: The first opset of `domain` that the function serves.
         until: The last one. By default it serves all later opsets that have no other function.
         static: Names of inputs whose values decide a shape. They arrive as NumPy arrays.
+        untrained: Names of inputs whose constants are not among the model's `params`.
+        elementwise: The inputs broadcast, and each element of a result depends only on theirs at
+            its position. The operator is then padded, and may get its inputs in any layout.
     """
     if not isinstance(op_type, str):
         raise InputError('register_op needs the name of the operator: @register_op("MyOp").')
+    if elementwise and static:
+        raise InputError(
+            f"{op_type} cannot be elementwise, since its static inputs do not broadcast."
+        )
     return lowering(
         op_type,
         domain="" if domain == "ai.onnx" else domain,
         since=since,
         until=until,
         static=(static,) if isinstance(static, str) else tuple(static),
+        untrained=(untrained,) if isinstance(untrained, str) else tuple(untrained),
+        elementwise=elementwise,
         builtin=False,
     )
 

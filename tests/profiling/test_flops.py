@@ -54,7 +54,7 @@ def test_counts(operator, inputs, outputs, attributes, multiplications):
     domain, _, op_type = operator.rpartition(".")
     reads = tuple("" if shape is None else f"in{index}" for index, shape in enumerate(inputs))
     writes = tuple(f"out{index}" for index in range(len(outputs)))
-    node = Node(op_type, reads, writes, attributes, domain=domain)
+    node = Node(op_type, reads, writes, attributes, domain=domain, opset=27)
     shapes = dict(zip(reads + writes, inputs + outputs, strict=True))
     assert count_flops(node, shapes) == 2 * multiplications
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib.kv_cache import (
     INPUTS,
@@ -171,6 +172,14 @@ def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
         fixed(batch)  # it holds several numbers for each row, one kind after the other
 
 
+@flops_rule("com.microsoft.MultiHeadAttention")
+def multi_head_flops(x: Shaped) -> Any:
+    packed = len(x.shape(0)) == 5
+    key = x.shape(0 if packed else 1)
+    new = 0 if x.node.input(6) and x.node.input(8) else key[2 if len(key) == 4 else 1]
+    return (x.size(0) // (3 if packed else 1) + x.results) * (new + x.rows(6))
+
+
 @lowering("Attention", domain="com.microsoft", raw=("weights",))
 @with_attributes_of(multi_head_attention)
 def attention(
@@ -237,6 +246,15 @@ def padded_attention(call: Call) -> Any:
     if not any(call.node.outputs[1:]):
         return y
     return y, call.op("ConcatFromSequence", present, axis=0, new_axis=1)
+
+
+@flops_rule("com.microsoft.Attention")
+def projected_attention_flops(x: Shaped) -> Any:
+    attributes, (batch, length, _) = x.node.attributes, x.shape(0)
+    width = attributes.get("qkv_hidden_sizes", [x.shape(1)[1] // 3])[0]
+    past = x.rows(8 if x.node.op_type == "QAttention" else 4)
+    keys = past + (0 if attributes.get("past_present_share_buffer") else length)
+    return batch * length * x.size(1) + (batch * length * width + x.results) * keys
 
 
 def _heads(

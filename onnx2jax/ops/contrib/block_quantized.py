@@ -15,10 +15,10 @@ from onnx2jax.kernels.native.quantized import BlockLayer
 from onnx2jax.kernels.padding import resized
 from onnx2jax.kernels.table import BLOCK_LAYER
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.dispatch import run_job
-from onnx2jax.ops.math.products import product
+from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding.call import Call, apart
@@ -152,6 +152,9 @@ def mat_mul_bnb4(
 @padding_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
 def padded_block_product(call: Call) -> Any:
     return apart(call, [-1])
+
+
+flops_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")(product_flops)
 
 
 def _bnb4_rows(

@@ -6,14 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.kinks import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import choose, with_attributes_of
-from onnx2jax.ops.math.linalg import gemm, padded_gemm, padded_product
-from onnx2jax.ops.math.products import product
+from onnx2jax.ops.math.linalg import gemm, gemm_flops, padded_gemm, padded_product
+from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.nn import activations
-from onnx2jax.ops.nn.conv import convolution, padded_convolution
+from onnx2jax.ops.nn.conv import convolution, convolution_flops, padded_convolution
 from onnx2jax.padding.call import Call, no_rule
 
 # Each takes its parameters by position.
@@ -64,9 +65,17 @@ def fused_conv(
 
 
 padding_rule("com.microsoft.FusedConv")(padded_convolution)
+flops_rule("com.microsoft.FusedConv")(convolution_flops)
 
 
-@lowering("FusedGemm", domain="com.microsoft", raw=("b",), gradient="mixing", padding=padded_gemm)
+@lowering(
+    "FusedGemm",
+    domain="com.microsoft",
+    raw=("b",),
+    gradient="mixing",
+    padding=padded_gemm,
+    flops=gemm_flops,
+)
 def fused_gemm(
     ctx: Context,
     a: jax.Array,
@@ -109,6 +118,13 @@ def padded_fused_mat_mul(call: Call) -> Any:
     if call["transBatchA"] or call["transBatchB"]:
         raise no_rule(call, "with transBatch")
     return padded_product(call)
+
+
+@flops_rule("com.microsoft.FusedMatMul")
+def fused_mat_mul_flops(x: Shaped) -> Any:
+    if x.node.attributes.get("transA") and len(x.shape(0)) > 1:
+        return x.results * x.shape(0)[0 if x.node.attributes.get("transBatchA") else -2]
+    return product_flops(x)
 
 
 def _arranged(x: jax.Array, *, transposed: int, rows_first: int) -> jax.Array:

@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.filled import written
 from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Array, Context, Tensor, dims, lowering
 from onnx2jax.lowering.context import traced_once
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
@@ -161,6 +164,11 @@ def group_query_attention(
     scores = jnp.where(result.biased == -jnp.inf, 0, result.biased)
     step = choose("qk_output", qk_output, {0: [], 1: [scores], 2: [result.probabilities]})
     return tuple(x.astype(query.dtype) for x in (kernel.merge_heads(result.output), k, v, *step))
+
+
+@flops_rule("com.microsoft.GroupQueryAttention")
+def group_query_flops(x: Shaped) -> Any:
+    return 2 * x.results * x.shape_of(x.node.outputs[1])[2]  # it attends to all present keys
 
 
 def cache_capacity(total: NDArray, past: Tensor | None = None) -> Array:

@@ -10,11 +10,16 @@ import jax.numpy as jnp
 from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Array, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.contrib.attention import multi_head_attention, padded_attention
+from onnx2jax.ops.contrib.attention import (
+    multi_head_attention,
+    padded_attention,
+    projected_attention_flops,
+)
 from onnx2jax.ops.math.arithmetic import div
-from onnx2jax.ops.nn.recurrent import lstm_by_products, padded_recurrence
+from onnx2jax.ops.math.linalg import gemm_flops
+from onnx2jax.ops.math.products import product_flops
+from onnx2jax.ops.nn.recurrent import lstm_by_products, padded_recurrence, recurrence_flops
 from onnx2jax.ops.quantized import integer
 from onnx2jax.ops.quantized.integer import integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.layers import padded_integer_product
@@ -25,11 +30,12 @@ from onnx2jax.ops.quantized.quantizing import (
 )
 
 _contrib = partial(lowering, domain="com.microsoft")
+_product = partial(_contrib, padding=padded_integer_product, flops=product_flops)
 # Recipes that take one direction's weights. Packed weights are shared by their recipe's identity.
 _DIRECTIONS = itemgetter(0), itemgetter(1)
 
 
-@_contrib("MatMulIntegerToFloat", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale"))
+@_product("MatMulIntegerToFloat", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale"))
 def mat_mul_integer_to_float(
     ctx: Context,
     a: jax.Array,
@@ -46,7 +52,7 @@ def mat_mul_integer_to_float(
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
 
-@_contrib("DynamicQuantizeMatMul", raw=("b", "b_zero"), untrained=("b_scale",))
+@_product("DynamicQuantizeMatMul", raw=("b", "b_zero"), untrained=("b_scale",))
 def dynamic_quantize_mat_mul(
     ctx: Context,
     a: jax.Array,
@@ -68,7 +74,12 @@ def _dynamic_product(
     return straight_through(a @ real(b.codes - b.zero) * b_scale, y)
 
 
-@_contrib("QGemm", raw=("b", "a_zero", "b_zero"), untrained=("a_scale", "b_scale", "y_scale"))
+@_product(
+    "QGemm",
+    raw=("b", "a_zero", "b_zero"),
+    untrained=("a_scale", "b_scale", "y_scale"),
+    flops=gemm_flops,
+)
 def q_gemm(
     ctx: Context,
     a: jax.Array,
@@ -92,7 +103,13 @@ def q_gemm(
     return y if y_zero is None else requantized(y, y_zero, y_zero.dtype)
 
 
-@_contrib("QAttention", raw=("w", "x_zero", "w_zero"), untrained=("x_scale", "w_scale"))
+@_contrib(
+    "QAttention",
+    raw=("w", "x_zero", "w_zero"),
+    untrained=("x_scale", "w_scale"),
+    padding=padded_attention,
+    flops=projected_attention_flops,
+)
 @with_attributes_of(multi_head_attention)
 def q_attention(
     ctx: Context,
@@ -131,7 +148,13 @@ def q_attention(
     return output, jnp.stack([keys, values])
 
 
-@_contrib("DynamicQuantizeLSTM", raw=("w", "r"), untrained=("w_scale", "r_scale"))
+@_contrib(
+    "DynamicQuantizeLSTM",
+    raw=("w", "r"),
+    untrained=("w_scale", "r_scale"),
+    padding=padded_recurrence,
+    flops=recurrence_flops,
+)
 def dynamic_quantize_lstm(
     ctx: Context,
     x: jax.Array,
@@ -163,17 +186,3 @@ def dynamic_quantize_lstm(
     return lstm_by_products(
         ctx, x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes
     )
-
-
-padding_rule("com.microsoft.QAttention")(padded_attention)
-
-
-padding_rule("com.microsoft.DynamicQuantizeLSTM")(padded_recurrence)
-
-
-padding_rule("com.microsoft.MatMulIntegerToFloat", "com.microsoft.DynamicQuantizeMatMul")(
-    padded_integer_product
-)
-
-
-padding_rule("com.microsoft.QGemm")(padded_integer_product)

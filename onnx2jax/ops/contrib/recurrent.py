@@ -9,14 +9,27 @@ from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, require_one_of
-from onnx2jax.ops.nn.causal_conv import causal_conv_with_state, padded_causal_conv
-from onnx2jax.ops.nn.linear_attention import linear_attention, padded_linear_attention
+from onnx2jax.ops.nn.causal_conv import (
+    causal_conv_flops,
+    causal_conv_with_state,
+    padded_causal_conv,
+)
+from onnx2jax.ops.nn.linear_attention import (
+    linear_attention,
+    linear_attention_flops,
+    padded_linear_attention,
+)
 from onnx2jax.padding.call import Call, carried, fixed_along, shared_sizes
 
 _GATES = {"silu": jax.nn.silu, "swish": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
-@lowering("LinearAttention", domain="com.microsoft", padding=padded_linear_attention)
+@lowering(
+    "LinearAttention",
+    domain="com.microsoft",
+    padding=padded_linear_attention,
+    flops=linear_attention_flops,
+)
 def contrib_linear_attention(
     ctx: Context,
     query: jax.Array,
@@ -57,7 +70,12 @@ def contrib_linear_attention(
     )
 
 
-@lowering("CausalConvWithState", domain="com.microsoft", padding=padded_causal_conv)
+@lowering(
+    "CausalConvWithState",
+    domain="com.microsoft",
+    padding=padded_causal_conv,
+    flops=causal_conv_flops,
+)
 def contrib_causal_conv(
     ctx: Context,
     x: jax.Array,

@@ -9,14 +9,19 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.attention_kernels import Attention
 from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, dims, lowering
 from onnx2jax.lowering.discarding import with_slopes_of
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.contrib.group_query_attention import cache_capacity, group_query_attention
+from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.ops.contrib.group_query_attention import (
+    cache_capacity,
+    group_query_attention,
+    group_query_flops,
+)
 from onnx2jax.ops.contrib.kv_cache import (
     INPUTS,
     PASTS,
@@ -106,6 +111,11 @@ def padded_attention(call: Call) -> Any:
     call = call.sized((), scores)
     [y] = call.run(query=q, transposed_key=k, value=v, **changes)
     return Padded.of(zero_without(keys, y), shape)
+
+
+@flops_rule("onnx2jax.Attention")
+def fused_attention_flops(x: Shaped) -> Any:
+    return x.results // x.shape(2)[-1] * x.shape(1)[-1] * (x.shape(0)[-1] + x.shape(2)[-1])
 
 
 def _stretched(call: Call) -> Call:
@@ -204,6 +214,9 @@ def padded_group_query_attention(call: Call) -> Any:
     else:
         check_true_lengths(call, changes["seqlens_k"] + 1, keys := total.shape[0])
     return padded_results(call.run(**changes), batch, queries, keys)
+
+
+flops_rule("onnx2jax.GroupQueryAttention")(group_query_flops)
 
 
 def _positions(call: Call, queries: Dim) -> dict[str, Any]:

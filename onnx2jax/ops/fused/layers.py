@@ -14,13 +14,13 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
 from onnx2jax.kernels.table import INTEGER_LAYER
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, Weight, is_known, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.deferring import Twin
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.fused.epilogues import epilogue
-from onnx2jax.ops.math.products import product, product_shape
-from onnx2jax.ops.nn.conv import convolution_layer, convolve, padded_convolution
+from onnx2jax.ops.math.products import product, product_flops, product_shape
+from onnx2jax.ops.nn.conv import convolution_flops, convolution_layer, convolve, padded_convolution
 from onnx2jax.ops.quantized import quantizing
 from onnx2jax.padding.broadcasting import stretched, stretched_to, stretched_with, with_inputs
 from onnx2jax.padding.call import OUTSIDE, Call
@@ -28,7 +28,9 @@ from onnx2jax.padding.values import Padded, broadcast, masked
 from onnx2jax.sizes.expressions import Size, smaller
 
 
-@lowering("Dense", domain=INTERNAL, raw=("w", "scale", "zero"), gradient="mixing")
+@lowering(
+    "Dense", domain=INTERNAL, raw=("w", "scale", "zero"), gradient="mixing", flops=product_flops
+)
 def dense(
     ctx: Context,
     x: jax.Array,
@@ -99,6 +101,7 @@ def conv(
 
 
 padding_rule("onnx2jax.Conv")(padded_convolution)
+flops_rule("onnx2jax.Conv")(convolution_flops)
 
 
 def _in_integers(

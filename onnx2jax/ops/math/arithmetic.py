@@ -158,7 +158,7 @@ def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
     return (sum(rest, wide) / (1 + len(rest))).astype(first.dtype)
 
 
-@lowering("Clip", since=11, elementwise=True, folds=True)
+@lowering("Clip", since=11, elementwise=True, folds=True, keeps="shape")
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # In this order, crossed bounds give `high`, as the spec says.
     smooth = dtypes.is_float(x.dtype) and not is_known([x, low, high])
@@ -167,7 +167,7 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     return x if high is None else at_most(x, high.reshape(()))
 
 
-@lowering("Clip", elementwise=True)
+@lowering("Clip", elementwise=True, keeps="shape")
 def clip_1(x: jax.Array, *, min: float | None = None, max: float | None = None) -> jax.Array:
     limit = float(np.finfo(np.float32).max)
     bounds = np.array([-limit if min is None else min, limit if max is None else max])

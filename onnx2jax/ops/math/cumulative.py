@@ -16,7 +16,7 @@ from onnx2jax.padding.call import Call, carried
 
 
 def _register(op_type: str, since: int, function: str, identity: int, **traits: Any) -> None:
-    @lowering(op_type, since=since, folds=True, static=("axis",), **traits)
+    @lowering(op_type, since=since, folds=True, static=("axis",), keeps="shape", **traits)
     def running(x: Array, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Array:
         xp, along = namespace(x), normalize_axis(axis.item(), x.ndim)
         y = (xp.flip(x, along) if reverse else x).astype(dtypes.accumulator(x.dtype))

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+import itertools
+import math
 from collections import Counter
 from string import ascii_letters
 from typing import Any
@@ -8,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax import dtypes
+from onnx2jax.ir import types
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.math.products import masked_factors, product, product_shape
+from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
+from onnx2jax.ops.math.products import masked_factors, product, product_flops, product_shape
 from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding.broadcasting import stretched, stretched_by_labels, stretched_with
@@ -20,7 +24,7 @@ from onnx2jax.padding.values import Padded, broadcast, broadcasts_to, data_of, m
 from onnx2jax.sizes.expressions import Dim, note_product, same
 
 
-@lowering("MatMul", raw=("b",), gradient="mixing")
+@lowering("MatMul", raw=("b",), gradient="mixing", flops=product_flops)
 def mat_mul(ctx: Context, a: jax.Array, b: Tensor) -> jax.Array:
     return product(ctx, a, b).astype(a.dtype)
 
@@ -36,6 +40,13 @@ def padded_product(call: Call) -> Any:
     shape = product_shape(call["a"], call["b"], call["transA"], call["transB"])
     a, b = masked_factors(call["a"], call["b"], call["transA"], call["transB"])
     return Padded.of(call.run(a=a, b=b)[0], shape)
+
+
+@shape_rule("MatMul")
+def mat_mul_shape(x: Shaped) -> Any:
+    a, b = x.shapes[:2]
+    batch: Any = types.broadcast(a[:-2], b[:-2])
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
 @lowering("Gemm", raw=("b",), gradient="mixing")
@@ -75,7 +86,18 @@ def padded_gemm(call: Call) -> Any:
     return Padded.of(call.run(a=a, b=b, c=call["c"] if adds else None)[0], shape)
 
 
-@lowering("GroupedMatMul", since=29)
+@shape_rule("Gemm")
+def gemm_shape(x: Shaped) -> Any:
+    a, b = x.shapes[:2]
+    return (None, b[0 if x.node.attribute("transB") else 1]) if len(a) == len(b) == 2 else None
+
+
+@flops_rule("Gemm")
+def gemm_flops(x: Shaped) -> Any:
+    return x.results * x.shape(0)[0 if x.node.attributes.get("transA") else 1]
+
+
+@lowering("GroupedMatMul", since=29, flops=product_flops)
 def grouped_mat_mul(
     ctx: Context,
     x: jax.Array,
@@ -112,12 +134,25 @@ def padded_einsum(call: Call) -> Any:
             same(size, x.shape[term.index(letter)])
             [sizes[letter]] = broadcast([sizes.get(letter, 1)], [size])
     note_product(*sizes.values())
-    operands = []
-    for term, x in zip(terms, call.inputs, strict=True):
-        summed = [axis for axis, letter in enumerate(term) if letter not in result]
-        x = masked(x, 0, summed)
-        operands.append(data_of(x))
+    operands = [
+        data_of(masked(x, 0, [axis for axis, letter in enumerate(term) if letter not in result]))
+        for term, x in zip(terms, call.inputs, strict=True)
+    ]
     return Padded.of(call.run_on(operands)[0], [sizes[letter] for letter in result])
+
+
+@flops_rule("Einsum")
+def einsum_flops(x: Shaped) -> Any:
+    """As if the operands were multiplied in pairs, from the left."""
+    terms, result = _spelled_out(x.node.attributes["equation"], [*map(len, x.shapes)])
+    pairs = zip("".join(terms), itertools.chain(*x.shapes), strict=False)
+    sizes = {letter: size for letter, size in pairs if size != 1}
+    total, held = 0, set(terms[0])
+    for index, term in enumerate(terms[1:], 2):
+        held.update(term)
+        total += math.prod(sizes.get(letter, 1) for letter in held)
+        held &= set(result).union(*terms[index:])
+    return total
 
 
 def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:

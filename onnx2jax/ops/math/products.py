@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.kernel import Table
 from onnx2jax.kernels.layer import Layer
@@ -66,3 +67,8 @@ def masked_factors(a: Any, b: Any, a_turned: Any = False, b_turned: Any = False)
 def inner_axes(a: Any, b: Any, a_turned: Any, b_turned: Any) -> tuple[int, int]:
     """Those that `a @ b` sums over, counted from the end."""
     return -2 if a_turned and a.ndim > 1 else -1, -1 if b_turned or b.ndim == 1 else -2
+
+
+def product_flops(x: Shaped) -> Any:
+    """For a product that sums over the last axis of its first input."""
+    return x.results * x.shape(0)[-1]

@@ -39,7 +39,7 @@ def _distribution(op_type: str) -> Callable[[Callable[..., jax.Array]], Callable
         ) -> jax.Array:
             return sample(key, shape, dtypes.canonical(dtypes.from_onnx(dtype)), **given)
 
-        @lowering(f"{op_type}Like", random=True, shape_only=("x",))
+        @lowering(f"{op_type}Like", random=True, shape_only=("x",), keeps="shape")
         def by_example(
             key: jax.Array, x: Tensor, *, dtype: int | None = None, seed: float = 0, **given: float
         ) -> jax.Array:
@@ -80,7 +80,7 @@ def multinomial(
     return classes.T.astype(dtypes.canonical(dtypes.from_onnx(dtype)))
 
 
-@lowering("Dropout", since=12, random=True, raw=("data",))
+@lowering("Dropout", since=12, random=True, raw=("data",), keeps="shape")
 def dropout(
     ctx: Context,
     key: jax.Array | None,
@@ -99,7 +99,7 @@ def dropout(
     return (widened(x) * jnp.where(kept, 1 / (1 - rate), 0)).astype(x.dtype), kept
 
 
-@lowering("Dropout", raw=("data",))
+@lowering("Dropout", raw=("data",), keeps="shape")
 def dropout_1(
     ctx: Context, data: Tensor, *, ratio: float = 0.5, is_test: int = 0
 ) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.ir.shape_rules import without_axes
 from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.pooling import lowest
 from onnx2jax.lowering import (
@@ -100,7 +101,7 @@ def _reduced(call: Call, shape: Shape, axes: Sequence[int]) -> Shape:
 def _reduction(
     op_type: str, *, axes_input_since: int = 18, **traits: Any
 ) -> Callable[[Reducer], Reducer]:
-    traits.update(raw=("data",), padding=padded_reduction)
+    traits.update(raw=("data",), padding=padded_reduction, shape=without_axes)
 
     def register(reducer: Reducer) -> Reducer:
         @lowering(op_type, **traits)
@@ -140,8 +141,7 @@ def multiplied(x: Array, axes: tuple[int, ...]) -> Array:
 
 @_reduction("ReduceMax", folds=True, gradient="ranking")
 def maximum(x: Array, axes: tuple[int, ...]) -> Array:
-    initial = False if x.dtype == np.bool_ else lowest(x.dtype)
-    y = namespace(x).max(x, axes, keepdims=True, initial=initial)
+    y = namespace(x).max(x, axes, keepdims=True, initial=least(x.dtype))
     return y if is_known(x) else compat.keeping_nans(jnp.asarray(y), x, axes)
 
 
@@ -149,8 +149,7 @@ def maximum(x: Array, axes: tuple[int, ...]) -> Array:
 def minimum(x: Array, axes: tuple[int, ...]) -> Array:
     if x.dtype == np.bool_:
         return ~maximum(~x, axes)
-    initial = np.inf if dtypes.is_float(x.dtype) else jnp.iinfo(x.dtype).max
-    y = namespace(x).min(x, axes, keepdims=True, initial=np.array(initial, x.dtype))
+    y = namespace(x).min(x, axes, keepdims=True, initial=np.array(greatest(x.dtype), x.dtype))
     return y if is_known(x) else compat.keeping_nans(jnp.asarray(y), x, axes)
 
 

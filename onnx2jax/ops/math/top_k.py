@@ -16,7 +16,7 @@ from onnx2jax.padding.values import Padded, replaced
 from onnx2jax.sizes.expressions import capacity, require
 
 
-@lowering("TopK", since=10, folds=True, host=True, static=("k",))
+@lowering("TopK", since=10, folds=True, host=True, static=("k",), keeps="rank")
 def top_k(
     x: Array, k: NDArray, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -37,7 +37,7 @@ def top_k(
     return xp.take_along_axis(x, indices, axis), indices
 
 
-@lowering("TopK", folds=True)
+@lowering("TopK", folds=True, keeps="rank")
 def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
     return top_k(x, np.array(k), axis=axis)
 

@@ -1,11 +1,16 @@
 """Linear classifiers and regressors."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import Floats, Ints, Strings
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, prepared
@@ -53,6 +58,11 @@ def linear_classifier(
         return labels[best], finish(scores)
 
     return Partial(classify, affine(coefficients, intercepts, columns), labels)
+
+
+@flops_rule(f"{ML}.LinearRegressor", f"{ML}.LinearClassifier")
+def linear_flops(x: Shaped) -> Any:
+    return math.prod(x.shape(0)[:-1]) * len(x.node.attributes["coefficients"])
 
 
 def affine(coefficients: Floats, intercepts: Floats, columns: int) -> Prepared:

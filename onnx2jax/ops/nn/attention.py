@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_lengths
@@ -32,7 +33,7 @@ from onnx2jax.sizes.expressions import (
 from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 
-@lowering("Attention", since=23)
+@lowering("Attention", since=23, keeps="rank")
 def attention(
     ctx: Context,
     q: jax.Array,
@@ -180,3 +181,8 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
 def _split_heads(call: Call, x: Any, heads: int) -> Any:
     split = call.op("Reshape", x, vector([0, 0, heads, fixed(x.shape[2]) // heads]))
     return call.op("Transpose", split, perm=(0, 2, 1, 3))
+
+
+@flops_rule("Attention")
+def attention_flops(x: Shaped) -> Any:
+    return (x.size(0) + x.results) * (x.rows(1) + x.rows(4))

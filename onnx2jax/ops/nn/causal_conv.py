@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.padding.call import Call, carried, fixed_along
 from onnx2jax.padding.values import Padded
@@ -54,3 +55,8 @@ def padded_causal_conv(call: Call) -> Any:
     past = fixed_along(call["past_state"], range(1, x.ndim))
     y, *state = call.sized([x.shape[axis]], ()).run(x=x, past_state=past)
     return Padded.of(y, x.shape), *carried(state, x.shape[:1])
+
+
+@flops_rule("CausalConvWithState")
+def causal_conv_flops(x: Shaped) -> Any:
+    return x.results * x.shape(1)[-1]

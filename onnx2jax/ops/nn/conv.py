@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from onnx2jax.ir.shape_rules import Shaped, of_rank
 from onnx2jax.kernels import conv, conv_transpose
 from onnx2jax.kernels.conv_kernels import Convolution
 from onnx2jax.kernels.epilogue import Epilogue
@@ -18,7 +19,7 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.table import CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
 from onnx2jax.ops.attributes import require_one_of, with_attributes_of
 from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
@@ -107,7 +108,7 @@ def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: i
         raise ValueError(f"kernel_shape is {list(kernel_shape)}, but the kernel is {w.shape[2:]}")
 
 
-@lowering("ConvTranspose", raw=("x", "w"), gradient="mixing")
+@lowering("ConvTranspose", raw=("x", "w"), gradient="mixing", keeps="rank")
 def transposed_convolution(
     ctx: Context,
     x: Tensor,
@@ -252,6 +253,18 @@ def padded_convolution(call: Call) -> Any:
     return Padded.of(call.run(x=slide.x, w=w, **changes)[0], shape)
 
 
+@shape_rule("Conv")
+def convolved_shape(x: Shaped) -> Any:
+    image, w = x.shapes[:2]
+    return image and image[0], w[0], *of_rank(len(w) - 2)
+
+
+@flops_rule("Conv")
+def convolution_flops(x: Shaped) -> Any:
+    kernel = x.shape(3 if x.node.op_type == "QLinearConv" else 1)
+    return x.results * math.prod(kernel[1:])
+
+
 @padding_rule("ConvTranspose")
 def padded_transposed_convolution(call: Call) -> Any:
     x, w = _padded_operands(call)
@@ -266,6 +279,11 @@ def padded_transposed_convolution(call: Call) -> Any:
         require(is_proved(size) or size > 0)
         sizes.append(result - (room - size) * stride)
     return Padded.of(y, (x.shape[0], y.shape[1], *sizes))
+
+
+@flops_rule("ConvTranspose")
+def transposed_convolution_flops(x: Shaped) -> Any:
+    return x.size(0) * math.prod(x.shape(1)[1:])
 
 
 def _padded_operands(call: Call) -> tuple[Padded, Any]:

@@ -11,9 +11,10 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.discarding import as_a_whole
+from onnx2jax.ops.nn.attention import attention_flops
 
 
-@lowering("FlexAttention", domain="ai.onnx.preview")
+@lowering("FlexAttention", domain="ai.onnx.preview", flops=attention_flops)
 def flex_attention(
     ctx: Context,
     q: jax.Array,
@@ -41,15 +42,14 @@ def flex_attention(
         [result] = ctx.run(graph, [x.astype(dtypes.canonical(precision))])
         return widened(ctx.array(result))
 
-    def guarded(
-        op_type: str, function: Callable[..., jax.Array], *operands: jax.Array
-    ) -> jax.Array:
+    def guarded(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
         """A query that sees no key gets NaN, which a Where may discard here or later."""
         if not ctx.under_transform:
             return function(*operands)
-        y: jax.Array = as_a_whole(lambda xs: [function(*xs)], [*operands], op_type)[0]
+        ranking = function is jax.nn.softmax
+        y: jax.Array = as_a_whole(lambda xs: [function(*xs)], [*operands], ranking=ranking)[0]
         return y
 
     scores = modified(widened(q) @ k.mT * scale, score_mod).astype(wide)
-    probabilities = modified(guarded("Softmax", jax.nn.softmax, scores), prob_mod)
-    return guarded("MatMul", jnp.matmul, probabilities, v).astype(q.dtype)
+    probabilities = modified(guarded(jax.nn.softmax, scores), prob_mod)
+    return guarded(jnp.matmul, probabilities, v).astype(q.dtype)

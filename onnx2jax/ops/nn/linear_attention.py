@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import loops
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.padding.call import Call, carried, fixed_along, no_rule, shared_sizes
 from onnx2jax.sizes.expressions import same
@@ -86,3 +87,11 @@ def padded_linear_attention(call: Call) -> Any:
     changes = {name: fixed_along(call.lifted(call[name]), [2]).masked(0, [1]) for name in names}
     y, *state = call.run(past_state=fixed_along(call["past_state"], [1, 2, 3]), **changes)
     return *carried([y], (batch, length)), *carried(state, (batch,))
+
+
+@flops_rule("LinearAttention")
+def linear_attention_flops(x: Shaped) -> Any:
+    """Each step writes the state and reads it for the queries. A delta rule reads it once more."""
+    features = x.shape(1)[-1] // x.node.attributes["kv_num_heads"]
+    passes = 1 + ("delta" in x.node.attributes.get("update_rule", "gated_delta"))
+    return features * (passes * x.size(2) + x.results)

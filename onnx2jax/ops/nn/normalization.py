@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from onnx2jax.ir import types
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import (
     Normalization,
@@ -21,7 +23,7 @@ from onnx2jax.kernels.normalization import (
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.kernels.table import NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.cumulative import padded_along_axis
@@ -32,7 +34,13 @@ from onnx2jax.padding.values import Padded, broadcast, data_of
 from onnx2jax.sizes.expressions import require
 
 
-@lowering("BatchNormalization", raw=("x",), untrained=("mean", "variance"), gradient="mixing")
+@lowering(
+    "BatchNormalization",
+    raw=("x",),
+    untrained=("mean", "variance"),
+    gradient="mixing",
+    keeps="shape",
+)
 def batch_normalization(
     ctx: Context,
     x: Tensor,
@@ -83,9 +91,8 @@ def padded_batch_normalization(call: Call) -> Any:
     return apart(call, [1] if call["spatial"] else range(1, call["x"].ndim))
 
 
-@lowering(
-    "LayerNormalization", gradient="mixing"
-)  # onnxruntime's optimiser also writes it into older opsets
+# onnxruntime's optimiser also writes it into older opsets.
+@lowering("LayerNormalization", gradient="mixing")
 def layer_normalization(
     ctx: Context,
     x: jax.Array,
@@ -152,7 +159,12 @@ def padded_layer_normalization(call: Call) -> Any:
     return Padded.of(y, shape), *carried(statistics, x.shape[:first])
 
 
-@lowering("InstanceNormalization", raw=("x",), gradient="mixing")
+@shape_rule("LayerNormalization", "RMSNormalization")
+def normalized_shape(x: Shaped) -> Any:
+    return types.broadcast(*x.shapes)
+
+
+@lowering("InstanceNormalization", raw=("x",), gradient="mixing", keeps="shape")
 def instance_normalization(
     ctx: Context, x: Tensor, scale: jax.Array, bias: jax.Array, *, epsilon: float = 1e-5
 ) -> Tensor:
@@ -171,7 +183,7 @@ def padded_instance_normalization(call: Call) -> Any:
     return x.with_stored(scaled_by_channel(x, y, *scale_and_bias(call)).astype(x.dtype))
 
 
-@lowering("GroupNormalization", since=18, raw=("x",), gradient="mixing")
+@lowering("GroupNormalization", since=18, raw=("x",), gradient="mixing", keeps="shape")
 def group_normalization(
     ctx: Context,
     x: Tensor,
@@ -209,7 +221,7 @@ def padded_group_normalization(call: Call) -> Any:
     return x.with_stored(y.astype(x.dtype))
 
 
-@lowering("LRN", raw=("x",), padding=lambda call: apart(call, [1]))
+@lowering("LRN", raw=("x",), padding=lambda call: apart(call, [1]), keeps="shape")
 def local_response_normalization(
     ctx: Context,
     x: Tensor,
@@ -227,7 +239,7 @@ def local_response_normalization(
     return layout.wrap((stored * (bias + alpha / size * sums) ** -beta).astype(stored.dtype))
 
 
-@lowering("LpNormalization", gradient="mixing", padding=padded_along_axis)
+@lowering("LpNormalization", gradient="mixing", padding=padded_along_axis, keeps="shape")
 def lp_normalization(x: jax.Array, *, axis: int = -1, p: int = 2) -> jax.Array:
     require_one_of("p", p, (1, 2))
     sums = (magnitude(widened(x)) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True)

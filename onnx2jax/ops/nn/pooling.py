@@ -51,7 +51,7 @@ def _windows(
     return declared, window
 
 
-@lowering("MaxPool", raw=("x",))
+@lowering("MaxPool", raw=("x",), keeps="rank")
 @with_attributes_of(_windows)
 def max_pool(
     ctx: Context, x: Tensor, *, storage_order: int = 0, **attributes: Any
@@ -72,7 +72,7 @@ def max_pool(
     return y, ChannelsLast(jnp.where(places < 0, -1, indices))
 
 
-@lowering("AveragePool", raw=("x",))
+@lowering("AveragePool", raw=("x",), keeps="rank")
 @with_attributes_of(_windows)
 def average_pool(
     ctx: Context, x: Tensor, *, count_include_pad: int = 0, **attributes: Any
@@ -156,12 +156,12 @@ def _layer(image: jax.Array, window: Window) -> Layer:
     return Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
 
 
-@lowering("GlobalAveragePool", raw=("x",), padding=reductions.padded_mean)
+@lowering("GlobalAveragePool", raw=("x",), padding=reductions.padded_mean, keeps="rank")
 def global_average_pool(ctx: Context, x: Tensor) -> Tensor:
     return reductions.reduce_axes(ctx, reductions.mean, x, range(2, x.ndim))
 
 
-@lowering("GlobalMaxPool", raw=("x",), padding=reductions.padded_reduction)
+@lowering("GlobalMaxPool", raw=("x",), padding=reductions.padded_reduction, keeps="rank")
 def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
     return reductions.reduce_axes(ctx, pooling.first_maximum, x, range(2, x.ndim))
 

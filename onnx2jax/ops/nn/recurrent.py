@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import recurrent
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
 from onnx2jax.kernels.table import LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.recurrence import Recurrence, Scan, plain_scan
@@ -221,3 +222,8 @@ def padded_recurrence(call: Call) -> Any:
     if call["layout"]:
         return *carried([y], (batch, steps)), *carried(lasts, (batch,))
     return *carried([y], (steps, 0, batch)), *carried(lasts, (0, batch))
+
+
+@flops_rule("RNN", "GRU", "LSTM")
+def recurrence_flops(x: Shaped) -> Any:
+    return math.prod(x.shape(0)[:2]) * (x.size(1) + x.size(2))

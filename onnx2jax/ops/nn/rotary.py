@@ -15,7 +15,7 @@ from onnx2jax.padding.values import Padded, broadcasts_to, masked
 from onnx2jax.sizes.expressions import capacity, fixed, require
 
 
-@lowering("RotaryEmbedding", since=23, untrained=("cos", "sin"))
+@lowering("RotaryEmbedding", since=23, untrained=("cos", "sin"), keeps="shape")
 def rotary_embedding(
     ctx: Context,
     x: jax.Array,

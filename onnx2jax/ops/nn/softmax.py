@@ -32,8 +32,8 @@ def from_axis_on(function: AlongAxis, ctx: Context, x: jax.Array, *, axis: int =
 
 
 def _register(op_type: str, function: AlongAxis, **traits: Any) -> None:
-    lowering(op_type, since=13, **traits)(partial(along_axis, function))
-    lowering(op_type, **traits)(partial(from_axis_on, function))
+    lowering(op_type, since=13, keeps="shape", **traits)(partial(along_axis, function))
+    lowering(op_type, keeps="shape", **traits)(partial(from_axis_on, function))
 
 
 def _softmax(ctx: Context, x: jax.Array, axis: int) -> jax.Array:

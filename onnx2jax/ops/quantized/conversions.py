@@ -18,7 +18,12 @@ from onnx2jax.padding.call import Call, apart, carried
 from onnx2jax.padding.values import product
 from onnx2jax.sizes.expressions import agree, same
 
-_FIELDS: dict[str, Any] = {"raw": ("x",), "untrained": ("scale", "zero"), "folds": True}
+_FIELDS: dict[str, Any] = {
+    "raw": ("x",),
+    "untrained": ("scale", "zero"),
+    "folds": True,
+    "keeps": "shape",
+}
 
 
 def quantized_levels(
@@ -87,7 +92,7 @@ def padded_conversion(call: Call) -> Any:
     return apart(call, ())
 
 
-@lowering("DynamicQuantizeLinear", since=11, raw=("x",))
+@lowering("DynamicQuantizeLinear", since=11, raw=("x",), keeps="shape")
 def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array, jax.Array]:
     layout, (stored,) = ctx.stored(x)
     codes, scale, zero = quantizing.dynamically_quantized(ctx.array(stored))

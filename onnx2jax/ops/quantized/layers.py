@@ -7,11 +7,12 @@ import jax
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
-from onnx2jax.ops.math.products import inner_axes, product_shape
-from onnx2jax.ops.nn.conv import padded_convolution
+from onnx2jax.ops.math.linalg import mat_mul_shape
+from onnx2jax.ops.math.products import inner_axes, product_flops, product_shape
+from onnx2jax.ops.nn.conv import convolution_flops, padded_convolution
 from onnx2jax.ops.nn.windows import check_fits, sliding_window
 from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
@@ -73,6 +74,10 @@ def _factor_shapes(call: Call) -> Iterator[Shape]:
             yield (*x.shape, 1) if x.ndim == 1 and name in by_rows else x.shape
 
 
+shape_rule("MatMulInteger")(mat_mul_shape)
+flops_rule("MatMulInteger", "QLinearMatMul")(product_flops)
+
+
 @lowering("ConvInteger", since=10, raw=("x", "w", "w_zero"))
 @with_attributes_of(sliding_window)
 def conv_integer(
@@ -124,3 +129,4 @@ def qlinear_conv(
 
 
 padding_rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")(padded_convolution)
+flops_rule("ConvInteger", "QLinearConv", "com.microsoft.QLinearConv")(convolution_flops)

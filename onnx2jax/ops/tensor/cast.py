@@ -10,6 +10,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.ir import Node
 from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, is_symbolic, lowering, namespace
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose
@@ -19,7 +20,11 @@ from onnx2jax.padding.values import Sized
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
 
-@lowering("Cast", since=6, elementwise=True, folds=True, gradient="constant")
+def _target_dtype(node: Node) -> DType:
+    return dtypes.from_onnx(node.attributes["to"])
+
+
+@lowering("Cast", since=6, elementwise=True, folds=True, gradient="constant", dtype=_target_dtype)
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtypes.from_onnx(to), saturate, round_mode)
 
@@ -29,7 +34,9 @@ def cast_1(x: Array, *, to: str) -> Array:
     return cast(x, to=onnx.TensorProto.DataType.Value(to))
 
 
-@lowering("CastLike", since=15, folds=True, shape_only=("like",), gradient="constant")
+@lowering(
+    "CastLike", since=15, folds=True, shape_only=("like",), gradient="constant", keeps="shape"
+)
 def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, np.dtype(np.int64) if is_symbolic(like) else like.dtype, saturate, round_mode)
 

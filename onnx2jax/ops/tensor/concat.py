@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import pieces
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.padding.arithmetic import moved_sizes
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
@@ -78,3 +79,15 @@ def _closed_up(call: Call, tensors: list[Padded], axis: int, shape: tuple[Dim, .
     return Padded(whole, replaced(shape, axis, whole.shape[axis])).taken(
         axis, shape[axis], lambda places: places + gaps[jnp.searchsorted(ends, places, "right")]
     )
+
+
+@shape_rule("Concat")
+def joined_shape(x: Shaped) -> Any:
+    filled = [shape for shape in x.shapes if shape != (0,)] or x.shapes
+    ranked = [shape for shape in filled if shape is not None]
+    first = max(ranked, key=len)
+    if len(first) == 1 and len(ranked) < len(filled):
+        return None  # it may be an empty placeholder
+    axis = x.node.attribute("axis") % len(first)
+    lengths: Any = [shape[axis] if shape and len(shape) == len(first) else None for shape in filled]
+    return replaced(first, axis, None if None in lengths else sum(lengths))

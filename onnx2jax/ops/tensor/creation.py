@@ -11,6 +11,8 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir import Node, types
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -21,7 +23,7 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import FOLD_LIMIT
 from onnx2jax.padding.broadcasting import stretched_with
 from onnx2jax.padding.call import Call
@@ -40,6 +42,8 @@ from onnx2jax.sizes.expressions import (
 )
 from onnx2jax.sizes.symbolic import sizes as symbolic
 
+_ZERO = np.zeros((), np.float32)
+
 
 @lowering("Expand", since=8, folds=True, static=("shape",), moves="broadcast")
 def expand(ctx: Context, data: Array, shape: NDArray) -> Array:
@@ -57,15 +61,31 @@ def padded_expand(call: Call) -> Any:
     return Padded.of(jnp.broadcast_to(x, [*map(capacity, shape)]), shape)
 
 
-@lowering("ConstantOfShape", since=9, folds=True, static=("shape",))
+@shape_rule("Expand")
+def expanded_shape(x: Shaped) -> Any:
+    return types.broadcast(x.shape(0), x.target(1))
+
+
+def _fill_dtype(node: Node) -> Any:
+    return node.attributes.get("value", _ZERO).dtype
+
+
+@lowering(
+    "ConstantOfShape",
+    since=9,
+    folds=True,
+    static=("shape",),
+    shape=lambda x: x.target(0),
+    dtype=_fill_dtype,
+)
 def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Array:
-    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    fill = _ZERO if value is None else value.reshape(())
     return _broadcast(ctx, fill, tuple(dims(shape)))
 
 
 @padding_rule("ConstantOfShape")
 def padded_constant_of_shape(call: Call) -> Any:
-    fill = np.zeros((), np.float32) if call["value"] is None else call["value"].reshape(())
+    fill = _ZERO if call["value"] is None else call["value"].reshape(())
     return call.op("Expand", fill, call["shape"])
 
 
@@ -75,7 +95,7 @@ def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(ctx.array(data), shape)
 
 
-@lowering("Tile", since=6, folds=True, static=("repeats",), moves="repeat")
+@lowering("Tile", since=6, folds=True, static=("repeats",), moves="repeat", keeps="rank")
 def tile(ctx: Context, data: Array, repeats: NDArray) -> Array:
     counts = dims(repeats)
     if len(counts) != data.ndim:
@@ -86,7 +106,7 @@ def tile(ctx: Context, data: Array, repeats: NDArray) -> Array:
     return jnp.tile(ctx.array(data), counts)
 
 
-@lowering("Tile", static=("tiles", "axis"), moves="repeat")
+@lowering("Tile", static=("tiles", "axis"), moves="repeat", keeps="rank")
 def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
     chosen = normalize_axis(int(axis.item()), data.ndim)
     return jnp.tile(data, [int(tiles.item()) if i == chosen else 1 for i in range(data.ndim)])
@@ -110,7 +130,14 @@ def _wrapped(size: Any, places: jax.Array) -> jax.Array:
     return places % jnp.maximum(size, 1)
 
 
-@lowering("Range", since=11, folds=True, host=True, static=("start", "limit", "delta"))
+@lowering(
+    "Range",
+    since=11,
+    folds=True,
+    host=True,
+    static=("start", "limit", "delta"),
+    shape=lambda _: (None,),
+)
 def arange(
     ctx: Context, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int = 1
 ) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -16,7 +17,7 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.ops.tensor.indexing import (
     checked,
     element_index,
@@ -80,8 +81,21 @@ def _are_checked_on_host(indices: NDArray, size: Dim) -> bool:
     return bool(int(indices.max()) < size)
 
 
+@shape_rule("Gather")
+def gathered_shape(x: Shaped) -> Any:
+    data, indices = x.shapes
+    axis = x.node.attribute("axis") % len(data)
+    return (*data[:axis], *indices, *data[axis + 1 :])
+
+
 @lowering(
-    "GatherElements", since=11, folds=True, raw=("indices",), moves="select", indexing="elements"
+    "GatherElements",
+    since=11,
+    folds=True,
+    raw=("indices",),
+    moves="select",
+    indexing="elements",
+    keeps="rank",
 )
 def gather_elements(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)

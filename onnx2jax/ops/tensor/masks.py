@@ -16,7 +16,7 @@ from onnx2jax.padding.values import Padded, Sized, same_shape
 from onnx2jax.sizes.expressions import capacity, floor, traced
 
 
-@lowering("Trilu", since=14, folds=True, moves="merge", padding=apart)
+@lowering("Trilu", since=14, folds=True, moves="merge", padding=apart, keeps="shape")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
     rows, columns = positions(xp, x.shape[-2:], np.int32)

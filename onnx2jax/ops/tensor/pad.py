@@ -47,6 +47,7 @@ from onnx2jax.sizes.expressions import (
     static=("pads", "axes"),
     moves="merge",
     moved=("data", "value"),
+    keeps="rank",
 )
 def pad(
     ctx: Context,
@@ -61,14 +62,14 @@ def pad(
     return _padded(ctx, data, chosen, dims(pads), mode, value)
 
 
-@lowering("Pad", since=2, folds=True, raw=("data",), moves="merge")
+@lowering("Pad", since=2, folds=True, raw=("data",), moves="merge", keeps="rank")
 def pad_2(
     ctx: Context, data: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     return _padded(ctx, data, range(data.ndim), pads, mode, np.array(value).astype(data.dtype))
 
 
-@lowering("Pad", folds=True, raw=("data",), moves="merge")
+@lowering("Pad", folds=True, raw=("data",), moves="merge", keeps="rank")
 def pad_1(
     ctx: Context,
     data: Tensor,

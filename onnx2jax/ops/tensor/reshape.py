@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, dims, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Shape, product
@@ -72,6 +73,11 @@ def reshape_1(ctx: Context, data: Tensor, *, shape: Sequence[int]) -> Tensor:
     return reshape(ctx, data, shape_tensor(shape))
 
 
+@shape_rule("Reshape")
+def reshaped_shape(x: Shaped) -> Any:
+    return tuple(size or None for size in x.target(1))
+
+
 @padding_rule("Reshape")
 def padded_reshape(call: Call) -> Any:
     x, target = call.lifted(call["data"]), call.dims("shape")
@@ -129,7 +135,7 @@ def _rest(shape: Shape, given: Sequence[Dim]) -> Dim:
     return product(left) // product(divisors)
 
 
-@lowering("Flatten", folds=True, moves="reshape")
+@lowering("Flatten", folds=True, moves="reshape", shape=lambda _: (None, None))
 def flatten(data: Array, *, axis: int = 1) -> Array:
     if axis != data.ndim:
         axis = normalize_axis(axis, data.ndim)

@@ -40,6 +40,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     moves="merge",
     moved=("data", "updates"),
     indexing="elements",
+    keeps="shape",
 )
 @lowering(
     "ScatterElements",
@@ -49,6 +50,7 @@ _UFUNCS: dict[str, np.ufunc] = {
     moves="merge",
     moved=("data", "updates"),
     indexing="elements",
+    keeps="shape",
 )
 def scatter_elements(
     ctx: Context,
@@ -83,6 +85,7 @@ def padded_scatter_elements(call: Call) -> Any:
     moves="merge",
     moved=("data", "updates"),
     indexing="coordinates",
+    keeps="shape",
 )
 def scatter_nd(
     ctx: Context, data: Array, indices: Tensor, updates: Array, *, reduction: str = "none"

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped, without_axes
 from onnx2jax.lowering import (
     Array,
     ChannelsLast,
@@ -19,7 +20,7 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
 from onnx2jax.padding.call import Call
@@ -29,7 +30,13 @@ from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
 @lowering(
-    "Identity", folds=True, moves_items=True, raw=("data",), moves="reshape", gradient="constant"
+    "Identity",
+    folds=True,
+    moves_items=True,
+    raw=("data",),
+    moves="reshape",
+    gradient="constant",
+    keeps="shape",
 )
 def identity(data: Value = None) -> Value:
     return data
@@ -50,7 +57,13 @@ def padded_shape_of(call: Call) -> Any:
     return vector(call["data"].shape[call["start"] : call["end"]])
 
 
-@lowering("Size", folds=True, shape_only=("data",))
+@shape_rule("Shape")
+def shape_of_shape(x: Shaped) -> Any:
+    part = slice(x.node.attribute("start"), x.node.attribute("end"))
+    return (None if x.shape(0) is None else len(x.shape(0)[part]),)
+
+
+@lowering("Size", folds=True, shape_only=("data",), shape=lambda _: ())
 def size_of(data: Tensor) -> NDArray:
     return shape_tensor(math.prod(data.shape))
 
@@ -95,6 +108,9 @@ def padded_squeeze(call: Call) -> Any:
     return Padded.of(call.op("Squeeze", x.data, np.array(axes)) if axes else x.data, shape)
 
 
+shape_rule("Squeeze")(without_axes)
+
+
 @lowering("Unsqueeze", since=13, folds=True, static=("axes",), moves="reshape")
 def unsqueeze(data: Array, axes: NDArray) -> Array:
     return unsqueeze_1(data, axes=dims(axes))
@@ -113,6 +129,14 @@ def padded_unsqueeze(call: Call) -> Any:
     return Padded.of(y, [1 if axis in axes else next(sizes) for axis in range(y.ndim)])
 
 
+@shape_rule("Unsqueeze")
+def unsqueezed_shape(x: Shaped) -> Any:
+    added, rest = x.integers("axes", 1), iter(x.shape(0))
+    rank = len(x.shape(0)) + len(added)
+    ones = {axis % rank for axis in added}
+    return tuple(1 if axis in ones else next(rest, None) for axis in range(rank))
+
+
 @lowering("Transpose", folds=True, moves="transpose")
 def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -> Tensor:
     if not (ctx.native and isinstance(data, jax.Array) and ctx.is_argument(data)):
@@ -128,3 +152,9 @@ def padded_transpose(call: Call) -> Any:
     x = call.lifted(call["data"])
     order = reversed(range(x.ndim)) if call["perm"] is None else call["perm"]
     return Padded.of(call.run(data=x)[0], [x.shape[axis] for axis in order])
+
+
+@shape_rule("Transpose")
+def transposed_shape(x: Shaped) -> Any:
+    order = x.node.attribute("perm") or range(len(x.shape(0)))[::-1]
+    return tuple(x.shape(0) and x.shape(0)[axis] for axis in order)

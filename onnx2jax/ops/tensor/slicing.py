@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.ir.shape_rules import Shaped, of_rank
 from onnx2jax.kernels import pieces
 from onnx2jax.lowering import (
     Array,
@@ -21,7 +22,7 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import Call, lengths_within
 from onnx2jax.padding.values import Padded, replaced
@@ -49,7 +50,9 @@ def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
     return [cut(x, axis, start, stop) for start, stop in bounds]
 
 
-@lowering("Split", since=13, folds=True, raw=("data",), static=("split",), moves="select")
+@lowering(
+    "Split", since=13, folds=True, raw=("data",), static=("split",), moves="select", keeps="rank"
+)
 def split(
     ctx: Context,
     data: Tensor,
@@ -63,7 +66,7 @@ def split(
     return split_1(ctx, data, split, axis=axis)
 
 
-@lowering("Split", folds=True, raw=("data",), static=("sizes",), moves="select")
+@lowering("Split", folds=True, raw=("data",), static=("sizes",), moves="select", keeps="rank")
 def split_1(
     ctx: Context,
     data: Tensor,
@@ -228,3 +231,14 @@ def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) 
     most = -(-x.data.shape[axis] // abs(step))
     count = call.env.count(jnp.maximum(-((start - end) // step), 0), most)
     return x.taken(axis, count, lambda places: start + places * step)
+
+
+@shape_rule("Slice")
+def sliced_shape(x: Shaped) -> Any:
+    starts, ends, axes, steps = map(x.integers, ("starts", "ends", "axes", "steps"), range(1, 5))
+    sizes = list(x.shape(0))
+    if None in (starts, ends, axes, steps) or any(step != 1 for step in steps):
+        return of_rank(len(sizes))
+    for axis, start, end in zip(axes or range(len(starts)), starts, ends, strict=True):
+        sizes[axis] = (size := sizes[axis]) and len(range(size)[start:end])
+    return tuple(sizes)

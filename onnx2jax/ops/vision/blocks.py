@@ -21,7 +21,7 @@ from onnx2jax.sizes.expressions import require
 from onnx2jax.sizes.symbolic.sizes import require_equal
 
 
-@lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat")
+@lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat", keeps="rank")
 def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require_one_of("mode", mode, ("DCR", "CRD"))
     (n, channels, h, w), b = x.shape, blocksize
@@ -35,7 +35,7 @@ def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
     return _laid_out_like(ctx, x, y.reshape(n, c, h * b, w * b))
 
 
-@lowering("SpaceToDepth", folds=True, raw=("x",), moves="repeat")
+@lowering("SpaceToDepth", folds=True, raw=("x",), moves="repeat", keeps="rank")
 def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require_one_of("mode", mode, ("DCR", "CRD"))
     (n, c, h, w), b = x.shape, blocksize

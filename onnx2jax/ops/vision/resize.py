@@ -42,7 +42,7 @@ _FINEST_SCALE = 256  # for a denominator up to this, the product is exact in flo
 _MOST_TAPS = 64
 
 
-@lowering("Resize", since=11, raw=("x",), static=("roi", "scales", "sizes"))
+@lowering("Resize", since=11, raw=("x",), static=("roi", "scales", "sizes"), keeps="rank")
 def resize(
     ctx: Context,
     x: Tensor,
@@ -111,8 +111,8 @@ def resize(
     return layout.wrap(y.astype(dtype))
 
 
-@lowering("Resize", since=10, raw=("x",), static=("scales",))
-@lowering("Upsample", since=9, raw=("x",), static=("scales",))
+@lowering("Resize", since=10, raw=("x",), static=("scales",), keeps="rank")
+@lowering("Upsample", since=9, raw=("x",), static=("scales",), keeps="rank")
 def resize_10(ctx: Context, x: Tensor, scales: NDArray, *, mode: str = "nearest") -> Tensor:
     mode = "linear" if mode == "bilinear" else mode
     return resize(
@@ -125,14 +125,14 @@ def resize_10(ctx: Context, x: Tensor, scales: NDArray, *, mode: str = "nearest"
     )
 
 
-@lowering("Upsample", since=7, raw=("x",))
+@lowering("Upsample", since=7, raw=("x",), keeps="rank")
 def upsample_7(
     ctx: Context, x: Tensor, *, scales: Sequence[float], mode: str = "nearest"
 ) -> Tensor:
     return resize_10(ctx, x, np.array(scales, np.float32), mode=mode)
 
 
-@lowering("Upsample", raw=("x",))
+@lowering("Upsample", raw=("x",), keeps="rank")
 def upsample_1(
     ctx: Context, x: Tensor, *, height_scale: float, width_scale: float, mode: str = "nearest"
 ) -> Tensor:

@@ -15,6 +15,7 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, require_one_of
+from onnx2jax.ops.nn.conv import convolution_flops
 from onnx2jax.ops.nn.windows import explicit_window
 from onnx2jax.padding.call import Call, carried, require_to_read
 from onnx2jax.padding.values import Padded, same_shape
@@ -116,7 +117,7 @@ def affine_grid(theta: jax.Array, size: NDArray, *, align_corners: int = 0) -> j
     return grid.astype(theta.dtype)
 
 
-@lowering("DeformConv", since=19, raw=("x",))
+@lowering("DeformConv", since=19, raw=("x",), flops=convolution_flops)
 def deformable_convolution(
     ctx: Context,
     x: Tensor,
