@@ -95,9 +95,9 @@ def _first_shape(node: Node, module: Module) -> Shape:
 def _dtype(node: Node, output: int, module: Module) -> DType | None:
     if not node.lowering.builtin:
         return None
-    if node.lowering.dtype:
-        return Type(node.lowering.dtype(node)).dtype
     given = [module.type_of(name).dtype for name in node.inputs]
+    if node.lowering.dtype:
+        return node.lowering.dtype(node, *given)
     if node.domain == "com.microsoft" or node.op_type == "SimplifiedLayerNormalization":
         # They have no schema here. All but those that give codes compute in their inputs' floats.
         floats = {dtype for dtype in given if dtype is not None and dtypes.is_float(dtype)}

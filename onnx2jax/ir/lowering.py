@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args
 
+from onnx2jax.dtypes import DType
+
 #: How an operator moves elements. Each kind includes those before it.
 Movement = Literal[
     "reshape",  # the first input's elements, in their order
@@ -69,8 +71,8 @@ class Lowering:
     keeps: Literal["shape", "rank"] | None = None
     #: From a `Shaped` node to the shape of its first output, where no trait tells it.
     shape: Callable[[Any], Any] | None = None
-    #: From a node to the dtype of its outputs, where ONNX's schema does not tell it.
-    dtype: Callable[[Any], Any] | None = None
+    #: From a node and its inputs' dtypes to that of its outputs, where ONNX's schema cannot tell.
+    dtype: Callable[..., DType | None] | None = None
     #: From a `Shaped` node to the multiply-adds in its matrix products. Each is two FLOPs.
     flops: Callable[[Any], int] | None = None
     builtin: bool = field(default=True, kw_only=True)

@@ -60,9 +60,7 @@ def _run_body(
 
 
 def _padded_body(call: Call) -> Any:
-    """The body's nodes have rules of their own. A direct call prefers an exact program."""
-    if call.env.can_fall_back:
-        return NotImplemented
+    """The body's nodes have rules of their own."""
 
     def run_graph(graph: Graph, values: dict[str, Any], _: Context) -> list[Any]:
         run_nodes(graph, values, call.ctx, call.env)

@@ -37,7 +37,8 @@ MEMBERS = {
         "compact_weights=False, bounds=None, shapes='auto', buckets=None, donate=(), "
         "cache_size=128, limits=None)",
         "patch_onnxruntime(**load_options)",
-        "register_op(op_type, *, domain='', since=1, until=None, static=())",
+        "register_op(op_type, *, domain='', since=1, until=None, static=(), untrained=(), "
+        "elementwise=False)",
     ],
     onnx2jax.Decoder: [
         "model",

@@ -2,11 +2,12 @@ import copy
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import onnx2jax
 from onnx2jax.lowering import registry
-from tests.kit import f32, i64, load, make
+from tests.kit import f32, i64, load, make, rand
 from tests.models import convnet
 
 
@@ -52,3 +53,57 @@ def test_redefined_op_is_not_fused_away():
 def test_misspelt_static_input_is_refused():
     with pytest.raises(onnx2jax.InputError, match="no positional parameter 'size'"):
         onnx2jax.register_op("Op", domain="custom", static=["size"])(lambda x, shape: x)
+
+
+def compiles_for_three_lengths(body, expected):
+    case = make(17, body, {"x": rand(3, 2)}, {"b": f32([1, 2])}, dims={"x": ["n", 2]})
+    model = load(case, shapes="padded", buckets={"n": [8]})
+    for x in (rand(3, 2), rand(5, 2), rand(7, 2)):
+        np.testing.assert_allclose(model(x)["y"], expected(x), 1e-5)
+    return model.cache_info().misses
+
+
+@pytest.mark.parametrize(("elementwise", "compiles"), [(True, 1), (False, 3)])
+def test_elementwise_op_is_padded(elementwise, compiles):
+    @onnx2jax.register_op("Both", domain="custom", elementwise=elementwise)
+    def both(x, b):
+        return jnp.exp(x) + b, x - b
+
+    def expected(x):
+        return abs((np.exp(x) + f32([1, 2])) * (x - f32([1, 2]))).sum(0, keepdims=True)
+
+    body = "p, q = custom.Both(x, b)\n r = Mul(p, q)\n y = ReduceL1<axes=[0]>(r)"
+    assert compiles_for_three_lengths(body, expected) == compiles
+
+
+@pytest.mark.parametrize("op_type", ["Relu", "Softmax", "Transpose"])
+def test_redefined_op_inherits_no_padding_rule(op_type):
+    onnx2jax.register_op(op_type)(lambda x: x[::-1])
+    assert compiles_for_three_lengths(f"y = {op_type}(x)", lambda x: x[::-1]) == 3
+
+
+def test_redefined_elementwise_op_also_works_on_sizes():
+    onnx2jax.register_op("Neg", elementwise=True)(lambda x: x + 1)
+    body = "s = Shape(x)\n y = Neg(s)"
+    assert compiles_for_three_lengths(body, lambda x: [len(x) + 1, 3]) == 1
+
+
+def test_elementwise_op_follows_a_convolution_in_any_layout():
+    onnx2jax.register_op("Plus", domain="custom", elementwise=True)(lambda x, b: x + b)
+    feeds, consts = {"x": rand(1, 2, 4, 5)}, {"w": rand(3, 2, 1, 1), "b": rand(3, 1, 5)}
+    ours, theirs = (
+        load(make(17, f"c = Conv(x, w)\n y = {operator}(c, b)", feeds, consts))(feeds)["y"]
+        for operator in ("custom.Plus", "Add")
+    )
+    np.testing.assert_allclose(ours, theirs, 1e-5, 1e-6)
+
+
+def test_untrained_input_is_no_param():
+    onnx2jax.register_op("Op", domain="custom", untrained=["mean"])(lambda x, w, mean: x * w - mean)
+    case = make(17, "y = custom.Op(x, w, m)", {"x": rand(2)}, {"w": rand(2), "m": rand(2, seed=1)})
+    assert list(load(case).params) == ["w"]
+
+
+def test_elementwise_op_with_a_static_input_is_refused():
+    with pytest.raises(onnx2jax.InputError, match="cannot be elementwise"):
+        onnx2jax.register_op("Op", domain="custom", static=["n"], elementwise=True)

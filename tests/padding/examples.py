@@ -1006,6 +1006,15 @@ CONTROL = [
     E(op.Loop(i64.fed(), _is_positive, matrix, body=lambda i, going, x: [going, op.Softmax(x)])),
 ]
 
+losses = [
+    E(op.NegativeLogLikelihoodLoss(f32[n, 3], i64[n].within(0, 2))),
+    E(op.SoftmaxCrossEntropyLoss(f32[n, 3, m], i64[n, m].within(0, 2), f32[3].within(1, 2))),
+    E(op.SoftmaxCrossEntropyLoss(f32[n, 3], i64[n].within(0, 2), ignore_index=1, reduction="sum")),
+    E(op.SoftmaxCrossEntropyLoss(f32[n, 3], i64[n].within(0, 2), reduction="none"), opset=12),
+    E(op.NegativeLogLikelihoodLoss(f32[n, 3], i64[n].within(0, 2), reduction="none"), opset=12),
+    E(op.NegativeLogLikelihoodLoss(f32[n, 3], i64[n].within(0, 2), reduction="sum"), opset=22),
+]
+
 _FAMILIES = {
     name.lower(): family
     for name, family in globals().items()

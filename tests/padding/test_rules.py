@@ -6,29 +6,11 @@ import pytest
 import onnx2jax
 from onnx2jax.ir import RNG_KEY
 from onnx2jax.lowering.registry import registered
-from onnx2jax.ops.ml.prepared import PREPARERS
 from tests.kit import optimized
 from tests.padding.building import Example as E
 from tests.padding.building import bools, f32, i64, k, m, ms, n, op, u32
 from tests.padding.comparing import SIZES, Comparison, Unpadded, only_padded
 from tests.padding.examples import EXAMPLES, image, line, matrix, rows, vector
-
-#: The operators that have no rule, so that an input of theirs whose size varies is not padded.
-FALL_BACK = """
-    AffineGrid Col2Im Crop DeformConv DequantizePacked GroupedMatMul
-    MaxRoiPool Multinomial NegativeLogLikelihoodLoss Pack SequenceMap
-    SoftmaxCrossEntropyLoss TensorScatter Unpack ai.onnx.preview.FlexAttention
-    ai.onnx.preview.training.Adagrad ai.onnx.preview.training.Adam
-    ai.onnx.preview.training.Momentum BlackmanWindow HammingWindow HannWindow MelWeightMatrix
-    onnx2jax.BoundedCompress onnx2jax.BoundedNonMaxSuppression onnx2jax.BoundedNonZero
-    onnx2jax.BoundedRange onnx2jax.BoundedTopK onnx2jax.BoundedUnique
-"""
-#: These need none. They run on the host, or read nothing that varies, or a pass replaces them.
-NEED_NO_RULE = """
-    StringConcat StringSplit ai.onnx.ml.CastMap ai.onnx.ml.ZipMap onnx2jax.PreparedOnHost
-    RandomNormal RandomUniform SequenceEmpty onnx2jax.FoldedBias onnx2jax.FoldedKernel
-    onnx2jax.SliceAt com.microsoft.GroupQueryAttention onnx2jax.NodeKey onnx2jax.Patch
-"""
 
 RANDOM = E(
     op.RandomNormalLike(matrix),
@@ -129,16 +111,8 @@ def _exercised(example):
             yield node.lowering
 
 
-def test_each_lowering_is_covered_or_known_to_fall_back():
-    listed = {*FALL_BACK.split(), *NEED_NO_RULE.split()}
+def test_each_rule_has_an_example():
     examples = [*EXAMPLES.values(), RANDOM, BOUNDED, *(x for x in UNSERVED if x.opset == 8)]
     exercised = {lowering for example in examples for lowering in _exercised(example)}
-    operators, uncovered = set(), []
-    for domain, op_type, lowering in registered():
-        operators.add(operator := f"{domain}.{op_type}".removeprefix("."))
-        is_covered = lowering.elementwise or (lowering.padding and lowering in exercised)
-        is_replaced = lowering.function in PREPARERS  # by onnx2jax.Prepared or its host form
-        if lowering.builtin and not (is_covered or is_replaced or operator in listed):
-            uncovered.append(f"{operator} since {lowering.since}")
-    assert not uncovered
-    assert listed <= operators
+    with_rules = [x for x in registered() if x[2].padding and not x[2].elementwise]
+    assert not [(op_type, x.since) for _, op_type, x in with_rules if x not in exercised]

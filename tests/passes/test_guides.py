@@ -43,8 +43,10 @@ def test_axes_are_read_in_either_spelling(monkeypatch, opset, axis):
 def test_the_operator_works(monkeypatch):
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
     names = examples("adding-an-op")
-    names["test_zero_copies_the_axis"]()
-    names["test_an_operator_of_another_domain"]()
+    tests = [test for name, test in names.items() if name.startswith("test_")]
+    assert len(tests) == 2
+    for test in tests:
+        test()
 
 
 def test_the_kernel_works(monkeypatch):

@@ -20,7 +20,7 @@ from onnx2jax.padding.values import Sized
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
 
-def _target_dtype(node: Node) -> DType:
+def _target_dtype(node: Node, *_: object) -> DType:
     return dtypes.from_onnx(node.attributes["to"])
 
 

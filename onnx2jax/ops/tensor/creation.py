@@ -66,7 +66,7 @@ def expanded_shape(x: Shaped) -> Any:
     return types.broadcast(x.shape(0), x.target(1))
 
 
-def _fill_dtype(node: Node) -> Any:
+def _fill_dtype(node: Node, *_: object) -> Any:
     return node.attributes.get("value", _ZERO).dtype
 
 
