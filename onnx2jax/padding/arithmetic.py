@@ -18,11 +18,7 @@ from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.integers import spelled_out
 from onnx2jax.padding.values import Sized
-from onnx2jax.sizes.expressions import (
-    Dim,
-    apply,
-    is_proved,
-)
+from onnx2jax.sizes.expressions import Dim, apply, is_proved
 from onnx2jax.sizes.intervals import Interval
 
 if TYPE_CHECKING:  # a call finds its default rules here

@@ -120,7 +120,7 @@ def _along(x: Any, axis: int, size: Dim) -> Any:
     x = Padded.of(x.data, x.shape)
     first = x.along(axis, 1, lambda stored, at: lax.slice_in_dim(stored, 0, 1, axis=at))
     x = x.along(axis, size, lambda stored, at: stored)
-    stored = first.with_room([*x.data.shape[:axis], 1, *x.data.shape[axis + 1 :]]).stored
+    stored = first.resized([*x.data.shape[:axis], 1, *x.data.shape[axis + 1 :]]).stored
     return x.with_stored(jnp.where(traced(own == 1), stored, x.stored))
 
 

@@ -1,7 +1,7 @@
 """What a padding rule works with: a `Call` is one node, with inputs of which some vary.
 
 A rule first says which sizes must be equal, and then reads its inputs: a call gives each in the
-sizes that stand for its own at that moment, so that equal sizes have equal room.
+sizes that stand for its own at that moment, so that equal sizes have equal capacity.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -202,7 +202,7 @@ def carried(outputs: Iterable[Any], shape: Sequence[Dim]) -> tuple[Any, ...]:
 
     def padded(y: Any) -> Padded:
         pairs = zip(y.shape, [*shape, *[0] * y.ndim], strict=False)
-        return Padded.of(y, (size if isinstance(size, Size) else room for room, size in pairs))
+        return Padded.of(y, (size if isinstance(size, Size) else own for own, size in pairs))
 
     return tuple(y if y is None or isinstance(y, np.ndarray) else padded(y) for y in outputs)
 
@@ -280,7 +280,7 @@ def _number(size: Dim) -> Any:
 
 
 def _current(value: Any) -> Any:
-    """A value in the sizes that now stand for its own. Equal sizes then have equal room."""
+    """A value in the sizes that now stand for its own. Equal sizes then have equal capacity."""
     return _plain(Padded.of(value.data, value.shape)) if isinstance(value, Padded) else value
 
 

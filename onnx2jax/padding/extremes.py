@@ -51,22 +51,22 @@ class ValueRanges:
         def operand(index: int) -> Extremes:
             return self.of(node.inputs[index], depth) if node.input(index) else _ANY
 
-        def room(name: str) -> tuple[int, ...]:
+        def capacities(name: str) -> tuple[int, ...]:
             x = self.values[name]
             return tuple((x.data if isinstance(x, Padded) else x).shape)
 
         if node.lowering.only_moves("select") or node.is_op("Cast"):
             return operand(0)
         if node.is_op("ArgMax", "ArgMin"):
-            return 0, room(node.inputs[0])[node.attribute("axis")] - 1
+            return 0, capacities(node.inputs[0])[node.attribute("axis")] - 1
         if node.is_op("NonZero"):
-            return 0, max(room(node.inputs[0]), default=1) - 1
+            return 0, max(capacities(node.inputs[0]), default=1) - 1
         first = self.values[node.inputs[0]] if node.input(0) else None
         is_full = isinstance(first, jax.Array | ChannelsLast) and 0 not in first.shape
         if node.is_op("ReduceSum", "CumSum"):
-            terms, (low, high) = math.prod(room(node.inputs[0])), operand(0)
+            terms, (low, high) = math.prod(capacities(node.inputs[0])), operand(0)
             if node.is_op("ReduceSum") and is_full:
-                terms //= math.prod(room(node.outputs[0]))
+                terms //= math.prod(capacities(node.outputs[0]))
             return min(low * max(terms, 1), 0), max(high * max(terms, 1), 0)
         if node.is_op("ReduceMax", "ReduceMin"):  # of nothing, it is the type's limit
             return operand(0) if is_full else _ANY

@@ -48,10 +48,10 @@ class Traced:
     def __call__(self, *arguments: Any) -> tuple[Any, jax.Array]:
         """The function's results, and whether its checks have passed."""
         leaves = jax.tree.leaves(arguments)
-        *arrays, sound = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves)
+        *arrays, passed = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves)
         results, fault = jax.tree.unflatten(jax.tree.structure(self.outputs), arrays)
         self.faults.add(fault)
-        return results, sound
+        return results, passed
 
 
 def run_subgraph(
@@ -90,11 +90,11 @@ def tensors(call: Call, values: Sequence[Any]) -> list[Padded]:
 
 
 def like(call: Call, values: list[Any], models: list[Padded]) -> list[jax.Array]:
-    """Their arrays, which must have the models' shapes, and get their room."""
+    """Their arrays, which must have the models' shapes, and get their capacity."""
     for x, model in zip(values, models, strict=True):
         same_shape(x.shape, model.shape)
     pairs = zip(tensors(call, values), models, strict=True)
-    return [x.with_room(model.data.shape).array for x, model in pairs]
+    return [x.resized(model.data.shape).array for x, model in pairs]
 
 
 def scalar(call: Call, x: Any) -> jax.Array:

@@ -39,14 +39,14 @@ class Padded:
     shape: Shape
 
     def __post_init__(self) -> None:
-        if any(isinstance(room, int) and room >= LONGEST for room in self.data.shape):
+        if any(isinstance(most, int) and most >= LONGEST for most in self.data.shape):
             raise TooLarge(f"has an axis of {LONGEST:,} or more when it is padded", self.shape)
 
     @staticmethod
     def of(data: jax.Array | ChannelsLast, shape: Iterable[Dim]) -> "Padded":
-        """`data` is cut or extended to the room that the shape's sizes get."""
+        """`data` is cut or extended to the capacity that the shape's sizes get."""
         sizes = tuple(map(simplified, shape))
-        return Padded(data, sizes).with_room(tuple(map(capacity, sizes)))
+        return Padded(data, sizes).resized(tuple(map(capacity, sizes)))
 
     @property
     def ndim(self) -> int:
@@ -76,12 +76,12 @@ class Padded:
     def with_stored(self, stored: jax.Array) -> "Padded":
         return Padded(ChannelsLast(stored) if self.layout.channels_last else stored, self.shape)
 
-    def with_room(self, room: Sequence[int]) -> "Padded":
+    def resized(self, capacities: Sequence[int]) -> "Padded":
         """The same tensor, in data of this shape."""
-        if self.data.shape == tuple(room):
+        if self.data.shape == tuple(capacities):
             return self
         config = [(0, 0, 0)] * self.ndim
-        for axis, (old, new) in enumerate(zip(self.data.shape, room, strict=True)):
+        for axis, (old, new) in enumerate(zip(self.data.shape, capacities, strict=True)):
             config[self.layout.axis(axis)] = (0, new - old, 0)
         return self.with_stored(lax.pad(self.stored, np.zeros((), self.dtype), config))
 
@@ -116,10 +116,10 @@ class Padded:
 
     def cut(self, axis: int, start: Dim, size: Dim, step: int = 1) -> "Padded":
         """`size` positions from `start` on. Any that lie outside the axis hold anything."""
-        start, room = simplified(start), self.data.shape[axis]
+        start, most = simplified(start), self.data.shape[axis]
         if not isinstance(start, Size) and start >= 0 and step > 0:
-            stop = min(start + capacity(size) * step, room)
-            first, stride = min(start, room), min(step, room + 1)
+            stop = min(start + capacity(size) * step, most)
+            first, stride = min(start, most), min(step, most + 1)
             return self.along(
                 axis, size, lambda x, at: lax.slice_in_dim(x, first, stop, stride, at)
             )

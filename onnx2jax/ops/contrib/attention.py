@@ -140,8 +140,8 @@ def padded_multi_head_attention(call: Call) -> Any:
     changes = {name: cleared(call, name) for name in (*inputs, *pasts)}
     if pasts and isinstance(keys, Size):
         for name in pasts:
-            room = replaced(changes[name].data.shape, 2, capacity(keys))
-            changes[name] = changes[name].with_room(room)
+            capacities = replaced(changes[name].data.shape, 2, capacity(keys))
+            changes[name] = changes[name].resized(capacities)
         changes["past_sequence_length"] = jnp.asarray(traced(start), np.int32)
     elif pasts:
         fixed(start)

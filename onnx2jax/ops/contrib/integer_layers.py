@@ -23,11 +23,7 @@ from onnx2jax.ops.nn.recurrent import lstm_by_products, padded_recurrence, recur
 from onnx2jax.ops.quantized import integer
 from onnx2jax.ops.quantized.integer import integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.layers import padded_integer_product
-from onnx2jax.ops.quantized.quantizing import (
-    dynamically_quantized,
-    real,
-    requantized,
-)
+from onnx2jax.ops.quantized.quantizing import dynamically_quantized, real, requantized
 
 _contrib = partial(lowering, domain="com.microsoft")
 _product = partial(_contrib, padding=padded_integer_product, flops=product_flops)

@@ -165,8 +165,8 @@ def padded_embedding(call: Call) -> Any:
     changes = {name: masked(call[name], 0) for name in names}
     if call["position_ids"] is None:
         require(ids.shape[1] <= table.shape[0])
-        if (room := ids.data.shape[1]) > fixed(table.shape[0]):
-            changes["position_embedding"] = call.lifted(table).with_room((room, table.shape[1]))
+        if (padded := ids.data.shape[1]) > fixed(table.shape[0]):
+            changes["position_embedding"] = call.lifted(table).resized((padded, table.shape[1]))
     return carried(call.run(input_ids=ids.masked(0), **changes), ids.shape)
 
 

@@ -82,8 +82,8 @@ def _of_one_shape(call: Call) -> Any:
         return like(call, values, first)
 
     branches = [Traced.of(call, partial(outputs, call[name])) for name in _BRANCHES]
-    arrays, sound = flow.cond(call.ctx.faults, scalar(call, call["condition"]), *branches)
-    call.env.check(sound)
+    arrays, passed = flow.cond(call.ctx.faults, scalar(call, call["condition"]), *branches)
+    call.env.check(passed)
     return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
 
 
@@ -111,24 +111,24 @@ def _of_any_shape(call: Call) -> Any:
     if len({tuple(map(len, x.shapes)) for x in branches}) > 1:
         raise no_rule(call, "where its branches differ in rank")
     pairs = zip(*(x.run.types[0] for x in branches), strict=True)
-    rooms = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
+    capacities = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
 
     def widened(x: _Branch) -> Any:
-        (arrays, shapes), sound = x.run()
-        pairs = zip(arrays, rooms, strict=True)
-        return [Padded(y, y.shape).with_room(room).array for y, room in pairs], shapes, sound
+        (arrays, shapes), passed = x.run()
+        pairs = zip(arrays, capacities, strict=True)
+        return [Padded(y, y.shape).resized(shape).array for y, shape in pairs], shapes, passed
 
-    def joined(a: Dim, b: Dim, value: jax.Array, room: int) -> Dim:
+    def joined(a: Dim, b: Dim, value: jax.Array, most: int) -> Dim:
         if any(is_data_dependent(size) and max(size.roots) >= outer for size in (a, b)):
-            return call.env.count(value, room)  # a branch's own count does not outlive it
+            return call.env.count(value, most)  # a branch's own count does not outlive it
         return chosen(condition, a, b)
 
-    arrays, values, sound = flow.cond(
+    arrays, values, passed = flow.cond(
         call.ctx.faults, flag, *(partial(widened, x) for x in branches)
     )
     if any(x.run.has_checks for x in branches):
-        call.env.check(sound)
-    shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, rooms)
+        call.env.check(passed)
+    shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, capacities)
     return tuple(map(Padded.of, arrays, shapes))
 
 

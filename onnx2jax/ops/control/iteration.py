@@ -89,20 +89,22 @@ class State:
     initial: list[Padded]
     #: The most iterations that there can be, if that is known.
     trips: int | None
-    #: For each axis whose size changes, the room that it gets. Tracing the body revises it.
-    rooms: dict[Axis, int] = field(default_factory=dict)
+    #: For each axis whose size changes, the capacity that it gets. Tracing the body revises it.
+    capacities: dict[Axis, int] = field(default_factory=dict)
 
     def packed(self, state: Sequence[Padded]) -> Packed:
         arrays = [
-            x.with_room(self._with(i, first.data.shape, self.rooms)).array
+            x.resized(self._with(i, first.data.shape, self.capacities)).array
             for i, (x, first) in enumerate(zip(state, self.initial, strict=True))
         ]
-        sizes = {(i, at): jnp.asarray(traced(state[i].shape[at]), np.int32) for i, at in self.rooms}
+        sizes = {
+            (i, at): jnp.asarray(traced(state[i].shape[at]), np.int32) for i, at in self.capacities
+        }
         return arrays, sizes
 
     def unpacked(self, packed: Packed) -> list[Padded]:
         arrays, values = packed
-        sizes = {at: self.call.env.count(values[at], self.rooms[at]) for at in self.rooms}
+        sizes = {at: self.call.env.count(values[at], self.capacities[at]) for at in self.capacities}
         shapes = (self._with(i, x.shape, sizes) for i, x in enumerate(self.initial))
         return [*map(Padded.of, arrays, shapes)]
 
@@ -116,18 +118,18 @@ class State:
                 raise no_rule(self.call, "while the rank of its state changes")
             for axis, (old, new) in enumerate(zip(x.shape, y.shape, strict=True)):
                 if not agree(old, new):
-                    self.rooms[i, axis] = self._room((i, axis), old, new)
+                    self.capacities[i, axis] = self._capacity((i, axis), old, new)
         return self.packed(results)
 
-    def _room(self, at: Axis, old: Dim, new: Dim) -> int:
+    def _capacity(self, at: Axis, old: Dim, new: Dim) -> int:
         first = capacity(self.initial[at[0]].shape[at[1]])
-        if at not in self.rooms:
+        if at not in self.capacities:
             return max(first, capacity(new), 1)
-        if holds(new <= self.rooms[at]):
-            return self.rooms[at]
+        if holds(new <= self.capacities[at]):
+            return self.capacities[at]
         if self.trips is None:
             raise no_rule(self.call, "while its state grows without a bound")
-        return max(self.rooms[at], first + self.trips * capacity(larger(new - old, 0)))
+        return max(self.capacities[at], first + self.trips * capacity(larger(new - old, 0)))
 
     @staticmethod
     def _with(i: int, shape: Sequence[Dim], changes: dict[Axis, Any]) -> list[Dim]:
@@ -167,21 +169,21 @@ def iterate_padded(
             return _ASSUMED_TRIPS
         return min(hint(limit), _ASSUMED_TRIPS) if ends_early else limit
 
-    # The state's room and the outputs' buffers are known only once the body has been traced.
+    # The state's capacity and the outputs' buffers are known only once the body has been traced.
     zero = jnp.zeros((), dtypes.canonical(np.int64))
     for _ in range(_MOST_TRACES):
-        rooms, packed = dict(state.rooms), state.packed(initial)
+        capacities, packed = dict(state.capacities), state.packed(initial)
         with env.repeating(expected_trips):
             body = Traced.of(call, once, zero, packed)
-        if state.rooms == rooms:
+        if state.capacities == capacities:
             break
     else:
         raise no_rule(call, "while its state grows without a bound")
     start = zero, scalar(call, condition), packed, jnp.array(True)
     skips = most is not None and most <= MOST_SKIPPED
-    (trips, _, packed, sound), buffers = (_skipping if skips else _stopping)(body, start, limit)
+    (trips, _, packed, passed), buffers = (_skipping if skips else _stopping)(body, start, limit)
     if body.has_checks:
-        env.check(sound)
+        env.check(passed)
     rows = env.count(trips, capacity(limit)) if ends_early and shapes else limit
     outputs = [Padded.of(y, (rows, *shape)) for y, shape in zip(buffers, shapes, strict=True)]
     return state.unpacked(packed), outputs
@@ -218,14 +220,14 @@ def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.A
 
 
 def _goes_on(carry: Carry, last: Any) -> jax.Array:
-    index, going, _, sound = carry
-    return going & sound & (last is None or index < last)
+    index, going, _, passed = carry
+    return going & passed & (last is None or index < last)
 
 
 def _advanced(body: Traced, carry: Carry) -> tuple[Carry, list[jax.Array]]:
     index, _, packed, _ = carry
-    (going, packed, outputs), sound = body(index, packed)
-    return (index + 1, going, packed, sound), outputs
+    (going, packed, outputs), passed = body(index, packed)
+    return (index + 1, going, packed, passed), outputs
 
 
 def _is_true(condition: Any) -> bool:

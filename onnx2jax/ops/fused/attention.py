@@ -86,9 +86,9 @@ def _without_nans(job: Attention) -> Attention:
     changes = {}
     for name in ("query", "transposed_key", "value", "scale", "fill", "bias"):
         if isinstance(x := getattr(job, name), jax.Array):
-            is_sound = (x if name in ("fill", "bias") else abs(x)) < jnp.inf
+            is_usable = (x if name in ("fill", "bias") else abs(x)) < jnp.inf
             # To select among the cotangents too would slow a transformer's gradient by a sixth.
-            changes[name] = straight_through(x, jnp.where(is_sound, x, 0))
+            changes[name] = straight_through(x, jnp.where(is_usable, x, 0))
     return replace(job, clears=True, **changes)  # type: ignore[arg-type]
 
 
@@ -220,7 +220,7 @@ flops_rule("onnx2jax.GroupQueryAttention")(group_query_flops)
 
 
 def _positions(call: Call, queries: Dim) -> dict[str, Any]:
-    """The inputs that place the new rows, which the lowering would work out from their room."""
+    """The inputs that place the new rows, which the lowering would work out from their capacity."""
     last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
     ids, counts = call["position_ids"], masked(call["query_seqlens"], 0)
     if counts is None:

@@ -13,14 +13,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.kernels.padding import resized
-from onnx2jax.lowering import (
-    INTERNAL,
-    Context,
-    Tensor,
-    is_known,
-    lowering,
-    normalize_axis,
-)
+from onnx2jax.lowering import INTERNAL, Context, Tensor, is_known, lowering, normalize_axis
 from onnx2jax.ops.math.top_k import top_k
 from onnx2jax.ops.tensor.creation import range_dtype
 from onnx2jax.ops.tensor.indexing import check_range

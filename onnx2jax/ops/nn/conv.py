@@ -273,11 +273,11 @@ def padded_transposed_convolution(call: Call) -> Any:
     note_product(x.shape[0], *x.shape[2:], *w.shape)
     [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
     sizes = []
-    for size, room, result, stride in zip(
+    for size, padded, result, stride in zip(
         x.shape[2:], x.data.shape[2:], y.shape[2:], window.strides, strict=True
     ):
         require(is_proved(size) or size > 0)
-        sizes.append(result - (room - size) * stride)
+        sizes.append(result - (padded - size) * stride)
     return Padded.of(y, (x.shape[0], y.shape[1], *sizes))
 
 

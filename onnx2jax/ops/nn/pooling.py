@@ -12,7 +12,6 @@ from onnx2jax.kernels import pooling
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.normalization import root, widened
-from onnx2jax.kernels.pooling import cells_within
 from onnx2jax.kernels.table import MAX_POOL, SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
@@ -21,11 +20,10 @@ from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
-from onnx2jax.ops.math.reductions import least
 from onnx2jax.ops.nn.windows import Slide, check_fits, padded_slide, sliding_window
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Shape
-from onnx2jax.sizes.expressions import Size, require, traced
+from onnx2jax.sizes.expressions import Dim, Size, require, traced
 from onnx2jax.sizes.symbolic.sizes import simplified
 
 
@@ -78,15 +76,34 @@ def average_pool(
     ctx: Context, x: Tensor, *, count_include_pad: int = 0, **attributes: Any
 ) -> ChannelsLast:
     declared, window = _windows(x, **attributes)
-    image = image_of(ctx, x)
-    sums = window_sums(ctx, widened(image), window)
+    return _means(ctx, image_of(ctx, x), window, x.shape[2:], declared.pads, count_include_pad)
+
+
+@padding_rule("AveragePool")
+def padded_average_pool(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    slide = padded_slide(call, x, call["kernel_shape"], 0)
+    require(len(slide.window.shape) == x.ndim - 2)
+    image = call.ctx.channels_last(slide.x.data)
+    y = _means(call.ctx, image, slide.window, x.shape[2:], slide.margins, call["count_include_pad"])
+    return Padded.of(y, (*x.shape[:2], *slide.results))
+
+
+def _means(
+    ctx: Context,
+    image: jax.Array,
+    window: Window,
+    sizes: Sequence[Dim],
+    margins: Sequence[tuple[Dim, Dim]],
+    count_margins: int,
+) -> ChannelsLast:
+    """The declared margins may count, but never the overhang that ceil_mode adds."""
+    sums = _sums(ctx, widened(image), window)
     counts = jnp.ones((), sums.dtype)
-    for axis, size in enumerate(x.shape[2:]):
-        # Declared padding may count, but never the overhang that ceil_mode adds.
-        before, after = declared.pads[axis]
-        low, high = (-before, size + after) if count_include_pad else (0, size)
-        starts = jnp.arange(sums.shape[axis + 1]) * window.strides[axis] - before
-        cells = pooling.cells_within(window, axis, starts, low, high)
+    for axis, (size, (before, after)) in enumerate(zip(sizes, margins, strict=True)):
+        low, high = (-before, size + after) if count_margins else (0, size)
+        starts = jnp.arange(sums.shape[axis + 1]) * window.strides[axis] - traced(before)
+        cells = pooling.cells_within(window, axis, starts, traced(low), traced(high))
         counts = counts[..., None] * cells.astype(sums.dtype)
     return ChannelsLast((sums / counts[..., None]).astype(image.dtype))
 
@@ -96,14 +113,14 @@ def average_pool(
 def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> ChannelsLast:
     _, window = _windows(x, **attributes)
     image = image_of(ctx, x)
-    sums = window_sums(ctx, magnitude(widened(image)) ** p, window)
+    sums = _sums(ctx, magnitude(widened(image)) ** p, window)
     return ChannelsLast(root(sums, p).astype(image.dtype))
 
 
 @padding_rule("MaxPool", "LpPool")
 def padded_pool(call: Call) -> Any:
     x, is_max = call.lifted(call["x"]), call.node.is_op("MaxPool")
-    slide = padded_slide(call, x, call["kernel_shape"], least(x.dtype) if is_max else 0)
+    slide = padded_slide(call, x, call["kernel_shape"], reductions.least(x.dtype) if is_max else 0)
     changes = slide.attributes | ({"storage_order": 0} if is_max else {})
     y, *others = call.run(x=slide.x, ceil_mode=0, **changes)
     if any(call.node.outputs[1:]):
@@ -129,25 +146,7 @@ def _true_indices(call: Call, slide: Slide, shape: Shape, indices: jax.Array) ->
     return jnp.where(found, flat, -1)
 
 
-@padding_rule("AveragePool")
-def padded_average_pool(call: Call) -> Any:
-    x = call.lifted(call["x"])
-    slide = padded_slide(call, x, call["kernel_shape"], 0)
-    window = slide.window
-    require(len(window.shape) == x.ndim - 2)
-    sums = window_sums(call.ctx, widened(call.ctx.channels_last(slide.x.data)), window)
-    counts = jnp.ones((), sums.dtype)
-    for axis, (before, after) in enumerate(slide.margins):
-        size = x.shape[2 + axis]
-        low, high = (-before, size + after) if call["count_include_pad"] else (0, size)
-        starts = jnp.arange(sums.shape[1 + axis]) * window.strides[axis] - traced(before)
-        cells = cells_within(window, axis, starts, traced(low), traced(high))
-        counts = counts[..., None] * cells.astype(sums.dtype)
-    y = ChannelsLast((sums / counts[..., None]).astype(x.dtype))
-    return Padded.of(y, (*x.shape[:2], *slide.results))
-
-
-def window_sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
+def _sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
     return run_job(ctx, SUM_POOL, _layer(image, window))
 
 

@@ -94,14 +94,14 @@ class Slide:
         return {"auto_pad": "NOTSET", "pads": (*starts, *ends)}
 
     def giving(self, shape: Sequence[Dim]) -> "Slide":
-        """The same slide, with just the room that a result of this shape gets."""
-        room, window, pads = [capacity(shape[0]), *self.x.data.shape[1:]], self.window, []
+        """The same slide, with just the capacity that a result of this shape gets."""
+        capacities, window, pads = [capacity(shape[0]), *self.x.data.shape[1:]], self.window, []
         for axis, (before, _) in enumerate(window.pads):
             stride, count = window.strides[axis], capacity(shape[2 + axis])
             reach = (count - 1) * stride + window.spans[axis] - before
-            room[2 + axis] = min(room[2 + axis], reach + stride - 1)
-            pads.append((before, max(reach - room[2 + axis], 0)))
-        return replace(self, x=self.x.with_room(room), window=replace(window, pads=tuple(pads)))
+            capacities[2 + axis] = min(capacities[2 + axis], reach + stride - 1)
+            pads.append((before, max(reach - capacities[2 + axis], 0)))
+        return replace(self, x=self.x.resized(capacities), window=replace(window, pads=tuple(pads)))
 
 
 def declared_window(call: Call, shape: Sequence[int]) -> tuple[Window, str]:

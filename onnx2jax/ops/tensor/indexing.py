@@ -126,8 +126,8 @@ def padded_element_operands(call: Call) -> tuple[Padded, Padded]:
     axis = normalize_axis(call["axis"], x.ndim)
     for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         require(other == axis or count <= size)
-    room = map(max, x.data.shape, replaced(indices.data.shape, axis, 0))
-    x = x.with_room([*room])
+    capacities = map(max, x.data.shape, replaced(indices.data.shape, axis, 0))
+    x = x.resized([*capacities])
     return x, true_indices(call, x, [axis])
 
 
@@ -145,7 +145,7 @@ def true_indices(
 
     sizes, inside = per_axis(x.shape), indices.inside()
     places = jnp.where(places < 0, places + sizes, places)
-    sound = (places >= 0) & (places < sizes)
-    call.context.refuse(~sound if inside is None else ~sound & inside, OUTSIDE)
-    kept = sound if inside is None else sound & inside
+    valid = (places >= 0) & (places < sizes)
+    call.context.refuse(~valid if inside is None else ~valid & inside, OUTSIDE)
+    kept = valid if inside is None else valid & inside
     return indices.with_stored(jnp.where(kept, places, per_axis(x.data.shape)))

@@ -70,10 +70,10 @@ def padded_one_hot(call: Call) -> Any:
     if not dtypes.is_integer(call["depth"].dtype):
         depth = floor(depth)
     # A negative index counts from the true depth, and one that is still negative matches nothing.
-    room, places = capacity(depth), x.array.astype(dtypes.canonical(np.int64))
+    most, places = capacity(depth), x.array.astype(dtypes.canonical(np.int64))
     places = jnp.where(places < 0, places + traced(depth), places)
-    places = jnp.where(jnp.isnan(x.array), room, places)
-    [y] = call.run(indices=jnp.where(places < 0, room, places), depth=np.array(room))
+    places = jnp.where(jnp.isnan(x.array), most, places)
+    [y] = call.run(indices=jnp.where(places < 0, most, places), depth=np.array(most))
     return Padded.of(y, (*x.shape[:axis], depth, *x.shape[axis:]))
 
 

@@ -150,19 +150,19 @@ def padded_flatten(call: Call) -> Any:
 
 
 def reshaped(x: Padded, target: Sequence[Dim]) -> Padded:
-    room = [*map(capacity, target)]
+    capacities = [*map(capacity, target)]
     same(product(x.shape), product(target))
     if len(target) == x.ndim and all(map(agree, x.shape, target)):
         return Padded.of(x.data, target)
-    if 0 in room or 0 in x.data.shape:
-        return Padded.of(jnp.zeros(room, x.dtype), target)
+    if 0 in capacities or 0 in x.data.shape:
+        return Padded.of(jnp.zeros(capacities, x.dtype), target)
     x = Padded.of(x.data, x.shape)
     target = [*map(simplified, target)]
     groups = list(_groups(x.shape, target))
-    flat = x.array.reshape([_room(old) for old, _ in groups])
+    flat = x.array.reshape([_flat_capacity(old) for old, _ in groups])
     for axis, (old, new) in enumerate(groups):
         if _is_dense(old) and _is_dense(new):
-            flat = Padded(flat, flat.shape).along(axis, _room(new), lambda y, at: y).array
+            flat = Padded(flat, flat.shape).along(axis, _flat_capacity(new), lambda y, at: y).array
         else:
             flat = jnp.take(flat, _places(old, new), axis, mode="clip")
     return Padded.of(flat.reshape([*map(capacity, target)]), target)
@@ -184,7 +184,7 @@ def _groups(old: Sequence[Dim], new: Sequence[Dim]) -> Iterator[tuple[Shape, Sha
         old, new = old[i:], new[j:]
 
 
-def _room(shape: Shape) -> int:
+def _flat_capacity(shape: Shape) -> int:
     return int(np.prod([*map(capacity, shape)]))
 
 
@@ -195,10 +195,10 @@ def _is_dense(shape: Shape) -> bool:
 
 def _places(old: Shape, new: Shape) -> jax.Array:
     """For each place in the flattened `new`, the one in the flattened `old` that it reads."""
-    check_int32(max(_room(old), _room(new)), [*old, *new])
-    room, position = [*map(capacity, new)], jnp.int32(0)
+    check_int32(max(_flat_capacity(old), _flat_capacity(new)), [*old, *new])
+    capacities, position = [*map(capacity, new)], jnp.int32(0)
     for axis, size in enumerate(new):
-        position = position * traced(size) + lax.broadcasted_iota(np.int32, room, axis)
+        position = position * traced(size) + lax.broadcasted_iota(np.int32, capacities, axis)
     places, stride = jnp.int32(0), 1
     for size in reversed(old[1:]):
         divisor = jnp.maximum(traced(size), 1).astype(np.int32)

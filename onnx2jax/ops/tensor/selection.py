@@ -86,7 +86,7 @@ def padded_unique(call: Call) -> Any:
     axis = normalize_axis(axis, x.ndim)
     x = Padded(x.array, x.shape).masked(0, {*range(x.ndim)} - {axis})
     length, most = x.shape[axis], max(x.data.shape[axis], 1)
-    data = x.with_room(replaced(x.data.shape, axis, most)).array
+    data = x.resized(replaced(x.data.shape, axis, most)).array
     # Padding that repeats the first slice adds no value, and only that one's count is too high.
     if (inside := x.inside([axis])) is not None:
         data = jnp.where(inside, data, lax.slice_in_dim(data, 0, 1, axis=axis))

@@ -78,9 +78,7 @@ def split_1(
     axis = normalize_axis(axis, data.ndim)
     length, count = data.shape[axis], len(ctx.node.outputs)
     lengths = list(split) if sizes is None else dims(sizes)
-    if not lengths:
-        most = -(-length // count)
-        lengths = [most] * (count - 1) + [length - most * (count - 1)]
+    lengths = lengths or _even_lengths(length, count)
     negative = any(isinstance(size, int) and size < 0 for size in lengths)
     if negative or len(lengths) != count or not symbolic.require_equal(sum(lengths), length):
         raise ValueError(f"an axis of size {length} cannot make {count} parts of sizes {lengths}")
@@ -100,10 +98,7 @@ def padded_split(call: Call) -> Any:
 
 
 def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
-    """Without `lengths`, the parts are equal but for the last."""
-    if not lengths:
-        most = -(-x.shape[axis] // count)
-        lengths = [most] * (count - 1) + [x.shape[axis] - most * (count - 1)]
+    lengths = lengths or _even_lengths(x.shape[axis], count)
     require(len(lengths) == count)
     same(sum(lengths), x.shape[axis])
     for length in lengths:
@@ -114,6 +109,12 @@ def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[P
         return [Padded(x.with_stored(y).data, replaced(x.shape, axis, n)) for y, n in pairs]
     starts = itertools.accumulate(lengths, initial=0)
     return [x.cut(axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def _even_lengths(total: Dim, count: int) -> list[Dim]:
+    """Equal but for the last."""
+    most = -(-total // count)
+    return [most] * (count - 1) + [total - most * (count - 1)]
 
 
 @lowering(

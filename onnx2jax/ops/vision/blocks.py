@@ -59,8 +59,10 @@ def padded_blocks(call: Call) -> Any:
         return carried(call.run(x=x), (batch, 0, *(size * block for size in sizes)))
     for size in sizes:
         require(size % block == 0)
-    room = (*x.data.shape[:2], *(-(-size // block) * block for size in x.data.shape[2:]))
-    return carried(call.run(x=x.with_room(room)), (batch, 0, *(size // block for size in sizes)))
+    capacities = (*x.data.shape[:2], *(-(-size // block) * block for size in x.data.shape[2:]))
+    return carried(
+        call.run(x=x.resized(capacities)), (batch, 0, *(size // block for size in sizes))
+    )
 
 
 @lowering("Col2Im", since=18, static=("image_shape", "block_shape"))

@@ -57,36 +57,6 @@ class Axis:
         return np.asarray(choose("coordinate_transformation_mode", mode, modes)())
 
 
-def nearest(axis: Axis, coordinates: NDArray, rounding: str) -> NDArray:
-    # A scale such as 0.6 is not exact in float32, which must not tip a coordinate that was meant
-    # to be whole, or a half, over to the neighbour.
-    halves = np.round(coordinates * 2) / 2
-    meant = np.where(abs(coordinates - halves) <= 1e-7 * (abs(halves) + 1), halves, coordinates)
-    rounded = choose("nearest_mode", rounding, _ROUNDINGS)(meant)
-    return np.asarray(np.clip(rounded, 0, axis.size - 1), np.int32)
-
-
-def weighted(
-    axis: Axis,
-    coordinates: NDArray,
-    *,
-    cubic_a: float | None,
-    antialias: bool,
-    exclude_outside: bool,
-) -> tuple[NDArray, NDArray]:
-    """Indices and weights, both (taps, outputs). Without `cubic_a` the filter is linear."""
-    squeeze = min(axis.scale, 1.0) if antialias else 1.0
-    reach = math.ceil((1 if cubic_a is None else 2) / squeeze)
-    indices = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = abs(indices - coordinates) * squeeze
-    weights = np.maximum(1 - distance, 0) if cubic_a is None else _cubic(distance, cubic_a)
-    if exclude_outside:
-        weights = weights * ((indices >= 0) & (indices < axis.size))
-    total = weights.sum(axis=0)
-    weights = weights / np.where(total == 0, 1, total)
-    return np.clip(indices, 0, axis.size - 1).astype(np.int32), weights
-
-
 def _cubic(x: NDArray, a: float) -> NDArray:
     return np.where(x <= 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))
 
@@ -102,6 +72,37 @@ class Method:
     antialias: int = 0
     exclude_outside: int = 0
 
+    @property
+    def cubic_a(self) -> float | None:
+        return self.cubic_coeff_a if self.mode == "cubic" else None
+
+    def rounding(self, scale: float) -> str:
+        """Opset 10 leaves it open. That one is onnxruntime's."""
+        return (
+            ("ceil" if scale < 1 else "floor") if self.nearest_mode is None else self.nearest_mode
+        )
+
+    def nearest(self, axis: Axis, coordinates: NDArray) -> NDArray:
+        # A scale such as 0.6 is not exact in float32, which must not tip a coordinate that was
+        # meant to be whole, or a half, over to the neighbour.
+        halves = np.round(coordinates * 2) / 2
+        meant = np.where(abs(coordinates - halves) <= 1e-7 * (abs(halves) + 1), halves, coordinates)
+        rounded = choose("nearest_mode", self.rounding(axis.scale), _ROUNDINGS)(meant)
+        return np.asarray(np.clip(rounded, 0, axis.size - 1), np.int32)
+
+    def weighted(self, axis: Axis, coordinates: NDArray) -> tuple[NDArray, NDArray]:
+        """Indices and weights, both (taps, outputs)."""
+        squeeze, a = min(axis.scale, 1.0) if self.antialias else 1.0, self.cubic_a
+        reach = math.ceil((1 if a is None else 2) / squeeze)
+        indices = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
+        distance = abs(indices - coordinates) * squeeze
+        weights = np.maximum(1 - distance, 0) if a is None else _cubic(distance, a)
+        if self.exclude_outside:
+            weights = weights * ((indices >= 0) & (indices < axis.size))
+        total = weights.sum(axis=0)
+        weights = weights / np.where(total == 0, 1, total)
+        return np.clip(indices, 0, axis.size - 1).astype(np.int32), weights
+
     def table(self, part: int, size: int, resized: int, scale: float) -> NDArray:
         """The indices that each output reads, or else their weights, as (taps, outputs)."""
         if resized == 0:
@@ -111,15 +112,8 @@ class Method:
             "asymmetric" if scale == 1 else self.coordinate_transformation_mode
         )
         if self.mode == "nearest":
-            rounding = self.nearest_mode or ("ceil" if scale < 1 else "floor")
-            return nearest(axis, places, rounding)[None]
-        return weighted(
-            axis,
-            places,
-            cubic_a=self.cubic_coeff_a if self.mode == "cubic" else None,
-            antialias=bool(self.antialias),
-            exclude_outside=bool(self.exclude_outside),
-        )[part]
+            return self.nearest(axis, places)[None]
+        return self.weighted(axis, places)[part]
 
     def taps(self, scale: Dim) -> Dim:
         """How many inputs each output reads."""

@@ -16,7 +16,6 @@ from onnx2jax.kernels.blending import blended, sum_type
 from onnx2jax.lowering import Context, Same, Tensor, dims, lowering, normalize_axis
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, require_one_of
-from onnx2jax.ops.vision import resampling
 from onnx2jax.ops.vision.resampling import Axis, Method
 from onnx2jax.ops.vision.traced_resampling import TracedAxis
 from onnx2jax.padding.call import Call, no_rule, require_to_read
@@ -61,6 +60,10 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     require_one_of("mode", mode, ("nearest", "linear", "cubic"))
+    rounding = nearest_mode if ctx.node.opset >= 11 else None
+    method = Method(
+        mode, coordinate_transformation_mode, rounding, cubic_coeff_a, antialias, exclude_outside
+    )
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in chosen]
@@ -79,28 +82,18 @@ def resize(
                 raise symbolic.NeedsFixedSize(
                     "its filter widens as it shrinks", plan.size, plan.resized
                 )
-            traced = TracedAxis.of(plan, coordinate_transformation_mode)
+            places = TracedAxis.of(plan, coordinate_transformation_mode)
             if mode == "nearest":
-                rounding = _legacy_rounding(plan) if ctx.node.opset < 11 else nearest_mode
-                y = jnp.take(y, traced.nearest(rounding), axis, mode="clip")
+                y = jnp.take(y, places.nearest(method.rounding(plan.scale)), axis, mode="clip")
             else:
-                cubic_a = cubic_coeff_a if mode == "cubic" else None
-                tables = traced.weighted(cubic_a, bool(exclude_outside))
+                tables = places.weighted(method.cubic_a, bool(exclude_outside))
                 y = blended(y, axis, *tables, skips_zeros=bool(antialias))
             continue
         coordinates = plan.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
-            rounding = _legacy_rounding(plan) if ctx.node.opset < 11 else nearest_mode
-            y = jnp.take(y, resampling.nearest(plan, coordinates, rounding), axis, mode="clip")
+            y = jnp.take(y, method.nearest(plan, coordinates), axis, mode="clip")
         else:
-            indices, weights = resampling.weighted(
-                plan,
-                coordinates,
-                cubic_a=cubic_coeff_a if mode == "cubic" else None,
-                antialias=bool(antialias),
-                exclude_outside=bool(exclude_outside),
-            )
-            y = blended(y, axis, indices, weights, skips_zeros=bool(antialias))
+            y = blended(y, axis, *method.weighted(plan, coordinates), skips_zeros=bool(antialias))
         if crops:
             beyond = (coordinates < 0) | (coordinates > plan.size - 1)
             outside = outside | _along(beyond, axis, y.ndim)
@@ -198,11 +191,6 @@ def _repeats(plan: Axis, coordinate_mode: str, rounding: str) -> bool:
     if coordinate_mode in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"):
         return rounding in ("round_prefer_floor", "round_prefer_ceil")
     return coordinate_mode in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
-
-
-def _legacy_rounding(plan: Axis) -> str:
-    """Opset 10 leaves the rounding open. This is onnxruntime's."""
-    return "ceil" if plan.scale < 1 else "floor"
 
 
 def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:

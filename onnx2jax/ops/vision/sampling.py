@@ -28,6 +28,7 @@ _FILTERS = {
     "cubic": sampling.cubic_taps,
     "bicubic": sampling.cubic_taps,
 }
+_PADDING_MODES = "zeros", "border", "reflection"
 
 
 @lowering("GridSample", since=16, raw=("x",))
@@ -40,33 +41,10 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> ChannelsLast:
-    require_one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    require_one_of("padding_mode", padding_mode, _PADDING_MODES)
     if (grid.ndim, grid.shape[0], grid.shape[-1]) != (x.ndim, x.shape[0], x.ndim - 2):
         raise ValueError(f"the grid must have rank {x.ndim} and shape (batch, ..., {x.ndim - 2})")
-    axes = []
-    for axis, size in enumerate(x.shape[2:]):
-        unit = widened(grid[..., -1 - axis]) + 1  # the grid lists the innermost axis first
-        at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        taps = choose("mode", mode, _FILTERS)(at)
-        axes.append([(_inside(i, size, padding_mode, align_corners), w) for i, w in taps])
-    images = ctx.channels_last(x)
-    return ChannelsLast(sampling.sample(images, _batch(grid), axes).astype(images.dtype))
-
-
-def _inside(index: jax.Array, size: int, padding_mode: str, align_corners: int) -> jax.Array:
-    if padding_mode == "zeros":
-        return index
-    if padding_mode == "reflection":
-        # With aligned corners the mirror stands on the outer pixel, and otherwise beside it.
-        period = jax.core.max_dim(2 * (size - 1), 1) if align_corners else 2 * size
-        index %= period
-        index = jnp.minimum(index, period - index - (not align_corners))
-    return jnp.clip(index, 0, size - 1)
-
-
-def _batch(points: jax.Array) -> jax.Array:
-    """The image that each point of (batch, ..., coordinates) belongs to."""
-    return jnp.expand_dims(jnp.arange(points.shape[0], dtype=np.int32), range(1, points.ndim - 1))
+    return _sampled(ctx.channels_last(x), grid, x.shape[2:], mode, padding_mode, align_corners)
 
 
 @padding_rule("GridSample")
@@ -77,29 +55,44 @@ def padded_grid_sample(call: Call) -> Any:
     shape = (*x.shape[:2], *grid.shape[1:-1])
     if all(axis < 2 for axis in x.padded_axes):
         return carried(call.run(x=x, grid=grid), shape)
-    axes = []
-    for axis, length in enumerate(x.shape[2:]):
+    require(call["mode"] in _FILTERS and call["padding_mode"] in _PADDING_MODES)
+    for length in x.shape[2:]:
         require_to_read(length > 0, *shape)
-        unit = widened(grid.array[..., -1 - axis]) + 1
-        size = jnp.asarray(traced(length), unit.dtype)
-        at = unit / 2 * (size - 1) if call["align_corners"] else (unit * size - 1) / 2
-        axes.append(
-            [(_true_pixel(call, i, size), weight) for i, weight in _FILTERS[call["mode"]](at)]
-        )
-    y = sampling.sample(call.ctx.channels_last(x.data), _batch(grid.array), axes)
-    return Padded.of(ChannelsLast(y.astype(x.dtype)), shape)
+    sizes = [jnp.asarray(traced(n), dtypes.accumulator(grid.dtype)) for n in x.shape[2:]]
+    modes = call["mode"], call["padding_mode"], call["align_corners"]
+    return Padded.of(_sampled(call.ctx.channels_last(x.data), grid.array, sizes, *modes), shape)
 
 
-def _true_pixel(call: Call, index: jax.Array, size: jax.Array) -> jax.Array:
-    """The true pixel that stands for one that may lie outside, or else a negative index."""
-    mode, aligned = call["padding_mode"], call["align_corners"]
-    require(mode in ("zeros", "border", "reflection"))
-    if mode == "zeros":
-        return jnp.where(index < size, index, -1)
-    if mode == "reflection":
-        period = jnp.maximum(2 * (size - 1), 1) if aligned else 2 * size
-        index = jnp.minimum(index % period, period - index % period - (not aligned))
+def _sampled(
+    images: jax.Array, grid: jax.Array, sizes: Sequence[Any], mode: str, outside: str, aligned: int
+) -> ChannelsLast:
+    """The true `sizes` of padded images are arrays."""
+    axes = []
+    for axis, size in enumerate(sizes):
+        unit = widened(grid[..., -1 - axis]) + 1  # the grid lists the innermost axis first
+        at = unit / 2 * (size - 1) if aligned else (unit * size - 1) / 2
+        taps = choose("mode", mode, _FILTERS)(at)
+        axes.append([(_inside(i, size, outside, aligned), w) for i, w in taps])
+    return ChannelsLast(sampling.sample(images, _batch(grid), axes).astype(images.dtype))
+
+
+def _inside(index: jax.Array, size: Any, padding_mode: str, align_corners: int) -> jax.Array:
+    """The pixel that stands for one that may lie outside, or else one outside the data."""
+    is_padded = isinstance(size, jax.Array)
+    if padding_mode == "zeros":
+        return jnp.where(index < size, index, -1) if is_padded else index
+    if padding_mode == "reflection":
+        # With aligned corners the mirror stands on the outer pixel, and otherwise beside it.
+        larger: Any = jnp.maximum if is_padded else jax.core.max_dim
+        period = larger(2 * (size - 1), 1) if align_corners else 2 * size
+        index %= period
+        index = jnp.minimum(index, period - index - (not align_corners))
     return jnp.clip(index, 0, size - 1)
+
+
+def _batch(points: jax.Array) -> jax.Array:
+    """The image that each point of (batch, ..., coordinates) belongs to."""
+    return jnp.expand_dims(jnp.arange(points.shape[0], dtype=np.int32), range(1, points.ndim - 1))
 
 
 @lowering("AffineGrid", since=20, static=("size",))

@@ -135,23 +135,23 @@ class _Suppression:
     centered: bool
     overlap: float
 
-    def survivors(self, ranked: NDArray, room: NDArray) -> NDArray:
-        """The boxes that no better survivor suppresses, and at most `room` of them in each row."""
+    def survivors(self, ranked: NDArray, quota: NDArray) -> NDArray:
+        """The boxes that no better survivor suppresses, and at most `quota` of them in each row."""
         width = ranked.shape[1]
         if ranked.size * width <= _PAIRS or width <= 16:
-            return self._settled(ranked, room)
+            return self._settled(ranked, quota)
         # The better half first. The other is never looked at in a row which that fills.
-        kept = self.survivors(ranked[:, : width // 2], room)
-        room, rest = room - (kept >= 0).sum(axis=1), ranked[:, width // 2 :]
-        rows = np.flatnonzero((room > 0) & (rest[:, 0] >= 0))
+        kept = self.survivors(ranked[:, : width // 2], quota)
+        quota, rest = quota - (kept >= 0).sum(axis=1), ranked[:, width // 2 :]
+        rows = np.flatnonzero((quota > 0) & (rest[:, 0] >= 0))
         if not rows.size:
             return kept
-        found = self.survivors(self._spared(rest[rows], kept[rows]), room[rows])
+        found = self.survivors(self._spared(rest[rows], kept[rows]), quota[rows])
         later = np.full((len(kept), found.shape[1]), -1)
         later[rows] = found
         return _only(np.hstack([kept, later]))
 
-    def _settled(self, ranked: NDArray, room: NDArray) -> NDArray:
+    def _settled(self, ranked: NDArray, quota: NDArray) -> NDArray:
         """`survivors`, by comparing every pair."""
         edges = self._corners(ranked)
         first, second = self._hits(edges, edges)
@@ -163,7 +163,7 @@ class _Suppression:
             kept.put(second[counts], False)
             if np.array_equal(counts, counts := kept.take(first)):
                 break
-        return _only(ranked, kept & (kept.cumsum(axis=1) <= room[:, None]))
+        return _only(ranked, kept & (kept.cumsum(axis=1) <= quota[:, None]))
 
     def _spared(self, ranked: NDArray, kept: NDArray) -> NDArray:
         """The boxes that none of `kept` suppresses. Ever more seldom, it drops those that are."""
