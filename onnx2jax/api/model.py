@@ -31,6 +31,8 @@ class Model:
     names to values. Get a model from `onnx2jax.load`.
     """
 
+    __module__ = "onnx2jax"  # so that pickles name no file that may move
+
     def __init__(self, structure: Structure, replaced: Mapping[str, Any] | None = None) -> None:
         self._structure = structure
         self._module, self._runner = structure.module, structure.runner

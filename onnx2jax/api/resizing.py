@@ -156,10 +156,8 @@ def _example_shapes(structure: Structure, file: ModelFile, module: Module) -> tu
         try:
             after = _shapes(new, example_feeds(new, sizes))
         except OperatorError as error:  # other sizes may suit, as for a shorter table of positions
-            failed = filter(None, [error.node])
-            failures.append(
-                str(error).rstrip(".") + "".join(constants_remark(x, new) for x in failed)
-            )
+            remark = constants_remark(error.node, new) if error.node else ""
+            failures.append(str(error).rstrip(".") + remark)
             continue
         check_fit(new, before, after)
         return before, after

@@ -70,10 +70,8 @@ def test_a_new_pickle_names_no_module_of_the_package():
             return super().find_class(module, name)
 
     Unpickler(io.BytesIO(pickle.dumps(STORED))).load()
-    assert {x for x in named if x.startswith("onnx2jax")} == {
-        f"{onnx2jax.Model.__module__}.Model",
-        "onnx2jax.restore",
-    }
+    ours = {name for name in named if name.startswith("onnx2jax")}
+    assert ours == {"onnx2jax.Model", "onnx2jax.restore"}
 
 
 def test_pickles_load_in_a_process_that_has_imported_nothing():

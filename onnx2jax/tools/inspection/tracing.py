@@ -99,7 +99,10 @@ def _try_jit(structure: Structure, feeds: Mapping[str, Any]) -> Jit:
     try:
         jax.eval_shape(call, abstract(dict(feeds)), jax.ShapeDtypeStruct((2,), np.uint32))
     except Onnx2JaxError as error:
-        return _blocked(error.node and error.node.file_nodes[0], str(error))
+        if error.node is None:
+            return Jit(False, reason=str(error))
+        node = error.node.file_nodes[0]
+        return Jit(False, node.label, node.operator, str(error))
     return verdict
 
 
@@ -112,5 +115,4 @@ def _first_untraceable(values: Mapping[str, Any]) -> str | None:
 def _blocked(node: Node | None, reason: str) -> Jit:
     if node is None:
         return Jit(False, reason=reason)
-    named = reason if reason.startswith(str(node)) else f"at {node}, {reason}"
-    return Jit(False, node.label, node.operator, named)
+    return Jit(False, node.label, node.operator, f"at {node}, {reason}")
