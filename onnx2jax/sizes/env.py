@@ -68,6 +68,12 @@ class ShapeEnv(ABC):
     def capacity(self, size: Size) -> int:
         """The room that an axis of this size gets."""
 
+    def require(self, condition: Size) -> bool:
+        """Hold the program to a condition that a node needs. False if this call fails it."""
+        if condition.data_dependent:
+            self.guard(condition, True)
+        return condition.data_dependent or bool(condition)
+
     def bounds(self, size: Size) -> tuple[float, float]:
         """Two numbers that it is proved to lie between. They may be infinite."""
         return -math.inf, math.inf

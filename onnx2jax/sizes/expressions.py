@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 Dim: TypeAlias = Any
 #: No axis of a padded tensor is as long, so that the sum of two positions fits an int32.
 LONGEST = 2**30
+#: For each comparison, an integer that is not negative just where it holds.
+EXCESS: dict[Callable[..., Any], Callable[[Dim, Dim], Dim]] = {
+    operator.ge: lambda a, b: a - b,
+    operator.gt: lambda a, b: a - b - 1,
+    operator.le: lambda a, b: b - a,
+    operator.lt: lambda a, b: b - a - 1,
+}
 
 
 class NoRule(Exception):
@@ -100,9 +107,7 @@ class Size:
 def require(condition: Dim) -> None:
     """The exact program refuses sizes that fail this, or else this one cannot serve them."""
     condition = simplified(condition)
-    if isinstance(condition, Size) and condition.data_dependent:
-        condition.env.guard(condition, True)
-    elif not condition:
+    if not (condition.env.require(condition) if isinstance(condition, Size) else condition):
         raise ValueError("its sizes do not fit together")
 
 

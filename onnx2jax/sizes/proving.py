@@ -21,6 +21,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.sizes.env import Checks, ShapeEnv, plainness
 from onnx2jax.sizes.expressions import (
+    EXCESS,
     LONGEST,
     Dim,
     NoRule,
@@ -200,8 +201,8 @@ class ProvingEnv(ShapeEnv):
             difference = self._sum(max(differences, key=lambda x: x.terms[-1:]))
             is_equal = self._formula(operator.eq, difference, 0)
             return is_equal if function is operator.eq else 1 - is_equal
-        elif function in _EXCESS:
-            return self._formula(operator.ge, _EXCESS[function](a, b), 0)
+        elif function in EXCESS:
+            return self._formula(operator.ge, EXCESS[function](a, b), 0)
         elif function in (maximum, minimum):
             for low, high in ((a, b), (b, a)):
                 if holds(low <= high):
@@ -219,7 +220,7 @@ class ProvingEnv(ShapeEnv):
                 self._settled[truth.place] = self._simplified[truth.place] = True
         return y
 
-    def _sum(self, polynomial: Polynomial) -> Dim:
+    def _sum(self, polynomial: Polynomial[int]) -> Dim:
         variables = [self.places[place] for place in polynomial.variables]
         if len(variables) == 1 and polynomial.terms == ((polynomial.variables, 1),):
             return simplified(variables[0])
@@ -242,23 +243,14 @@ class ProvingEnv(ShapeEnv):
         return Ranges(self.places, {root: self._limits[root] for root in roots}, budget)
 
 
-#: For each comparison, an integer that is not negative just where it holds.
-_EXCESS: dict[Callable[..., Any], Callable[[Dim, Dim], Dim]] = {
-    operator.ge: lambda a, b: a - b,
-    operator.gt: lambda a, b: a - b - 1,
-    operator.le: lambda a, b: b - a,
-    operator.lt: lambda a, b: b - a - 1,
-}
-
-
 def _is_integer(x: Dim) -> bool:
     return np.result_type(x.samples if isinstance(x, Size) else x).kind != "f"
 
 
-def _polynomial(x: Dim) -> Polynomial:
+def _polynomial(x: Dim) -> Polynomial[int]:
     """Its variables are the places of counts, and of formulas that are no polynomials."""
     if not isinstance(x, Size):
-        return Polynomial.of([((), int(x))])
+        return Polynomial.constant(int(x))
     if x.step and isinstance(x.step.function, Polynomial):
         return x.step.function
-    return Polynomial.of([((x.place,), 1)])
+    return Polynomial.variable(x.place)

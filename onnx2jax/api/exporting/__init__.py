@@ -8,16 +8,16 @@ import jax
 
 from onnx2jax import dtypes
 from onnx2jax.api.exporting.dimensions import dimensions
-from onnx2jax.api.exporting.refusals import Refusal
-from onnx2jax.api.exporting.supervision import Supervisor
+from onnx2jax.api.exporting.errors import Unexportable
+from onnx2jax.api.exporting.evaluation import SymbolicEvaluator
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir import ValueSpec
 from onnx2jax.sizes.symbolic.constraints import Constraints
-from onnx2jax.sizes.symbolic.sizes import Attempt, Retrace, with_simplified_shape
+from onnx2jax.sizes.symbolic.sizes import ExportScope, NeedsConstraint, with_simplified_shape
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-# Every trace but the last learns something, so this also limits the number of traces.
-_MOST_LESSONS = 64
+# Every trace but the last adds a constraint, so this also limits the number of traces.
+_MOST_CONSTRAINTS = 64
 
 
 def export(
@@ -36,36 +36,37 @@ def export(
     types = [dtypes.canonical(spec.dtype or "") for spec in specs]
 
     constraints = Constraints(found.sizes, frozenset(found.emptiable))
-    lessons = iter(range(_MOST_LESSONS + 2 * len(found.sizes)))
+    budget = iter(range(_MOST_CONSTRAINTS + 2 * len(found.sizes)))
     while True:
-        attempt = Attempt(constraints)
-        supervisor = Supervisor(attempt, lessons)
-        sizes = {name: attempt.size(formula) for name, formula in constraints.sizes.items()}
+        scope = ExportScope(constraints)
+        evaluator = SymbolicEvaluator(scope, budget)
+        sizes = {name: scope.size(formula) for name, formula in constraints.sizes.items()}
         shapes = [[sizes[x] if isinstance(x, str) else x for x in shape] for shape in found.shapes]
         structs = [*map(jax.ShapeDtypeStruct, shapes, types), *extra]
         try:
-            with attempt.active():
-                jitted = jax.jit(_checked(partial(function, supervisor), attempt))
-                return jax.export.export(jitted, platforms=platforms)(*structs)
-        except Retrace as retrace:
-            constraints = retrace.constraints
-        except Refusal as refusal:
-            raise DynamicShapeError(str(refusal)) from None
+            jitted = jax.jit(_checked(partial(function, evaluator), scope))
+            return jax.export.export(jitted, platforms=platforms)(*structs)
+        except NeedsConstraint as need:
+            constraints = need.constraints
+        except Unexportable as error:
+            raise DynamicShapeError(str(error)) from None
         except (OperatorError, DynamicShapeError) as error:
-            if not attempt.is_provisional:
-                raise supervisor.blame.with_remedy(error) from error
-            constraints = attempt.constraints
+            if not scope.is_stale:
+                raise evaluator.failures.with_remedy(error) from error
+            constraints = scope.constraints
         except TypeError as error:  # the runner's last resort, padding, needs integer sizes
             if not isinstance(error.__context__, DynamicShapeError):
                 raise
-            raise supervisor.blame.with_remedy(error.__context__) from None
+            raise evaluator.failures.with_remedy(error.__context__) from None
+        finally:
+            scope.is_tracing = False
 
 
-def _checked(function: Callable[..., Any], attempt: Attempt) -> Callable[..., Any]:
+def _checked(function: Callable[..., Any], scope: ExportScope) -> Callable[..., Any]:
     def exported(*args: jax.Array) -> Any:
         outputs = function(*map(with_simplified_shape, args))
-        if attempt.is_provisional:
-            raise Retrace(attempt.constraints)
+        if scope.is_stale:
+            raise NeedsConstraint(scope.constraints)
         return outputs
 
     return exported

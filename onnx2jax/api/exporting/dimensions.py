@@ -11,7 +11,7 @@ import jax
 from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.ir import ValueSpec
-from onnx2jax.ir.feeds import suggestion
+from onnx2jax.ir.dimensions import check_names, dynamic_axes
 from onnx2jax.sizes.symbolic.formulas import FUNCTIONS, Formula, parse
 
 
@@ -29,32 +29,21 @@ def dimensions(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> Dim
     given = {name: _parsed(name, size) for name, size in dims.items()}
     found = Dimensions([], {}, set())
     symbols: dict[str, str] = {}
-    names: list[str] = []
     for spec in specs:
         is_numeric = spec.dtype is not None and spec.dtype != dtypes.STRING
         if spec.kind != "tensor" or spec.shape is None or not is_numeric:
             raise InputError(
                 f"input {spec.name!r} is {spec}, but export needs a numeric tensor of known rank."
             )
-        found.shapes.append([])
-        for axis, size in enumerate(spec.shape):
-            if not isinstance(size, int):
-                place = f"{spec.name}:{axis}"
-                # Some exporters call every unknown size "?".
-                name = size if size and re.search(r"\w", size) else place
-                names += [size or place, place]
-                symbol = symbols.setdefault(name, _identifier(name, symbols.values()))
-                chosen = given.get(place, given.get(size or place))
-                size = place if place in given else name
-                found.sizes[size] = chosen or Formula.of(symbol)
-                if not chosen and len(spec.shape) > 2 and axis:
-                    found.emptiable.add(symbol)
-            found.shapes[-1].append(size)
-    if unknown := [name for name in dims if name not in names]:
-        raise InputError(
-            f"unknown dimension {unknown[0]!r}.{suggestion(unknown[0], names)} The dynamic "
-            f"dimensions are {list(symbols)}."
-        )
+        found.shapes.append(shape := [size or 0 for size in spec.shape])
+        for axis in dynamic_axes(spec):
+            shape[axis.position] = name = axis.place if axis.place in given else axis.dimension
+            new = _identifier(axis.dimension, symbols.values())
+            symbol = symbols.setdefault(axis.dimension, new)
+            found.sizes[name] = axis.lookup(given) or Formula.variable(symbol)
+            if not axis.lookup(given) and len(shape) > 2 and axis.position:
+                found.emptiable.add(symbol)
+    check_names(specs, "dims", dims)
     return found
 
 

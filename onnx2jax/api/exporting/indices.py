@@ -17,8 +17,6 @@ from onnx2jax.lowering import is_symbolic
 from onnx2jax.lowering.values import Ratio
 from onnx2jax.sizes.symbolic.sizes import Size, is_at_least, require_at_least
 
-_REARRANGING = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose")
-
 
 class Extremes(NamedTuple):
     """Both are attained, so that a constraint on them refuses no good input."""
@@ -58,9 +56,9 @@ class IndexRanges:
 
     def _lookups(self, node: Node, inputs: list[Any]) -> Sequence[tuple[Extremes | None, Size]]:
         """The node's indices, each with the size of the axis that they address."""
-        if node.is_op("Gather", "GatherElements", "ScatterElements"):
-            return [(self._of(node.inputs[1], inputs[1]), inputs[0].shape[node.attribute("axis")])]
-        if node.is_op("GatherND", "ScatterND"):
+        if node.lowering.indexing and (axis := node.attribute("axis")) is not None:
+            return [(self._of(node.inputs[1], inputs[1]), inputs[0].shape[axis])]
+        if node.lowering.indexing == "coordinates":
             whole = [self._of(node.inputs[1], inputs[1])] * (inputs[1].shape[-1] == 1)
             axes = inputs[0].shape[node.attribute("batch_dims") or 0 :]
             return list(zip(self._columns.get(node.inputs[1], whole), axes, strict=False))
@@ -68,7 +66,7 @@ class IndexRanges:
 
     def _result(self, node: Node, inputs: list[Any]) -> Extremes | None:
         is_wide = node.is_op("Cast") and node.attribute("to") in (6, 7)  # int32 and int64
-        if is_wide or node.is_op("Unsqueeze", *_REARRANGING):
+        if is_wide or node.lowering.only_moves("repeat"):
             return self._of(node.inputs[0], inputs[0])
         if not node.is_op("Range", "Add", "Sub", "Mul"):
             return None

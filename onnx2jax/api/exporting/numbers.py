@@ -24,7 +24,6 @@ from onnx2jax.lowering.values import Ratio, is_small, shape_tensor, to_jax
 from onnx2jax.sizes.symbolic.sizes import Size, indicator, is_at_least, simplified
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
-_MOVING = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 # A float constant with a larger denominator is a rounded one, such as 0.1.
 _FINEST = 1024
 
@@ -46,10 +45,12 @@ def outputs(node: Node, inputs: list[Any], ctx: Context, run: Run) -> Sequence[A
 
 
 def _exactly(node: Node, inputs: list[Any], run: Run) -> Any:
-    if node.op_type in _MOVING and not any(map(is_symbolic, inputs[1:])):
+    if node.lowering.only_moves("select") and not any(map(is_symbolic, inputs[1:])):
         # The lowering moves the elements' positions, which are plain integers.
         places = np.arange(inputs[0].size).reshape(inputs[0].shape)
-        return _settled(inputs[0].reshape(-1)[run([places, *inputs[1:]])[0]])
+        if not is_known(moved := [*run([places, *inputs[1:]])]) or len(moved) > 1:
+            raise _Inexact
+        return _settled(inputs[0].reshape(-1)[moved[0]])
     if node.op_type == "Concat":
         return _settled(np.concatenate([*map(_ratios, inputs)], node.attribute("axis")))
     if node.op_type == "Range":

@@ -1,6 +1,6 @@
 """The sizes in the values that pass between nodes: in their shapes, or as their elements."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -36,8 +36,12 @@ def simplified(value: Any) -> Any:
     return _mapped(value, sizes.simplified, sizes.with_simplified_shape)
 
 
-def stand_in(value: Any, change: Callable[[Size], Size]) -> Any:
+def resized(value: Any, changes: Mapping[Size, Size]) -> Any:
     """A value of the same kind, with other sizes."""
+
+    def change(size: Size) -> Size:
+        return changes.get(size, size)
+
     return _mapped(value, change, lambda x: jnp.zeros([*map(change, x.shape)], x.dtype))
 
 

@@ -36,6 +36,7 @@ from onnx2jax.sizes.expressions import (
     smaller,
     traced,
 )
+from onnx2jax.sizes.symbolic.sizes import require_comparable
 
 
 @lowering(
@@ -119,7 +120,11 @@ def _padded(
     if is_known(x):
         ctx.reserve([size + sum(pair) for size, pair in zip(x.shape, added, strict=True)], x.dtype)
     if mode != "constant":  # as in onnxruntime, what is cropped is not copied
-        return layout.wrap(namespace(x).pad(_cropped(x, widths), added, mode))
+        x = _cropped(x, widths)
+        for size, margins in zip(x.shape, added, strict=True):
+            if mode == "reflect" and margins != (0, 0):  # JAX mirrors a symbolic axis only once
+                require_comparable(size, jax.core.max_dim(*margins) + 1)
+        return layout.wrap(namespace(x).pad(x, added, mode))
     if value is None or 0 in value.shape:
         value = np.array("" if dtypes.is_string(x) else 0, x.dtype)
     if is_known(x) and is_known(value):

@@ -1,15 +1,15 @@
-"""Formulas for sizes: polynomials in a normal form, in the syntax of JAX's symbolic shapes."""
+"""Formulas for an export's sizes, in the syntax of JAX's symbolic shapes."""
 
 import ast
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
+
+from onnx2jax.sizes.polynomials import Polynomial
 
 FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "floordiv": np.floor_divide,
@@ -17,155 +17,114 @@ FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "min": np.minimum,
     "max": np.maximum,
 }
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
-class Call(NamedTuple):
+class Application(str):
+    """A function of two formulas. To a polynomial it is one more variable, named by its text."""
+
     function: str
     left: "Formula"
     right: "Formula"
 
-    def __str__(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+    def __new__(cls, function: str, left: "Formula", right: "Formula") -> "Application":
+        self = super().__new__(cls, f"{function}({left}, {right})")
+        self.function, self.left, self.right = function, left, right
+        return self
+
+    @property
+    def divisor(self) -> int:
+        """0 unless it is a division by a constant."""
+        return self.right.offset if self.function == "floordiv" and not self.right.variables else 0
 
 
-#: A variable, which is at least 1, or a function of two formulas.
-Factor: TypeAlias = str | Call
-Term: TypeAlias = tuple[Factor, ...]
-
-
-@dataclass(frozen=True)
-class Formula:
-    """`constant`, plus each of the `terms` times its coefficient."""
-
-    constant: int = 0
-    terms: tuple[tuple[Term, int], ...] = ()
-
-    @staticmethod
-    def of(factor: Factor) -> "Formula":
-        return Formula(0, (((factor,), 1),))
-
-    @staticmethod
-    def total(terms: Iterable[tuple[Term, int]]) -> "Formula":
-        sums = Counter[Term]()
-        for term, coefficient in terms:
-            sums[tuple(sorted(term, key=str))] += coefficient
-        constant = sums.pop((), 0)
-        kept = (item for item in sums.items() if item[1])
-        return Formula(constant, tuple(sorted(kept, key=lambda item: [*map(str, item[0])])))
-
-    def __add__(self, other: "Formula | int") -> "Formula":
-        return Formula.total([*self._items(), *_formula(other)._items()])
-
-    def __mul__(self, other: "Formula | int") -> "Formula":
-        others = _formula(other)._items()
-        return Formula.total((s + t, a * b) for s, a in self._items() for t, b in others)
-
-    def __neg__(self) -> "Formula":
-        return self * -1
-
-    def __sub__(self, other: "Formula | int") -> "Formula":
-        return self + -other
+class Formula(Polynomial[str]):
+    """Its variables are applications, and symbols, which are at least 1."""
 
     def __str__(self) -> str:
-        return self._text
-
-    @cached_property
-    def _text(self) -> str:
         parts = [
-            f"{'-' if k < 0 else '+'} "
-            + "*".join([str(abs(k))] * (abs(k) != 1 or not term) + [*map(str, term)])
-            for term, k in self._items()
-            if k
+            f"{'-' if k < 0 else '+'} " + "*".join([str(abs(k))] * (abs(k) != 1 or not x) + [*x])
+            for x, k in sorted(self.terms, key=lambda term: not term[0])
         ]
         return " ".join(parts).removeprefix("+ ") or "0"
 
-    def _items(self) -> list[tuple[Term, int]]:
-        return [*self.terms, ((), self.constant)]
+    @property
+    def offset(self) -> int:
+        return dict(self.terms).get((), 0)
 
-    def factors(self) -> Iterator[Factor]:
-        """All of them, inner ones first."""
-        for factor in (factor for term, _ in self.terms for factor in term):
-            if isinstance(factor, Call):
-                yield from factor.left.factors()
-                yield from factor.right.factors()
-            yield factor
+    @property
+    def coefficients(self) -> list[int]:
+        """Those of all terms but the offset."""
+        return [k for factors, k in self.terms if factors]
 
     @cached_property
-    def variables(self) -> frozenset[str]:
-        return frozenset(factor for factor in self.factors() if isinstance(factor, str))
+    def applications(self) -> tuple[Application, ...]:
+        """At any depth, inner ones first."""
+        factors = (x for term, _ in self.terms for x in term if isinstance(x, Application))
+        nested = (y for x in factors for y in (*x.left.applications, *x.right.applications, x))
+        return tuple(dict.fromkeys(nested))
 
     @cached_property
-    def calls(self) -> tuple[Call, ...]:
-        return tuple(dict.fromkeys(f for f in self.factors() if isinstance(f, Call)))
+    def symbols(self) -> frozenset[str]:
+        parts = self, *(side for x in self.applications for side in (x.left, x.right))
+        return frozenset(x for part in parts for x in part.variables) - {*self.applications}
 
     @cached_property
     def depth(self) -> int:
-        """How deeply its calls nest."""
-        return max((1 + max(x.left.depth, x.right.depth) for x in self.calls), default=0)
+        """How deeply its applications nest."""
+        return max((1 + max(x.left.depth, x.right.depth) for x in self.applications), default=0)
 
     def at(self, values: Mapping[str, Any]) -> Any:
-        """The value for these values of the variables, which may be arrays."""
+        """The value for these values of the symbols, which may be arrays."""
 
-        def value(factor: Factor) -> Any:
-            if isinstance(factor, str):
-                return values[factor]
+        def value(x: str) -> Any:
+            if not isinstance(x, Application):
+                return values[x]
             with np.errstate(divide="ignore"):
-                return FUNCTIONS[factor.function](factor.left.at(values), factor.right.at(values))
+                return FUNCTIONS[x.function](x.left.at(values), x.right.at(values))
 
-        return sum(math.prod(map(value, term)) * k for term, k in self._items())
+        return self(*map(value, self.variables))
 
-    def rewritten(self, rule: Callable[[Factor], "Formula | None"]) -> "Formula":
-        """With each factor replaced by what the rule gives, if anything; inner ones first."""
+    def rewritten(self, rule: Callable[[str], "Formula | None"]) -> "Formula":
+        """With each variable replaced by what the rule gives, if anything; inner ones first."""
 
-        def rewrite(factor: Factor) -> Formula:
-            if isinstance(factor, Call):
-                left, right = factor.left.rewritten(rule), factor.right.rewritten(rule)
-                rebuilt = call(factor.function, left, right)
-                if not rebuilt.calls or rebuilt != Formula.of(factor := rebuilt.calls[-1]):
+        def rewrite(x: str) -> Formula:
+            if isinstance(x, Application):
+                rebuilt = _applied(x.function, x.left.rewritten(rule), x.right.rewritten(rule))
+                if not rebuilt.applications or rebuilt != self.variable(x := rebuilt.variables[0]):
                     return rebuilt
-            return rule(factor) or Formula.of(factor)
+            return rule(x) or self.variable(x)
 
-        terms = (math.prod(map(rewrite, term), start=Formula(k)) for term, k in self.terms)
-        return sum(terms, Formula(self.constant))
-
-
-def _formula(value: Formula | int) -> Formula:
-    return value if isinstance(value, Formula) else Formula(value)
+        return self.composed(*map(rewrite, self.variables))
 
 
-def call(function: str, left: Formula, right: Formula) -> Formula:
+def _applied(function: str, left: Formula, right: Formula) -> Formula:
     if function in ("min", "max"):
-        if not (gap := left - right).terms:
-            return left if (gap.constant > 0) == (function == "max") else right
+        if not (gap := left - right).variables:
+            return left if (gap.offset > 0) == (function == "max") else right
         left, right = sorted((left, right), key=str, reverse=True)
-    elif not right.terms and right.constant:
-        sign = 1 if right.constant > 0 else -1
-        quotient = _quotient(left * sign, right.constant * sign)
+    elif not right.variables and right.offset:
+        sign = 1 if right.offset > 0 else -1
+        quotient = _quotient(left * sign, right.offset * sign)
         return quotient if function == "floordiv" else left - quotient * right
-    return Formula.of(Call(function, left, right))
+    return Formula.variable(Application(function, left, right))
 
 
 def _quotient(dividend: Formula, divisor: int) -> Formula:
     """Rounded down. However many strides follow one another, this is one division."""
-    whole = Formula.total((term, k // divisor) for term, k in dividend.terms if k % divisor == 0)
-    whole += dividend.constant // divisor
+    whole = (dividend - dividend.offset % divisor).quotient(Formula.constant(divisor))
     rest = dividend - whole * divisor
-    if not rest.terms:
+    if not rest.variables:
         return whole
-    if rest.terms[0][1] < 0:
+    if rest.coefficients[0] < 0:
         return whole - _quotient(-rest + divisor - 1, divisor)
-    if (common := math.gcd(divisor, *(k for _, k in rest.terms))) > 1:
-        reduced = Formula(rest.constant // common, tuple((t, k // common) for t, k in rest.terms))
-        return whole + _quotient(reduced, divisor // common)
-    for (inner, *others), k in rest.terms:
-        if k == 1 and not others and isinstance(inner, Call) and (by := constant_divisor(inner)):
-            return whole + _quotient(inner.left + (rest - Formula.of(inner)) * by, divisor * by)
-    return whole + Formula.of(Call("floordiv", rest, Formula(divisor)))
-
-
-def constant_divisor(factor: Call) -> int:
-    """0 unless it is a division by a constant."""
-    return factor.right.constant if factor.function == "floordiv" and not factor.right.terms else 0
+    if (common := math.gcd(divisor, *rest.coefficients)) > 1:
+        return whole + _quotient(_quotient(rest, common), divisor // common)
+    for x in rest.variables:
+        if isinstance(x, Application) and x.divisor and ((x,), 1) in rest.terms:
+            others = rest - Formula.variable(x)
+            return whole + _quotient(x.left + others * x.divisor, divisor * x.divisor)
+    return whole + Formula.variable(Application("floordiv", rest, Formula.constant(divisor)))
 
 
 @lru_cache(4096)
@@ -174,22 +133,19 @@ def parse(text: str) -> Formula:
     return _parsed(ast.parse(text.replace("^", "**"), mode="eval").body)
 
 
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-
-
 def _parsed(node: ast.expr) -> Formula:
     match node:
         case ast.Constant(int(number)):
-            return Formula(number)
+            return Formula.constant(number)
         case ast.Name(name):
-            return Formula.of(name)
+            return Formula.variable(name)
         case ast.UnaryOp(ast.USub(), operand):
             return -_parsed(operand)
         case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))):
-            return math.prod([_parsed(base)] * power, start=Formula(1))
+            return math.prod([_parsed(base)] * power, start=Formula.constant(1))
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
             result: Formula = _OPERATORS[type(op)](_parsed(left), _parsed(right))
             return result
         case ast.Call(ast.Name(function), [left, right]) if function in FUNCTIONS:
-            return call(function, _parsed(left), _parsed(right))
+            return _applied(function, _parsed(left), _parsed(right))
     raise ValueError(f"{ast.unparse(node)!r} is not a size")

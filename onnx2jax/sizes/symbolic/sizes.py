@@ -1,9 +1,6 @@
 """What a lowering may say about symbolic sizes. Outside `Model.export`, it constrains nothing."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import jax
@@ -19,13 +16,13 @@ from onnx2jax.support import compat
 Size: TypeAlias = Any
 
 # JAX compares sizes in a time that is exponential in these, and most so for minima and maxima.
-_MOST_CALLS = 8
+_MOST_APPLICATIONS = 8
 _DEEPEST = 3
 _MOST_CHOICES = 3
 
 
-class Retrace(Onnx2JaxError):
-    """A node needs more of the inputs' sizes. The export starts again, with these constraints."""
+class NeedsConstraint(Onnx2JaxError):
+    """A node needs more of the inputs' sizes. It runs again, under these constraints."""
 
     def __init__(self, constraints: Constraints) -> None:
         self.constraints = constraints
@@ -39,55 +36,53 @@ class NeedsFixedSize(ValueError):
         self.sizes = sizes
 
 
-class Attempt:
-    """One trace of an export."""
+class ExportScope(jax.export.SymbolicScope):
+    """The scope of one trace of an export. Each symbolic size leads here, by its `scope`."""
 
     def __init__(self, constraints: Constraints) -> None:
+        super().__init__([*map(_inequality, constraints.bounds)])
         self.constraints = constraints
-        self.scope = jax.export.SymbolicScope([*map(_inequality, constraints.bounds)])
-        #: Whether it knows more than its artefact would check, and so serves only to learn.
-        self.is_provisional = False
-        self._respelled: dict[Size, Size] = {}
+        #: False once the trace has ended. Its sizes live on in the artefact, as ordinary ones.
+        self.is_tracing = True
+        #: Whether it has gained constraints that JAX does not know, so that the trace is of no use.
+        self.is_stale = False
+        self._simplified: dict[Size, Size] = {}
 
-    def learn(self, constraints: Constraints) -> None:
-        self.constraints, self.is_provisional, self._respelled = constraints, True, {}
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _ATTEMPT.set(self)
-        try:
-            yield
-        finally:
-            _ATTEMPT.reset(token)
+    def constrain(self, constraints: Constraints) -> None:
+        self.constraints, self.is_stale, self._simplified = constraints, True, {}
 
     def size(self, formula: Formula) -> Size:
-        return jax.export.symbolic_shape(str(formula), scope=self.scope)[0]
+        return jax.export.symbolic_shape(str(formula), scope=self)[0]
 
     def formula(self, size: Size) -> Formula:
         return self.constraints.simplified(parse(str(size)))
 
-    def respelled(self, size: Size) -> Size:
-        if size not in self._respelled:
+    def gap(self, size: Size, bound: Size) -> Formula:
+        return self.formula(size) - self.formula(bound)
+
+    def simplified(self, size: Size) -> Size:
+        if size not in self._simplified:
             self._check_simple(formula := self.formula(size), size)
             result = self.size(formula)
-            if len(parse(str(result)).calls) < len(formula.calls):  # JAX has decided a maximum
+            # JAX may have decided a maximum.
+            if len(parse(str(result)).applications) < len(formula.applications):
                 result = self.size(self.formula(result))
-            self._respelled[size] = result
-        return self._respelled[size]
+            self._simplified[size] = result
+        return self._simplified[size]
 
     def _check_simple(self, formula: Formula, size: Size) -> None:
-        choices = sum(call.function in ("min", "max") for call in formula.calls)
-        is_complex = formula.depth > _DEEPEST or len(formula.calls) > _MOST_CALLS
+        choices = sum(x.function in ("min", "max") for x in formula.applications)
+        is_complex = formula.depth > _DEEPEST or len(formula.applications) > _MOST_APPLICATIONS
         if is_complex or choices > _MOST_CHOICES or (choices and formula.depth == _DEEPEST):
             if constraints := self.constraints.with_simpler(formula):
-                raise Retrace(constraints)
+                raise NeedsConstraint(constraints)
             raise NeedsFixedSize("the formula for a size grows too complex", size)
 
 
 def is_satisfiable(constraints: Constraints) -> bool:
     """False if JAX finds a contradiction, which it looks for in its first comparison."""
     try:
-        jax.core.max_dim(Attempt(constraints).size(Formula.of("any")), 0)
+        jax.core.max_dim(ExportScope(constraints).size(Formula.variable("any")), 0)
     except ValueError:
         return False
     return True
@@ -97,20 +92,18 @@ def _inequality(bound: str) -> str:
     """As it will read in the artefact's errors."""
     if str(formula := parse(bound)) != bound:
         return f"{bound} >= 0"
-    larger = Formula(max(formula.constant, 0), tuple(x for x in formula.terms if x[1] > 0))
+    larger = Formula.total(term for term in formula.terms if term[1] > 0)
     return f"{larger - formula} <= {larger}"
 
 
-_ATTEMPT = ContextVar[Attempt | None]("attempt", default=None)
-
-
-def _attempt(*sizes: Size) -> Attempt | None:
-    return _ATTEMPT.get() if any(map(jax.export.is_symbolic_dim, sizes)) else None
+def _scope(*sizes: Size) -> ExportScope | None:
+    scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
+    return scope if isinstance(scope, ExportScope) and scope.is_tracing else None
 
 
 def simplified(size: Size) -> Size:
     """The size in its normal form, in which equal sizes are mostly spelled alike."""
-    return attempt.respelled(size) if (attempt := _attempt(size)) else size
+    return scope.simplified(size) if (scope := _scope(size)) else size
 
 
 def with_simplified_shape(x: jax.Array) -> jax.Array:
@@ -127,10 +120,12 @@ def respelled(x: jax.Array, shape: tuple[Size, ...]) -> jax.Array:
 
 def is_at_least(size: Size, bound: Size) -> bool:
     """Whether that is known."""
-    if (attempt := _attempt(size, bound)) and attempt.constraints.proves(
-        attempt.formula(size) - attempt.formula(bound)
-    ):
+    if (scope := _scope(size, bound)) and scope.constraints.proves(scope.gap(size, bound)):
         return True
+    return _jax_proves(size, bound)
+
+
+def _jax_proves(size: Size, bound: Size) -> bool:
     try:
         return bool(size >= bound)
     except compat.InconclusiveDimensionOperation:
@@ -138,11 +133,19 @@ def is_at_least(size: Size, bound: Size) -> bool:
 
 
 def require_at_least(size: Size, bound: Size) -> None:
-    if (attempt := _attempt(size, bound)) and not is_at_least(size, bound):
-        gap = attempt.formula(size) - attempt.formula(bound)
-        if constraints := attempt.constraints.with_nonnegative(gap):
-            raise Retrace(constraints)
+    if (scope := _scope(size, bound)) and not is_at_least(size, bound):
+        if constraints := scope.constraints.with_nonnegative(scope.gap(size, bound)):
+            raise NeedsConstraint(constraints)
         raise ValueError(f"it needs {size} to be at least {bound}, which it never is")
+
+
+def require_comparable(size: Size, bound: Size) -> None:
+    """Like `require_at_least`, for a comparison that JAX will make. It proves less than we do."""
+    require_at_least(size, bound)
+    if not (scope := _scope(size, bound)) or scope.is_stale or _jax_proves(size, bound):
+        return
+    if constraints := scope.constraints.with_bound(str(size - bound)):
+        raise NeedsConstraint(constraints)
 
 
 def require_equal(a: Size, b: Size, *, alias: bool = True) -> bool:
@@ -150,22 +153,22 @@ def require_equal(a: Size, b: Size, *, alias: bool = True) -> bool:
 
     With `alias`, nodes then get the two spelled alike.
     """
-    if a == b or not (attempt := _attempt(a, b)):
+    if a == b or not (scope := _scope(a, b)):
         return bool(a == b)
-    known, first, second = attempt.constraints, attempt.formula(a), attempt.formula(b)
+    known, first, second = scope.constraints, scope.formula(a), scope.formula(b)
     if first == second or (not alias and known.proves_equal(first, second)):
         return True
     if constraints := known.with_equal(first, second, alias=alias):
-        raise Retrace(constraints)
+        raise NeedsConstraint(constraints)
     return False
 
 
 def is_negative(index: Size) -> bool:
     """A symbolic index of open sign is held to the sign that it has for inputs of common size."""
-    if not (attempt := _attempt(index)):
+    if not (scope := _scope(index)):
         return bool(index < 0)
     negative = is_at_least(-1, index) or not (
-        is_at_least(index, 0) or is_typical(attempt.formula(index))
+        is_at_least(index, 0) or is_typical(scope.formula(index))
     )
     require_at_least(*((-1, index) if negative else (index, 0)))
     return negative
@@ -173,8 +176,8 @@ def is_negative(index: Size) -> bool:
 
 def indicator(size: Size) -> Size:
     """1 if the size is at least 0, and else 0."""
-    if attempt := _attempt(size):
-        formula = attempt.formula(size)
+    if scope := _scope(size):
+        formula = scope.formula(size)
         if (span := 1 - least(formula) - least(-formula)) < math.inf and not (
             is_at_least(size, 0) or is_at_least(-1, size)
         ):
@@ -184,5 +187,5 @@ def indicator(size: Size) -> Size:
 
 def allow_empty(size: Size) -> None:
     """Let a cache's length be 0, if it is an input's. JAX's symbols start from 1."""
-    if (attempt := _attempt(size)) and str(size) in attempt.constraints.emptiable:
-        raise Retrace(attempt.constraints.with_steps(str(size), first=0, step=1))
+    if (scope := _scope(size)) and str(size) in scope.constraints.emptiable:
+        raise NeedsConstraint(scope.constraints.with_steps(str(size), first=0, step=1))

@@ -10,16 +10,18 @@ from onnx2jax.api.exporting.operands import holds_ratios
 from onnx2jax.errors import DynamicShapeError, Onnx2JaxError
 from onnx2jax.ir import Node
 from onnx2jax.lowering import NeedsHost, is_known
-from onnx2jax.sizes.symbolic.sizes import Attempt, NeedsFixedSize, Size
+from onnx2jax.sizes.symbolic.sizes import ExportScope, NeedsFixedSize, Size
 
 
-class Refusal(Onnx2JaxError):
+class Unexportable(Onnx2JaxError):
     """No further trace can help. Unlike the error that it stands for, no lowering catches it."""
 
 
-class Blame:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+class Failures:
+    """What one trace has seen go wrong."""
+
+    def __init__(self, scope: ExportScope) -> None:
+        self._scope = scope
         #: The innermost node that failed last, and the sizes at fault.
         self._failed: tuple[Node, Sequence[Size]] | None = None
         #: For a value that a shape depends on but that is no size: the node that made it so.
@@ -33,7 +35,7 @@ class Blame:
             if need.value not in self._opaque:
                 raise
             origin, sizes = self._opaque[need.value]
-            raise Refusal(
+            raise Unexportable(
                 f"{node} {need.reason}. That is computed from sizes, but {origin} leaves it "
                 f"unknown while they are symbolic.{self._remedy(sizes)}"
             ) from None
@@ -54,11 +56,11 @@ class Blame:
         if origins:
             self._opaque.update((name, origins[0]) for name in node.outputs if name in deciding)
 
-    def refusal(self, node: Node, inputs: list[Any], reason: str) -> Refusal:
+    def unexportable(self, node: Node, inputs: list[Any], reason: str) -> Unexportable:
         sizes: Sequence[Size] = operands.symbolic_sizes(inputs)
         if node.subgraphs and self._failed:
             node, sizes = self._failed
-        return Refusal(f"{node} cannot be exported: {reason}.{self._remedy(sizes)}")
+        return Unexportable(f"{node} cannot be exported: {reason}.{self._remedy(sizes)}")
 
     def with_remedy(self, error: Onnx2JaxError) -> Onnx2JaxError:
         if not isinstance(error, DynamicShapeError):
@@ -67,8 +69,8 @@ class Blame:
             "To pin an input in an export, give jax.export.export a jitted function that calls the "
             "model with that value."
         )
-        known = self._attempt.constraints
-        if names := known.dimensions_in(known.variables):
+        known = self._scope.constraints
+        if names := known.dimensions_in(known.symbols):
             remedy += (
                 " If no output's shape depends on those values, fixed sizes may be enough: "
                 f"{_arguments(names)}"
@@ -76,8 +78,8 @@ class Blame:
         return DynamicShapeError(f"{error}\n{remedy}")
 
     def _remedy(self, sizes: Sequence[Size]) -> str:
-        variables = frozenset[str]().union(*(self._attempt.formula(x).variables for x in sizes))
-        if not (names := self._attempt.constraints.dimensions_in(variables)):
+        symbols = frozenset[str]().union(*(self._scope.formula(x).symbols for x in sizes))
+        if not (names := self._scope.constraints.dimensions_in(symbols)):
             return ""
         return (
             f"\nThe export keeps {', '.join(names)} symbolic. Fix those that the node computes "
