@@ -16,7 +16,7 @@ from onnx2jax.lowering import budget, discarding
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
-from onnx2jax.sizes.symbolic.sizes import is_at_least
+from onnx2jax.sizes import symbolic
 from onnx2jax.support import compat
 
 ZERO_DIVISOR = "it divides an integer by zero"
@@ -84,7 +84,7 @@ def _checked_divisor(x: Any, inputs: list[Any], ctx: Context) -> Any:
     if any(0 in y.shape for y in inputs):  # nothing is divided
         return x
     if kinds.is_symbolic(x):
-        if all(is_at_least(size, 1) or is_at_least(-size, 1) for size in x.flat):
+        if all(symbolic.is_at_least(size, 1) or symbolic.is_at_least(-size, 1) for size in x.flat):
             return x
         ctx.refuse(is_zero := ctx.array(x) == 0, ZERO_DIVISOR)
         if ctx.node.outputs[0] not in ctx.deciding:  # JAX 0.10 would crash as it folds the sizes

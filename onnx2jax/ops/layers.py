@@ -16,7 +16,7 @@ from onnx2jax.kernels.table import ACTIVATION, POSITIVE
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.ops.deferring import Arguments, Twin
 from onnx2jax.ops.dispatch import is_at_hand, library_kernel, run_job, run_plain
-from onnx2jax.sizes.symbolic.sizes import with_simplified_shape
+from onnx2jax.sizes import symbolic
 
 Job = TypeVar("Job", bound=Layer)
 
@@ -42,7 +42,7 @@ def run_plain_layer(table: Table[Job], ctx: Context, layer: Job, w: Tensor) -> j
     """A plain kernel's product, with the parts of the layer that only native kernels do."""
     job = replace(_cleared(layer), packs_in_call=not isinstance(w, Weight))
     y = run_plain(table, ctx, job, w)
-    return layer.epilogue(with_simplified_shape(y) if layer.window else y)
+    return layer.epilogue(symbolic.with_simplified_shape(y) if layer.window else y)
 
 
 def _cleared(layer: Job) -> Job:

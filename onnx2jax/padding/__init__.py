@@ -14,9 +14,8 @@ from onnx2jax.padding.interpreter import (
     Varies,
     interpret_with_bounds,
 )
-from onnx2jax.sizes.costs import Cost
 from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge
-from onnx2jax.sizes.formulas import Formulas, Solution
+from onnx2jax.sizes.formulas import Cost, Formulas, Solution
 
 __all__ = [
     "GUARDS_PASSED",

@@ -27,6 +27,7 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
+from onnx2jax.sizes.formulas import listed
 
 Shape = tuple[Dim, ...]
 
@@ -154,16 +155,12 @@ class Sized:
         items, dtype = list(self.items.flat), dtypes.canonical(self.dtype)
         if not any(map(is_data_dependent, items)):
             env = next(varying_sizes(self)).env
-            return env.table(_listed, items, (len(items),), dtype).reshape(self.shape)
+            return env.table(listed, items, (len(items),), dtype).reshape(self.shape)
         parts = (
             x.env.value(x).astype(dtype) if isinstance(x, Size) else to_jax(np.array(x, self.dtype))
             for x in items
         )
         return jnp.stack(list(parts)).reshape(self.shape)
-
-
-def _listed(*items: Any) -> Any:
-    return items
 
 
 def vector(items: Sequence[Dim]) -> Sized | NDArray:

@@ -104,6 +104,8 @@ class Runner:
                     outputs = spoiled(fault[0], [*results.values()], on_cpu=target.native)
                     results.update(zip(results, outputs, strict=True))
         except FAILURES as error:
+            if target.export:  # outside the export's evaluator, JAX may take hours over its sizes
+                raise
             raise explained(error, self.module, feeds) from error.__cause__
         if is_recorded:
             checkifying.show_outputs([*results.values()])

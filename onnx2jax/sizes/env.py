@@ -16,7 +16,7 @@ from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
 from onnx2jax.ir.views import View
 from onnx2jax.sizes.expressions import Dim, NoRule, Size, check_int32, is_data_dependent
-from onnx2jax.sizes.formulas import Table
+from onnx2jax.sizes.formulas import Table, identity
 
 Checks = list[tuple[Node | None, jax.Array]]
 
@@ -29,7 +29,7 @@ class ShapeEnv(ABC):
     can_fall_back: ClassVar[bool]
 
     #: The program's argument that holds the tables.
-    words: jax.Array | None = None
+    argument: jax.Array | None = None
     #: As in `PaddedInputs`.
     buffers: Mapping[str, View] = field(default_factory=dict)
     places: list[Dim] = field(default_factory=list)
@@ -66,7 +66,7 @@ class ShapeEnv(ABC):
 
     @abstractmethod
     def capacity(self, size: Size) -> int:
-        """The room that an axis of this size gets."""
+        """The length to which an axis of this size is padded."""
 
     def require(self, condition: Size) -> bool:
         """Hold the program to a condition that a node needs. False if this call fails it."""
@@ -99,23 +99,23 @@ class ShapeEnv(ABC):
         del times
         yield
 
-    def check(self, sound: jax.Array) -> None:
-        self.checks.append((self.node, sound))
+    def check(self, passed: jax.Array) -> None:
+        self.checks.append((self.node, passed))
 
     def value(self, size: Dim) -> Any:
         """Its value within the program. A data-dependent one has 64 bits, if JAX allows."""
         if not isinstance(size, Size):
             return size
         if size.place not in self._values:
-            if size.data_dependent and size.step:
-                operands = (self.value(self.places[place]) for place in size.step.operands)
+            if size.data_dependent and size.equation:
+                operands = (self.value(self.places[place]) for place in size.equation.operands)
                 wide = dtypes.canonical(size.samples.dtype)
-                self._values[size.place] = size.step.function(*operands).astype(wide)
+                self._values[size.place] = size.equation.function(*operands).astype(wide)
             else:
                 if (dtype := size.samples.dtype).kind in "iu":
                     check_int32(size.samples[0], [size])  # `Formulas.solve` checks other calls'
                     dtype = np.dtype(np.int32)
-                self._values[size.place] = self.table(_same, [size], (), dtype)
+                self._values[size.place] = self.table(identity, [size], (), dtype)
         return self._values[size.place]
 
     def traced(self, size: Size) -> Any:
@@ -135,18 +135,18 @@ class ShapeEnv(ABC):
         dtype: DType,
     ) -> jax.Array:
         """An array that the host computes in each call, and pads to `shape`."""
-        if self.words is None or any(map(is_data_dependent, operands)):
+        if self.argument is None or any(map(is_data_dependent, operands)):
             raise NoRule("needs a table for a size that depends on values", operands)
         wide = np.dtype(np.float32 if dtypes.is_float(dtype) else np.int32)
         stored = dtype if dtype.itemsize >= 4 else wide
         start, width = self.used, stored.itemsize // 4
         self.tables.append(Table(function, tuple(map(self.place, operands)), start, shape, stored))
         self.used += width * math.prod(shape)
-        if self.used > self.words.size:  # the caller traces again, with more room
+        if self.used > self.argument.size:  # the caller traces again, with a longer argument
             return lax.full(shape, 0, dtype)
-        words = lax.slice(self.words, [start], [self.used])
-        words = lax.reshape(words, (*shape, width) if width > 1 else shape)
-        return lax.convert_element_type(lax.bitcast_convert_type(words, stored), dtype)
+        part = lax.slice(self.argument, [start], [self.used])
+        part = lax.reshape(part, (*shape, width) if width > 1 else shape)
+        return lax.convert_element_type(lax.bitcast_convert_type(part, stored), dtype)
 
     @contextmanager
     def nested(self) -> Iterator[Checks]:
@@ -167,7 +167,3 @@ class ShapeEnv(ABC):
 
 def plainness(size: Dim) -> tuple[bool, int]:
     return (size.data_dependent, size.place) if isinstance(size, Size) else (False, -1)
-
-
-def _same(value: Any) -> Any:
-    return value

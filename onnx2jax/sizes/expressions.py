@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Node
 from onnx2jax.sizes import samples
-from onnx2jax.sizes.formulas import Step
+from onnx2jax.sizes.formulas import Equation, maximum, minimum, rounded_down, select
 
 if TYPE_CHECKING:
     from onnx2jax.sizes.env import ShapeEnv
 
-#: A `Size`, or a Python number.
+#: A Python number, a `Size`, or in an export one of JAX's symbolic sizes.
 Dim: TypeAlias = Any
 #: No axis of a padded tensor is as long, so that the sum of two positions fits an int32.
 LONGEST = 2**30
@@ -45,7 +42,7 @@ class NoRule(Exception):
 
 
 class TooLarge(NoRule):
-    """The rules could serve these sizes, but not in so much room."""
+    """The rules could serve these sizes, but not with such capacities."""
 
 
 def check_int32(number: int, sizes: Iterable[Dim]) -> None:
@@ -74,7 +71,7 @@ class Size:
     roots: frozenset[int]
     #: Whether it depends on values, so that only the running program knows it.
     data_dependent: bool
-    step: Step | None = None
+    equation: Equation | None = None
 
     __array_ufunc__ = None
     __hash__ = object.__hash__
@@ -198,27 +195,3 @@ def _env_of(*sizes: Dim) -> "ShapeEnv | None":
 
 def samples_of(size: Dim) -> NDArray:
     return size.samples if isinstance(size, Size) else np.full(samples.COUNT, size)
-
-
-# Plain arithmetic, which suits numbers and both kinds of array.
-def maximum(a: Any, b: Any) -> Any:
-    return a * (a >= b) + b * (a < b)
-
-
-def minimum(a: Any, b: Any) -> Any:
-    return a * (a <= b) + b * (a > b)
-
-
-def select(condition: Any, a: Any, b: Any) -> Any:
-    return a * (condition != 0) + b * (condition == 0)
-
-
-def divide(a: Any, b: Any) -> Any:
-    if isinstance(a, jax.Array):  # XLA would multiply by a reciprocal, and miss a whole quotient
-        b = lax.optimization_barrier(jnp.asarray(b))
-    return a / b
-
-
-def rounded_down(x: Any) -> Any:
-    whole = (jnp if isinstance(x, jax.Array) else np).floor(x).astype(int)
-    return whole.item() if isinstance(whole, np.generic) else whole

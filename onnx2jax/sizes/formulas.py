@@ -1,18 +1,65 @@
-"""What a padded program needs from the host in each call: its true sizes, and its guards."""
+"""What a padded program needs from the host in each call: its sizes, guards and cost."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.sizes.costs import Cost, CostModel
+
+#: The places of some sizes that are multiplied.
+Term: TypeAlias = tuple[int, ...]
 
 
-class Step(NamedTuple):
+class Cost(NamedTuple):
+    #: In all the tensors whose sizes vary, and in the largest of them.
+    elements: int
+    largest: int
+    #: In matrix products and their like, which do more work than their tensors show.
+    multiplications: int
+
+
+@dataclass
+class CostModel:
+    """For each measure of a `Cost`, its terms with their coefficients."""
+
+    elements: Counter[Term] = field(default_factory=Counter)
+    largest: Counter[Term] = field(default_factory=Counter)
+    multiplications: Counter[Term] = field(default_factory=Counter)
+    #: The capacity of each size, by its place.
+    capacities: dict[int, int] = field(default_factory=dict)
+
+    def add_tensor(self, term: Term, coefficient: int) -> None:
+        self.elements[term] += coefficient
+        self.largest[term] = max(self.largest[term], coefficient)
+
+    def add(self, other: "CostModel", times: int) -> None:
+        """Work that is repeated takes no more memory."""
+        self.elements.update({term: n * times for term, n in other.elements.items()})
+        self.multiplications.update({term: n * times for term, n in other.multiplications.items()})
+        self.largest |= other.largest
+        self.capacities |= other.capacities
+
+    def at(self, numbers: Sequence[Any] | Mapping[int, Any]) -> Cost:
+        """With these values in the places."""
+
+        def values(terms: Counter[Term]) -> Iterator[int]:
+            for term, coefficient in terms.items():
+                yield coefficient * math.prod([max(numbers[place] or 0, 1) for place in term])
+
+        largest = max(values(self.largest), default=0)
+        return Cost(sum(values(self.elements)), largest, sum(values(self.multiplications)))
+
+
+class Equation(NamedTuple):
     """`function` of some places' values. Without a `result` it is a guard, and must be true."""
 
     result: int | None
@@ -44,7 +91,7 @@ class Formulas:
     """Each number has a place in a list, whose first entries are the symbols."""
 
     constants: Sequence[Any]
-    steps: Sequence[Step]
+    steps: Sequence[Equation]
     tables: Sequence[Table]
     #: How many words the tables fill, and how many the program takes.
     used: int
@@ -55,7 +102,7 @@ class Formulas:
 
     @cached_property
     def padded_cost(self) -> Cost:
-        """That of the program itself, in which each size takes all of its room."""
+        """That of the program itself, in which each size is at its capacity."""
         return self.costs.at(self.costs.capacities)
 
     def work(self, symbols: Sequence[int]) -> int:
@@ -100,3 +147,35 @@ class Formulas:
             flat = table.reshape(-1).view(np.int32)
             words[start : start + flat.size] = flat
         return words
+
+
+# Plain arithmetic, which suits numbers and both kinds of array.
+def maximum(a: Any, b: Any) -> Any:
+    return a * (a >= b) + b * (a < b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return a * (a <= b) + b * (a > b)
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    return a * (condition != 0) + b * (condition == 0)
+
+
+def divide(a: Any, b: Any) -> Any:
+    if isinstance(a, jax.Array):  # XLA would multiply by a reciprocal, and miss a whole quotient
+        b = lax.optimization_barrier(jnp.asarray(b))
+    return a / b
+
+
+def rounded_down(x: Any) -> Any:
+    whole = (jnp if isinstance(x, jax.Array) else np).floor(x).astype(int)
+    return whole.item() if isinstance(whole, np.generic) else whole
+
+
+def identity(x: Any) -> Any:
+    return x
+
+
+def listed(*items: Any) -> Any:
+    return items

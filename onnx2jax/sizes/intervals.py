@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.sizes.expressions import divide, maximum, minimum, rounded_down, select
+from onnx2jax.sizes.formulas import divide, maximum, minimum, rounded_down, select
 from onnx2jax.sizes.polynomials import Polynomial
 
 _EXACT = 2.0**53 - 1  # float64 holds every integer up to this

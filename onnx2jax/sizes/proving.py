@@ -27,13 +27,10 @@ from onnx2jax.sizes.expressions import (
     NoRule,
     Size,
     holds,
-    maximum,
-    minimum,
     require,
-    select,
     simplified,
 )
-from onnx2jax.sizes.formulas import Step
+from onnx2jax.sizes.formulas import Equation, maximum, minimum, select
 from onnx2jax.sizes.polynomials import Polynomial
 from onnx2jax.sizes.ranges import Ranges
 
@@ -169,12 +166,12 @@ class ProvingEnv(ShapeEnv):
         self._settled[size.place], self._simplified = value, {}
 
     def _derived(self, size: Size) -> Dim:
-        """The size, worked out again with all that has been learnt since it was made."""
+        """The size, worked out again with all that has been concluded since it was made."""
         if size.place in self._settled:
             return simplified(self._settled[size.place])
-        if size.step:
-            operands = (self.places[place] for place in size.step.operands)
-            if (found := self.apply(size.step.function, *operands)) is not size:
+        if size.equation:
+            operands = (self.places[place] for place in size.equation.operands)
+            if (found := self.apply(size.equation.function, *operands)) is not size:
                 return found
         low, high = self.bounds(size)
         require(low <= high)
@@ -232,10 +229,10 @@ class ProvingEnv(ShapeEnv):
         key = function, *(x.place if isinstance(x, Size) else repr(x) for x in operands)
         if key not in self._made:
             places = tuple(map(self.place, operands))
-            step = Step(len(self.places), function, places)
+            equation = Equation(len(self.places), function, places)
             none = function(*(x.samples if isinstance(x, Size) else x for x in operands))
             roots = frozenset[int]().union(*(x.roots for x in sizes))
-            self._made[key] = Size(self, len(self.places), none, roots, True, step)
+            self._made[key] = Size(self, len(self.places), none, roots, True, equation)
             self.places.append(self._made[key])
         return self.simplified(self._made[key])
 
@@ -251,6 +248,6 @@ def _polynomial(x: Dim) -> Polynomial[int]:
     """Its variables are the places of counts, and of formulas that are no polynomials."""
     if not isinstance(x, Size):
         return Polynomial.constant(int(x))
-    if x.step and isinstance(x.step.function, Polynomial):
-        return x.step.function
+    if x.equation and isinstance(x.equation.function, Polynomial):
+        return x.equation.function
     return Polynomial.variable(x.place)

@@ -50,10 +50,10 @@ class Ranges:
         return possible
 
     def _enclosed(self, size: Size) -> Interval:
-        if size.place not in self._found and size.step:
-            operands = [self.places[place] for place in size.step.operands]
+        if size.place not in self._found and size.equation:
+            operands = [self.places[place] for place in size.equation.operands]
             self._found[size.place] = enclosure(
-                size.step.function,
+                size.equation.function,
                 [self._enclosed(x) if isinstance(x, Size) else x for x in operands],
                 [np.result_type(x.samples if isinstance(x, Size) else x) for x in operands],
                 size.samples.dtype,

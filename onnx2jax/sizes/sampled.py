@@ -1,7 +1,7 @@
 """The sizes of a padded program, which can leave a call to another.
 
 Nothing here does algebra. Each formula is tried on a thousand samples of the symbols: one that
-always gives 64 is taken to be 64, and its largest result is the room that it gets. Each such
+always gives 64 is taken to be 64, and its largest result is its capacity. Each such
 conclusion becomes a guard, which every call checks for its own sizes.
 """
 
@@ -19,7 +19,6 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.sizes import samples
-from onnx2jax.sizes.costs import CostModel, Term
 from onnx2jax.sizes.env import ShapeEnv, plainness
 from onnx2jax.sizes.expressions import (
     LONGEST,
@@ -32,7 +31,7 @@ from onnx2jax.sizes.expressions import (
     samples_of,
     simplified,
 )
-from onnx2jax.sizes.formulas import Step
+from onnx2jax.sizes.formulas import CostModel, Equation, Term
 
 # A size that rare calls make this many times larger than usual can be trimmed, but not below this.
 _OUTLYING, _LEAST_TRIMMED = 4, 32
@@ -44,7 +43,7 @@ class SampledEnv(ShapeEnv):
     can_fall_back = True
 
     #: They compute the sizes, and check the guards.
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Equation] = field(default_factory=list)
     #: As in `PaddedInputs`.
     trimmed: bool = False
     costs: CostModel = field(default_factory=CostModel)
@@ -85,13 +84,15 @@ class SampledEnv(ShapeEnv):
         key = function, *(x.place if isinstance(x, Size) else repr(x) for x in operands)
         if key not in self._made:
             places = tuple(map(self.place, operands))
-            step = Step(len(self.places), function, places)
+            equation = Equation(len(self.places), function, places)
             roots = frozenset[int]().union(*(x.roots for x in sizes))
             data_dependent = any(x.data_dependent for x in sizes)
-            made = Size(self, len(self.places), self._sampled(step), roots, data_dependent, step)
+            made = Size(
+                self, len(self.places), self._sampled(equation), roots, data_dependent, equation
+            )
             self._made[key] = made
             self.places.append(made)
-            self.steps.append(step)
+            self.steps.append(equation)
             if self._may_be_missed(made, operands) or self._undecided.intersection(places):
                 self._undecided.add(made.place)
             else:
@@ -132,14 +133,14 @@ class SampledEnv(ShapeEnv):
         if size.place in self._settled:
             self.equate(size, value)
             return
-        step = Step(None, operator.eq, (size.place, self.place(value)))
-        passed = self._sampled(step)
+        equation = Equation(None, operator.eq, (size.place, self.place(value)))
+        passed = self._sampled(equation)
         roots = size.roots | (value.roots if isinstance(value, Size) else set())
         if size.data_dependent and not (
             roots in self._complete and passed.all() and not self._definitions
         ):
             self.check(self.value(size) == self.value(value))
-        self.steps.append(step)
+        self.steps.append(equation)
         if not passed.all():
             self._valid[int(size.data_dependent) :] &= passed
             self._varying.clear()
@@ -151,15 +152,15 @@ class SampledEnv(ShapeEnv):
             require(size >= 0)
             # A data-dependent guard fails only after a run, so it gets all that it might need.
             values = size.samples if size.data_dependent else size.samples[self._valid[0]]
-            room = max(int(values.max()), 1)
+            length = max(int(values.max()), 1)
             if self.trimmed and not size.data_dependent:
                 usual = size.samples[: samples.CORNERS][self._valid[0, : samples.CORNERS]]
-                if room > _OUTLYING * (most := int(usual.max(initial=_LEAST_TRIMMED))):
-                    room = most + most // 2
-            if room >= LONGEST:  # before a rule makes a table of that length
-                raise TooLarge(f"needs room for {room:,} positions", [size])
-            self._capacities[size.place] = room
-            require(size <= room)
+                if length > _OUTLYING * (most := int(usual.max(initial=_LEAST_TRIMMED))):
+                    length = most + most // 2
+            if length >= LONGEST:  # before a rule makes a table of that length
+                raise TooLarge(f"needs room for {length:,} positions", [size])
+            self._capacities[size.place] = length
+            require(size <= length)
         return self._capacities[size.place]
 
     def note_tensor(self, shape: Sequence[Dim]) -> None:
@@ -179,14 +180,14 @@ class SampledEnv(ShapeEnv):
         # Padding adds no repeats, so those of this call can stand for any call's.
         outer.add(inner, max(int(samples_of(times())[0]), 1))
 
-    def with_capacity(self, size: Size, room: int) -> Size:
-        """The size, which gets exactly this room."""
-        require(size <= room)
-        self._capacities[size.place] = room
+    def with_capacity(self, size: Size, length: int) -> Size:
+        """The size, which gets exactly this capacity."""
+        require(size <= length)
+        self._capacities[size.place] = length
         return size
 
-    def host_steps(self) -> list[Step]:
-        return [step for step in self.steps if not self._is_late(step)]
+    def host_steps(self) -> list[Equation]:
+        return [equation for equation in self.steps if not self._is_data_dependent(equation)]
 
     def _term(self, sizes: Sequence[Dim]) -> tuple[Term, int]:
         """Their product. A data-dependent size counts as its capacity, which the host knows."""
@@ -195,8 +196,8 @@ class SampledEnv(ShapeEnv):
         self.costs.capacities.update((size.place, self.capacity(size)) for size in known)
         return tuple(size.place for size in known), math.prod(map(capacity, others))
 
-    def _is_late(self, step: Step) -> bool:
-        return any(is_data_dependent(self.places[place]) for place in step.operands)
+    def _is_data_dependent(self, equation: Equation) -> bool:
+        return any(is_data_dependent(self.places[place]) for place in equation.operands)
 
     def _symbol(self, values: NDArray, capacity: int, data_dependent: bool) -> Size:
         size = Size(self, len(self.places), values, frozenset([len(self.places)]), data_dependent)
@@ -204,11 +205,11 @@ class SampledEnv(ShapeEnv):
         self._symbols[size.place], self._capacities[size.place] = size, capacity
         return size
 
-    def _sampled(self, step: Step) -> NDArray:
-        operands = (self.places[place] for place in step.operands)
+    def _sampled(self, equation: Equation) -> NDArray:
+        operands = (self.places[place] for place in equation.operands)
         with np.errstate(all="ignore"):
             return np.asarray(
-                step.function(*(x.samples if isinstance(x, Size) else x for x in operands))
+                equation.function(*(x.samples if isinstance(x, Size) else x for x in operands))
             )
 
     def _may_be_missed(self, made: Size, operands: Sequence[Dim]) -> bool:
@@ -254,7 +255,7 @@ class SampledEnv(ShapeEnv):
 
     def _redraw(self, symbol: Dim, value: Dim) -> bool:
         """Give a symbol the samples of what it must equal, since few would match by chance."""
-        if not isinstance(symbol, Size) or symbol.step or symbol.place in self._definitions:
+        if not isinstance(symbol, Size) or symbol.equation or symbol.place in self._definitions:
             return False
         if is_data_dependent(value) > symbol.data_dependent or symbol.place in self._sources(value):
             return False
@@ -267,11 +268,11 @@ class SampledEnv(ShapeEnv):
                 defined.samples = samples_of(definition)
                 within = (defined.samples >= 0) & (defined.samples <= self._capacities[place])
                 self._valid[int(defined.data_dependent) :] &= within
-            for step in self.steps:
-                if step.result is None:
-                    self._valid[int(self._is_late(step)) :] &= self._sampled(step)
+            for equation in self.steps:
+                if equation.result is None:
+                    self._valid[int(self._is_data_dependent(equation)) :] &= self._sampled(equation)
                 else:
-                    self.places[step.result].samples = self._sampled(step)
+                    self.places[equation.result].samples = self._sampled(equation)
         return True
 
     def _sources(self, value: Dim) -> set[int]:

@@ -11,7 +11,6 @@ from onnx2jax.sizes.expressions import (
     apply,
     capacity,
     chosen,
-    divide,
     floor,
     holds,
     larger,
@@ -20,6 +19,7 @@ from onnx2jax.sizes.expressions import (
     simplified,
     smaller,
 )
+from onnx2jax.sizes.formulas import divide
 from onnx2jax.sizes.proving import ProvingEnv
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, larger, smaller]

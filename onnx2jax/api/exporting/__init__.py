@@ -12,8 +12,8 @@ from onnx2jax.api.exporting.errors import Unexportable
 from onnx2jax.api.exporting.evaluation import SymbolicEvaluator
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir import ValueSpec
+from onnx2jax.sizes.symbolic import ExportScope, NeedsConstraint, with_simplified_shape
 from onnx2jax.sizes.symbolic.constraints import Constraints
-from onnx2jax.sizes.symbolic.sizes import ExportScope, NeedsConstraint, with_simplified_shape
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # Every trace but the last adds a constraint, so this also limits the number of traces.

@@ -10,7 +10,8 @@ from onnx2jax.api.exporting.operands import holds_ratios
 from onnx2jax.errors import DynamicShapeError, Onnx2JaxError
 from onnx2jax.ir import Node
 from onnx2jax.lowering import NeedsHost, is_known
-from onnx2jax.sizes.symbolic.sizes import ExportScope, NeedsFixedSize, Size
+from onnx2jax.sizes.expressions import Dim
+from onnx2jax.sizes.symbolic import ExportScope, NeedsFixedSize
 
 
 class Unexportable(Onnx2JaxError):
@@ -23,9 +24,9 @@ class Failures:
     def __init__(self, scope: ExportScope) -> None:
         self._scope = scope
         #: The innermost node that failed last, and the sizes at fault.
-        self._failed: tuple[Node, Sequence[Size]] | None = None
+        self._failed: tuple[Node, Sequence[Dim]] | None = None
         #: For a value that a shape depends on but that is no size: the node that made it so.
-        self._opaque: dict[str, tuple[Node, Sequence[Size]]] = {}
+        self._opaque: dict[str, tuple[Node, Sequence[Dim]]] = {}
 
     @contextmanager
     def watching(self, node: Node, inputs: list[Any]) -> Iterator[None]:
@@ -57,7 +58,7 @@ class Failures:
             self._opaque.update((name, origins[0]) for name in node.outputs if name in deciding)
 
     def unexportable(self, node: Node, inputs: list[Any], reason: str) -> Unexportable:
-        sizes: Sequence[Size] = operands.symbolic_sizes(inputs)
+        sizes: Sequence[Dim] = operands.symbolic_sizes(inputs)
         if node.subgraphs and self._failed:
             node, sizes = self._failed
         return Unexportable(f"{node} cannot be exported: {reason}.{self._remedy(sizes)}")
@@ -77,7 +78,7 @@ class Failures:
             )
         return DynamicShapeError(f"{error}\n{remedy}")
 
-    def _remedy(self, sizes: Sequence[Size]) -> str:
+    def _remedy(self, sizes: Sequence[Dim]) -> str:
         symbols = frozenset[str]().union(*(self._scope.formula(x).symbols for x in sizes))
         if not (names := self._scope.constraints.dimensions_in(symbols)):
             return ""

@@ -11,13 +11,8 @@ from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.ir import Node
 from onnx2jax.lowering import Context, NeedsHost, is_known
 from onnx2jax.lowering.context import Run
+from onnx2jax.sizes.symbolic import ExportScope, NeedsConstraint, NeedsFixedSize, is_satisfiable
 from onnx2jax.sizes.symbolic.constraints import Constraints
-from onnx2jax.sizes.symbolic.sizes import (
-    ExportScope,
-    NeedsConstraint,
-    NeedsFixedSize,
-    is_satisfiable,
-)
 from onnx2jax.support import compat
 
 # JAX's comparisons slow down with the number of bounds.

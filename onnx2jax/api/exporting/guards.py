@@ -22,24 +22,16 @@ from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Sized
 from onnx2jax.sizes.env import ShapeEnv
-from onnx2jax.sizes.expressions import (
-    EXCESS,
-    Dim,
-    NoRule,
-    Size,
-    capacity,
-    maximum,
-    minimum,
-    require,
-)
-from onnx2jax.sizes.symbolic.constraints import typical_value
-from onnx2jax.sizes.symbolic.sizes import (
+from onnx2jax.sizes.expressions import EXCESS, Dim, NoRule, Size, capacity, require
+from onnx2jax.sizes.formulas import maximum, minimum
+from onnx2jax.sizes.symbolic import (
     NeedsConstraint,
     is_at_least,
     require_at_least,
     require_comparable,
     require_equal,
 )
+from onnx2jax.sizes.symbolic.constraints import typical_value
 
 _MOST_TRIALS = 64
 _ARITHMETIC: dict[Callable[..., Any], Callable[[Dim, Dim], Dim]] = {
@@ -78,7 +70,7 @@ def require_by_trial(inputs: list[Any], run: Run) -> None:
         return groups
 
     symbolic = operands.symbolic_sizes(inputs)
-    numbers = dict.fromkeys(x for x in operands.all_sizes(inputs) if isinstance(x, int))
+    numbers = dict.fromkeys(x for x in (*operands.all_sizes(inputs), 1) if isinstance(x, int))
     starts = symbolic, *([number, *symbolic] for number in numbers)
     groups = next((parted([start]) for start in starts if runs([start])), [])
     for first, size in ((group[0], size) for group in groups for size in group[1:]):

@@ -15,14 +15,15 @@ from onnx2jax import dtypes
 from onnx2jax.ir import Node
 from onnx2jax.lowering import is_symbolic
 from onnx2jax.lowering.values import Ratio
-from onnx2jax.sizes.symbolic.sizes import Size, is_at_least, require_at_least
+from onnx2jax.sizes.expressions import Dim
+from onnx2jax.sizes.symbolic import is_at_least, require_at_least
 
 
 class Extremes(NamedTuple):
     """Both are attained, so that a constraint on them refuses no good input."""
 
-    low: Size
-    high: Size
+    low: Dim
+    high: Dim
 
 
 @dataclass
@@ -54,7 +55,7 @@ class IndexRanges:
             return None
         return Extremes(int(value.min()), int(value.max()))
 
-    def _lookups(self, node: Node, inputs: list[Any]) -> Sequence[tuple[Extremes | None, Size]]:
+    def _lookups(self, node: Node, inputs: list[Any]) -> Sequence[tuple[Extremes | None, Dim]]:
         """The node's indices, each with the size of the axis that they address."""
         if node.lowering.indexing and (axis := node.attribute("axis")) is not None:
             return [(self._of(node.inputs[1], inputs[1]), inputs[0].shape[axis])]
@@ -79,7 +80,7 @@ class IndexRanges:
         return _combined(node.op_type, *operands) if _are_independent(*inputs) else None
 
 
-def _of_range(start: Size, limit: Size, step: int) -> Extremes:
+def _of_range(start: Dim, limit: Dim, step: int) -> Extremes:
     last = start - ((start - limit) // step + 1) * step
     return Extremes(start, last) if step > 0 else Extremes(last, start)
 

@@ -21,7 +21,8 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering import Context, is_known, is_symbolic
 from onnx2jax.lowering.context import Run
 from onnx2jax.lowering.values import Ratio, is_small, shape_tensor, to_jax
-from onnx2jax.sizes.symbolic.sizes import Size, indicator, is_at_least, simplified
+from onnx2jax.sizes.expressions import Dim
+from onnx2jax.sizes.symbolic import indicator, is_at_least, simplified
 
 _BOOL, _INT64 = np.dtype(bool), np.dtype(np.int64)
 # A float constant with a larger denominator is a rounded one, such as 0.1.
@@ -96,14 +97,14 @@ def _unrounded(x: Ratio) -> Ratio:
     return x
 
 
-def _ratio(numerator: Size, denominator: Size, dtype: DType) -> Ratio:
+def _ratio(numerator: Dim, denominator: Dim, dtype: DType) -> Ratio:
     numerator, denominator = simplified(numerator), simplified(denominator)
     if simplified(numerator % denominator) == 0:
         return Ratio(simplified(numerator // denominator), 1, dtype)
     return Ratio(numerator, denominator, dtype)
 
 
-def _whole(x: Ratio) -> Size:
+def _whole(x: Ratio) -> Dim:
     if x.denominator != 1:
         raise _Inexact
     return x.numerator
@@ -168,7 +169,7 @@ def _where(condition: Ratio, a: Ratio, b: Ratio) -> Ratio:
     return _sum(b, _product(_sum(a, _negated(b)), condition))
 
 
-def _extreme(pick: Callable[[Size, Size], Size]) -> Callable[..., Ratio]:
+def _extreme(pick: Callable[[Dim, Dim], Dim]) -> Callable[..., Ratio]:
     return lambda *xs: Ratio(reduce(pick, map(_whole, xs)), 1, xs[0].dtype)
 
 

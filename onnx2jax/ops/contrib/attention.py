@@ -30,6 +30,7 @@ from onnx2jax.ops.nn.attending import attend, without_padding, zero_without
 from onnx2jax.ops.tensor.indexing import check_range
 from onnx2jax.padding.call import Call, no_rule
 from onnx2jax.padding.values import broadcasts_to, replaced, vector
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
@@ -42,7 +43,6 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
-from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 NEGATIVE_LENGTH = "its mask has the length {}, which is negative"
 
@@ -74,7 +74,7 @@ def multi_head_attention(
             raise ValueError("past_key and past_value must be given together")
     elif past_sequence_length is None:
         start = past_key.shape[2]
-        allow_empty(start)
+        symbolic.allow_empty(start)
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
     else:
         start, capacity = past_sequence_length.reshape(()), past_key.shape[2]

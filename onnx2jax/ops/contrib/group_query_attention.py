@@ -22,7 +22,7 @@ from onnx2jax.ops.contrib.kv_cache import Window, appended, to_capacity
 from onnx2jax.ops.contrib.rotary import rotated
 from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.tensor.indexing import check_lengths
-from onnx2jax.sizes.symbolic.sizes import allow_empty
+from onnx2jax.sizes import symbolic
 from onnx2jax.support.extent import Extent
 
 
@@ -85,7 +85,7 @@ def group_query_attention(
         total_sequence_length = cache_capacity(total_sequence_length, past_key)
     capacity = total_sequence_length.shape[0]
     if past_key is not None:
-        allow_empty(past_key.shape[2])
+        symbolic.allow_empty(past_key.shape[2])
 
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     q = _normalized(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)

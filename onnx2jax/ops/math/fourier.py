@@ -15,8 +15,8 @@ from onnx2jax.lowering import Context, lowering, normalize_axis
 from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.padding.call import Call, apart, fixed_along
 from onnx2jax.padding.values import Padded
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import fixed, require
-from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, require_at_least
 
 
 @lowering("DFT", since=20, static=("length", "axis"))
@@ -77,7 +77,7 @@ def stft(
         raise ValueError(f"{total} samples cannot make frames of length {length} with step {step}")
     if window is not None and window.shape != (length,):
         raise ValueError(f"frame_length is {length}, but the window has shape {window.shape}")
-    require_at_least(total, length)
+    symbolic.require_at_least(total, length)
     starts = jnp.arange((total - length) // step + 1) * step
     frame_at = partial(lax.dynamic_slice_in_dim, samples, slice_size=length, axis=1)
     frames = jax.vmap(frame_at, out_axes=1)(starts)
@@ -114,7 +114,9 @@ def _off_zero(spectra: jax.Array) -> jax.Array:
 
 def _check_fixed(length: int) -> None:
     if jax.export.is_symbolic_dim(length):
-        raise NeedsFixedSize("JAX exports a Fourier transform only for a fixed length", length)
+        raise symbolic.NeedsFixedSize(
+            "JAX exports a Fourier transform only for a fixed length", length
+        )
 
 
 def _forward(x: jax.Array, length: int | None, axis: int, onesided: int) -> jax.Array:

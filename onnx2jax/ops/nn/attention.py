@@ -19,6 +19,7 @@ from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.ops.tensor.pad import with_margins
 from onnx2jax.padding.call import Call, carried, check_true_lengths, fixed_along
 from onnx2jax.padding.values import Padded, broadcasts_to, same_shape, vector
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     agree,
@@ -30,7 +31,6 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
-from onnx2jax.sizes.symbolic.sizes import allow_empty
 
 
 @lowering("Attention", since=23, keeps="rank")
@@ -63,7 +63,7 @@ def attention(
     offset: int | jax.Array = 0  # the position of the first query among the keys
     if past_key is not None and past_value is not None:
         offset = past_key.shape[2]
-        allow_empty(offset)
+        symbolic.allow_empty(offset)
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
     elif past_key is not None or past_value is not None:
         raise ValueError("past_key and past_value must be given together")

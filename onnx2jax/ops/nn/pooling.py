@@ -23,8 +23,8 @@ from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import Slide, check_fits, padded_slide, sliding_window
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Shape
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, Size, require, traced
-from onnx2jax.sizes.symbolic.sizes import simplified
 
 
 @with_attributes_of(sliding_window)
@@ -41,9 +41,9 @@ def _windows(
         ):
             # The last window must start within the input or its leading padding.
             steps = -((span - size - before - after) // stride)
-            steps = simplified(jax.core.min_dim(steps, (size + before - 1) // stride))
+            steps = symbolic.simplified(jax.core.min_dim(steps, (size + before - 1) // stride))
             overhang = jax.core.max_dim(steps * stride + span - size - before, 0)
-            extended.append((before, simplified(overhang)))
+            extended.append((before, symbolic.simplified(overhang)))
         window = replace(window, pads=tuple(extended))
     check_fits(window, sizes)
     return declared, window

@@ -11,8 +11,8 @@ from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.pad import with_margins
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, Size, capacity, larger, require, smaller
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

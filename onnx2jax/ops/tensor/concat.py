@@ -15,8 +15,8 @@ from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.padding.arithmetic import moved_sizes
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, capacity, simplified, traced
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 # Up to this many tensors whose sizes vary are written into their Concat one by one.
 _MOST_WRITTEN = 16

@@ -28,19 +28,19 @@ from onnx2jax.lowering.values import FOLD_LIMIT
 from onnx2jax.padding.broadcasting import stretched_with
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, broadcast
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     apply,
     capacity,
     ceiling,
-    divide,
     larger,
     require,
     simplified,
     traced,
 )
-from onnx2jax.sizes.symbolic import sizes as symbolic
+from onnx2jax.sizes.formulas import divide
 
 _ZERO = np.zeros((), np.float32)
 

@@ -21,8 +21,8 @@ from onnx2jax.lowering import (
 from onnx2jax.lowering.values import Namespace
 from onnx2jax.padding.call import OUTSIDE, Call
 from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, require, traced
-from onnx2jax.sizes.symbolic.sizes import require_at_least
 
 
 def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
@@ -72,7 +72,7 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
         if other != axis:
             if isinstance(excess := count - size, int) and excess > 0:
                 raise ValueError(f"the indices are longer than the data on axis {other}")
-            require_at_least(size, count)
+            symbolic.require_at_least(size, count)
     indices = _like(ctx, data, checked(ctx, indices, data.shape[axis]))
     own = _positions(indices, indices.shape)
     return (*own[:axis], indices, *own[axis + 1 :])

@@ -25,6 +25,7 @@ from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.slicing import cut
 from onnx2jax.padding.call import Call, require_to_read
 from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
@@ -36,7 +37,6 @@ from onnx2jax.sizes.expressions import (
     smaller,
     traced,
 )
-from onnx2jax.sizes.symbolic.sizes import require_comparable
 
 
 @lowering(
@@ -123,7 +123,7 @@ def _padded(
         x = _cropped(x, widths)
         for size, margins in zip(x.shape, added, strict=True):
             if mode == "reflect" and margins != (0, 0):  # JAX mirrors a symbolic axis only once
-                require_comparable(size, jax.core.max_dim(*margins) + 1)
+                symbolic.require_comparable(size, jax.core.max_dim(*margins) + 1)
         return layout.wrap(namespace(x).pad(x, added, mode))
     if value is None or 0 in value.shape:
         value = np.array("" if dtypes.is_string(x) else 0, x.dtype)

@@ -16,6 +16,7 @@ from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Shape, product
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
@@ -30,7 +31,6 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
 @lowering("Reshape", since=5, folds=True, static=("shape",), raw=("data",), moves="reshape")
@@ -47,7 +47,7 @@ def reshape(ctx: Context, data: Tensor, shape: NDArray, *, allowzero: int = 0) -
     return data if isinstance(data, ChannelsLast) and reshaped.shape == data.shape else reshaped
 
 
-def _reshaped_symbolically(x: jax.Array, target: list[symbolic.Size], *, copies: bool) -> jax.Array:
+def _reshaped_symbolically(x: jax.Array, target: list[Dim], *, copies: bool) -> jax.Array:
     old, new = list(x.shape), []
     for axis, size in enumerate(target):
         if jax.export.is_symbolic_dim(size):
@@ -64,7 +64,7 @@ def _reshaped_symbolically(x: jax.Array, target: list[symbolic.Size], *, copies:
     if x.size != math.prod(target) and symbolic.require_equal(
         math.prod(old), math.prod(new), alias=False
     ):
-        x = symbolic.respelled(x.reshape(x.size), (math.prod(target),))
+        x = symbolic.with_shape(x.reshape(x.size), (math.prod(target),))
     return x.reshape(target)
 
 

@@ -25,8 +25,8 @@ from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, Sized, product, vector
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import hint, same
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 
 @lowering(

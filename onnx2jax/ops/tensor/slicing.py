@@ -26,6 +26,7 @@ from onnx2jax.lowering.registry import padding_rule, shape_rule
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding.call import Call, lengths_within
 from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     LONGEST,
     Dim,
@@ -37,7 +38,6 @@ from onnx2jax.sizes.expressions import (
     smaller,
     traced,
 )
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 _INT32_MAX = 2**31 - 1
 

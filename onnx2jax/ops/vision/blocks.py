@@ -17,8 +17,8 @@ from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.ops.tensor.reshape import reshaped
 from onnx2jax.padding.call import Call, carried, fixed_along
 from onnx2jax.padding.values import product, vector
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import require
-from onnx2jax.sizes.symbolic.sizes import require_equal
 
 
 @lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat", keeps="rank")
@@ -39,7 +39,7 @@ def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR"
 def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require_one_of("mode", mode, ("DCR", "CRD"))
     (n, c, h, w), b = x.shape, blocksize
-    if b < 1 or not all(require_equal(size, size // b * b) for size in (h, w)):
+    if b < 1 or not all(symbolic.require_equal(size, size // b * b) for size in (h, w)):
         raise ValueError(f"an image of {h} by {w} cannot be cut into blocks of {b} by {b}")
     y = ctx.plain(x).reshape(n, c, h // b, b, w // b, b)
     y = y.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))

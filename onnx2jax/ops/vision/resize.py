@@ -20,6 +20,7 @@ from onnx2jax.ops.vision.resampling import Axis, Method
 from onnx2jax.ops.vision.traced_resampling import TracedAxis
 from onnx2jax.padding.call import Call, no_rule, require_to_read
 from onnx2jax.padding.values import Padded
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     NoRule,
@@ -35,7 +36,6 @@ from onnx2jax.sizes.expressions import (
     smaller,
     traced,
 )
-from onnx2jax.sizes.symbolic import sizes as symbolic
 
 _FINEST_SCALE = 256  # for a denominator up to this, the product is exact in float32
 _MOST_TAPS = 64
@@ -162,7 +162,7 @@ def _plan(
     return [Axis(*fields) for fields in zip(lengths, resized, factors, crops, strict=True)]
 
 
-def _scaled(length: symbolic.Size, factor: float) -> symbolic.Size:
+def _scaled(length: Dim, factor: float) -> Dim:
     if factor % 1 == 0:
         return length * int(factor)
     if jax.export.is_symbolic_dim(length):

@@ -11,14 +11,15 @@ from onnx2jax import dtypes
 from onnx2jax.kernels.sampling import cubic_far, cubic_near
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.vision.resampling import Axis
-from onnx2jax.sizes.symbolic.sizes import NeedsFixedSize, Size
+from onnx2jax.sizes import symbolic
+from onnx2jax.sizes.expressions import Dim
 
 
 @dataclass(frozen=True)
 class TracedAxis:
     """Each output lies at `whole + remainder / denominator` in the input."""
 
-    size: Size
+    size: Dim
     whole: jax.Array
     remainder: jax.Array
     denominator: jax.Array
@@ -41,7 +42,9 @@ class TracedAxis:
             "asymmetric": (old, 0, new),
         }
         if mode not in modes:
-            raise NeedsFixedSize(f"its mode {mode!r} needs fixed sizes", axis.size, axis.resized)
+            raise symbolic.NeedsFixedSize(
+                f"its mode {mode!r} needs fixed sizes", axis.size, axis.resized
+            )
         step, start, denominator = (jnp.array(size, np.int32) for size in modes[mode])
         if mode == "pytorch_half_pixel":
             start = jnp.where(jnp.array(axis.resized) == 1, 0, start)
