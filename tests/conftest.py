@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reports home by default
@@ -6,6 +7,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 from onnx2jax import passes
 from onnx2jax.runtime import runner, target
@@ -37,6 +39,8 @@ def pytest_addoption(parser):
     parser.addoption("--pretend-gpu", action="store_true", help=about)
     about = "run tests/kernels/native on a build with sanitisers, or on one for ARM in qemu"
     parser.addoption("--native-driver", choices=("sanitized", "arm"), help=about)
+    about = "compile every program anew and fully optimised, as for users, which takes longer"
+    parser.addoption("--optimize", action="store_true", help=about)
 
 
 def pytest_configure(config):
@@ -62,6 +66,28 @@ def _code_path(request):
 
 def pytest_runtest_setup(item):
     skip_what_is_beyond(item)
+    # Most programs here are tiny and run once, so optimising their machine code is most of their
+    # cost. XLA's own rewrites and fusions take place either way.
+    is_optional = any(
+        map(item.get_closest_marker, ("clients", "downloads", "h100", "official", "zoo"))
+    )
+    optimizes = item.config.getoption("--optimize") or is_optional or jax.default_backend() != "cpu"
+    jax.config.update("jax_disable_most_optimizations", not optimizes)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_programs(request, tmp_path_factory):
+    """Many tests compile the same program. Each worker has a cache of its own, for one run."""
+    if not request.config.getoption("--optimize"):
+        compilation_cache.reset_cache()  # JAX reads these settings only once
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_runtest_logstart():
+    """JAX's caches grow to millions of objects, and each full collection would walk them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
