@@ -5,7 +5,7 @@ sizes that stand for its own at that moment, so that equal sizes have equal capa
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax import dtypes
 from onnx2jax.ir import Node
 from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
@@ -68,6 +69,10 @@ class Call:
     values: Mapping[str, Any]
     ctx: Context
     env: ShapeEnv
+    #: The capacity that the user has given to the size that the node's values decide.
+    bound: int | None = None
+    #: With a bound: it gains that size, even where it exceeds the bound.
+    true_counts: list[jax.Array] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[Any]:
@@ -100,6 +105,15 @@ class Call:
             return Padded.of(x.data, x.shape)
         data = x.array if isinstance(x, Sized) else x
         return Padded(data if isinstance(data, ChannelsLast) else self.ctx.array(data), x.shape)
+
+    def counted(self, count: jax.Array, most: int, flags: object = None) -> Dim:
+        """The size that the node's values decide, as for `ShapeEnv.count`, but within its bound."""
+        if self.bound is None:
+            return self.env.count(count, most, flags)
+        self.true_counts.append(count.astype(dtypes.canonical(np.int64)))
+        size = self.env.count(jnp.clip(count, 0, self.bound), self.bound, flags)
+        self.env.bounded.update(size.roots if isinstance(size, Size) else ())
+        return size
 
     def sized(self, inputs: Sequence[Dim], results: Sequence[Dim]) -> "Call":
         """The same call, whose lowering knows these true sizes, and so may skip the padding."""

@@ -25,10 +25,12 @@ from onnx2jax.sizes.expressions import Dim, NoRule, Size, is_data_dependent, sma
 from onnx2jax.sizes.formulas import Formulas
 from onnx2jax.sizes.proving import ProvingEnv
 from onnx2jax.sizes.sampled import SampledEnv
+from onnx2jax.support import compat
 
 #: A padded program's extra input, with its true sizes; and its extra output, which is false if the
 #: exact program must answer this call after all.
 SIZES, GUARDS_PASSED = "<sizes>", "<guards passed>"
+_MISMATCH = "sizes that depend on values do not fit together"
 
 
 @dataclass(frozen=True)
@@ -120,25 +122,38 @@ class Padder:
         return [values[name] for name in graph.outputs]
 
 
-def interpret_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
-    """For inputs of fixed shapes. A size within that depends on values is padded to its bound."""
+def interpret_with_bounds(
+    graph: Graph, values: dict[str, Any], ctx: Context, readers: Mapping[str, Node] | None = None
+) -> list[Any]:
+    """For inputs of fixed shapes. A size within that depends on values is padded to its capacity.
+
+    Where that is a user's bound, an output keeps its padding, as zeros. But not one that a later
+    stage reads: `readers` has a node for each of those.
+    """
     env = ProvingEnv()
     run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), env)
     for name in graph.outputs:
-        if isinstance(y := values[name], Sized):
+        y, reader = values[name], (readers or {}).get(name)
+        is_bounded = all(size.roots <= env.bounded for size in varying_sizes(y))
+        if isinstance(y, Sized):
             values[name] = y.array
+        elif isinstance(y, Padded) and is_bounded and not reader:
+            values[name] = y.masked(0).data
         elif is_varying(y):
-            raise _at_output(graph, name, y, f"gives {name!r} a shape that depends on values")
+            obstacle = _at_output(graph, name, y, f"gives {name!r} a shape that depends on values")
+            if is_bounded and reader:
+                obstacle.node, obstacle.reason = reader, f"needs {name!r} without its padding"
+            raise obstacle
     outputs = [values[name] for name in graph.outputs]
-    if not env.checks:
-        return outputs
-    if ctx.export:  # which cannot hold a callback
-        raise NeedsHost("has sizes that must be checked as it runs")
-    nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
-    error = OperatorError(f"{nodes} cannot run: sizes that depend on values do not fit together.")
-    failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
-    outputs = unless_reached(failed, error, ctx.array(outputs))
-    values.update(zip(graph.outputs, outputs, strict=True))
+    if env.checks and ctx.under_transform and not ctx.export:  # an export cannot hold a callback
+        nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
+        error = OperatorError(f"{nodes} cannot run: {_MISMATCH}.", node=env.checks[0][0])
+        failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
+        outputs = unless_reached(failed, error, ctx.array(outputs))
+        values.update(zip(graph.outputs, outputs, strict=True))
+    else:
+        for node, check in env.checks:
+            replace(ctx, node=node or ctx.node).refuse(~check, _MISMATCH)
     return outputs
 
 
@@ -165,6 +180,15 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv)
                 results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
         except NoRule as obstacle:
             obstacle.node = obstacle.node or node
+            raise
+        except (TypeError, compat.InconclusiveDimensionOperation) as error:
+            if not ctx.export:
+                raise
+            symbolic = NoRule("cannot be padded beside a symbolic size, which `dims` can fix")
+            symbolic.node = node
+            raise symbolic from error
+        except NeedsHost as need:  # from a rule, outside the lowering
+            need.nodes += [node] * (node not in need.nodes)
             raise
         return results
 

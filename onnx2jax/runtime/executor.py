@@ -21,7 +21,7 @@ from onnx2jax.lowering.values import is_host_only, is_known, is_small, is_symbol
 from onnx2jax.padding import NoRule
 from onnx2jax.passes.prepare.patches import PATCHES
 from onnx2jax.runtime.buckets import is_padded
-from onnx2jax.runtime.explanations import blaming_patches, dynamic_shape_error
+from onnx2jax.runtime.explanations import blaming_patches, bounds_error, dynamic_shape_error
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.plans import Plan, Plans
 from onnx2jax.runtime.program import Program, Request
@@ -65,9 +65,9 @@ class Executor:
         try:
             outputs = self._run_revising(plan, inputs)
         except DynamicShapeError as error:
-            if not self.target.traced:
+            if not (self.target.traced or self.plans.module.options.bounds):
                 raise
-            outputs = self._run_without_cuts(inputs, error)
+            outputs = self._run_without_cuts(plan, inputs, error)
         if self.running is not None:  # the caller may refill its arrays once we return
             self.running.block_until_ready()
         return outputs
@@ -86,28 +86,32 @@ class Executor:
                 if (planner := current.planner.revised(need)) is None:
                     raise dynamic_shape_error(need, current.planner) from need.__cause__
                 current = self.plans.plan(planner, self.target, inputs, plan.known)
+            except NoRule as obstacle:
+                raise bounds_error(obstacle) from None
         if current is not first:
             self.plans.note_revision(plan, inputs, current)
         return outputs
 
     def _run_without_cuts(
-        self, inputs: Mapping[str, Any], error: DynamicShapeError
+        self, plan: Plan, inputs: Mapping[str, Any], error: DynamicShapeError
     ) -> dict[str, Any]:
-        """Under a transformation nothing can be fetched. But a branch may fail as it runs, and a
-        size that depends on values may be padded to its bound."""
-        plans, patches = self.plans, inputs.get(PATCHES, ())
+        """Nothing can be fetched under a transformation, nor past a bound. But a branch may fail as
+        it runs, and a size that depends on values may be padded to its capacity."""
+        plans, target, patches = self.plans, self.target, inputs.get(PATCHES, ())
         planners = [plans.planner(plans.module.graph)]
-        if not self.target.export and plans.failing_late:  # an export cannot hold its callback
+        if target.traced and not target.export and plans.failing_late:  # that takes a callback
             planners.append(plans.planner(plans.failing_late))
             try:
-                return self._run_revising(plans.plan(planners[1], self.target, inputs), inputs)
+                return self._run_revising(plans.plan(planners[1], target, inputs), inputs)
             except DynamicShapeError as later:
                 error = later
         # A padded tensor cannot pass a patch, so all its uses must be before one or after it.
         for planner, postponed in product(planners, (False, True) if patches else (False,)):
-            plan = plans.plan(planner, self.target, inputs, is_uncut=True, postponed=postponed)
-            with suppress(NoRule, NeedsHost, OperatorError, ValueError):
-                return self._run_stages(plan, inputs)
+            uncut = plans.plan(planner, target, inputs, is_uncut=True, postponed=postponed)
+            with suppress(NoRule, NeedsHost, *(OperatorError, ValueError) * target.traced):
+                outputs = self._run_stages(uncut, inputs)
+                plans.note_revision(plan, inputs, uncut)
+                return outputs
         raise blaming_patches(error, patches) from error.__cause__
 
     def _run_stages(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:

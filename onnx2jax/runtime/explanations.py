@@ -13,6 +13,7 @@ from onnx2jax.passes.prepare.patches import PATCHES
 from onnx2jax.runtime.dependencies import OPAQUE
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.shapes import infer_shapes
+from onnx2jax.sizes.expressions import NoRule
 from onnx2jax.support.text import first_few
 
 FAILURES = (OperatorError, *EXHAUSTION)
@@ -22,7 +23,8 @@ def explained(error: BaseException, module: Module, feeds: Mapping[str, Any]) ->
     """The error to raise for one of `FAILURES`. `module` has the file's own nodes."""
     if not isinstance(error, OperatorError):
         return OperatorError(f"the model cannot run: {reason(error)}")
-    error = _before_fusion(error, module, feeds)
+    if error.node and error.node.sources:
+        error = _before_fusion(error, module, feeds)
     # Exporters reuse names for unrelated axes, so a clash is only an error once a node fails.
     try:
         bind_dimensions(module.signature.specs.values(), feeds)
@@ -65,6 +67,14 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
         "jax.jit and Model.freeze, or given as a jax.ShapeDtypeStruct. Call the model directly, "
         f"prune the node with load(..., outputs=[...]), or {remedy}. {bound}",
         node=node,
+    )
+
+
+def bounds_error(obstacle: NoRule) -> DynamicShapeError:
+    return DynamicShapeError(
+        f"{obstacle}. A bound pads its node's result, and all that is computed from that. Cut the "
+        "model before this node with load(..., outputs=[...]), or call it without `bounds`.",
+        node=obstacle.node,
     )
 
 

@@ -19,6 +19,7 @@ from onnx2jax.lowering.values import is_host_only
 from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 
 _ON_SEQUENCES = "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"
+_BOUNDED = "onnx2jax.Bounded"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Stage:
     is_uncut: bool = False
     #: Whether its outputs go to the caller, and to no other stage.
     is_last: bool = True
+    #: For each of its outputs that a later stage takes, a node that reads it.
+    readers: Mapping[str, Node] = field(default_factory=dict)
 
 
 #: What tracing has found beyond the lowerings' declarations: a node with a value that it must
@@ -108,19 +111,24 @@ class Planner:
             places[node] = depth
             depths.update(dict.fromkeys(node.outputs, depth))
         groups: dict[int, list[Node]] = defaultdict(list)
+        # A bound's padding cannot pass from one stage to the next.
+        postponed |= _BOUNDED in self.graph.operators and not is_uncut
         for node, depth in (_postponed(places) if postponed else places).items():
             groups[depth].append(node)
         stages: list[Stage] = []
-        read_later = set(self.graph.outputs)
+        read_later, readers = set(self.graph.outputs), dict[str, Node]()
         for depth in sorted(groups, reverse=True):
             graph = self._graph(groups[depth], read_later)
             needed = {x: node for node in graph.nodes for x in fetched(node) if x in graph.inputs}
             # Only the last stage: one before it may have to run again under a better plan.
             is_last = self.is_main and not stages
             donatable = frozenset(set(self.graph.inputs) - read_later if is_last else ())
+            is_padded = is_uncut or _BOUNDED in graph.operators
+            taken = {name: readers[name] for name in graph.outputs if name in readers}
             stages.append(
-                Stage(graph, depth % 2 == 0, needed, deciding, donatable, is_uncut, is_last)
+                Stage(graph, depth % 2 == 0, needed, deciding, donatable, is_padded, is_last, taken)
             )
+            readers.update((name, node) for node in graph.nodes for name in node.reads)
             read_later.update(graph.inputs)
         return tuple(reversed(stages))
 

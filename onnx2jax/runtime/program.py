@@ -114,7 +114,8 @@ class Request:
         return tuple(key)
 
     def build(self) -> Program:
-        interpreter = interpret_with_bounds if self.stage.is_uncut else interpret
+        padded = partial(interpret_with_bounds, readers=self.stage.readers)
+        interpreter = padded if self.stage.is_uncut else interpret
         return self.compiled(self.trace(partial(trace_stage, interpreter=interpreter)))
 
     def trace(self, tracer: Tracer, variant: object = None) -> Trace:

@@ -37,6 +37,8 @@ class ShapeEnv(ABC):
     used: int = 0
     #: What must be true as the program runs, for it to be right.
     checks: Checks = field(default_factory=list)
+    #: The places of the counts whose capacity is a bound from the user.
+    bounded: set[int] = field(default_factory=set)
     node: Node | None = None  # the one being traced
     _values: dict[int, jax.Array] = field(default_factory=dict)
 

@@ -3,8 +3,9 @@
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+import jax
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
@@ -164,11 +165,16 @@ def fixed(size: Dim) -> int:
     """The size, for a node that has no rule if it varies."""
     if isinstance(number := simplified(size), Size):
         raise NoRule("has no rule for padding on an axis that it works along", [number])
-    return int(number)
+    return _plain(number)
 
 
 def capacity(size: Dim) -> int:
-    return size.env.capacity(size) if isinstance(size, Size) else int(size)
+    return size.env.capacity(size) if isinstance(size, Size) else _plain(size)
+
+
+def _plain(size: Dim) -> int:
+    """In an export, a size that no value decides may still be one of JAX's symbolic ones."""
+    return cast(int, size) if jax.export.is_symbolic_dim(size) else int(size)
 
 
 def traced(size: Dim) -> Any:

@@ -53,22 +53,22 @@ class ProvingEnv(ShapeEnv):
         # What the facts so far make of each size.
         self._simplified: dict[int, Dim] = {}
         self._capacities: dict[int, int] = {}
-        # By the identity of some flags: the flags, which keeps that theirs, and their count.
-        self._counts: dict[int, tuple[object, Size]] = {}
+        # By the identity of some flags, and a capacity: the flags, kept alive, and their count.
+        self._counts: dict[tuple[int, int], tuple[object, Size]] = {}
 
     def count(self, value: jax.Array, most: int, flags: object = None) -> Dim:
         if jax.export.is_symbolic_dim(most):
             raise NoRule("has a size that depends on values, and a bound that is symbolic")
         if most == 0:
             return 0
-        if id(flags) in self._counts:
-            return self.simplified(self._counts[id(flags)][1])
+        if (key := (id(flags), most)) in self._counts:
+            return self.simplified(self._counts[key][1])
         place = len(self.places)
         size = Size(self, place, np.zeros(0, np.int64), frozenset([place]), True)
         self.places.append(size)
         self._limits[place], self._values[place] = most, value.astype(dtypes.canonical(np.int64))
         if flags is not None:
-            self._counts[id(flags)] = flags, size
+            self._counts[key] = flags, size
         return size
 
     def apply(self, function: Callable[..., Any], *operands: Dim) -> Dim:

@@ -12,8 +12,6 @@ FALL_BACK = """
     HannWindow MaxRoiPool MelWeightMatrix Multinomial Pack SequenceMap TensorScatter Unpack
     ai.onnx.preview.FlexAttention ai.onnx.preview.training.Adagrad ai.onnx.preview.training.Adam
     ai.onnx.preview.training.Momentum
-    onnx2jax.BoundedCompress onnx2jax.BoundedNonMaxSuppression onnx2jax.BoundedNonZero
-    onnx2jax.BoundedRange onnx2jax.BoundedTopK onnx2jax.BoundedUnique
 """
 #: They run on the host, or read nothing that varies, or a pass replaces them.
 NEED_NO_PADDING = """

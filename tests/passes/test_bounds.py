@@ -109,3 +109,95 @@ def test_a_shape_in_place_of_a_deciding_value_is_explained(method):
 def test_bad_bounds_are_refused(bounds, message):
     with pytest.raises(onnx2jax.InputError, match=message):
         load(detector(), bounds=bounds)
+
+
+def kept(body, outputs="y", **constants):
+    """`body` gets the positive rows of `x` as `kept`, and their places as `rows`."""
+    start = """top = ReduceMax<axes = [1], keepdims = 0>(x) mask = Greater(top, zero)
+        [pick] at = NonZero(mask) rows = Squeeze(at, first) kept = Gather(x, rows) """
+    x = f32([[-1, -2], [3, 1], [-5, -4], [2, 6], [7, -8]])
+    constants |= {"zero": f32(0), "first": i64([0])}
+    return make(17, start + body, {"x": x}, constants, outputs=outputs, dims={"x": ["n", 2]})
+
+
+INTERFACES = {
+    "direct": lambda model, x: model(x),
+    "padded": lambda model, x: [model(y) for y in (x[:2], x[:3], x[:4], x)][-1],
+    "jit": lambda model, x: jax.jit(model)(x),
+    "vmap": lambda model, x: jax.tree.map(lambda y: y[1], jax.vmap(model)(np.stack([-x, x]))),
+    "export": lambda model, x: model.export().call(x),
+}
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_later_nodes_see_no_padding(interface):
+    body = """mean = ReduceMean<axes = [0]>(kept) size = Shape(kept) soft = Softmax<axis = 0>(kept)
+        twice = Concat<axis = 0>(kept, kept)"""
+    case = kept(body, "mean, size, soft, twice")
+    mean, size, soft, twice = expected(case)
+    got = INTERFACES[interface](load(case, bounds={"pick": 7}), case.feeds["x"])
+    np.testing.assert_allclose(got["mean"], mean, 1e-6)
+    np.testing.assert_allclose(got["soft"], padded(soft, 7, 0), 1e-5)
+    np.testing.assert_array_equal(got["twice"], padded(twice, 14, 0))
+    assert (got["size"].tolist(), int(got["at.count"])) == (size.tolist(), 3)
+
+
+def test_past_the_bound_later_nodes_see_the_first_results():
+    case = kept("y = ReduceMean<axes = [0], keepdims = 0>(kept)")
+    got = load(case, bounds={"pick": 2})(case.feeds)
+    assert (got["y"].tolist(), int(got["at.count"])) == ([2.5, 3.5], 3)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_the_padding_adds_nothing_to_a_gradient(checkpoint):
+    case = kept("y = ReduceMean<keepdims = 0>(kept)")
+    model = load(case, bounds={"pick": 4}, checkpoint=checkpoint)
+    slopes = jax.grad(lambda x: model(x)["y"])(case.feeds["x"])
+    np.testing.assert_allclose(slopes[:, 0], f32([0, 1, 0, 1, 1]) / 6)
+
+
+@pytest.mark.parametrize("interface", ["direct", "jit"])
+@pytest.mark.parametrize("second", [{}, {"y": 4}], ids=["inside", "bounded"])
+def test_a_second_selection_may_follow(interface, second):
+    body = "flat = Reshape(kept, line) on = Greater(flat, two) y = Compress(flat, on) "
+    outputs = "y, total" if second else "total"
+    case = kept(body + "total = ReduceSum(y)", outputs, line=i64([-1]), two=f32(2))
+    model = load(case, bounds={"pick": 4, **second})
+    got = INTERFACES[interface](model, case.feeds["x"])
+    assert got["total"].tolist() == [16]
+    assert not second or got["y"].tolist() == [3, 6, 7, 0]
+
+
+def test_a_direct_call_keeps_its_host_steps_before_and_after_a_bound():
+    body = """total = ReduceSum<axes = [0], keepdims = 0>(kept) y = NonZero(total)
+        text = Cast<to = 8>(y) other = NonZero(x)"""
+    case = kept(body.replace("<axes = [0], keepdims = 0>(kept)", "(kept, first)"), "y, text, other")
+    got = load(case, bounds={"pick": 4})(case.feeds)
+    for name, want in zip(got, expected(case), strict=False):
+        np.testing.assert_array_equal(got[name], want)
+
+
+@pytest.mark.parametrize("interface", ["direct", "jit"])
+def test_a_later_node_that_cannot_take_padding_is_named(interface):
+    case = kept("[spell] y = Cast<to = 8>(rows)")
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"^node 'spell'.*bound") as raised:
+        INTERFACES[interface](load(case, bounds={"pick": 4}), case.feeds["x"])
+    assert raised.value.node.name == "spell"
+
+
+def test_sizes_that_do_not_fit_are_an_error_in_a_direct_call():
+    case = kept("[sum] y = Add(kept, three)", three=rand(3, 2))
+    model = load(case, bounds={"pick": 4})
+    np.testing.assert_allclose(model(case.feeds)["y"], expected(case)[0])
+    with pytest.raises(onnx2jax.OperatorError, match=r"'sum'.*do not fit"):
+        model(abs(case.feeds["x"]))
+
+
+def test_a_detector_exports_for_any_number_of_boxes():
+    case = detector()
+    case.model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "boxes"
+    model = load(case, bounds={"nms": 100})
+    exported = model.export()
+    for head in (case.feeds["head"], rand(2, 9, 7)):
+        jax.tree.map(np.testing.assert_array_equal, exported.call(head), model(head))
+    assert model.resolved_shapes(case.feeds)["found"] == (2, 100, 4)

@@ -54,10 +54,6 @@ def export(
             if not scope.is_stale:
                 raise evaluator.failures.with_remedy(error) from error
             constraints = scope.constraints
-        except TypeError as error:  # the runner's last resort, padding, needs integer sizes
-            if not isinstance(error.__context__, DynamicShapeError):
-                raise
-            raise evaluator.failures.with_remedy(error.__context__) from None
         finally:
             scope.is_tracing = False
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,10 +11,11 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Tensor, is_known, lowering, namespace, normalize_axis
 from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.math.reductions import greatest, least
 from onnx2jax.padding.call import Call, lengths_within
 from onnx2jax.padding.values import Padded, replaced
-from onnx2jax.sizes.expressions import capacity, require
+from onnx2jax.sizes.expressions import capacity, require, traced
 
 
 @lowering("TopK", since=10, folds=True, host=True, static=("k",), keeps="rank")
@@ -46,13 +48,19 @@ def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
 def padded_top_k(call: Call) -> Any:
     x = call.lifted(call["x"])
     axis = normalize_axis(call["axis"], x.ndim)
-    [count] = lengths_within(call, "k", x.data.shape[axis])
-    require(count <= x.shape[axis])
+    if call.bound:
+        k = call.lifted(call["k"]).array.reshape(())
+        is_wrong = (k < 0) | (k > traced(x.shape[axis]))
+        call.context.refuse(is_wrong, "k {} does not fit its axis", k)
+        count = call.counted(k, call.bound)
+    else:
+        [count] = lengths_within(call, "k", x.data.shape[axis])
+        require(count <= x.shape[axis])
     # NaN ranks last either way, and of equal values the earlier comes first.
     worst = greatest if call["largest"] == 0 else least
     x = x.masked(np.nan if dtypes.is_float(x.dtype) else worst(x.dtype), [axis])
-    most = min(capacity(count), x.data.shape[axis])
-    outputs = call.run(x=x, k=np.array([most]) if call.node.input(1) else most)
+    most = jax.core.min_dim(capacity(count), x.data.shape[axis])
+    outputs = call.run(x=x, k=shape_tensor([most]) if call.node.input(1) else most)
     return tuple(y if y is None else Padded.of(y, replaced(x.shape, axis, count)) for y in outputs)
 
 

@@ -44,6 +44,8 @@ from onnx2jax.sizes.formulas import divide
 
 _ZERO = np.zeros((), np.float32)
 
+_RANGE = "start", "limit", "delta"
+
 
 @lowering("Expand", since=8, folds=True, static=("shape",), moves="broadcast")
 def expand(ctx: Context, data: Array, shape: NDArray) -> Array:
@@ -135,7 +137,7 @@ def _wrapped(size: Any, places: jax.Array) -> jax.Array:
     since=11,
     folds=True,
     host=True,
-    static=("start", "limit", "delta"),
+    static=_RANGE,
     shape=lambda _: (None,),
 )
 def arange(
@@ -163,17 +165,27 @@ def arange(
 
 @padding_rule("Range")
 def padded_range(call: Call) -> Any:
-    [first], [last], [step] = map(call.dims, ("start", "limit", "delta"))
-    require(step != 0)
     dtype = call["start"].dtype
-    if dtypes.is_integer(dtype):
-        count = -((first - last) // step)
+    wide = dtypes.canonical(range_dtype(dtype, call["stash_type"]))
+    start, limit, delta = (call.lifted(call[name]).array.reshape(()) for name in _RANGE)
+    if call.bound:
+        call.context.refuse(delta == 0, "its delta is zero")
+        exact = dtypes.canonical(np.int64) if dtypes.is_integer(dtype) else dtypes.double()
+        length = _range_length(dtype, *(x.astype(exact) for x in (start, limit, delta)))
+        count = call.counted(length, call.bound)
     else:
-        count = ceiling(apply(divide, last - first, step))
-    count, wide = larger(count, 0), dtypes.canonical(range_dtype(dtype, call["stash_type"]))
-    start, delta = (call.lifted(call[name]).array.reshape(()) for name in ("start", "delta"))
+        [first], [last], [step] = map(call.dims, _RANGE)
+        require(step != 0)
+        count = _range_length(dtype, first, last, step)
     values = jnp.arange(capacity(count), dtype=wide) * delta + start
     return Padded.of(values.astype(dtypes.canonical(dtype)), [count])
+
+
+def _range_length(dtype: dtypes.DType, first: Any, last: Any, step: Any) -> Any:
+    """Of sizes, or of arrays."""
+    if dtypes.is_integer(dtype):
+        return larger(-((first - last) // step), 0)
+    return larger(ceiling(apply(divide, last - first, step)), 0)
 
 
 def range_dtype(dtype: dtypes.DType, stash_type: int) -> dtypes.DType:

@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
 from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.fused import bounded
 from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import Padded, replaced, vector
 from onnx2jax.sizes.expressions import agree, holds, is_proved, smaller, traced
@@ -23,10 +24,19 @@ def nonzero(x: NDArray) -> NDArray:
 
 @padding_rule("NonZero")
 def padded_nonzero(call: Call) -> Any:
-    flags = call.values[call.node.inputs[0]]
-    x = call.lifted(call["x"]).masked(0).array
-    count, rows = bounded.nonzero(x, bound=x.size)
-    return Padded.of(rows, [x.ndim, call.env.count(count, x.size, flags)])
+    return _true_places(call, call.values[call.node.inputs[0]])
+
+
+def _true_places(call: Call, flags: Any) -> Padded:
+    """`flags` is a value as it came, so that one mask has one count."""
+    x = call.lifted(flags).masked(0).array
+    most = call.bound or x.size
+    rows = jnp.stack(jnp.nonzero(x, size=most)) if x.ndim else jnp.zeros((0, most), np.int32)
+    return Padded.of(_int64(rows), [x.ndim, call.counted(jnp.count_nonzero(x), most, flags)])
+
+
+def _int64(x: jax.Array) -> jax.Array:
+    return x.astype(dtypes.canonical(np.int64))
 
 
 @lowering("Compress", since=9, folds=True, host=True, static=("condition",), moves="select")
@@ -48,12 +58,12 @@ def padded_compress(call: Call) -> Any:
     axis, [length] = normalize_axis(axis, x.ndim), condition.shape
     # Flags past the true end select nothing. A padded direct call falls back if there are any.
     is_within = not is_proved(x.shape[axis]) or holds(length <= x.shape[axis])
-    if isinstance(condition, np.ndarray) and is_within:
+    if isinstance(condition, np.ndarray) and is_within and not call.bound:
         return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
-    flags = call.values[call.node.inputs[1]]  # as it came, so that one mask has one count
+    flags = call.values[call.node.inputs[1]]
     if not agree(used := smaller(length, x.shape[axis]), length):
         flags = call.lifted(condition).cut(0, 0, used)
-    rows = call.lifted(call.op("NonZero", flags))
+    rows = _true_places(call, flags)
     return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
 
 
@@ -90,9 +100,13 @@ def padded_unique(call: Call) -> Any:
     # Padding that repeats the first slice adds no value, and only that one's count is too high.
     if (inside := x.inside([axis])) is not None:
         data = jnp.where(inside, data, lax.slice_in_dim(data, 0, 1, axis=axis))
-    found = bounded.unique(data, bound=most, axis=axis, sorted=call["sorted"])
-    count, y, first, inverse, counts = found
+    _, first, inverse, counts = jnp.unique(data, True, True, True, axis, size=most)
+    count, inverse = jnp.count_nonzero(counts), inverse.reshape(-1)
+    if not call["sorted"]:
+        order = jnp.argsort(jnp.where(counts > 0, first, most))
+        first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]
     counts = counts.at[inverse[0]].add(traced(length) - most)
-    size = call.env.count(jnp.minimum(count, traced(length)), x.data.shape[axis])
+    size = call.counted(jnp.minimum(count, traced(length)), x.data.shape[axis])
     shapes = replaced(x.shape, axis, size), [size], [length], [size]
-    return tuple(map(Padded.of, (y, first, inverse, counts), shapes))
+    outputs = jnp.take(data, first, axis), *map(_int64, (first, inverse, counts))
+    return tuple(map(Padded.of, outputs, shapes))

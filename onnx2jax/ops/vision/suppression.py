@@ -12,8 +12,8 @@ import numpy as np
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import lowering
 from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.fused import bounded
 from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
+from onnx2jax.ops.vision.traced_suppression import selected_rows
 from onnx2jax.padding.call import Call, fixed_along
 from onnx2jax.padding.values import Padded, Sized, replaced
 from onnx2jax.sizes.expressions import same
@@ -79,18 +79,18 @@ def padded_non_max_suppression(call: Call) -> Any:
     ]
     most = scores.data.shape[2]
     if isinstance(per_class, np.ndarray):
-        most = min(most, max(per_class.item(), 0))
-    most *= images * classes
-    count, rows = bounded.non_max_suppression(
+        most = most if call.bound else min(most, max(per_class.item(), 0))
+    most = call.bound or most * images * classes
+    count, rows = selected_rows(
         call.context,
         boxes.array,
         scores.array,
         per_class,
         *thresholds,
-        bound=max(most, 1),
+        capacity=max(most, 1),
         **call.node.attributes,
     )
-    return Padded.of(rows, [call.env.count(count, most), 3])
+    return Padded.of(rows, [call.counted(count, most), 3])
 
 
 def _best(scores: NDArray, eligible: NDArray, length: int) -> NDArray:

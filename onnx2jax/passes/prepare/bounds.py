@@ -70,10 +70,10 @@ def _first_output(node: Node) -> str:
 def _bounded(node: Node, size: int) -> Node:
     return replace(
         node,
-        op_type=f"Bounded{node.op_type}",
+        op_type="Bounded",
         domain=INTERNAL,
         name=node.label,
         sources=(node,),
         outputs=(f"{_first_output(node)}.count", *node.outputs),
-        attributes={**node.attributes, "bound": size},
+        attributes={**node.attributes, "operator": node.op_type, "bound": size},
     )

@@ -14,7 +14,7 @@ _WITHOUT_ARITHMETIC = {
     *("Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin", "TopK", "Unique", "Sign", "Compress"),
     *("ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "MaxPool", "Multinomial", "Bernoulli"),
     *("Shape", "Size", "SequenceLength", "EyeLike", "ConstantOfShape", "Constant", "Range"),
-    *("If", "Loop", "Scan", "SequenceMap", "Prepared"),
+    *("If", "Loop", "Scan", "SequenceMap", "Prepared", "Bounded"),
 }
 # These name the type that a node gives, or computes in.
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "softmax_precision")
@@ -31,7 +31,7 @@ def needs_64_bits(
         return True
     if any(node.attributes.get(name) == TensorProto.DOUBLE for name in _TYPE_ATTRIBUTES):
         return True
-    op_type = node.op_type.removeprefix("Bounded")
+    op_type = node.op_type
     computes = node.attributes.get("reduction") in ("add", "mul")
     if op_type in ("ReduceMax", "ReduceMin"):  # of nothing, they give an end of their type
         computes = not all(isinstance(size, int) and size for size in inputs[0].shape)
