@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 Entry = TypeVar("Entry")
 
@@ -85,3 +87,21 @@ class CompileCache(Generic[Entry]):
         if len(self._entries) > self._maxsize:
             unspared = {old: x.last_use for old, x in self._entries.items() if not spare(x.entry)}
             del self._entries[min(unspared, key=unspared.__getitem__, default=key)]
+
+
+def shape_key(value: Any) -> Hashable:
+    """A value as part of a key, by its shape and dtype alone."""
+    if isinstance(value, list):
+        return list, *map(shape_key, value)
+    return value is None if value is None or isinstance(value, dict) else (value.shape, value.dtype)
+
+
+def content_key(value: Any) -> Hashable:
+    if isinstance(value, list):
+        return list, *map(content_key, value)
+    if isinstance(value, dict):
+        return dict, *((key, content_key(np.asarray(item))) for key, item in value.items())
+    if value is None:
+        return None
+    value = np.asarray(value)
+    return shape_key(value), tuple(value.flat) if value.dtype == object else value.tobytes()

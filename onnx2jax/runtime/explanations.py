@@ -10,8 +10,7 @@ from onnx2jax.ir.signature import bind_dimensions
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.passes.prepare.bounds import BOUNDABLE, takes_bound
 from onnx2jax.passes.prepare.patches import PATCHES
-from onnx2jax.runtime.dependencies import OPAQUE
-from onnx2jax.runtime.planning import Planner
+from onnx2jax.runtime.planning import UNPINNABLE, Planner
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.sizes.expressions import NoRule
 from onnx2jax.support.text import first_few
@@ -52,7 +51,7 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
     node = need.nodes[0]
     read = [need.value] if need.value else need.nodes[-1].reads
     sources = sorted(
-        {source for name in read for source in planner.sources.get(name, ())} - {OPAQUE}
+        {source for name in read for source in planner.sources.get(name, ())} - {UNPINNABLE}
     )
     inputs = ", ".join(map(repr, sources)) or "the inputs that decide it"
     remedy = f"pin {inputs} by passing a concrete NumPy value"

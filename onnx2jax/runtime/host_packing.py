@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.runtime import jaxprs
 from onnx2jax.support.alignment import aligned_copy
 
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -64,15 +65,15 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def runs_in_numpy(closed: Any) -> bool:
-    """Whether NumPy means the same by each step of a closed jaxpr."""
+    """Whether NumPy means the same by each equation of a closed jaxpr."""
     return all(map(_is_plain, closed.jaxpr.eqns))
 
 
-def _is_plain(step: Any) -> bool:
-    name, params = step.primitive.name, step.params
+def _is_plain(eqn: Any) -> bool:
+    name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
         return runs_in_numpy(params[_CALLS[name]])
-    types = [variable.aval.dtype for variable in (*step.invars, *step.outvars)]
+    types = [variable.aval.dtype for variable in (*eqn.invars, *eqn.outvars)]
     if name not in _PRIMITIVES or not all(x in ("f4", "i1", "u1", "i2", "i4", "i8") for x in types):
         return False
     given, result = types[0], types[-1]
@@ -100,9 +101,8 @@ def packed_on_host(closed: Any, leaves: Sequence[NDArray]) -> list[jax.Array]:
 
 def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[NDArray]:
     jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
-    reads = [*(x for step in jaxpr.eqns for x in step.invars), *jaxpr.outvars]
-    left = Counter(x for x in reads if not isinstance(x, Literal))
+    values = jaxprs.arguments(closed, inputs)
+    left = Counter([*jaxprs.reads(jaxpr.eqns), *jaxprs.variables(jaxpr.outvars)])
 
     def read(x: Any) -> NDArray:
         if isinstance(x, Literal):
@@ -110,11 +110,11 @@ def _evaluate(closed: Any, inputs: Sequence[Any]) -> list[NDArray]:
         left[x] -= 1
         return np.asarray(values[x] if left[x] else values.pop(x))
 
-    for step in jaxpr.eqns:
-        name, operands = step.primitive.name, [*map(read, step.invars)]
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, [*map(read, eqn.invars)]
         if name in _CALLS:
-            results = _evaluate(step.params[_CALLS[name]], operands)
+            results = _evaluate(eqn.params[_CALLS[name]], operands)
         else:
-            results = [_PRIMITIVES[name](*operands, **step.params)]
-        values.update(zip(step.outvars, results, strict=True))
+            results = [_PRIMITIVES[name](*operands, **eqn.params)]
+        values.update(zip(eqn.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]

@@ -16,26 +16,26 @@ Span = tuple[int, int]
 
 
 def with_splits(jaxpr: Any) -> Any:
-    """For a jaxpr without repeated steps."""
+    """For a jaxpr without repeated equations."""
     groups = defaultdict[tuple[Any, int], dict[Span, Any]](dict)
-    for step in jaxpr.eqns:
-        if found := _cut_along_one_axis(step):
+    for eqn in jaxpr.eqns:
+        if found := _cut_along_one_axis(eqn):
             axis, span = found
-            groups[step.invars[0], axis].setdefault(span, step)
+            groups[eqn.invars[0], axis].setdefault(span, eqn)
     replacements: dict[int, list[Any]] = {}
     for (x, axis), slices in groups.items():
-        if len(slices) > pieces.FEW and (steps := _split(x, axis, slices)):
+        if len(slices) > pieces.FEW and (eqns := _split(x, axis, slices)):
             first, *others = map(id, slices.values())
-            replacements |= {first: steps, **{other: [] for other in others}}
+            replacements |= {first: eqns, **{other: [] for other in others}}
     if not replacements:
         return jaxpr
     return jaxpr.replace(eqns=[y for x in jaxpr.eqns for y in replacements.get(id(x), [x])])
 
 
-def _cut_along_one_axis(step: Any) -> tuple[int, Span] | None:
-    if step.primitive is not jax.lax.slice_p or isinstance(step.invars[0], Literal):
+def _cut_along_one_axis(eqn: Any) -> tuple[int, Span] | None:
+    if eqn.primitive is not jax.lax.slice_p or isinstance(eqn.invars[0], Literal):
         return None
-    shape, params = step.invars[0].aval.shape, step.params
+    shape, params = eqn.invars[0].aval.shape, eqn.params
     spans = [*zip(params["start_indices"], params["limit_indices"], strict=True)]
     if any(map(jax.export.is_symbolic_dim, itertools.chain(shape, *spans))):
         return None
@@ -45,7 +45,7 @@ def _cut_along_one_axis(step: Any) -> tuple[int, Span] | None:
 
 
 def _split(x: Any, axis: int, slices: dict[Span, Any]) -> list[Any] | None:
-    """The steps that give the same. None if the slices overlap, or leave most of the array out."""
+    """Equations that give the same. None if the slices overlap, or leave most of the array out."""
     size = x.aval.shape[axis]
     spans = [*itertools.pairwise(sorted({0, size}.union(*slices)))]
     lengths = [stop - start for start, stop in spans]
@@ -57,10 +57,10 @@ def _split(x: Any, axis: int, slices: dict[Span, Any]) -> list[Any] | None:
     names = {traced.invars[0]: x} | {results[span]: y.outvars[0] for span, y in slices.items()}
     origin = next(iter(slices.values())).source_info
     return [
-        step.replace(
-            invars=[names.get(y, y) for y in step.invars],
-            outvars=[names.get(y, y) for y in step.outvars],
+        eqn.replace(
+            invars=[names.get(y, y) for y in eqn.invars],
+            outvars=[names.get(y, y) for y in eqn.outvars],
             source_info=origin,
         )
-        for step in traced.eqns
+        for eqn in traced.eqns
     ]

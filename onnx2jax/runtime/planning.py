@@ -5,7 +5,7 @@ becomes part of the next one's cache key. A node that XLA cannot run is a host s
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -13,11 +13,14 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from onnx2jax.ir import Graph, Node
+from onnx2jax.ir import RNG_KEY, Graph, Node, Weight
 from onnx2jax.lowering import NeedsHost
 from onnx2jax.lowering.values import is_host_only
-from onnx2jax.runtime.dependencies import OPAQUE, ancestors, value_sources
 
+#: A source that no pinned input can settle: a weight, a random key or a loop's state.
+UNPINNABLE = ""
+
+_NONE: frozenset[str] = frozenset()
 _ON_SEQUENCES = "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"
 _BOUNDED = "onnx2jax.Bounded"
 
@@ -57,7 +60,7 @@ class Planner:
 
     @cached_property
     def sources(self) -> dict[str, frozenset[str]]:
-        return value_sources(self.graph, self.constants)
+        return _value_sources(self.graph, self.constants)
 
     @cached_property
     def pinnable(self) -> frozenset[frozenset[str]]:
@@ -151,7 +154,7 @@ class Planner:
         if traced:
             groups = [*self.pinnable_when_traced]
             if not self.is_main:  # a loop needs its body's condition
-                groups += [self.sources[name] - {OPAQUE} for name in self.graph.outputs]
+                groups += [self.sources[name] - {UNPINNABLE} for name in self.graph.outputs]
         chosen = (x for x in groups if all(can_pin(inputs.get(name), traced=traced) for name in x))
         return frozenset[str]().union(*chosen)
 
@@ -161,14 +164,14 @@ class Planner:
 
     def _groups(self, nodes: list[Node]) -> frozenset[frozenset[str]]:
         groups = (self.sources.get(name) for node in nodes for name in self._needs(node))
-        return frozenset(group for group in groups if group and OPAQUE not in group)
+        return frozenset(group for group in groups if group and UNPINNABLE not in group)
 
     def _static(self, known: frozenset[str]) -> set[str]:
         return {name for name, sources in self.sources.items() if sources <= known}
 
     def _deciding(self, static: Collection[str]) -> frozenset[str]:
         wanted = [name for node in self.graph.walk() for name in self._needs(node)]
-        return ancestors(self.graph, wanted, static)
+        return _ancestors(self.graph, wanted, static)
 
     def _graph(self, nodes: list[Node], read_later: Collection[str]) -> Graph:
         outputs = tuple(name for node in nodes for name in node.outputs if name in read_later)
@@ -196,3 +199,32 @@ def _postponed(depths: Mapping[Node, int]) -> dict[Node, int]:
         compiled = (result[node] - 1) | 1  # its own depth, or the one before a host step
         due.update({name: min(due.get(name, last), compiled) for name in node.reads})
     return result
+
+
+def _value_sources(graph: Graph, constants: Mapping[str, Any]) -> dict[str, frozenset[str]]:
+    """For each value, the inputs and captures whose values it depends on."""
+    sources = {}
+    for name in (*graph.captures, *graph.inputs):
+        if name in graph.inputs or name not in constants:
+            sources[name] = frozenset({UNPINNABLE if name == RNG_KEY else name})
+        else:
+            sources[name] = (
+                frozenset({UNPINNABLE}) if isinstance(constants[name], Weight) else _NONE
+            )
+    for node in graph.walk():
+        results = (name for subgraph in node.subgraphs for name in subgraph.outputs)
+        read = (*node.inputs, *results) if node.subgraphs else node.value_reads
+        merged = _NONE.union(*(sources.get(name, {UNPINNABLE}) for name in read if name))
+        sources.update(dict.fromkeys(node.outputs, merged))
+    return sources
+
+
+def _ancestors(graph: Graph, names: Iterable[str], within: Collection[str]) -> frozenset[str]:
+    """Those of `names` that are `within`, and all values there that they are computed from."""
+    found = {name for name in names if name in within}
+    for node in reversed(list(graph.walk())):
+        if not found.isdisjoint(node.outputs):
+            results = (name for subgraph in node.subgraphs for name in subgraph.outputs)
+            read = (*node.value_reads, *results)
+            found.update(name for name in read if name in within)
+    return frozenset(found)

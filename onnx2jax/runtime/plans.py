@@ -8,9 +8,8 @@ from typing import Any
 from onnx2jax.ir import Graph, Module
 from onnx2jax.kernels.pieces import FEW
 from onnx2jax.passes.tune.late_errors import with_late_errors
-from onnx2jax.runtime import keys
 from onnx2jax.runtime.buckets import Buckets
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import CompileCache, content_key, shape_key
 from onnx2jax.runtime.planning import Planner, Stage, can_pin
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.target import Target
@@ -97,6 +96,6 @@ def _revision_key(plan: Plan, inputs: Mapping[str, Any]) -> Hashable:
         # A loop cannot afford to go over all of a sequence in each step. And in a direct call a
         # sequence stays on the host, whatever it holds.
         x = x[: FEW if traced else 0] if isinstance(x, list) else x
-        form = keys.content(x) if name in plan.known else keys.form(x)
+        form = content_key(x) if name in plan.known else shape_key(x)
         key += name, form, can_pin(x, traced=traced)
     return tuple(key)

@@ -18,7 +18,7 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.padding import interpret_with_bounds
-from onnx2jax.runtime import keys
+from onnx2jax.runtime.cache import content_key, shape_key
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.trace_store import STORE
@@ -108,9 +108,9 @@ class Request:
         """That of its exact program."""
         key: list[Hashable] = [self.stage.graph, self.stage.is_uncut, self.target]
         for x in self.traced.values():
-            key += (x.shape, x.dtype) if hasattr(x, "dtype") else (keys.form(x),)
+            key += (x.shape, x.dtype) if hasattr(x, "dtype") else (shape_key(x),)
         for name, x in self.fixed.items():
-            key += name, keys.content(x)
+            key += name, content_key(x)
         return tuple(key)
 
     def build(self) -> Program:

@@ -28,12 +28,11 @@ from onnx2jax.runtime.buckets import warm_up_ranges
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
-from onnx2jax.runtime.params import Params
 from onnx2jax.runtime.plans import Plan, Plans
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
 from onnx2jax.runtime.target import Target, call_signature, choose_target, is_tracing, with_kernels
-from onnx2jax.runtime.weight_cache import WeightCache, WeightSource
+from onnx2jax.runtime.weight_cache import Params, WeightCache, WeightSource
 from onnx2jax.runtime.wide.results import narrowed_apart
 from onnx2jax.support import forks
 

@@ -14,7 +14,7 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
-from onnx2jax.runtime import keys
+from onnx2jax.runtime.cache import content_key, shape_key
 from onnx2jax.runtime.planning import Planner
 from onnx2jax.runtime.tracing import StandIns, abstract
 from onnx2jax.support import forks
@@ -97,7 +97,7 @@ def _likeness(node: Node, values: Mapping[str, Any], deciding: Container[str]) -
     is_plain = all(isinstance(x, int | float | str) for x in jax.tree.leaves(node.attributes))
     if not is_plain or any(isinstance(x, list | dict) or not is_small(x) for x in inputs):
         return node
-    forms = tuple(keys.content(x) if is_known(x) else keys.form(x) for x in inputs)
+    forms = tuple(content_key(x) if is_known(x) else shape_key(x) for x in inputs)
     wanted = tuple((bool(name), name in deciding) for name in node.outputs)
     return node.operator, node.lowering, node.opset, repr(node.attributes), forms, wanted
 

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from onnx2jax.lowering.supply import Supply
 from onnx2jax.reading import external
 from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
 from onnx2jax.runtime.wide.regions import with_64_bits
+from onnx2jax.support import forks
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
 _BATCH_BYTES = 16 << 20
@@ -205,3 +206,27 @@ def _batches(weights: list[Weight]) -> Iterator[tuple[Weight, ...]]:
         if size >= _BATCH_BYTES or weight is weights[-1]:
             yield tuple(batch)
             batch, size = [], 0
+
+
+class Params:
+    """The file's own params, as users get them. No program reads these arrays, so a training step
+    may donate them without harm."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
+        self._arrays: dict[str, jax.Array] = {}
+
+    def arrays(self, names: Iterable[str]) -> dict[str, jax.Array]:
+        forks.check()
+        names = list(names)
+        for name in names:
+            if name not in self._arrays or self._arrays[name].is_deleted():
+                with jax.core.eval_context(), jax.enable_x64(True):
+                    self._arrays[name] = jax.device_put(self._weights[name].value)
+        return {name: self._arrays[name] for name in names}
+
+    def changed(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `params` that are not the very arrays handed out."""
+        return {
+            name: x for name, x in params.items() if x is None or x is not self._arrays.get(name)
+        }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnx2jax.lowering.values import is_host_only
 from onnx2jax.padding import LONGEST
-from onnx2jax.runtime import keys
+from onnx2jax.runtime.cache import content_key
 from onnx2jax.runtime.program import Request
 
 Sizes = tuple[int, ...]
@@ -77,7 +77,7 @@ class Inputs(NamedTuple):
                 signature.append((x.shape, x.dtype))
             elif not is_array or decides or (is_fixed and x.ndim == 0 and x.dtype == bool):
                 static[name] = x
-                signature.append((keys.content(x),))
+                signature.append((content_key(x),))
             else:
                 arrays[name] = x
                 sizes += x.shape
