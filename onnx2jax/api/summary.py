@@ -17,7 +17,7 @@ from onnx2jax.support import markup
 from onnx2jax.support.text import aligned, counted, printable
 
 
-class Row(NamedTuple):
+class TensorRow(NamedTuple):
     """A node's output, or a weight."""
 
     role: str  # the operator, or the weight's name in its module
@@ -27,11 +27,11 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Branch:
+class Subtree:
     """A module: its weights, and then its nodes and inner modules as they first run."""
 
     path: str
-    items: "list[Row | Branch]" = field(default_factory=list)
+    items: "list[TensorRow | Subtree]" = field(default_factory=list)
     #: The size of each param in it, at any depth.
     sizes: dict[str, int] = field(default_factory=dict)
 
@@ -43,15 +43,15 @@ class Branch:
         return {
             "path": self.path,
             "params": self.count,
-            "tensors": [x._asdict() for x in self.items if isinstance(x, Row)],
-            "modules": [x.to_dict() for x in self.items if isinstance(x, Branch)],
+            "tensors": [x._asdict() for x in self.items if isinstance(x, TensorRow)],
+            "modules": [x.to_dict() for x in self.items if isinstance(x, Subtree)],
         }
 
 
 class Summary:
     """A model's modules, with their operators, output tensors and params. Print or display it."""
 
-    def __init__(self, root: Branch) -> None:
+    def __init__(self, root: Subtree) -> None:
         self._root = root
 
     def __repr__(self) -> str:
@@ -63,17 +63,17 @@ class Summary:
 
 def tree(
     file: ModelFile, module: Module, paths: Paths, shapes: Mapping[str, tuple[int, ...]]
-) -> Branch:
+) -> Subtree:
     """`shapes` are those for some inputs. Others are given as far as they follow from the file."""
-    branches = {"": Branch("")}
+    subtrees = {"": Subtree("")}
     inferred = inferred_by_onnx(file.contents.light_proto())
     symbols = {size for spec in file.inputs for size in spec.shape or ()}
 
-    def branch(path: str) -> Branch:
-        if path not in branches:
-            branches[path] = Branch(path)
-            branch(["", *enclosing(path)][-2]).items.append(branches[path])
-        return branches[path]
+    def subtree(path: str) -> Subtree:
+        if path not in subtrees:
+            subtrees[path] = Subtree(path)
+            subtree(["", *enclosing(path)][-2]).items.append(subtrees[path])
+        return subtrees[path]
 
     def type_of(name: str) -> str:
         ours = module.type_of(name)
@@ -88,43 +88,43 @@ def tree(
     for node in file.graph.pruned().walk():
         if node.operator != "Identity" or node.inputs[0] not in file.constants:  # not an alias
             for name in (name for name in node.outputs if name and name in paths.modules):
-                row = Row(node.file_nodes[0].operator, name, type_of(name))
-                branch(paths.modules[name]).items.append(row)
+                row = TensorRow(node.file_nodes[0].operator, name, type_of(name))
+                subtree(paths.modules[name]).items.append(row)
     for name, constant in reversed([*module.constants.items()]):
         if (isinstance(constant, Weight) and constant.name == name) or owner(name):
             qualified_names, is_param = paths.qualified_names.get(name, ()), name in module.params
             remark = counted(constant.size, "param") if is_param else "fixed"
             for qualified in qualified_names:
-                row = Row(
+                row = TensorRow(
                     qualified.leaf,
                     name,
                     type_of(name),
                     remark + ", shared" * (len(qualified_names) > 1),
                 )
-                branch(qualified.module).items.insert(0, row)
+                subtree(qualified.module).items.insert(0, row)
                 for path in ("", *enclosing(qualified.module)) if is_param else ():
-                    branches[path].sizes[name] = constant.size
-    return branches[""]
+                    subtrees[path].sizes[name] = constant.size
+    return subtrees[""]
 
 
-def _lines(branch: Branch, indent: str) -> Iterator[str]:
-    rows = iter(aligned([item for item in branch.items if isinstance(item, Row)]))
-    for item in branch.items:
-        if isinstance(item, Branch):
+def _lines(subtree: Subtree, indent: str) -> Iterator[str]:
+    rows = iter(aligned([item for item in subtree.items if isinstance(item, TensorRow)]))
+    for item in subtree.items:
+        if isinstance(item, Subtree):
             yield indent + printable(_title(item))
             yield from _lines(item, f"{indent}  ")
         else:
             yield indent + next(rows)
 
 
-def _parts(branch: Branch) -> Iterator[str]:
-    for _, group in groupby(branch.items, type):
+def _parts(subtree: Subtree) -> Iterator[str]:
+    for _, group in groupby(subtree.items, type):
         items = list(group)
-        if rows := [item for item in items if isinstance(item, Row)]:
+        if rows := [item for item in items if isinstance(item, TensorRow)]:
             yield markup.listing(rows)
-        for inner in (item for item in items if isinstance(item, Branch)):
+        for inner in (item for item in items if isinstance(item, Subtree)):
             yield markup.nested(_title(inner), "".join(_parts(inner)))
 
 
-def _title(branch: Branch) -> str:
-    return f"{branch.path}: {counted(branch.count, 'param')}" if branch.sizes else branch.path
+def _title(subtree: Subtree) -> str:
+    return f"{subtree.path}: {counted(subtree.count, 'param')}" if subtree.sizes else subtree.path

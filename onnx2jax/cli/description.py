@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx2jax.cli.arrays import dtype_name
 from onnx2jax.cli.console import paragraph
-from onnx2jax.cli.inputs import Dimensions
+from onnx2jax.cli.inputs import ChosenSizes
 from onnx2jax.ir import ValueSpec
 from onnx2jax.profiling.flops import Shapes, count_flops
 from onnx2jax.reading.loading import ModelFile
@@ -36,7 +36,7 @@ def describe(
     file: ModelFile,
     fed: Container[str],
     inventory: Inventory,
-    dimensions: Dimensions,
+    dimensions: ChosenSizes,
     trace: TraceReport,
     *,
     with_nodes: bool,
@@ -112,7 +112,7 @@ def _contents(inventory: Inventory) -> Iterator[tuple[str, str]]:
 
 
 def _findings(
-    lacking: list[str], inventory: Inventory, dimensions: Dimensions, trace: TraceReport
+    lacking: list[str], inventory: Inventory, dimensions: ChosenSizes, trace: TraceReport
 ) -> Iterator[tuple[str, str]]:
     for name in lacking:
         yield "not traced", f"input {name!r} cannot be made up; give it with --input or --value"

@@ -17,7 +17,7 @@ from onnx2jax.ir.examples import ExampleSizes, MakeArray, example_input
 from onnx2jax.reading.loading import ModelFile
 
 
-class Dimensions(NamedTuple):
+class ChosenSizes(NamedTuple):
     #: By the file's name, or by INPUT:AXIS for an axis that has none or was named so.
     sizes: dict[str, int]
     #: Those that neither --dim nor a given input decides.
@@ -52,7 +52,7 @@ def actual_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
 
 def completed_inputs(
     file: ModelFile, args: argparse.Namespace, make: MakeArray
-) -> tuple[dict[str, Any], Dimensions]:
+) -> tuple[dict[str, Any], ChosenSizes]:
     """An input that is not given and cannot be made up is left out."""
     given, feeds = read_inputs(file, args), {}
     specs = [x for x in file.inputs if x.name in file.graph.inputs or x.name in given]
@@ -67,7 +67,7 @@ def completed_inputs(
 
 def _choose_dimensions(
     specs: Sequence[ValueSpec], given: Mapping[str, Any], chosen: Mapping[str, int]
-) -> Dimensions:
+) -> ChosenSizes:
     check_names(specs, "--dim", chosen)
     axes, sizes, assumed = dynamic_axes(*specs), dict(chosen), []
     for axis in axes:
@@ -86,4 +86,4 @@ def _choose_dimensions(
         if axis.spec.name not in given and axis.dimension not in sizes:
             sizes[axis.dimension] = ExampleSizes().of(axis)
             assumed.append(axis.dimension)
-    return Dimensions(sizes, assumed)
+    return ChosenSizes(sizes, assumed)
