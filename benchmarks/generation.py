@@ -82,7 +82,7 @@ def bytes_read(path: str, prompt: list[int], inputs: dict[str, np.ndarray]) -> i
 
     model = onnx2jax.load(path)
     module = parts(model)[0].runner.optimized
-    graph = graphs.for_more_tokens(module, Interface.of(module))
+    graph = graphs.for_decode(module, Interface.of(module))
     read = {name for node in graph.nodes if "Gather" not in node.op_type for name in node.inputs}
     weights = (x for name in read if isinstance(x := module.constants.get(name), Weight))
     cache = onnx2jax.Decoder(model).prefill(prompt, inputs=inputs)[1] if inputs else None

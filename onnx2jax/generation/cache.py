@@ -38,19 +38,21 @@ class Cache:
 def with_capacity(cache: Cache, capacity: int, interface: Interface) -> Cache:
     """A copy, which a step may overwrite."""
     growing = (slot for slot in interface.slots.values() if slot.kind == "growing")
-    rooms = tuple((slot.past.name, slot.axis, slot.rows(capacity)) for slot in growing)
-    return replace(cache, states=_copied(cache.states, cache.lengths, rooms), capacity=capacity)
+    capacities = tuple((slot.past.name, slot.axis, slot.rows(capacity)) for slot in growing)
+    return replace(
+        cache, states=_copied(cache.states, cache.lengths, capacities), capacity=capacity
+    )
 
 
-@partial(jax.jit, static_argnames="rooms")
+@partial(jax.jit, static_argnames="capacities")
 def _copied(
-    states: Mapping[str, jax.Array], lengths: Any, rooms: tuple[tuple[str, int, int], ...]
+    states: Mapping[str, jax.Array], lengths: Any, capacities: tuple[tuple[str, int, int], ...]
 ) -> dict[str, jax.Array]:
     copies = {name: x.copy() for name, x in states.items()}
-    for name, axis, room in rooms:
+    for name, axis, rows in capacities:
         # A prompt's padding may hold NaN, which a gradient would pick up.
         x = states[name]
         places = jax.lax.broadcasted_iota(np.int32, x.shape, axis)
         x = jnp.where(places < lengths.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.zeros((), x.dtype))
-        copies[name] = resized(x, room, axis)
+        copies[name] = resized(x, rows, axis)
     return copies

@@ -1,27 +1,29 @@
 """`Decoder`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.sharding import NamedSharding, PartitionSpec
 
 from onnx2jax.api.model import Model, parts
 from onnx2jax.errors import InputError
-from onnx2jax.generation import given
 from onnx2jax.generation.cache import SPOILED, Cache
-from onnx2jax.generation.engine import Engine
-from onnx2jax.generation.meshes import on_any_mesh
+from onnx2jax.generation.inputs import as_embedder
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
-from onnx2jax.generation.sequences import Sequences, capacity_after, capacity_for
+from onnx2jax.generation.sequences import Sequences, capacity_after, capacity_for, interface_of
+from onnx2jax.runtime.sharding import explicit_mesh, on_auto_axes
 from onnx2jax.runtime.target import is_tracing
 
-_ROOM_TO_GROW = 32
+T = TypeVar("T")
+
+_HEADROOM = 32  # tokens
 
 
 class Decoder:
@@ -42,7 +44,7 @@ class Decoder:
                 f"model must come from onnx2jax.load, but it is a {type(model).__name__}."
             )
         self._model = model
-        self._embed = given.as_embedder(embed, Engine.of(parts(model)[0].runner).interface)
+        self._embed = as_embedder(embed, interface_of(parts(model)[0].runner))
 
     @property
     def model(self) -> Model:
@@ -62,10 +64,7 @@ class Decoder:
         `capacity` is the most tokens that the cache has room for, those of the prompt included.
         The other arguments are as for `generate`.
         """
-        return cast(
-            tuple[jax.Array, Cache],
-            on_any_mesh(_prefill, self, input_ids, capacity, attention_mask, inputs),
-        )
+        return on_any_mesh(_prefill, self, input_ids, capacity, attention_mask, inputs)
 
     def extend(self, cache: Cache, input_ids: Any) -> tuple[jax.Array, Cache]:
         """The logits after these further tokens, and a new cache. The given one stays valid.
@@ -74,7 +73,7 @@ class Decoder:
         sequence. A direct call gives a full cache more room. Under a transformation it cannot, and
         the logits are NaN from then on.
         """
-        return cast(tuple[jax.Array, Cache], on_any_mesh(_extend, self, input_ids, cache))
+        return on_any_mesh(_extend, self, input_ids, cache)
 
     def log_probs(
         self, input_ids: Any, *, attention_mask: Any = None, inputs: Any = None
@@ -83,7 +82,7 @@ class Decoder:
 
         It is 0 for padding and for a prompt's first token. The arguments are as for `generate`.
         """
-        return cast(jax.Array, on_any_mesh(_log_probs, self, input_ids, attention_mask, inputs))
+        return on_any_mesh(_log_probs, self, input_ids, attention_mask, inputs)
 
     def __repr__(self) -> str:
         return f"onnx2jax.Decoder({self._model!r})"
@@ -112,23 +111,46 @@ def stepping(decoder: Decoder, arguments: Any, *, traced: bool = False) -> Itera
     traced = traced or (isinstance(embed, jax.tree_util.Partial) and is_tracing())
     target = structure.runner.target(jax.tree.leaves((arguments, embed)), weights, traced=traced)
     with target.set_up():
-        yield Sequences(Engine.of(structure.runner), weights, embed, target)
+        yield Sequences(structure.runner, weights, embed, target)
+
+
+def on_any_mesh(function: Callable[..., T], decoder: Decoder, ids: Any, *others: Any) -> T:
+    """`function(decoder, ids, *others)`, whose results are then sharded as the ids' batch is."""
+    if not is_tracing():
+        return function(decoder, ids, *others)
+    # Flattening a model would put a second copy of its params on the device.
+    weights = parts(decoder.model)[1]
+    own = decoder if weights.traced or weights.placed else None
+    leaves, structure = jax.tree.flatten((own, ids, others))
+    arrays = {place: x for place, x in enumerate(leaves) if isinstance(x, jax.Array)}
+    if (mesh := explicit_mesh(arrays)) is None:
+        return function(decoder, ids, *others)
+
+    def inner(arrays: dict[int, Any]) -> Any:
+        own, ids, others = jax.tree.unflatten(
+            structure, map(arrays.get, range(len(leaves)), leaves)
+        )
+        return function(own or decoder, ids, *others)
+
+    batch = jax.typeof(ids).sharding.spec[:1] if getattr(ids, "ndim", 0) == 2 else ()
+    result: T = on_auto_axes(inner, mesh, NamedSharding(mesh, PartitionSpec(*batch)), arrays)
+    return result
 
 
 def _prefill(
     decoder: Decoder, input_ids: Any, capacity: Any, attention_mask: Any, inputs: Any
 ) -> tuple[jax.Array, Cache]:
     prompts = Prompts.of(input_ids, attention_mask)
-    longest = prompts.shown.shape[1] if is_traced(prompts.mask) else int(prompts.lengths.max())
+    longest = prompts.given.shape[1] if is_traced(prompts.mask) else int(prompts.lengths.max())
     if capacity is None:
-        capacity = capacity_for(longest + _ROOM_TO_GROW)
+        capacity = capacity_for(longest + _HEADROOM)
     elif not isinstance(capacity, Integral) or capacity < longest:
         raise InputError(
             f"capacity must be a whole number that is at least the prompt's length, {longest}, "
             f"but it is {capacity!r}. Under jax.jit, make it a static argument."
         )
-    with stepping(decoder, (prompts.shown, prompts.mask, inputs)) as sequences:
-        return _public(sequences, prompts.ids, *sequences.started(prompts, inputs, int(capacity)))
+    with stepping(decoder, (prompts.given, prompts.mask, inputs)) as sequences:
+        return _public(sequences, prompts.ids, *sequences.prefill(prompts, inputs, int(capacity)))
 
 
 def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -148,13 +170,13 @@ def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, 
             if SPOILED in cache.lengths:
                 raise InputError(f"the cache is spoiled: {_causes(cache)}")
             cache = sequences.copied(cache, capacity_after(cache, ids.shape[1]))
-        return _public(sequences, ids, *sequences.extended(cache, ids))
+        return _public(sequences, ids, *sequences.decode(cache, ids))
 
 
 def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: Any) -> jax.Array:
     prompts = Prompts.of(input_ids, attention_mask)
-    with stepping(decoder, (prompts.shown, prompts.mask, inputs)) as sequences:
-        scores = sequences.scored(prompts, inputs)
+    with stepping(decoder, (prompts.given, prompts.mask, inputs)) as sequences:
+        scores = sequences.score(prompts, inputs)
         if not sequences.target.traced:
             _check_numbers(scores, prompts.lengths)
         return jnp.asarray(scores)
@@ -162,7 +184,7 @@ def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: An
 
 def _paired(sequences: Sequences, cache: Cache, ids: Any) -> tuple[Cache, Any]:
     """With ids of shape (batch, count). One sequence forks into as many as there are rows."""
-    batch, slots = np.size(cache.lengths), sequences.engine.interface.slots.keys()
+    batch, slots = np.size(cache.lengths), sequences.interface.slots.keys()
     held = cache.states.keys() | cache.context.keys()
     if np.ndim(cache.lengths) != 1 or not cache.states.keys() <= slots <= held:
         raise InputError("the cache is not one of this model's. Pass what its prefill returned.")

@@ -9,12 +9,10 @@ import numpy as np
 from onnx2jax.api.model import Model
 from onnx2jax.dtypes import NDArray
 from onnx2jax.errors import InputError
-from onnx2jax.generation.compiled_loop import compiled
 from onnx2jax.generation.decoder import Decoder
-from onnx2jax.generation.host_loop import on_host
 from onnx2jax.generation.prompts import Prompts, is_traced, token_ids
 from onnx2jax.generation.sampling import Sampler
-from onnx2jax.generation.task import Task, is_transformed
+from onnx2jax.generation.task import Task
 from onnx2jax.support import forks
 
 
@@ -86,10 +84,10 @@ def generate(
     task = Task(
         decoder, prompts, inputs, int(max_new_tokens), sampler, logits_processor, stops, pad_token
     )
-    if not is_transformed(task):
-        result = on_host(task, on_token)
+    if not task.is_transformed():
+        result = task.directly(on_token)
     elif on_token is None:
-        result = compiled(task)
+        result = task.traced()
     else:
         raise InputError(
             "on_token cannot be called from within jax.jit or jax.vmap. Leave it out, or call "

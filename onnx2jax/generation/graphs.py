@@ -11,13 +11,13 @@ from onnx2jax.lowering.registry import make_node
 _PAST_KEY = 3  # among the inputs of GroupQueryAttention
 
 
-def for_prompts(module: Module, interface: Interface) -> Graph:
+def for_prefill(module: Module, interface: Interface) -> Graph:
     """It gives the last token's logits, and then every slot."""
     graph = _taking_branch(module.graph, is_first=True)
     return _giving(_last_logits(graph, module), [x.present for x in interface.slots.values()])
 
 
-def for_more_tokens(module: Module, interface: Interface) -> Graph:
+def for_decode(module: Module, interface: Interface) -> Graph:
     """It gives the last token's logits, and then the slots that change."""
     graph = _taking_branch(module.graph, is_first=False)
     growing = {name for name, slot in interface.slots.items() if slot.keeps_all}
@@ -38,11 +38,11 @@ def for_scores(module: Module, interface: Interface) -> Graph:
     return _giving(_with_head(graph, [], head, _before_cut(graph, module, hidden)), [])
 
 
-def buffers(graph: Graph, interface: Interface) -> set[str]:
-    """The names under which a step reads the cache."""
+def buffers(graph: Graph, interface: Interface) -> list[str]:
+    """The names under which a step reads the cache, in the same order in every process."""
     slots = interface.slots.values()
     growing = {origin(graph, slot.present) for slot in slots if slot.keeps_all}
-    return growing | {slot.past.name for slot in slots if slot.kind == "cross"}
+    return sorted(growing | {slot.past.name for slot in slots if slot.kind == "cross"})
 
 
 def _giving(graph: Graph, presents: Sequence[str]) -> Graph:
@@ -117,7 +117,7 @@ def _before_cut(graph: Graph, module: Module, name: str) -> str:
     node = graph.producers.get(name)
     if node and node.is_op("Unsqueeze") and integers(node, module, "axes", 1) in ([1], [-2]):
         node = graph.producers.get(node.inputs[0])
-    if node and node.is_op("Gather"):
+    if node and node.lowering.indexing == "slices" and node.lowering.only_moves():
         index = module.known(origin(graph, node.inputs[1]))
         is_last = index is not None and index.ravel().tolist() == [-1]
         return node.inputs[0] if is_last and node.attribute("axis") in (1, -2) else name

@@ -15,7 +15,7 @@ class Prompts:
     """The arrays are NumPy's unless they are traced."""
 
     #: (batch, length), as they were given. Prompts of unequal lengths are padded on the left.
-    shown: Any
+    given: Any
     #: Which of those are tokens. None if all are.
     mask: Any
     #: Whether a single prompt was given without a batch axis.
@@ -47,18 +47,18 @@ class Prompts:
     @property
     def lengths(self) -> Any:
         if self.mask is None:
-            return np.full(len(self.shown), self.shown.shape[1], np.int32)
+            return np.full(len(self.given), self.given.shape[1], np.int32)
         return self.mask.sum(1, dtype=np.int32)
 
     @property
     def ids(self) -> Any:
         """With each prompt's tokens first, and then zeros."""
-        xp = arrays_for((self.shown, self.mask))
-        ids = self.shown if self.mask is None else xp.where(self.mask, self.shown, 0)
+        xp = arrays_for((self.given, self.mask))
+        ids = self.given if self.mask is None else xp.where(self.mask, self.given, 0)
         return self.to_the_left(ids).astype(np.int32)
 
     def to_the_left(self, x: Any) -> Any:
-        """An array with an item for each place of `shown`, in the order of `ids`."""
+        """An array with an item for each place of `given`, in the order of `ids`."""
         if self.mask is None:
             return x
         order = arrays_for(self.mask).argsort(~self.mask, axis=1, stable=True)
@@ -83,6 +83,14 @@ def is_traced(values: Any) -> bool:
 def arrays_for(values: Any) -> Any:
     """NumPy where it can be, since JAX would compile for each new length."""
     return jnp if is_traced(values) else np
+
+
+def with_width(x: Any, width: int) -> Any:
+    """Cut or padded along its second axis."""
+    if x.shape[1] == width:
+        return x
+    x = arrays_for(x).asarray(x)[:, :width]
+    return arrays_for(x).pad(x, [(0, 0), (0, width - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
 
 
 def token_ids(name: str, value: Any, ranks: tuple[int, ...]) -> Any:

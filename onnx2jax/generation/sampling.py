@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,6 @@ from onnx2jax.generation.prompts import is_traced
 
 #: Chosen for a sequence whose logits are not numbers, or allow no token.
 INVALID = -1
-
-
-class Chosen(NamedTuple):
-    #: One for each sequence.
-    tokens: jax.Array
-    #: The same as the model takes them: valid ones, in a column.
-    ids: jax.Array
-    #: For a penalty, which tokens each sequence now has.
-    seen: Any
 
 
 @jax.tree_util.register_dataclass
@@ -63,16 +54,13 @@ class Sampler:
         """`seen` marks the tokens that each sequence has."""
         return logits if seen is None else _penalized(logits, seen, self.penalty)
 
-    @jax.jit
-    def chosen(self, logits: jax.Array, step: Any, seen: Any = None) -> Chosen:
-        """From logits of shape (batch, vocabulary)."""
+    def chosen(self, logits: jax.Array, step: Any) -> jax.Array:
+        """A token for each sequence, from logits of shape (batch, vocabulary)."""
         tokens = _largest(logits)
         if self.key is not None:
             tokens = jnp.where(self.temperature == 0, tokens, self._sampled(logits, step))
         is_valid = ~jnp.isnan(logits).any(-1) & (logits.max(-1) > -np.inf)
-        tokens = jnp.where(is_valid, tokens, INVALID)
-        ids = jnp.maximum(tokens, 0)[:, None]
-        return Chosen(tokens, ids, None if seen is None else marked(seen, ids))
+        return jnp.where(is_valid, tokens, INVALID)
 
     def _sampled(self, logits: jax.Array, step: Any) -> jax.Array:
         scores = logits.astype(jnp.float32)
@@ -94,8 +82,8 @@ def _penalized(logits: jax.Array, seen: jax.Array, penalty: jax.Array) -> Any:
     return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def marked(seen: jax.Array, ids: Any) -> jax.Array:
-    return seen.at[np.arange(len(ids))[:, None], ids].set(True)
+def marked(seen: Any, ids: Any) -> jax.Array:
+    return jnp.asarray(seen).at[np.arange(len(ids))[:, None], ids].set(True)
 
 
 def _number(name: str, value: Any, is_valid: Callable[[Any], Any], wanted: str) -> Any:

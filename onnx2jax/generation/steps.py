@@ -1,8 +1,8 @@
 """One step of a decoder for one sequence: what goes into its graph, and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import NDArray
 from onnx2jax.generation import graphs
 from onnx2jax.generation.interface import (
     EMBEDDINGS,
@@ -25,23 +26,25 @@ from onnx2jax.generation.interface import (
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.views import views_of
 from onnx2jax.kernels.padding import resized
+from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.padding import GUARDS_PASSED, SIZES, Clipped, NoRule, PaddedInputs, Padder, Varies
 from onnx2jax.padding.values import same_shape
-from onnx2jax.runtime.planning import Planner
+from onnx2jax.runtime.buckets.programs import PaddedPrograms, trace_padded
+from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.planning import Planner, Stage
+from onnx2jax.runtime.program import Request
 from onnx2jax.runtime.target import Target
-from onnx2jax.runtime.tracing import Trace, trace_stage
+from onnx2jax.runtime.tracing import Trace, abstract, trace_stage
+from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.sizes.expressions import require, same
 
-Kind = Literal["prompt", "more", "scores"]
+Kind = Literal["prefill", "decode", "scores"]
 
-_GRAPHS = {
-    "prompt": graphs.for_prompts,
-    "more": graphs.for_more_tokens,
-    "scores": graphs.for_scores,
-}
+_GRAPHS = {"prefill": graphs.for_prefill, "decode": graphs.for_decode, "scores": graphs.for_scores}
 _NEW, _PAST, _SOURCE = range(3)
 # The most words that the true sizes may take. XLA drops those that go unused.
-_ROOM = 1 << 16
+_WORDS = 1 << 16
+_MOST_SPECIALIZATIONS, _MOST_SOLVED = 8, 1 << 12
 
 
 class Lengths(NamedTuple):
@@ -52,14 +55,21 @@ class Lengths(NamedTuple):
     source: int
 
 
-class Form(NamedTuple):
-    """The room that a step has for each of its lengths."""
+class StepShape(NamedTuple):
+    """What a step's arguments are padded to."""
 
+    #: Of the tokens, and whether there may be fewer than that.
     width: int
-    #: The width for a prompt.
-    capacity: int
     is_ragged: bool
-    pads_source: bool
+    #: Of the cache. For a prompt it is the width.
+    capacity: int
+    #: Of the encoder's input, or 0 if that is not padded.
+    source: int
+
+    @property
+    def capacities(self) -> Lengths:
+        least = 1 if self.is_ragged else self.width
+        return Lengths(self.width, max(self.capacity - least, 1), self.source or 1)
 
 
 class Row(NamedTuple):
@@ -75,81 +85,98 @@ class Row(NamedTuple):
 
 
 class Result(NamedTuple):
-    #: The last token's logits, or each token's score of the next. NaN unless it is `sound`.
+    #: The last token's logits, or each token's score of the next. NaN unless it `is_valid`.
     values: jax.Array
     #: By the model's input.
     slots: dict[str, jax.Array]
-    sound: jax.Array
+    is_valid: jax.Array
     #: Empty, with an axis as long as the vocabulary.
     vocabulary: Any
 
 
-@dataclass(frozen=True, eq=False)
+class StepTraces(PaddedPrograms[Trace]):
+    """Those of a step for one shape and one batch size."""
+
+    def __init__(self) -> None:
+        super().__init__(CompileCache(_MOST_SPECIALIZATIONS), None, _MOST_SPECIALIZATIONS)
+        self._solved: dict[Lengths, tuple[int, NDArray]] = {}
+
+    def solve(self, lengths: Lengths) -> tuple[int, NDArray] | None:
+        """The specialization that serves them, and their true sizes. Each text repeats lengths."""
+        if not (solved := self._solved.get(lengths)) and (match := self.find(lengths)):
+            if len(self._solved) >= _MOST_SOLVED:
+                self._solved = {}
+            solved = self._solved[lengths] = match.entry.specialization, match.solution.words
+        return solved
+
+
 class Step:
-    kind: Kind
-    interface: Interface
-    #: The optimised one.
-    module: Module
+    def __init__(self, kind: Kind, interface: Interface, optimized: Module) -> None:
+        self.kind, self.interface, self.module = kind, interface, optimized
+        self.traces = CompileCache[StepTraces](optimized.options.cache_size)
+        # Those of the graph for one sequence, from which a new batch size gets its own.
+        self._row_traces = CompileCache[list[Trace]](optimized.options.cache_size)
 
     @cached_property
     def graph(self) -> Graph:
         return _GRAPHS[self.kind](self.module, self.interface)
 
-    def feeds(self, form: Form, row: Row) -> dict[str, Any]:
+    def feeds(self, shape: StepShape, row: Row) -> dict[str, Any]:
         held = {**row.states, **row.context}
-        return self.interface.feeds(row.tokens, row.past, form.capacity, held)
+        return self.interface.feeds(row.tokens, row.past, shape.capacity, held)
 
     def settings(self, width: int) -> dict[str, Any]:
         kept = width if self.kind == "scores" else 1
-        return self.interface.settings(is_first=self.kind != "more", kept=kept)
+        return self.interface.settings(is_first=self.kind != "decode", kept=kept)
 
-    def trace(self, form: Form, rows: Row, target: Target, lengths: Lengths) -> Trace:
-        """One that serves these lengths, for arguments like each of `rows`."""
+    def trace(
+        self,
+        shape: StepShape,
+        rows: Row,
+        target: Target,
+        weights: WeightSource,
+        lengths: Lengths,
+        specialization: int,
+    ) -> Trace:
+        """For these lengths. Its function takes the weights, the rows and each one's true sizes.
+
+        It is for the whole batch, since JAX cannot map a trace that the store has read.
+        """
         row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
-        feeds = dict(sorted(jax.eval_shape(partial(self.feeds, form), row).items()))
-        known, options = self.settings(form.width), self.module.options
-        graph = replace(self.graph, inputs=(*feeds, *known, SIZES, GUARDS_PASSED))
-        graph = replace(graph, outputs=(*graph.outputs, GUARDS_PASSED))
+        feeds = dict(sorted(jax.eval_shape(partial(self.feeds, shape), row).items()))
+        known, (leaves, structure) = self.settings(shape.width), jax.tree.flatten(row)
+        graph = replace(self.graph, inputs=(*feeds, *known))
         stage = replace(Planner(graph, self.module.constants).uncut(frozenset(known)), graph=graph)
-        padder = Padder(self._bucket(form, feeds, known), lengths)
 
-        def check(values: Mapping[str, Any]) -> None:
-            self.check(values, values[graph.outputs[0]])
+        def tracer(padding: PaddedInputs, hints: Lengths, *call: Any) -> Trace:
+            earlier = self._row_traces.get((shape, target, padding.trimmed, *leaves), list)
+            trace = next((x for x in earlier if x.formulas and x.formulas.solve(hints)), None)
+            if trace is None:
+                earlier.append(trace := self._row_trace(Padder(padding, hints), feeds, *call))
+            return replace(trace, function=partial(self._for_batch, trace, shape, structure))
 
-        trace = trace_stage(
-            self.module,
-            stage,
-            known | {name: self.module.constants[name] for name in graph.captures},
-            feeds | {SIZES: np.zeros(_ROOM, np.int32)},
-            target.context(options, stage.deciding),
-            partial(padder.interpret, check=check),
-        )
-        assert padder.formulas is not None
-        if padder.formulas.used > _ROOM:
-            raise NoRule("needs large tables for each length")
-        return replace(trace, formulas=replace(padder.formulas, room=padder.formulas.used))
+        paths = jax.tree_util.tree_leaves_with_path(abstract(rows))
+        traced = {jax.tree_util.keystr(path): x for path, x in paths}
+        request = Request(self.module, stage, known, traced, target, weights)
+        padding, words = self._padding(shape, feeds, known), (len(rows.new), _WORDS)
+        label = self.kind, self.interface, shape, specialization
+        _, trace = trace_padded(request, padding, lengths, label, tracer, words)
+
+        def function(arrays: list[jax.Array], rows: Row, words: jax.Array) -> Any:
+            return trace.function(arrays, *jax.tree.leaves(rows), resized(words, _WORDS, 1))
+
+        return replace(trace, function=function)
 
     def result(
-        self, trace: Trace, form: Form, weights: list[jax.Array], words: jax.Array, row: Row
+        self, shape: StepShape, row: Row, logits: Any, outputs: Mapping[str, Any], is_valid: Any
     ) -> Result:
-        """`words` are the true sizes, as the trace's formulas give them."""
-        feeds = (x for _, x in sorted(self.feeds(form, row).items()))
-        computed = trace.function(weights, *feeds, resized(words, _ROOM, 0))
-        outputs = {**trace.known, **dict(zip(trace.computed, computed, strict=True))}
-        return self.finished(
-            form, row, outputs[self.graph.outputs[0]], outputs, outputs[GUARDS_PASSED]
-        )
-
-    def finished(
-        self, form: Form, row: Row, logits: Any, outputs: Mapping[str, Any], sound: Any
-    ) -> Result:
-        """From the graph's outputs, which may have any room."""
+        """From the graph's outputs, which may be padded to any size."""
         ids = row.tokens[IDS]
         logits = jnp.asarray(logits[0], dtypes.accumulator(logits.dtype))
         is_token = (ids >= 0) & (ids < logits.shape[-1])
         if EMBEDDINGS in row.tokens:  # a placeholder is beyond the vocabulary, but has an embedding
             is_token |= (ids >= 0) & ~jnp.isnan(row.tokens[EMBEDDINGS]).any(-1)
-        sound &= (is_token | (jnp.arange(len(ids), dtype=np.int32) >= row.new)).all()
+        is_valid &= (is_token | (jnp.arange(len(ids), dtype=np.int32) >= row.new)).all()
         if self.kind == "scores":
             scores = jax.nn.log_softmax(resized(logits, len(ids), 0)[:-1])
             values = jnp.take_along_axis(scores, ids[1:, None], 1, mode="fill", fill_value=0)
@@ -160,14 +187,14 @@ class Step:
         for name, slot in self._slots.items():
             x = jnp.asarray(outputs[slot.present][0])
             if slot.kind == "growing":
-                x = resized(x, slot.rows(form.capacity), slot.axis - 1)
-            elif slot.kind == "cross" and form.pads_source:
-                x = resized(x, self._source(row.context, 0), slot.axis - 1)
+                x = resized(x, slot.rows(shape.capacity), slot.axis - 1)
+            elif slot.kind == "cross" and shape.source:
+                x = resized(x, shape.source, slot.axis - 1)
             slots[name] = x
         return Result(
-            jnp.where(sound, values, np.nan),
+            jnp.where(is_valid, values, np.nan),
             slots,
-            jnp.asarray(sound),
+            jnp.asarray(is_valid),
             np.zeros((logits.shape[-1], 0), bool),
         )
 
@@ -180,6 +207,7 @@ class Step:
         if self.kind == "scores":
             with _or_else("it gives only the last token's logits, which log_probs cannot use"):
                 same_shape(logits.shape[1:-1], [new])
+        source = next(filter(self.interface.source_axis, self.interface.others), None)
         for name, slot in self._slots.items():
             past, present = values[name].shape, values[slot.present].shape
             if slot.kind == "growing":
@@ -188,24 +216,62 @@ class Step:
             elif slot.kind == "fixed" and 0 not in past:
                 with _or_else(f"its output {slot.present!r} does not have the shape of {name!r}"):
                     same_shape(present, past)
-            elif slot.kind == "cross" and (source := self._source(values, 1)) is not None:
+            elif slot.kind == "cross" and source:
                 with _or_else(f"its output {slot.present!r} is not as long as the encoder's"):
-                    same(present[slot.axis], source)
+                    same(present[slot.axis], values[source].shape[1])
+
+    def _row_trace(
+        self,
+        padder: Padder,
+        feeds: Mapping[str, Any],
+        module: Module,
+        stage: Stage,
+        known: Mapping[str, Any],
+        _: Any,
+        ctx: Context,
+    ) -> Trace:
+        def check(values: Mapping[str, Any]) -> None:
+            self.check(values, values[stage.graph.outputs[0]])
+
+        traced = {**feeds, SIZES: np.zeros(_WORDS, np.int32)}
+        try:
+            trace = trace_stage(
+                module, stage, known, traced, ctx, partial(padder.interpret, check=check)
+            )
+        except NeedsHost as need:
+            refusal = NoRule(need.reason)
+            refusal.node = next(iter(need.nodes), None)
+            raise refusal from need
+        assert padder.formulas is not None
+        if padder.formulas.used > _WORDS:
+            raise NoRule("needs large tables for each length")
+        return replace(trace, formulas=replace(padder.formulas, room=padder.formulas.used))
+
+    def _for_batch(
+        self, trace: Trace, shape: StepShape, structure: Any, weights: Any, *arguments: Any
+    ) -> tuple[Any, ...]:
+        """The store takes plain containers only, so the arguments are the rows' leaves."""
+
+        def one(row: Row, words: jax.Array) -> Result:
+            feeds = (x for _, x in sorted(self.feeds(shape, row).items()))
+            computed = trace.function(weights, *feeds, resized(words, _WORDS, 0))
+            outputs = {**trace.known, **dict(zip(trace.computed, computed, strict=True))}
+            logits = outputs[self.graph.outputs[0]]
+            return self.result(shape, row, logits, outputs, outputs[GUARDS_PASSED])
+
+        assert trace.formulas is not None
+        words = resized(arguments[-1], trace.formulas.used, 1)  # so that XLA drops the caller's pad
+        return tuple(each_row(one, jax.tree.unflatten(structure, arguments[:-1]), words))
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:
         slots = self.interface.slots.items()
         return {name: slot for name, slot in slots if slot.present in self.graph.outputs}
 
-    def _source(self, values: Mapping[str, Any], batch_axes: int) -> Any:
-        """The length of the encoder's input among these values, or None."""
-        names = (name for name in self.interface.others if self.interface.source_axis(name))
-        return next((values[name].shape[batch_axes] for name in names), None)
-
-    def _bucket(
-        self, form: Form, feeds: Mapping[str, Any], known: Mapping[str, Any]
+    def _padding(
+        self, shape: StepShape, feeds: Mapping[str, Any], known: Mapping[str, Any]
     ) -> PaddedInputs:
-        interface, has_past = self.interface, self.kind == "more"
+        interface, has_past = self.interface, self.kind == "decode"
         axes: dict[str, tuple[Varies, ...]] = {}
         for name, x in feeds.items():
             sizes: list[Varies] = [None] * x.ndim
@@ -217,14 +283,20 @@ class Step:
             elif slot and slot.kind == "growing" and has_past:
                 sizes[slot.axis] = (_PAST,) if slot.keeps_all else Clipped(_PAST)
             elif (axis := interface.source_axis(name)) and (has_past or not slot):
-                sizes[axis] = _SOURCE if form.pads_source else None
+                sizes[axis] = _SOURCE if shape.source else None
             axes[name] = tuple(sizes)
-        items = dict.fromkeys(known.keys() & KEPT if self.kind == "scores" else (), (_NEW,))
-        least = 1 if form.is_ragged else form.width
-        capacities = form.width, max(form.capacity - least, 1), self._source(feeds, 1) or 1
-        held = {_NEW: not form.is_ragged, _PAST: not has_past, _SOURCE: not form.pads_source}
+        items = {name: (_NEW,) for name in known if name in KEPT and self.kind == "scores"}
+        held = {_NEW: not shape.is_ragged, _PAST: not has_past, _SOURCE: not shape.source}
         buffers = views_of(self.graph, graphs.buffers(self.graph, interface)) if has_past else {}
-        return PaddedInputs(capacities, axes, items, frozenset(x for x in held if held[x]), buffers)
+        return PaddedInputs(
+            shape.capacities, axes, items, frozenset(filter(held.get, held)), buffers
+        )
+
+
+def each_row(function: Callable[..., Any], *arguments: Any) -> Any:
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(function)(*arguments)
+    return jax.tree.map(lambda y: y[None], function(*jax.tree.map(lambda x: x[0], arguments)))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.zoo
 
 @pytest.mark.parametrize("name", zoo.DECODERS)
 def test_an_exported_family_gives_onnxruntimes_tokens(name, monkeypatch):
-    monkeypatch.setattr("onnx2jax.generation.host_loop._EXPECTED", 1)  # so that the cache grows
+    monkeypatch.setattr("onnx2jax.generation.task.EXPECTED_TOKENS", 1)  # so that the cache grows
     rng, path = np.random.default_rng(0), str(zoo.path(name))
     table = rng.normal(size=(VOCABULARY, 64)).astype(np.float32) if "embeds" in name else None
     model, loop = onnx2jax.load(path), PlainLoop(path, table)

@@ -1,6 +1,8 @@
 """`generate`, against a plain onnxruntime loop over each prompt alone."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import jax
@@ -12,7 +14,7 @@ from onnx import TensorShapeProto, numpy_helper
 
 import onnx2jax
 from benchmarks.plain_loop import PlainLoop
-from onnx2jax.generation.sampling import Sampler
+from onnx2jax.padding import Padder
 from tests.generation.decoders import POSITIONS, VOCABULARY, decoder, loaded, oracle, wanted
 
 PROMPT, SHORT = [3, 14, 15, 9, 26, 5, 35, 8], [27, 18]
@@ -44,9 +46,58 @@ def test_one_compiled_loop_gives_the_same_tokens(style):
     assert got.tolist() == [wanted(PROMPT, 20, style), [0] * 6 + wanted(SHORT, 20, style)]
 
 
-def test_the_cache_grows(monkeypatch):
-    monkeypatch.setattr("onnx2jax.generation.host_loop._EXPECTED", 1)
-    assert onnx2jax.generate(loaded(), PROMPT, 90).tolist() == wanted(PROMPT, 90)
+def test_the_cache_grows():
+    model = onnx2jax.load(decoder("computed"))
+    assert onnx2jax.generate(model, PROMPT, 520).tolist() == wanted(PROMPT, 520, "computed")
+    assert model.cache_info().misses == 3  # one for prompts, and one for each capacity
+
+
+def test_streaming_compiles_nothing_more():
+    model, seen = onnx2jax.load(decoder("given")), []
+    want = onnx2jax.generate(model, SHORT, 20).tolist()
+    assert onnx2jax.generate(model, SHORT, 20, on_token=seen.extend).tolist() == want
+    assert (SHORT + seen, model.cache_info().misses) == (want, 2)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """It gains an item whenever a graph is traced with padding."""
+    found, interpret = [], Padder.interpret
+    monkeypatch.setattr(Padder, "interpret", lambda *a, **k: found.append(1) or interpret(*a, **k))
+    return found
+
+
+def test_a_new_batch_size_traces_no_graph(traces):
+    model = onnx2jax.load(decoder("given"))
+    onnx2jax.generate(model, SHORT, 3)
+    assert onnx2jax.generate(model, [SHORT] * 2, 3).tolist() == [wanted(SHORT, 3)] * 2
+    assert len(traces) == 2
+
+
+STORED = """
+import sys, jax, onnx2jax
+from onnx2jax.padding import Padder
+from tests.generation.decoders import decoder, wanted
+
+work, interpret = set(), Padder.interpret
+Padder.interpret = lambda *a, **k: work.add("traced") or interpret(*a, **k)
+jax.monitoring.register_event_listener(lambda event, **_: work.add(event.split("/")[-1]))
+onnx2jax.enable_persistent_cache("cache")
+length = int(sys.argv[1])
+for style, prompts in [("grouped", [[7] * length]), ("two_tables", [[3] * length, [5, 9]])]:
+    got = onnx2jax.generate(onnx2jax.load(decoder(style)), prompts, 30)
+    assert got[:, -30:].tolist() == [wanted(x, 30, style)[-30:] for x in prompts]
+print(*sorted(work & {"traced", "cache_misses"}))
+"""
+
+
+def test_a_later_process_traces_and_compiles_nothing(tmp_path):
+    def start(length):
+        script = f"import sys; sys.path[:0] = {sys.path!r}\n{STORED}"
+        command = [sys.executable, "-c", script, str(length)]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).split()
+
+    assert (start(5), start(7)) == (["cache_misses", "traced"], [])
 
 
 def test_a_graph_that_cannot_be_padded_runs_at_its_true_lengths():
@@ -59,7 +110,7 @@ def test_a_graph_that_cannot_be_padded_runs_at_its_true_lengths():
 
 @pytest.mark.parametrize("window", [5, 70])
 def test_a_cache_that_is_cut_to_a_window_takes_no_more_room(window, monkeypatch):
-    monkeypatch.setattr("onnx2jax.generation.host_loop._EXPECTED", 1)
+    monkeypatch.setattr("onnx2jax.generation.task.EXPECTED_TOKENS", 1)
     proto = decoder("trimmed", window=window)
     model, want = onnx2jax.load(proto), PlainLoop(proto.SerializeToString())(SHORT, 80)
     assert onnx2jax.generate(model, SHORT, 80).tolist() == want
@@ -202,6 +253,20 @@ def test_a_compiled_loop_marks_failure_and_refuses_on_token():
         jax.jit(lambda: onnx2jax.generate(loaded(), PROMPT, on_token=print))()
 
 
+def test_a_failure_names_its_sequence_and_spares_one_that_has_ended():
+    def run(**options):
+        prompts = [SHORT, [1] * 95]
+        return onnx2jax.generate(loaded(), prompts, 12, pad_token=-7, **options)[:, -12:]
+
+    with pytest.raises(onnx2jax.InputError, match="prompt 1 are NaN after 101 tokens"):
+        run()
+    short, long = wanted(SHORT, 12)[2:], wanted([1] * 95, 6)[95:]
+    assert jax.jit(run)().tolist() == [short, long + [-1] * 6]
+    stop = next(token for token in long if token not in short)
+    kept = long[: long.index(stop) + 1]
+    assert run(stop_tokens=stop).tolist() == [short, kept + [-7] * (12 - len(kept))]
+
+
 def test_a_causal_mask_of_fixed_size_can_be_filled():
     model = onnx2jax.load(decoder("given", mask_size=12))
     assert onnx2jax.generate(model, PROMPT, 5).tolist() == wanted(PROMPT, 5)
@@ -271,8 +336,12 @@ def test_sampling_follows_the_key():
     ],
 )
 def test_samples_have_the_right_distribution(temperature, top_k, top_p, weights):
-    logits = np.tile(np.log(np.float32([1, 4, 2, 3])), (4000, 1))
-    tokens = Sampler.of(None, temperature, top_k, top_p, jax.random.key(0)).chosen(logits, 0).tokens
+    def fixed(logits, *_):
+        return jnp.full_like(logits, -np.inf).at[:, :4].set(np.log(np.float32([1, 4, 2, 3])))
+
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"rng_key": jax.random.key(0), "logits_processor": fixed}
+    tokens = onnx2jax.generate(loaded(), np.ones((4000, 1), int), 1, **options)[:, 1]
     shares = np.bincount(tokens, minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.25)
 

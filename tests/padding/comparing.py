@@ -33,11 +33,14 @@ class Unpadded(BaseException):
     """A node has no rule. The runtime would catch a mere `Exception`, and fall back."""
 
 
-def poison(shape, dtype):
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        return np.resize(np.array([limits.max, 1, limits.min], dtype), shape)
-    return np.full(shape, np.nan).astype(dtype)
+def poisoned(x, shape):
+    if x.dtype.kind in "iu":
+        limits = np.iinfo(x.dtype)
+        padded = np.resize(np.array([limits.max, 1, limits.min], x.dtype), shape)
+    else:
+        padded = np.full(shape, np.nan).astype(x.dtype)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
 
 
 @contextmanager
@@ -59,7 +62,7 @@ def only_padded(*, may_compile=True):
         return outputs
 
     with (
-        mock.patch.object(serving, "aligned_zeros", poison),
+        mock.patch.object(serving, "padded_copy", poisoned),
         mock.patch.object(Padder, "interpret", strictly),
         mock.patch.object(Buckets, "run", padded),
     ):

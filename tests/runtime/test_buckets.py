@@ -457,3 +457,4 @@ def test_a_warm_call_enters_few_files(size):
     ours = sorted(str(x.relative_to(package)) for x in files if x.is_relative_to(package))
     assert model.cache_info().misses == 3
     assert 1 <= sum("buckets" in name for name in ours) <= 3, ours
+    assert len(ours) <= 12, ours

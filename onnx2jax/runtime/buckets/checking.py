@@ -79,8 +79,7 @@ def _is_flag(x: Any) -> bool:
 
 def _under_the_final_plan(module: Module, planner: Planner, feeds: Mapping[str, Any]) -> Findings:
     while True:
-        groups = (group for group in planner.pinnable if all(_is_flag(feeds[x]) for x in group))
-        pinned, found = frozenset[str]().union(*groups), Findings()
+        pinned, found = planner.pins(feeds, traced=False), Findings()
         try:
             for stage in planner.plan(pinned):
                 if request := _request(module, stage, feeds, pinned):

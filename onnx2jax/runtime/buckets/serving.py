@@ -11,15 +11,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Module
 from onnx2jax.ir.limits import EXHAUSTION
 from onnx2jax.padding import GUARDS_PASSED
-from onnx2jax.runtime.buckets.bucketing import Bucket, History, Inputs, coarse, fine, round_up
+from onnx2jax.runtime.buckets.bucketing import (
+    Bucket,
+    History,
+    Inputs,
+    Sizes,
+    coarse,
+    fine,
+    round_up,
+)
 from onnx2jax.runtime.buckets.compiling import PaddedStage
 from onnx2jax.runtime.buckets.programs import Match, compile_ahead
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program, Request
-from onnx2jax.support.alignment import aligned_zeros
+from onnx2jax.support.alignment import ALIGNMENT
 from onnx2jax.support.warning import warn
 
 #: A stage's outputs: those that its program computes, and those that are known without it.
@@ -174,6 +183,14 @@ def is_padded(program: Program) -> bool:
     return program.formulas is not None
 
 
+def padded_copy(x: NDArray, shape: Sizes) -> NDArray:
+    """It is aligned, so that JAX need not copy it again."""
+    memory = np.zeros(math.prod(shape) * x.itemsize + ALIGNMENT, np.uint8)
+    padded = np.ndarray(shape, x.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
+
+
 def _run(match: Match[Program], request: Request, inputs: Inputs) -> Outputs | None:
     """None if the program's own guards fail, and the exact one must answer after all.
 
@@ -182,9 +199,7 @@ def _run(match: Match[Program], request: Request, inputs: Inputs) -> Outputs | N
     (entry, program, solution), arguments, start = match, [], 0
     for x in inputs.arrays.values():
         shape, start = entry.bucket.limits[start : start + x.ndim], start + x.ndim
-        arguments.append(x if shape == x.shape else aligned_zeros(shape, x.dtype))
-        if shape != x.shape:
-            arguments[-1][tuple(map(slice, x.shape))] = np.asarray(x)
+        arguments.append(x if shape == x.shape else padded_copy(np.asarray(x), shape))
     computed = {}
     if program.computed:
         weights = request.weights.arguments(program.weights, request.target.placement)

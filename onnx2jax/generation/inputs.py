@@ -11,14 +11,14 @@ from onnx2jax import dtypes
 from onnx2jax.api.model import Model
 from onnx2jax.errors import InputError
 from onnx2jax.generation.interface import EMBEDDINGS, ENCODED, ENCODER_MASK, Interface
-from onnx2jax.generation.prompts import arrays_for, is_traced
+from onnx2jax.generation.prompts import arrays_for, is_traced, with_width
 from onnx2jax.ir import Signature
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.runtime.buckets.bucketing import coarse
 from onnx2jax.support.text import first_few
 
 
-def checked(interface: Interface, inputs: Any) -> dict[str, Any]:
+def checked_inputs(interface: Interface, inputs: Any) -> dict[str, Any]:
     """The inputs as arrays of the declared types. The prompt's embeddings may be among them."""
     inputs = {} if inputs is None else inputs
     if not isinstance(inputs, Mapping):
@@ -60,12 +60,13 @@ def with_padded_source(context: Mapping[str, Any]) -> tuple[dict[str, Any], int 
     lengths = {context[name].shape[1] for name in names}
     if len(lengths) != 1 or 0 in lengths:
         return dict(context), None
-    [length], padded = lengths, dict(context)
-    for name in names:
-        widths = [(0, 0)] * context[name].ndim
-        widths[1] = 0, max(coarse(length), 32) - length
-        padded[name] = np.pad(context[name], widths)
-    return padded, length
+    [length] = lengths
+    padded = {name: with_width(context[name], source_capacity(length)) for name in names}
+    return {**context, **padded}, length
+
+
+def source_capacity(length: int | None) -> int:
+    return max(coarse(length), 32) if length else 0
 
 
 def as_embedder(embed: Any, interface: Interface) -> Any:
