@@ -18,7 +18,7 @@ from onnx2jax import dtypes
 from onnx2jax.ir import MISSING, Graph, Node
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, lowering
 from onnx2jax.lowering.registry import bind, find
-from onnx2jax.padding.call import Call
+from onnx2jax.padding import Call
 from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.reading.loading import freeze
 

@@ -5,6 +5,8 @@ positions along it needs a rule, which masks the padding and works out the resul
 Each rule stands beside its lowering in `ops/`.
 """
 
+from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.padding.call import Call
 from onnx2jax.padding.interpreter import (
     GUARDS_PASSED,
     SIZES,
@@ -14,21 +16,30 @@ from onnx2jax.padding.interpreter import (
     Varies,
     interpret_with_bounds,
 )
-from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge
+from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge, capacity, require, same, traced
 from onnx2jax.sizes.formulas import Cost, Formulas, Solution
 
 __all__ = [
     "GUARDS_PASSED",
     "LONGEST",
     "SIZES",
+    "Call",
     "Clipped",
     "Cost",
     "Formulas",
     "NoRule",
+    "Padded",
     "PaddedInputs",
     "Padder",
+    "Sized",
     "Solution",
     "TooLarge",
     "Varies",
+    "capacity",
     "interpret_with_bounds",
+    "padding_rule",
+    "require",
+    "same",
+    "traced",
 ]

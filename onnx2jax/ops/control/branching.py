@@ -12,21 +12,13 @@ from onnx2jax.errors import OperatorError
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
 from onnx2jax.lowering.faults import unless_reached
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.unreached import failure
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
+from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import Traced, check_sizes, like, run_subgraph, scalar, tensors
-from onnx2jax.padding.values import Padded, Shape, Sized
-from onnx2jax.sizes.expressions import (
-    Dim,
-    Size,
-    chosen,
-    is_data_dependent,
-    is_proved,
-    require,
-    traced,
-)
+from onnx2jax.padding.values import Shape
+from onnx2jax.sizes.expressions import Dim, Size, chosen, is_data_dependent, is_proved
 
 _BRANCHES = "then_branch", "else_branch"
 

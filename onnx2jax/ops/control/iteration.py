@@ -14,10 +14,11 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.lowering import Array, Context, NeedsHost, Tensor
 from onnx2jax.ops.control import flow
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding import Call, Padded, capacity, traced
+from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import Traced, like, scalar, tensors
-from onnx2jax.padding.values import Padded, Shape, varying_sizes
-from onnx2jax.sizes.expressions import Dim, agree, capacity, hint, holds, larger, traced
+from onnx2jax.padding.values import Shape, varying_sizes
+from onnx2jax.sizes.expressions import Dim, agree, hint, holds, larger
 
 Values: TypeAlias = list[Any]
 #: From the iteration number and the state, to the next state and this iteration's outputs.

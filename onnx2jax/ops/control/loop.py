@@ -21,7 +21,6 @@ from onnx2jax.lowering import (
     lowering,
 )
 from onnx2jax.lowering.faults import unless_reached
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control import flow
 from onnx2jax.ops.control.counter_slices import with_counter_slices
 from onnx2jax.ops.control.iteration import (
@@ -34,10 +33,10 @@ from onnx2jax.ops.control.iteration import (
     iterate_padded,
 )
 from onnx2jax.ops.control.unreached import empty_outputs
-from onnx2jax.padding.call import Call
+from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule
 from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, scalar, tensors
-from onnx2jax.padding.values import Padded, Sized, vector
-from onnx2jax.sizes.expressions import capacity, larger
+from onnx2jax.padding.values import vector
+from onnx2jax.sizes.expressions import larger
 
 # Up to this many, the bounds of slices that follow the counter are worked out beforehand.
 _MOST_TABULATED = 1 << 20

@@ -19,14 +19,12 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control.iteration import Step, Values, iterate, iterate_padded
 from onnx2jax.ops.control.unreached import empty_outputs, zeros
 from onnx2jax.ops.tensor.indexing import check_lengths
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding import Call, Padded, padding_rule, same, traced
+from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, tensors
-from onnx2jax.padding.values import Padded
-from onnx2jax.sizes.expressions import same, traced
 
 
 @lowering("Scan", since=9, raw=("tensors",))

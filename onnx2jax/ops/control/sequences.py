@@ -19,13 +19,12 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.control.iteration import Values, iterate
 from onnx2jax.ops.tensor.concat import joined
 from onnx2jax.ops.tensor.slicing import padded_parts, split_up
-from onnx2jax.padding.call import Call
+from onnx2jax.padding import Call, padding_rule, require
 from onnx2jax.padding.values import vector
-from onnx2jax.sizes.expressions import fixed, require
+from onnx2jax.sizes.expressions import fixed
 
 # In a direct call, the host makes a longer sequence than this, and needs no compile for it.
 _MOST_COMPILED = 256

@@ -14,12 +14,10 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import kinks, pieces
 from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, lowering, namespace
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math.broadcasting import binary, legacy_binary
+from onnx2jax.padding import Call, padding_rule, same
 from onnx2jax.padding.broadcasting import padded_elementwise
-from onnx2jax.padding.call import Call
 from onnx2jax.padding.values import product
-from onnx2jax.sizes.expressions import same
 
 
 @binary("Add", gradient="constant")

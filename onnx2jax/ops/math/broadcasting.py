@@ -7,8 +7,8 @@ import jax
 
 from onnx2jax.lowering import Array, lowering, normalize_axis
 from onnx2jax.lowering.registry import Function
+from onnx2jax.padding import Call
 from onnx2jax.padding.broadcasting import padded_at_axis
-from onnx2jax.padding.call import Call
 
 
 def binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:

@@ -10,9 +10,9 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.slicing import cut
-from onnx2jax.padding.call import Call, carried
+from onnx2jax.padding import Call, padding_rule
+from onnx2jax.padding.call import carried
 
 
 def _register(op_type: str, since: int, function: str, identity: int, **traits: Any) -> None:

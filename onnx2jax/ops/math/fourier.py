@@ -12,11 +12,10 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.padding.call import Call, apart, fixed_along
-from onnx2jax.padding.values import Padded
+from onnx2jax.padding import Call, Padded, padding_rule, require
+from onnx2jax.padding.call import apart, fixed_along
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import fixed, require
+from onnx2jax.sizes.expressions import fixed
 
 
 @lowering("DFT", since=20, static=("length", "axis"))

@@ -14,14 +14,15 @@ from onnx2jax.ir import types
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
+from onnx2jax.lowering.registry import flops_rule, shape_rule
 from onnx2jax.ops.math.products import masked_factors, product, product_flops, product_shape
 from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding import Call, Padded, padding_rule, same
 from onnx2jax.padding.broadcasting import stretched, stretched_by_labels, stretched_with
-from onnx2jax.padding.call import Call, apart
-from onnx2jax.padding.values import Padded, broadcast, broadcasts_to, data_of, masked
-from onnx2jax.sizes.expressions import Dim, note_product, same
+from onnx2jax.padding.call import apart
+from onnx2jax.padding.values import broadcast, broadcasts_to, data_of, masked
+from onnx2jax.sizes.expressions import Dim, note_product
 
 
 @lowering("MatMul", raw=("b",), gradient="mixing", flops=product_flops)

@@ -12,8 +12,9 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.table import DENSE, PORTABLE_DENSE
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.ops.layers import run_layer, run_plain_layer
+from onnx2jax.padding import same
 from onnx2jax.padding.values import Shape, broadcast, masked
-from onnx2jax.sizes.expressions import note_product, same
+from onnx2jax.sizes.expressions import note_product
 
 
 def product(

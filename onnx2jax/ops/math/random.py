@@ -10,10 +10,10 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.reshape import reshaped
-from onnx2jax.padding.call import Call, carried
-from onnx2jax.padding.values import Padded, product
+from onnx2jax.padding import Call, Padded, padding_rule
+from onnx2jax.padding.call import carried
+from onnx2jax.padding.values import product
 from onnx2jax.sizes.expressions import NoRule
 
 

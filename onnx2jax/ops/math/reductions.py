@@ -26,11 +26,11 @@ from onnx2jax.lowering import (
     normalize_axis,
 )
 from onnx2jax.lowering.discarding import by_element
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math.arithmetic import absolute
-from onnx2jax.padding.call import Call, fixed_along
-from onnx2jax.padding.values import Padded, Shape, Sized, product
-from onnx2jax.sizes.expressions import check_int32, require, traced
+from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
+from onnx2jax.padding.call import fixed_along
+from onnx2jax.padding.values import Shape, product
+from onnx2jax.sizes.expressions import check_int32
 from onnx2jax.support import compat
 
 #: Reduces over the axes, and keeps them with size 1. It gets a known array only if it folds.

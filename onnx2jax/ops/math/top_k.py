@@ -10,12 +10,11 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Tensor, is_known, lowering, namespace, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.math.reductions import greatest, least
-from onnx2jax.padding.call import Call, lengths_within
-from onnx2jax.padding.values import Padded, replaced
-from onnx2jax.sizes.expressions import capacity, require, traced
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
+from onnx2jax.padding.call import lengths_within
+from onnx2jax.padding.values import replaced
 
 
 @lowering("TopK", since=10, folds=True, host=True, static=("k",), keeps="rank")

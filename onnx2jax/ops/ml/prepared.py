@@ -13,9 +13,9 @@ from jax.tree_util import Partial
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.padding.call import Call, apart
+from onnx2jax.padding import Call, padding_rule
+from onnx2jax.padding.call import apart
 
 Prepared: TypeAlias = Callable[[Any], Any]
 Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])

@@ -11,16 +11,16 @@ from jax.tree_util import Partial
 
 from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import Floats, Ints, choose
 from onnx2jax.ops.ml import ML
 from onnx2jax.ops.ml.prepared import Prepared, padded_by_row, prepared
 from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
 from onnx2jax.ops.tensor.indexing import check_bounds
-from onnx2jax.padding.call import Call, carried, check_true_lengths
+from onnx2jax.padding import Call, padding_rule, same
+from onnx2jax.padding.call import carried, check_true_lengths
 from onnx2jax.padding.values import data_of, vector
-from onnx2jax.sizes.expressions import fixed, same
+from onnx2jax.sizes.expressions import fixed
 
 
 @prepared("Scaler", domain=ML)

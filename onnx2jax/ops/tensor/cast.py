@@ -12,10 +12,9 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.ir import Node
 from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, is_symbolic, lowering, namespace
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose
-from onnx2jax.padding.call import Call, carried
-from onnx2jax.padding.values import Sized
+from onnx2jax.padding import Call, Sized, padding_rule
+from onnx2jax.padding.call import carried
 
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 

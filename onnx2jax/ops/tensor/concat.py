@@ -11,12 +11,12 @@ from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import pieces
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
+from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule, traced
 from onnx2jax.padding.arithmetic import moved_sizes
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Sized, replaced, same_shape
+from onnx2jax.padding.values import replaced, same_shape
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import Dim, capacity, simplified, traced
+from onnx2jax.sizes.expressions import Dim, simplified
 
 # Up to this many tensors whose sizes vary are written into their Concat one by one.
 _MOST_WRITTEN = 16

@@ -23,23 +23,13 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import FOLD_LIMIT
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
 from onnx2jax.padding.broadcasting import stretched_with
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, broadcast
+from onnx2jax.padding.values import broadcast
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import (
-    Dim,
-    Size,
-    apply,
-    capacity,
-    ceiling,
-    larger,
-    require,
-    simplified,
-    traced,
-)
+from onnx2jax.sizes.expressions import Dim, Size, apply, ceiling, larger, simplified
 from onnx2jax.sizes.formulas import divide
 
 _ZERO = np.zeros((), np.float32)

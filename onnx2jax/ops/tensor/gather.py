@@ -17,7 +17,7 @@ from onnx2jax.lowering import (
     lowering,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.ops.tensor.indexing import (
     checked,
     element_index,
@@ -26,9 +26,10 @@ from onnx2jax.ops.tensor.indexing import (
     true_indices,
     tuple_index,
 )
-from onnx2jax.padding.call import OUTSIDE, Call
-from onnx2jax.padding.values import Padded, Sized, same_shape
-from onnx2jax.sizes.expressions import Dim, Size, fixed, require
+from onnx2jax.padding import Call, Padded, Sized, padding_rule, require
+from onnx2jax.padding.call import OUTSIDE
+from onnx2jax.padding.values import same_shape
+from onnx2jax.sizes.expressions import Dim, Size, fixed
 
 
 @lowering("Gather", folds=True, raw=("indices",), moves="select", indexing="slices")

@@ -19,10 +19,11 @@ from onnx2jax.lowering import (
     normalize_axis,
 )
 from onnx2jax.lowering.values import Namespace
-from onnx2jax.padding.call import OUTSIDE, Call
-from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.padding import Call, Padded, require, traced
+from onnx2jax.padding.call import OUTSIDE
+from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import Dim, require, traced
+from onnx2jax.sizes.expressions import Dim
 
 
 def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:

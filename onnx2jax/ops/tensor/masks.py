@@ -9,11 +9,11 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.tensor.indexing import check_lengths, positions
-from onnx2jax.padding.call import Call, apart, carried, check_true_lengths
-from onnx2jax.padding.values import Padded, Sized, same_shape
-from onnx2jax.sizes.expressions import capacity, floor, traced
+from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule, traced
+from onnx2jax.padding.call import apart, carried, check_true_lengths
+from onnx2jax.padding.values import same_shape
+from onnx2jax.sizes.expressions import floor
 
 
 @lowering("Trilu", since=14, folds=True, moves="merge", padding=apart, keeps="shape")

@@ -20,23 +20,13 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.slicing import cut
-from onnx2jax.padding.call import Call, require_to_read
-from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
+from onnx2jax.padding.call import require_to_read
+from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import (
-    Dim,
-    Size,
-    agree,
-    capacity,
-    larger,
-    require,
-    simplified,
-    smaller,
-    traced,
-)
+from onnx2jax.sizes.expressions import Dim, Size, agree, larger, simplified, smaller
 
 
 @lowering(

@@ -12,24 +12,20 @@ from jax import lax
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, dims, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import shape_tensor
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Shape, product
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same, traced
+from onnx2jax.padding.values import Shape, product
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
     Size,
     agree,
-    capacity,
     check_int32,
     chosen,
     is_data_dependent,
     is_proved,
-    require,
-    same,
     simplified,
-    traced,
 )
 
 

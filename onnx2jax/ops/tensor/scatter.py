@@ -10,7 +10,6 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.kernels.scatter import multiplied_at
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.indexing import (
     check_bounds,
@@ -19,10 +18,10 @@ from onnx2jax.ops.tensor.indexing import (
     true_indices,
     tuple_index,
 )
+from onnx2jax.padding import Call, Padded, padding_rule, require
 from onnx2jax.padding.arithmetic import moved_sizes
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, same_shape
-from onnx2jax.sizes.expressions import fixed, require
+from onnx2jax.padding.values import same_shape
+from onnx2jax.sizes.expressions import fixed
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,

@@ -11,10 +11,9 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, lowering, namespace, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, replaced, vector
-from onnx2jax.sizes.expressions import agree, holds, is_proved, smaller, traced
+from onnx2jax.padding import Call, Padded, padding_rule, traced
+from onnx2jax.padding.values import replaced, vector
+from onnx2jax.sizes.expressions import agree, holds, is_proved, smaller
 
 
 @lowering("NonZero", since=9, folds=True, host=True, static=("x",))

@@ -20,13 +20,13 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Sized, product, vector
+from onnx2jax.padding import Call, Padded, Sized, padding_rule, same
+from onnx2jax.padding.values import product, vector
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import hint, same
+from onnx2jax.sizes.expressions import hint
 
 
 @lowering(

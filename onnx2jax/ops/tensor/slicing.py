@@ -22,22 +22,13 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.registry import padding_rule, shape_rule
+from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.padding.call import Call, lengths_within
-from onnx2jax.padding.values import Padded, replaced
+from onnx2jax.padding import Call, Padded, padding_rule, require, same, traced
+from onnx2jax.padding.call import lengths_within
+from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import (
-    LONGEST,
-    Dim,
-    Size,
-    fixed,
-    larger,
-    require,
-    same,
-    smaller,
-    traced,
-)
+from onnx2jax.sizes.expressions import LONGEST, Dim, Size, fixed, larger, smaller
 
 _INT32_MAX = 2**31 - 1
 
