@@ -52,7 +52,7 @@ class Loop:
 
     def choose(self, state: State, logits: jax.Array, cache: Any) -> State:
         """The rest of a step, once its logits are known. The first step has the prompt's."""
-        logits = self.sampler.penalized(logits, state.seen)
+        logits = logits if state.seen is None else self.sampler.penalized(logits, state.seen)
         logits = self.process(logits, state) if self.process else logits
         state = _appended(state._replace(cache=None), logits, self.sampler, self.stops)
         return state._replace(cache=cache)

@@ -50,9 +50,11 @@ class Sampler:
         top_p = None if _is(top_p, 1) else top_p
         return Sampler(penalty, temperature, top_p, key, None if top_k is None else int(top_k))
 
-    def penalized(self, logits: jax.Array, seen: Any) -> jax.Array:
+    @jax.jit
+    def penalized(self, logits: jax.Array, seen: jax.Array) -> jax.Array:
         """`seen` marks the tokens that each sequence has."""
-        return logits if seen is None else _penalized(logits, seen, self.penalty)
+        lowered = jnp.where(logits < 0, logits * self.penalty, logits / self.penalty)
+        return jnp.where(seen, lowered, logits)
 
     def chosen(self, logits: jax.Array, step: Any) -> jax.Array:
         """A token for each sequence, from logits of shape (batch, vocabulary)."""
@@ -75,11 +77,6 @@ class Sampler:
             chosen = jnp.take_along_axis(tokens, chosen[:, None], -1)[:, 0]
         is_defined = ~jnp.isnan(self.temperature + (0 if self.top_p is None else self.top_p))
         return jnp.where(is_defined, chosen.astype(np.int32), INVALID)
-
-
-@jax.jit
-def _penalized(logits: jax.Array, seen: jax.Array, penalty: jax.Array) -> Any:
-    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def marked(seen: Any, ids: Any) -> jax.Array:
