@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import jax
-import numpy as np
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Node
-from onnx2jax.sizes import samples
 from onnx2jax.sizes.formulas import Equation, maximum, minimum, rounded_down, select
 
 if TYPE_CHECKING:
@@ -183,7 +181,9 @@ def traced(size: Dim) -> Any:
 
 def hint(size: Dim) -> Any:
     """Its value in the call being traced, or None if only the program will know."""
-    return None if is_data_dependent(size) else samples_of(size)[0]
+    if not isinstance(size, Size):
+        return size
+    return None if size.data_dependent else size.samples[0]
 
 
 def is_data_dependent(size: Dim) -> bool:
@@ -197,7 +197,3 @@ def is_proved(*sizes: Dim) -> bool:
 
 def _env_of(*sizes: Dim) -> "ShapeEnv | None":
     return next((size.env for size in sizes if isinstance(size, Size)), None)
-
-
-def samples_of(size: Dim) -> NDArray:
-    return size.samples if isinstance(size, Size) else np.full(samples.COUNT, size)

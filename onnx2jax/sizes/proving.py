@@ -31,8 +31,8 @@ from onnx2jax.sizes.expressions import (
     simplified,
 )
 from onnx2jax.sizes.formulas import Equation, maximum, minimum, select
+from onnx2jax.sizes.intervals import Ranges
 from onnx2jax.sizes.polynomials import Polynomial
-from onnx2jax.sizes.ranges import Ranges
 
 # An operation on the first many cells takes microseconds. The second is a last resort.
 _CELLS, _MOST_CELLS = 2**12, 2**22

@@ -18,7 +18,6 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.sizes import samples
 from onnx2jax.sizes.env import ShapeEnv, plainness
 from onnx2jax.sizes.expressions import (
     LONGEST,
@@ -28,7 +27,6 @@ from onnx2jax.sizes.expressions import (
     capacity,
     is_data_dependent,
     require,
-    samples_of,
     simplified,
 )
 from onnx2jax.sizes.formulas import CostModel, Equation, Term
@@ -36,6 +34,11 @@ from onnx2jax.sizes.formulas import CostModel, Equation, Term
 # A size that rare calls make this many times larger than usual can be trimmed, but not below this.
 _OUTLYING, _LEAST_TRIMMED = 4, 32
 _PROBES = 64
+_SAMPLES = 1024
+# Many models take only multiples of a stride or of a patch, on all their axes at once.
+_STRIDES = np.resize([1, 1, 1, 1, 1, 2, 4, 8, 14, 16, 28, 32, 32, 56, 64, 128], _SAMPLES)
+#: The first samples, which are the hint and the bucket's largest sizes.
+_CORNERS = 17
 
 
 @dataclass(eq=False)
@@ -50,7 +53,7 @@ class SampledEnv(ShapeEnv):
 
     def __post_init__(self) -> None:
         # The samples that pass the host's guards, and those that pass the program's too.
-        self._valid = np.ones((2, samples.COUNT), bool)
+        self._valid = np.ones((2, _SAMPLES), bool)
         # The places of the sizes that those samples are known to disagree on.
         self._varying: set[int] = set()
         self._made: dict[Hashable, Size] = {}
@@ -66,14 +69,14 @@ class SampledEnv(ShapeEnv):
         self._lookalikes = defaultdict[Hashable, list[Size]](list)
 
     def symbol(self, hint: int, capacity: int) -> Size:
-        return self._symbol(samples.of_symbol(len(self.places), hint, capacity), capacity, False)
+        return self._symbol(_symbol_samples(len(self.places), hint, capacity), capacity, False)
 
     def count(self, value: jax.Array, most: int, flags: object = None) -> Dim:
         if most == 0:
             return 0
-        size = self._symbol(samples.of_count(len(self.places), most), most, True)
+        size = self._symbol(_count_samples(len(self.places), most), most, True)
         self._values[size.place] = value.astype(dtypes.canonical(np.int64))
-        if samples.is_complete(most):
+        if _is_complete(most):
             self._complete.add(size.roots)
         return size
 
@@ -113,7 +116,7 @@ class SampledEnv(ShapeEnv):
 
     def agree(self, a: Dim, b: Dim) -> bool:
         valid = self._valid[int(is_data_dependent(a) or is_data_dependent(b))]
-        if not (samples_of(a) == samples_of(b))[valid].all():
+        if not (_samples_of(a) == _samples_of(b))[valid].all():
             return False
         self.equate(a, b)
         return True
@@ -123,8 +126,8 @@ class SampledEnv(ShapeEnv):
         if a is b or not isinstance(b, Size):
             require(a is b or a == b)
             return a
-        require(b.data_dependent or samples_of(a)[0] == b.samples[0])
-        if not (samples_of(a) == b.samples)[self._valid[int(b.data_dependent)]].all():
+        require(b.data_dependent or _samples_of(a)[0] == b.samples[0])
+        if not (_samples_of(a) == b.samples)[self._valid[int(b.data_dependent)]].all():
             self._redraw(b, a) or self._redraw(a, b)
         self.guard(b, a)
         return a
@@ -154,7 +157,7 @@ class SampledEnv(ShapeEnv):
             values = size.samples if size.data_dependent else size.samples[self._valid[0]]
             length = max(int(values.max()), 1)
             if self.trimmed and not size.data_dependent:
-                usual = size.samples[: samples.CORNERS][self._valid[0, : samples.CORNERS]]
+                usual = size.samples[:_CORNERS][self._valid[0, :_CORNERS]]
                 if length > _OUTLYING * (most := int(usual.max(initial=_LEAST_TRIMMED))):
                     length = most + most // 2
             if length >= LONGEST:  # before a rule makes a table of that length
@@ -178,7 +181,7 @@ class SampledEnv(ShapeEnv):
         finally:
             inner, self.costs = self.costs, outer
         # Padding adds no repeats, so those of this call can stand for any call's.
-        outer.add(inner, max(int(samples_of(times())[0]), 1))
+        outer.add(inner, max(int(_samples_of(times())[0]), 1))
 
     def with_capacity(self, size: Size, length: int) -> Size:
         """The size, which gets exactly this capacity."""
@@ -217,7 +220,7 @@ class SampledEnv(ShapeEnv):
         is_comparison = made.samples.dtype == bool and len(operands) == 2
         if not (made.data_dependent and is_comparison) or made.roots in self._complete:
             return False
-        a, b = (samples_of(x)[self._valid[1]] for x in operands)
+        a, b = (_samples_of(x)[self._valid[1]] for x in operands)
         answers = made.samples[self._valid[1]]
         return bool((a < b).any() and (a > b).any() and (answers == answers[0]).all())
 
@@ -265,7 +268,7 @@ class SampledEnv(ShapeEnv):
             self._valid[:] = True
             for place, definition in self._definitions.items():
                 defined = self._symbols[place]
-                defined.samples = samples_of(definition)
+                defined.samples = _samples_of(definition)
                 within = (defined.samples >= 0) & (defined.samples <= self._capacities[place])
                 self._valid[int(defined.data_dependent) :] &= within
             for equation in self.steps:
@@ -278,3 +281,32 @@ class SampledEnv(ShapeEnv):
     def _sources(self, value: Dim) -> set[int]:
         roots = value.roots if isinstance(value, Size) else frozenset()
         return set(roots).union(*(self._sources(self._definitions.get(root)) for root in roots))
+
+
+def _symbol_samples(seed: int, hint: int, capacity: int) -> NDArray:
+    """The first is the hint, and the next few are the largest multiple of each stride."""
+    rng = np.random.default_rng(seed)
+    stride = np.where(capacity >= _STRIDES, _STRIDES, 1)
+    most = capacity // stride
+    few = np.minimum(most, 40)
+    choices = most, most - rng.integers(few + 1), rng.integers(few // 4 + 1), rng.integers(most + 1)
+    kind = rng.choice(5, _SAMPLES, p=[0.3, 0.2, 0.1, 0.3, 0.1])
+    kind[:_CORNERS] = 0
+    kind[0] = 4
+    return np.asarray(np.choose(kind, [*(x * stride for x in choices), hint]), np.int64)
+
+
+def _count_samples(seed: int, most: int) -> NDArray:
+    """For a size that depends on values. If `_is_complete(most)`, every count is among them."""
+    samples = _symbol_samples(seed, most, most)
+    if _is_complete(most):
+        samples[-most - 1 :] = np.random.default_rng(seed).permutation(most + 1)
+    return samples
+
+
+def _is_complete(most: int) -> bool:
+    return most < _SAMPLES // 2
+
+
+def _samples_of(size: Dim) -> NDArray:
+    return size.samples if isinstance(size, Size) else np.full(_SAMPLES, size)

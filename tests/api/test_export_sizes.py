@@ -354,3 +354,34 @@ def test_formula_that_keeps_growing_is_refused():
     case = model_of(body, {"h0": ["n"]}, {"scale": f32([1.25])}, outputs="h30")
     with pytest.raises(OperatorError, match=r'(?s)Resize.*too complex.*"n": SIZE'):
         load(case).export()
+
+
+def test_attention_ties_only_the_axes_that_its_rule_does():
+    dims = {"q": ["a", 2, "b", 4], "k": ["c", 2, "d", 4], "v": ["e", 2, "f", 4]}
+    case = replace(model_of("y = Attention(q, k, v)", dims, opset=23), oracle="reference")
+    queries, keys = (3, 2, 1, 4), (3, 2, 5, 4)
+    check(case, [[queries, keys, keys]], [[queries, keys, (3, 2, 6, 4)]])
+
+
+def test_result_must_not_be_cropped_to_less_than_nothing():
+    body = "y = ConvTranspose<pads=[2, 2]>(x, w)"
+    check(model_of(body, {"x": [1, 2, "n"]}, {"w": rand(2, 1, 2)}), [(1, 2, 4)], [(1, 2, 2)])
+
+
+def test_comparison_that_always_holds_although_jax_cannot_tell():
+    body = """
+        n = Shape(x)
+        rounded = Add(n, n7)
+        k = Div(rounded, n4)
+        half = Slice(x, n0, end, n0, n2)
+        twice = Concat<axis=0>(half, half)
+        y, i = TopK(twice, k)"""
+    check(model_of(body, {"x": ["n"]}), [(1,), (4,), (7,)])
+
+
+def test_sizes_of_an_export_are_ordinary_ones_afterwards():
+    exported = load(model_of("y = Neg(x)", {"x": ["n"]})).export()
+    splitting = load(model_of("y, z = Split(x, two)", {"x": ["n"]}, {"two": i64([1, 1])}))
+    [x] = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals)
+    with pytest.raises(OperatorError, match="an axis of size n"):
+        jax.eval_shape(lambda x: splitting(x), x)

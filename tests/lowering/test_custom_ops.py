@@ -107,3 +107,31 @@ def test_untrained_input_is_no_param():
 def test_elementwise_op_with_a_static_input_is_refused():
     with pytest.raises(onnx2jax.InputError, match="cannot be elementwise"):
         onnx2jax.register_op("Op", domain="custom", static=["n"], elementwise=True)
+
+
+def exported_op(function, **dims):
+    onnx2jax.register_op("Op", domain="custom")(function)
+    feeds = {name: rand(*[1] * len(shape)) for name, shape in dims.items()}
+    return load(make(17, f"y = custom.Op({', '.join(dims)})", feeds, dims=dims)).export()
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        pytest.param(lambda a, b: a + b, "(i, j) (i, j)", id="sum"),
+        pytest.param(lambda a, b: a @ b, "(i, j) (j, l)", id="product"),
+    ],
+)
+def test_export_finds_the_equal_axes_that_a_custom_op_needs(function, shapes):
+    exported = exported_op(function, a=["i", "j"], b=["k", "l"])
+    assert " ".join(str(x.shape) for x in exported.in_avals) == shapes
+
+
+def test_export_finds_the_one_size_that_a_custom_op_takes():
+    exported = exported_op(lambda a, b: a @ b, a=["n", "width"], b=[3, 2])
+    assert str(exported.in_avals[0].shape) == "(n, 3)"
+
+
+def test_export_leaves_a_size_that_must_only_be_fixed_to_the_user():
+    with pytest.raises(onnx2jax.OperatorError, match='"n": SIZE'):
+        exported_op(lambda x: x * len(range(x.shape[0])), x=["n", 3])

@@ -13,7 +13,6 @@ from onnx2jax.api.exporting.evaluation import SymbolicEvaluator
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.ir import ValueSpec
 from onnx2jax.sizes.symbolic import ExportScope, NeedsConstraint, with_simplified_shape
-from onnx2jax.sizes.symbolic.constraints import Constraints
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # Every trace but the last adds a constraint, so this also limits the number of traces.
@@ -32,16 +31,15 @@ def export(
     if platforms is not None and not (platforms and set(platforms) <= set(_PLATFORMS)):
         raise InputError(f"platforms must be among {_PLATFORMS}, but they are {platforms}.")
     platforms = platforms and list(dict.fromkeys(platforms))
-    found = dimensions(specs, dims)
+    axes, constraints = dimensions(specs, dims)
     types = [dtypes.canonical(spec.dtype or "") for spec in specs]
 
-    constraints = Constraints(found.sizes, frozenset(found.emptiable))
-    budget = iter(range(_MOST_CONSTRAINTS + 2 * len(found.sizes)))
+    budget = iter(range(_MOST_CONSTRAINTS + 2 * len(constraints.sizes)))
     while True:
         scope = ExportScope(constraints)
         evaluator = SymbolicEvaluator(scope, budget)
         sizes = {name: scope.size(formula) for name, formula in constraints.sizes.items()}
-        shapes = [[sizes[x] if isinstance(x, str) else x for x in shape] for shape in found.shapes]
+        shapes = [[sizes[x] if isinstance(x, str) else x for x in shape] for shape in axes]
         structs = [*map(jax.ShapeDtypeStruct, shapes, types), *extra]
         try:
             jitted = jax.jit(_checked(partial(function, evaluator), scope))

@@ -4,7 +4,6 @@ import itertools
 import keyword
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 import jax
 
@@ -12,39 +11,32 @@ from onnx2jax import dtypes
 from onnx2jax.errors import InputError
 from onnx2jax.ir import ValueSpec
 from onnx2jax.ir.dimensions import check_names, dynamic_axes
+from onnx2jax.sizes.symbolic.constraints import Constraints
 from onnx2jax.sizes.symbolic.formulas import FUNCTIONS, Formula, parse
 
 
-@dataclass(frozen=True)
-class Dimensions:
-    #: For each input, each axis as a fixed size or as a key of `sizes`.
-    shapes: list[list[int | str]]
-    #: By the name that `dims` knows each dynamic dimension by.
-    sizes: dict[str, Formula]
-    #: The symbols of inner axes that the user has left alone. One may be a cache's length.
-    emptiable: set[str]
-
-
-def dimensions(specs: Sequence[ValueSpec], dims: Mapping[str, int | str]) -> Dimensions:
+def dimensions(
+    specs: Sequence[ValueSpec], dims: Mapping[str, int | str]
+) -> tuple[list[list[int | str]], Constraints]:
+    """Each input's axes, as fixed sizes or as keys of the constraints' `sizes`."""
     given = {name: _parsed(name, size) for name, size in dims.items()}
-    found = Dimensions([], {}, set())
-    symbols: dict[str, str] = {}
+    shapes, sizes, symbols, emptiable = [], {}, dict[str, str](), set()
     for spec in specs:
         is_numeric = spec.dtype is not None and spec.dtype != dtypes.STRING
         if spec.kind != "tensor" or spec.shape is None or not is_numeric:
             raise InputError(
                 f"input {spec.name!r} is {spec}, but export needs a numeric tensor of known rank."
             )
-        found.shapes.append(shape := [size or 0 for size in spec.shape])
+        shapes.append(shape := [size or 0 for size in spec.shape])
         for axis in dynamic_axes(spec):
             shape[axis.position] = name = axis.place if axis.place in given else axis.dimension
             new = _identifier(axis.dimension, symbols.values())
             symbol = symbols.setdefault(axis.dimension, new)
-            found.sizes[name] = axis.lookup(given) or Formula.variable(symbol)
+            sizes[name] = axis.lookup(given) or Formula.variable(symbol)
             if not axis.lookup(given) and len(shape) > 2 and axis.position:
-                found.emptiable.add(symbol)
+                emptiable.add(symbol)  # it may be a cache's length
     check_names(specs, "dims", dims)
-    return found
+    return shapes, Constraints(sizes, frozenset(emptiable))
 
 
 def _parsed(name: str, size: int | str) -> Formula:

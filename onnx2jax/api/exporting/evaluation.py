@@ -78,9 +78,8 @@ class SymbolicEvaluator:
         if next(self._budget, None) is None or len(wanted.bounds) > _MOST_BOUNDS:
             raise self.failures.unexportable(node, inputs, "it needs one constraint too many")
         if wanted.bounds != known.bounds and not is_satisfiable(wanted):
-            raise self.failures.unexportable(
-                node, inputs, "no sizes suit both it and the nodes before it"
-            )
+            reason = "no sizes suit both it and the nodes before it"
+            raise self.failures.unexportable(node, inputs, reason)
         if node.is_op("If") and not is_known(inputs[0]) and wanted.is_narrower_than(known):
             # The constraint would hold for calls that take the other branch too.
             reason = f"it takes only some sizes, and is in only one branch of {node}"

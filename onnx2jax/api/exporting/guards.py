@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from onnx2jax.api.exporting import operands
-from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
 from onnx2jax.lowering import Context, is_symbolic
 from onnx2jax.lowering.context import Run
@@ -46,7 +45,7 @@ def require_guards(node: Node, inputs: list[Any], ctx: Context, *, tells_jax: bo
 
     With `tells_jax`, a guard that is proved, but not by JAX, becomes a constraint too.
     """
-    env = _ExportEnv(tells_jax=tells_jax)
+    env = _ExportEnv(jnp.zeros(0), tells_jax=tells_jax)  # no table fits, so each is zeros
     values = dict(zip(node.inputs, map(env.stand_in, inputs), strict=True))
     _runs(Call(node, values, replace(ctx, export=None, faults=IGNORED, traced={}), env).results)
 
@@ -112,7 +111,7 @@ class _ExportEnv(ShapeEnv):
         if not operands.symbolic_sizes(value):
             return value
         shape = tuple(map(self._size, value.shape))
-        return Padded(lax.full([*map(capacity, shape)], 0, value.dtype), shape)
+        return Padded(jnp.zeros([*map(capacity, shape)], value.dtype), shape)
 
     def apply(self, function: Callable[..., Any], *sizes: Dim) -> Dim:
         symbolic = self._unwrapped(*sizes)
@@ -156,11 +155,6 @@ class _ExportEnv(ShapeEnv):
 
     def count(self, value: jax.Array, most: int, flags: object = None) -> Dim:
         raise NoRule("has a size that depends on values")
-
-    def table(
-        self, function: Any, operands: Any, shape: tuple[int, ...], dtype: DType
-    ) -> jax.Array:
-        return lax.full(shape, 0, dtype)
 
     def _size(self, symbolic: Dim) -> Dim:
         if not jax.export.is_symbolic_dim(symbolic):

@@ -81,8 +81,6 @@ def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
 @lowering("Squeeze", folds=True, raw=("data",), moves="reshape")
 def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
-    for axis in dropped:
-        symbolic.require_equal(data.shape[axis], 1)
     unsure = [
         size
         for size in data.shape
