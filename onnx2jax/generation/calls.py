@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     """For each of some lengths: the trace that serves it, and the true sizes as that takes them."""
 
     specialization: Any
-    words: Any
+    tables: Any
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class StepCall:
         at = np.arange(pasts.size).reshape(pasts.shape)[
             np.minimum(np.arange(MOST_STEPS), count - 1)
         ]
-        choices = Choice(flat.specialization[at], flat.words[at])
+        choices = Choice(flat.specialization[at], flat.tables[at])
         looped = loop.sampler, loop.stops, state._replace(cache=None), np.int32(count)
         return self._prepared(choices.specialization, choices, looped)
 
@@ -115,12 +115,12 @@ class StepCall:
                 except (Onnx2JaxError, ValueError) as error:
                     errors.append(error)
             found.append(traces.solve(lengths))
-        words = np.zeros((len(found), max((x[1].size for x in found if x), default=0)), np.int32)
-        for own, served in zip(words, found, strict=True):
+        tables = np.zeros((len(found), max((x[1].size for x in found if x), default=0)), np.int32)
+        for own, served in zip(tables, found, strict=True):
             if served:
                 own[: served[1].size] = served[1]
         specializations = np.array([x[0] if x else _UNSERVED for x in found], np.int32)
-        return Choice(specializations, words), next(iter(errors), None)
+        return Choice(specializations, tables), next(iter(errors), None)
 
     def _trace(self, lengths: Lengths, _: Bucket, specialization: int) -> Trace:
         call = self.shape, self.rows, self.target, self.weights
@@ -134,7 +134,7 @@ class StepCall:
             index = self.rows.past - 1
         else:
             pairs, index = [(new + 1, 0) for new in range(width)], self.rows.new - 1
-        (used, words), error = self._choose(pairs)
+        (used, tables), error = self._choose(pairs)
         if self._obstacle and _UNSERVED in used:
             raise DynamicShapeError(
                 f"{self._obstacle}, so one program cannot serve every length. Call generate and "
@@ -145,7 +145,7 @@ class StepCall:
             raise error or OperatorError(f"the model does not take {width} tokens at once.")
         at = jnp.clip(index, 0, len(pairs) - 1)
         specialization = jnp.where(at == index, jnp.asarray(used)[at], _UNSERVED)
-        return Choice(specialization, jnp.asarray(words)[at]), used
+        return Choice(specialization, jnp.asarray(tables)[at]), used
 
     def _prepared(
         self, used: Any, choice: Choice, looped: Any, before_compiling: Any = None
@@ -217,7 +217,7 @@ def _combined(traces: Mapping[int, Trace]) -> Trace:
     def step(arrays: Mapping[Any, jax.Array], rows: Row, choice: Choice) -> Result:
         def by_trace(index: int) -> Result:
             own = [arrays[weight] for weight in traces[index].weights]
-            return Result(*traces[index].function(own, rows, choice.words))
+            return Result(*traces[index].function(own, rows, choice.tables))
 
         def with_trace(index: int, result: Result) -> Any:
             is_own = choice.specialization == index

@@ -42,8 +42,8 @@ Kind = Literal["prefill", "decode", "scores"]
 
 _GRAPHS = {"prefill": graphs.for_prefill, "decode": graphs.for_decode, "scores": graphs.for_scores}
 _NEW, _PAST, _SOURCE = range(3)
-# The most words that the true sizes may take. XLA drops those that go unused.
-_WORDS = 1 << 16
+# The most int32 values that the true sizes may take. XLA drops those that go unused.
+_TABLE_SIZE = 1 << 16
 _MOST_SPECIALIZATIONS, _MOST_SOLVED = 8, 1 << 12
 
 
@@ -106,7 +106,7 @@ class StepTraces(PaddedPrograms[Trace]):
         if not (solved := self._solved.get(lengths)) and (match := self.find(lengths)):
             if len(self._solved) >= _MOST_SOLVED:
                 self._solved = {}
-            solved = self._solved[lengths] = match.entry.specialization, match.solution.words
+            solved = self._solved[lengths] = match.entry.specialization, match.solution.tables
         return solved
 
 
@@ -158,12 +158,12 @@ class Step:
         paths = jax.tree_util.tree_leaves_with_path(abstract(rows))
         traced = {jax.tree_util.keystr(path): x for path, x in paths}
         request = Request(self.module, stage, known, traced, target, weights)
-        padding, words = self._padding(shape, feeds, known), (len(rows.new), _WORDS)
+        padding, table_shape = self._padding(shape, feeds, known), (len(rows.new), _TABLE_SIZE)
         label = self.kind, self.interface, shape, specialization
-        _, trace = trace_padded(request, padding, lengths, label, tracer, words)
+        _, trace = trace_padded(request, padding, lengths, label, tracer, table_shape)
 
-        def function(arrays: list[jax.Array], rows: Row, words: jax.Array) -> Any:
-            return trace.function(arrays, *jax.tree.leaves(rows), resized(words, _WORDS, 1))
+        def function(arrays: list[jax.Array], rows: Row, tables: jax.Array) -> Any:
+            return trace.function(arrays, *jax.tree.leaves(rows), resized(tables, _TABLE_SIZE, 1))
 
         return replace(trace, function=function)
 
@@ -233,7 +233,7 @@ class Step:
         def check(values: Mapping[str, Any]) -> None:
             self.check(values, values[stage.graph.outputs[0]])
 
-        traced = {**feeds, SIZES: np.zeros(_WORDS, np.int32)}
+        traced = {**feeds, SIZES: np.zeros(_TABLE_SIZE, np.int32)}
         try:
             trace = trace_stage(
                 module, stage, known, traced, ctx, partial(padder.interpret, check=check)
@@ -243,25 +243,25 @@ class Step:
             refusal.node = next(iter(need.nodes), None)
             raise refusal from need
         assert padder.formulas is not None
-        if padder.formulas.used > _WORDS:
+        if padder.formulas.used > _TABLE_SIZE:
             raise NoRule("needs large tables for each length")
-        return replace(trace, formulas=replace(padder.formulas, room=padder.formulas.used))
+        return replace(trace, formulas=replace(padder.formulas, capacity=padder.formulas.used))
 
     def _for_batch(
         self, trace: Trace, shape: StepShape, structure: Any, weights: Any, *arguments: Any
     ) -> tuple[Any, ...]:
         """The store takes plain containers only, so the arguments are the rows' leaves."""
 
-        def one(row: Row, words: jax.Array) -> Result:
+        def one(row: Row, tables: jax.Array) -> Result:
             feeds = (x for _, x in sorted(self.feeds(shape, row).items()))
-            computed = trace.function(weights, *feeds, resized(words, _WORDS, 0))
+            computed = trace.function(weights, *feeds, resized(tables, _TABLE_SIZE, 0))
             outputs = {**trace.known, **dict(zip(trace.computed, computed, strict=True))}
             logits = outputs[self.graph.outputs[0]]
             return self.result(shape, row, logits, outputs, outputs[GUARDS_PASSED])
 
         assert trace.formulas is not None
-        words = resized(arguments[-1], trace.formulas.used, 1)  # so that XLA drops the caller's pad
-        return tuple(each_row(one, jax.tree.unflatten(structure, arguments[:-1]), words))
+        tables = resized(arguments[-1], trace.formulas.used, 1)  # XLA then drops the caller's pad
+        return tuple(each_row(one, jax.tree.unflatten(structure, arguments[:-1]), tables))
 
     @cached_property
     def _slots(self) -> dict[str, Slot]:

@@ -115,9 +115,9 @@ class Padder:
         checks = [check for _, check in env.checks]
         values[GUARDS_PASSED] = reduce(lax.bitwise_and, checks) if checks else np.array(True)
         constants = [None if isinstance(x, Size) else x for x in env.places]
-        steps, room = env.host_steps(), values[SIZES].size
+        equations, capacity = env.host_equations(), values[SIZES].size
         self.formulas = Formulas(
-            constants, steps, env.tables, env.used, room, shapes, sized, env.costs
+            constants, equations, env.tables, env.used, capacity, shapes, sized, env.costs
         )
         return [values[name] for name in graph.outputs]
 

@@ -79,7 +79,7 @@ class Table(NamedTuple):
 
 class Solution(NamedTuple):
     #: The tables, end to end, as int32.
-    words: NDArray
+    tables: NDArray
     #: The true shape of each padded output.
     shapes: dict[str, tuple[int, ...]]
     #: The outputs that hold sizes.
@@ -91,11 +91,11 @@ class Formulas:
     """Each number has a place in a list, whose first entries are the symbols."""
 
     constants: Sequence[Any]
-    steps: Sequence[Equation]
+    equations: Sequence[Equation]
     tables: Sequence[Table]
-    #: How many words the tables fill, and how many the program takes.
+    #: How many int32 values the tables fill, and how many the program takes.
     used: int
-    room: int
+    capacity: int
     shapes: Mapping[str, tuple[int, ...]]
     values: Mapping[str, tuple[NDArray, DType]]
     costs: CostModel
@@ -113,7 +113,7 @@ class Formulas:
         """That of a program of exactly these sizes."""
         numbers = [*symbols, *self.constants[len(symbols) :]]
         with suppress(ArithmeticError, ValueError):
-            for result, function, operands in self.steps:
+            for result, function, operands in self.equations:
                 if result is not None:
                     numbers[result] = function(*[numbers[place] for place in operands])
         return self.costs.at(numbers)
@@ -122,13 +122,13 @@ class Formulas:
         """None if the program does not serve these sizes."""
         numbers = [*symbols, *self.constants[len(symbols) :]]
         try:
-            for result, function, operands in self.steps:
+            for result, function, operands in self.equations:
                 value = function(*[numbers[place] for place in operands])
                 if result is not None:
                     numbers[result] = value
                 elif not value:
                     return None
-            words = self._words(numbers)
+            packed = self._packed(numbers)
         except (ArithmeticError, ValueError):
             return None
         shapes = {name: tuple(numbers[i] for i in places) for name, places in self.shapes.items()}
@@ -136,17 +136,17 @@ class Formulas:
             name: np.array([numbers[i] for i in places.flat], dtype).reshape(places.shape)
             for name, (places, dtype) in self.values.items()
         }
-        return Solution(words, shapes, values)
+        return Solution(packed, shapes, values)
 
-    def _words(self, numbers: list[Any]) -> NDArray:
-        words = np.zeros(self.room, np.int32)
+    def _packed(self, numbers: list[Any]) -> NDArray:
+        packed = np.zeros(self.capacity, np.int32)
         for function, operands, start, shape, dtype in self.tables:
             table = np.asarray(function(*[numbers[place] for place in operands]), dtype)
             if table.shape != shape:
                 table = np.pad(table, [(0, b - a) for a, b in zip(table.shape, shape, strict=True)])
             flat = table.reshape(-1).view(np.int32)
-            words[start : start + flat.size] = flat
-        return words
+            packed[start : start + flat.size] = flat
+        return packed
 
 
 # Plain arithmetic, which suits numbers and both kinds of array.

@@ -46,7 +46,7 @@ class SampledEnv(ShapeEnv):
     can_fall_back = True
 
     #: They compute the sizes, and check the guards.
-    steps: list[Equation] = field(default_factory=list)
+    equations: list[Equation] = field(default_factory=list)
     #: As in `PaddedInputs`.
     trimmed: bool = False
     costs: CostModel = field(default_factory=CostModel)
@@ -95,7 +95,7 @@ class SampledEnv(ShapeEnv):
             )
             self._made[key] = made
             self.places.append(made)
-            self.steps.append(equation)
+            self.equations.append(equation)
             if self._may_be_missed(made, operands) or self._undecided.intersection(places):
                 self._undecided.add(made.place)
             else:
@@ -143,7 +143,7 @@ class SampledEnv(ShapeEnv):
             roots in self._complete and passed.all() and not self._definitions
         ):
             self.check(self.value(size) == self.value(value))
-        self.steps.append(equation)
+        self.equations.append(equation)
         if not passed.all():
             self._valid[int(size.data_dependent) :] &= passed
             self._varying.clear()
@@ -189,8 +189,8 @@ class SampledEnv(ShapeEnv):
         self._capacities[size.place] = length
         return size
 
-    def host_steps(self) -> list[Equation]:
-        return [equation for equation in self.steps if not self._is_data_dependent(equation)]
+    def host_equations(self) -> list[Equation]:
+        return [equation for equation in self.equations if not self._is_data_dependent(equation)]
 
     def _term(self, sizes: Sequence[Dim]) -> tuple[Term, int]:
         """Their product. A data-dependent size counts as its capacity, which the host knows."""
@@ -271,7 +271,7 @@ class SampledEnv(ShapeEnv):
                 defined.samples = _samples_of(definition)
                 within = (defined.samples >= 0) & (defined.samples <= self._capacities[place])
                 self._valid[int(defined.data_dependent) :] &= within
-            for equation in self.steps:
+            for equation in self.equations:
                 if equation.result is None:
                     self._valid[int(self._is_data_dependent(equation)) :] &= self._sampled(equation)
                 else:

@@ -21,7 +21,7 @@ STEPS = st.lists(
 def solver(env, sizes):
     shapes = {"y": tuple(map(env.place, sizes))}
     constants = [None if isinstance(x, Size) else x for x in env.places]
-    formulas = Formulas(constants, env.host_steps(), [], 0, 0, shapes, {}, {})
+    formulas = Formulas(constants, env.host_equations(), [], 0, 0, shapes, {}, {})
     return lambda *symbols: (found := formulas.solve(symbols)) and found.shapes["y"]
 
 

@@ -42,8 +42,8 @@ T = TypeVar("T", Program, Trace)
 SLIGHT = Cost(elements=1 << 20, largest=1 << 20, multiplications=1 << 25)
 # The most that padding may multiply a cost by, unless the cost stays slight.
 _MOST_TIMES = 4
-# Words of true sizes, which is enough for all but the tables of a large resize.
-_WORDS = 1 << 13
+# So many int32 values hold the true sizes, and all but the tables of a large resize.
+_TABLE_SIZE = 1 << 13
 
 
 class Entry(NamedTuple):
@@ -183,19 +183,19 @@ def trace_padded(
     hints: Sizes,
     label: object,
     tracer: Callable[..., Trace],
-    words: tuple[int, ...] = (_WORDS,),
+    table_shape: tuple[int, ...] = (_TABLE_SIZE,),
 ) -> tuple[Request, Trace]:
     """The trace of a request whose inputs are padded, and the request that compiles it.
 
     `tracer` takes the padding, the hints and then what `trace_stage` does. `hints` are the symbols'
     values in a call that the trace must serve. The store of traces ignores them, and tells traces
-    apart by their `label`. `words` is the shape to try first for the argument with the true sizes.
+    apart by their `label`. `table_shape` is tried first for the argument with the true sizes.
     """
     graph = request.stage.graph
     inputs, outputs = (*graph.inputs, SIZES, GUARDS_PASSED), (*graph.outputs, GUARDS_PASSED)
     stage = replace(request.stage, graph=Graph(inputs, graph.nodes, outputs), donatable=frozenset())
     while True:
-        traced = request.traced | {SIZES: request.placed(np.zeros(words, np.int32))}
+        traced = request.traced | {SIZES: request.placed(np.zeros(table_shape, np.int32))}
         padded = replace(request, stage=stage, traced=traced)
         try:
             trace = padded.trace(partial(tracer, padding, hints), (padding, label))
@@ -208,8 +208,8 @@ def trace_padded(
         assert formulas is not None
         if not padding.trimmed and all(_exceeds(formulas, SLIGHT, sizes) for sizes in usual):
             padding = replace(padding, trimmed=True)
-        elif formulas.used > words[-1]:
-            words = (*words[:-1], formulas.used)
+        elif formulas.used > table_shape[-1]:
+            table_shape = (*table_shape[:-1], formulas.used)
         else:
             return padded, trace
 

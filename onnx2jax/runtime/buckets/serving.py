@@ -203,7 +203,7 @@ def _run(match: Match[Program], request: Request, inputs: Inputs) -> Outputs | N
     computed = {}
     if program.computed:
         weights = request.weights.arguments(program.weights, request.target.placement)
-        outputs = program.run(weights, [*arguments, solution.words])
+        outputs = program.run(weights, [*arguments, solution.tables])
         jax.block_until_ready(outputs[0])  # the caller may refill its arrays
         computed = dict(zip(program.computed, outputs, strict=True))
     known = {**program.known, **solution.values}

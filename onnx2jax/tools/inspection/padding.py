@@ -157,7 +157,7 @@ def _trace(request: Request, found: Padding) -> None:
 
 def _is_held(formulas: Formulas, symbol: int) -> bool:
     """Whether a guard allows it one value, as when it must equal a dimension that was given up."""
-    guards = (step.operands for step in formulas.steps if step.result is None)
+    guards = (x.operands for x in formulas.equations if x.result is None)
     return any(left == symbol and formulas.constants[right] is not None for left, right in guards)
 
 
