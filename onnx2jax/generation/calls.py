@@ -20,7 +20,7 @@ from onnx2jax.generation.interface import IDS
 from onnx2jax.generation.looping import Loop, State
 from onnx2jax.generation.prompts import arrays_for, is_traced
 from onnx2jax.generation.steps import Lengths, Result, Row, Step, StepShape, StepTraces, each_row
-from onnx2jax.kernels.vmapping import largest
+from onnx2jax.kernels.loops import largest
 from onnx2jax.runtime.buckets.bucketing import Bucket
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.runner import Runner

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.generation.sampling import Sampler, marked
-from onnx2jax.kernels.vmapping import largest
+from onnx2jax.kernels.loops import largest
 
 #: In place of a token of a sequence that has ended.
 NO_TOKEN = -2

@@ -25,7 +25,7 @@ from onnx2jax.generation.interface import (
 )
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.views import views_of
-from onnx2jax.kernels.padding import resized
+from onnx2jax.kernels.pieces import resized
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.padding import GUARDS_PASSED, SIZES, Clipped, NoRule, PaddedInputs, Padder, Varies
 from onnx2jax.padding.values import same_shape

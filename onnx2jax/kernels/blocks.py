@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,9 +58,5 @@ def by_blocks(compute: Callable[[Block], jax.Array], rows: int, size: int, axis:
     [part] = jax.make_jaxpr(block)(jnp.int32(0)).out_avals
     shape = list(part.shape)
     shape[axis] = rows
-    empty = jnp.zeros(shape, part.dtype, out_sharding=_sharding(part))
-    return loops.scan(step, empty, starts)[0]
-
-
-def _sharding(aval: Any) -> Any:
-    return aval.sharding if any(aval.sharding.spec) else None
+    sharding = part.sharding if any(part.sharding.spec) else None
+    return loops.scan(step, jnp.zeros(shape, part.dtype, out_sharding=sharding), starts)[0]

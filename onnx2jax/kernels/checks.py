@@ -9,7 +9,7 @@ from jax.experimental import checkify
 from jax.extend.core import Literal, Primitive
 from jax.interpreters import partial_eval
 
-from onnx2jax.kernels.vmapping import largest
+from onnx2jax.kernels.loops import largest
 
 _SCOPE = "for_checkify"
 

@@ -73,22 +73,18 @@ direct_on_cpu = with_kernel_gradient(for_kernel_gradient)
 def im2col(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Lay each patch out as a row, and multiply. For a 1x1 kernel nothing is copied."""
     *_, per_group, outputs = kernel.shape
-    patches, cells = rows_of_patches(x, window), math.prod(window.shape)
+    if window.is_unrolled:
+        patches = jnp.concatenate(window.taps(window.padded(x)), axis=-1)
+    else:
+        patches = window.patches(x)
     if groups == 1:
         return matmul(patches, kernel.reshape(patches.shape[-1], outputs))
-    positions = patches.shape[:-1]
+    positions, cells = patches.shape[:-1], math.prod(window.shape)
     patches = patches.reshape(*positions, cells, groups, per_group)
     grouped = kernel.reshape(cells, per_group, groups, outputs // groups)
     wide = dtypes.accumulator(x.dtype)
     y = jnp.einsum("...tgi,tigo->...go", patches, grouped, preferred_element_type=wide)
     return y.reshape(*positions, outputs).astype(x.dtype)
-
-
-def rows_of_patches(x: jax.Array, window: Window) -> jax.Array:
-    """(N, ..., cells * C)."""
-    if window.is_unrolled:
-        return jnp.concatenate(window.taps(window.padded(x)), axis=-1)
-    return window.patches(x)
 
 
 def depthwise(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

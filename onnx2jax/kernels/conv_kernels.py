@@ -186,7 +186,7 @@ STACKED = _kernel(
 )
 FEW_OUTPUTS = _kernel(
     "lax",
-    conv.with_kernel_gradient(narrow.widened),
+    conv.with_kernel_gradient(narrow.banded),
     conv.channels_last,
     lambda c: (
         c.is_dense and 0 < c.outputs <= 16 and c.sizes[-1] >= 32 and c.window.dilations[-1] == 1

@@ -26,9 +26,9 @@ def mixed(
     size = min(max(tokens * each // count, 1), _MOST_ROWS)
     blocks = (tokens * each + count * (size - 1)) // size
     is_its = jax.nn.one_hot(experts := chosen.reshape(-1), count, dtype=np.int32)
-    rooms = -(-is_its.sum(0, np.int32) // size) * size
+    capacities = -(-is_its.sum(0, np.int32) // size) * size
     ranks = jnp.take_along_axis(is_its.cumsum(0), experts[:, None], 1)[:, 0] - 1
-    places = (rooms.cumsum() - rooms)[experts] + ranks
+    places = (capacities.cumsum() - capacities)[experts] + ranks
     rows = jnp.zeros((blocks * size, x.shape[1]), x.dtype).at[places].set(x.repeat(each, 0))
     owners = jnp.zeros(blocks, experts.dtype).at[places // size].set(experts)
     y = lax.map(lambda block: expert(*block), (owners, rows.reshape(blocks, size, x.shape[1])))

@@ -12,7 +12,7 @@ from jax import lax
 
 from onnx2jax.kernels.kernel import Kernel, everywhere
 from onnx2jax.kernels.kinks import straight_through
-from onnx2jax.kernels.vmapping import largest
+from onnx2jax.kernels.loops import largest
 
 #: The rows that one turn of a loop reads.
 BLOCK = 128

@@ -1,6 +1,7 @@
-"""Loops, branches and primitives inside `shard_map`.
+"""Loops, branches and primitives under `vmap` and inside `shard_map`.
 
-There, an array's type says over which of the mesh's axes it may differ, and such types must agree.
+In the latter, an array's type says over which of the mesh's axes it may differ, and such types must
+agree.
 """
 
 from collections.abc import Callable, Sequence
@@ -74,3 +75,23 @@ def _varying_like(values: State, types: Sequence[Any]) -> State:
     cast = (lax.pcast(x, (*axes,), to="varying") for x, axes in zip(leaves, gained, strict=True))
     result: State = jax.tree.unflatten(structure, cast)
     return result
+
+
+@jax.custom_batching.custom_vmap
+def _largest(x: jax.Array) -> jax.Array:
+    return x.max()
+
+
+@_largest.def_vmap
+def _across_items(size: int, batched: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return largest(x), False
+
+
+def largest(x: jax.Array) -> jax.Array:
+    """The largest of some integers or flags, among those of all items of a `vmap`.
+
+    If a condition differs between them, JAX selects between whole states at every turn, and copies
+    the weights for each item.
+    """
+    y: jax.Array = _largest(x)
+    return y

@@ -35,7 +35,7 @@ def stacked(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
     return reduce(lax.add, map(down.tap, jnp.split(y, len(down.cells), axis=-1), down.cells))
 
 
-def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+def banded(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """For the kernel's gradient: a banded kernel, whose outputs are those of a few neighbours.
 
     That gradient drops what is off the band. Anywhere else, those zeros would multiply a NaN.
@@ -46,6 +46,6 @@ def widened(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax
     count = max(n for n in range(1, min(32 // outputs, 8) + 1) if width % n == 0)
     before, after = [(0, 0)] * (kernel.ndim - 3), [(0, 0)] * 2
     margins = ([*before, (i * stride, (count - 1 - i) * stride), *after] for i in range(count))
-    banded = jnp.concatenate([jnp.pad(kernel, margin) for margin in margins], -1)
-    wide = replace(window, shape=banded.shape[:-2], strides=(*window.strides[:-1], stride * count))
-    return for_kernel_gradient(x, banded, wide, groups).reshape(x.shape[0], *others, width, outputs)
+    bands = jnp.concatenate([jnp.pad(kernel, margin) for margin in margins], -1)
+    wide = replace(window, shape=bands.shape[:-2], strides=(*window.strides[:-1], stride * count))
+    return for_kernel_gradient(x, bands, wide, groups).reshape(x.shape[0], *others, width, outputs)

@@ -1,7 +1,7 @@
-"""Joining many small arrays, and splitting one into many.
+"""Joining many small arrays, splitting one into many, and bringing an axis to a size.
 
 XLA's CPU backend fuses nothing into a concatenation of more than eight arrays. It compiles a kernel
-for each of them instead, which takes 10 ms. So these go in steps of eight, with barriers that keep
+for each of them instead, which takes 10 ms. So many go in steps of eight, with barriers that keep
 the steps apart. The gradient of each is the other, whereas each of many slices gets a whole array.
 """
 
@@ -46,3 +46,12 @@ def _in_steps(x: jax.Array, lengths: Sequence[int], axis: int) -> list[jax.Array
 
 def are_many_and_small(count: int, elements: int) -> bool:
     return count > FEW and isinstance(elements, int) and elements <= count * _SMALL
+
+
+def resized(x: jax.Array, size: int, axis: int = -1) -> jax.Array:
+    """`x` cut, or padded with zeros, at the end of an axis."""
+    if x.shape[axis] == size:
+        return x
+    config = [(0, 0, 0)] * x.ndim
+    config[axis] = 0, size - x.shape[axis], 0
+    return lax.pad(x, x.dtype.type(0), config)

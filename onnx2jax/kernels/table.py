@@ -12,8 +12,8 @@ from onnx2jax.kernels import cudnn, filled, matmul, pooling
 from onnx2jax.kernels.epilogue import Activation, Epilogue
 from onnx2jax.kernels.kernel import Table, everywhere
 from onnx2jax.kernels.layer import Layer
-from onnx2jax.kernels.native import activations, floats, moving, normalization, quantized, recurrent
 from onnx2jax.kernels.native import attention as native_attention
+from onnx2jax.kernels.native import floats, moving, quantized, recurrent, rows
 from onnx2jax.kernels.normalization import Normalization, Softmax, normalize
 
 #: For each value of the option `conv`.
@@ -71,9 +71,9 @@ FILLED_PRODUCT: Table[filled.FilledProduct] = (
     filled.AT_ONCE,
 )
 
-NORMALIZATION: Table[Normalization] = (normalization.NORMALIZATION, everywhere(normalize))
+NORMALIZATION: Table[Normalization] = (rows.NORMALIZATION, everywhere(normalize))
 SOFTMAX: Table[Softmax] = (
-    normalization.SOFTMAX,
+    rows.SOFTMAX,
     everywhere(lambda job: jax.nn.softmax(job.x, job.axis)),
 )
 TRANSPOSE: Table[moving.Transposition] = (
@@ -81,10 +81,10 @@ TRANSPOSE: Table[moving.Transposition] = (
     everywhere(lambda job: job.x.transpose(job.order)),
 )
 ACTIVATION: Table[Activation] = (
-    activations.ACTIVATION,
+    rows.ACTIVATION,
     everywhere(lambda job: Epilogue(steps=(job.step,))(job.x)),
 )
-POSITIVE: Table[jax.Array] = (activations.POSITIVE, everywhere(lambda x: x > 0))
+POSITIVE: Table[jax.Array] = (rows.POSITIVE, everywhere(lambda x: x > 0))
 
 # In plain JAX these jobs are made of dense layers or convolutions, so their lowerings do that part.
 INTEGER_LAYER = (quantized.INTEGERS,)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from onnx2jax.kernels import cudnn
 from onnx2jax.runtime import target
@@ -180,6 +181,24 @@ def test_derivatives_are_those_of_the_plain_form(name, calls):
     fused, plain = map(derivatives, pair(case))
     assert calls
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 2e-3, 1e-3, False), fused, plain)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["fallback", "gradient"])
+def test_plain_form_of_a_long_operator_makes_its_mask_block_by_block(transform, calls):
+    length = 8192
+    case = node("Attention", heads(*[(1, 1, length, 8)] * 3), opset=23, is_causal=1)
+    model = load(case)
+    traced = jax.make_jaxpr(transform(lambda x: model(x)["y"].astype(np.float32).sum()))
+    loops = [x for x in equations(traced(case.feeds).jaxpr) if x.primitive.name == "scan"]
+    assert calls
+    assert max(x.aval.size for loop in loops for x in loop.invars) < length**2 // 64
 
 
 def test_export_has_no_custom_call(calls):

@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax.kernels import conv_transpose
 from onnx2jax.kernels.native import packing
-from onnx2jax.ops.fused.batch_norm import folded_kernel
+from onnx2jax.ops.fused.layers import folded_kernel
 from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
 from tests.kit import rand, randint
 

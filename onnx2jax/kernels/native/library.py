@@ -83,7 +83,7 @@ def call(
     stackable: Sequence[int] = (),
     broadcast: Sequence[int] = (),
 ) -> jax.Array:
-    """The kernel's first result. The others are room for it to work in.
+    """The kernel's first result. The others are its scratch memory.
 
     It has no derivative: under a transformation, `primitive.py` supplies that.
 

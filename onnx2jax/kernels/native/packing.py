@@ -14,7 +14,7 @@ from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.native import library
-from onnx2jax.kernels.padding import resized
+from onnx2jax.kernels.pieces import resized
 from onnx2jax.support.invertible import Invertible
 
 # For each side of a square of results: the points of Winograd's method besides infinity, as in

@@ -11,38 +11,18 @@ from onnx2jax import dtypes
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
+from onnx2jax.kernels.pieces import resized
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.contrib.kv_cache import (
-    INPUTS,
-    PASTS,
-    appended,
-    cleared,
-    common_size,
-    given_inputs,
-    of_beams,
-    padded_results,
-    to_capacity,
-)
+from onnx2jax.ops.contrib import kv_cache
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.attending import attend, without_padding, zero_without
+from onnx2jax.ops.nn.attending import after_past, attend, without_padding, zero_without
 from onnx2jax.ops.tensor.indexing import check_range
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding import Call, capacity, padding_rule, same, traced
+from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.values import broadcasts_to, replaced, vector
-from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import (
-    Dim,
-    Size,
-    agree,
-    capacity,
-    fixed,
-    hint,
-    is_proved,
-    same,
-    simplified,
-    traced,
-)
+from onnx2jax.sizes.expressions import Dim, Size, agree, fixed, hint, is_proved, simplified
 
 NEGATIVE_LENGTH = "its mask has the length {}, which is negative"
 
@@ -67,20 +47,16 @@ def multi_head_attention(
     unidirectional: int = 0,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     q, k, v = _heads(query, key, value, bias, num_heads)
-    start: Any = 0  # the position of the first new key
+    start: Any = 0 if past_key is None else past_key.shape[2]  # the position of the first new key
     count = k.shape[2]
-    if past_key is None or past_value is None:
-        if past_key is not None or past_value is not None:
-            raise ValueError("past_key and past_value must be given together")
-    elif past_sequence_length is None:
-        start = past_key.shape[2]
-        symbolic.allow_empty(start)
-        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    if past_key is None or past_value is None or past_sequence_length is None:
+        k, v = after_past(past_key, past_value, k, v)
     else:
         start, capacity = past_sequence_length.reshape(()), past_key.shape[2]
         cause = f"{count} keys after the past length {{}} do not fit a buffer of {capacity}"
         check_range(ctx, start, 0, capacity - count, cause)
-        k, v = appended(past_key, k, start, capacity), appended(past_value, v, start, capacity)
+        k = kv_cache.appended(past_key, k, start, capacity)
+        v = kv_cache.appended(past_value, v, start, capacity)
 
     keys = jnp.arange(k.shape[2], dtype=jnp.int32)
 
@@ -92,9 +68,9 @@ def multi_head_attention(
     wide = dtypes.accumulator(q.dtype)
     added = None if attention_bias is None else attention_bias.astype(wide)
     if isinstance(start, jax.Array):  # masks and biases stop at the buffer's last row in use
-        added = None if added is None else to_capacity(added, keys.size)
+        added = None if added is None else resized(added, keys.size)
         if key_padding_mask is not None and key_padding_mask.ndim > 1:
-            key_padding_mask = to_capacity(key_padding_mask, keys.size)
+            key_padding_mask = resized(key_padding_mask, keys.size)
     if key_padding_mask is not None:
         if key_padding_mask.ndim == 1:
             ctx.refuse(key_padding_mask < 0, NEGATIVE_LENGTH, key_padding_mask)
@@ -102,23 +78,13 @@ def multi_head_attention(
         valid = _valid_keys(key_padding_mask, q.shape[0], keys)
         penalty = jnp.where(valid, wide.type(0), wide.type(mask_filter_value))
         added = penalty if added is None else added + penalty
-    read = k, v
+    read = [k, v]
     if cache_indirection is not None and past_key is not None:
         if past_sequence_length is None:
             raise ValueError("cache_indirection needs past_sequence_length")
-        read = (
-            of_beams(ctx, k, cache_indirection, start),
-            of_beams(ctx, v, cache_indirection, start),
-        )
-    result = attend(
-        ctx,
-        q,
-        *read,
-        cached=past_key is not None,
-        scale=scale or q.shape[-1] ** -0.5,
-        bias=added,
-        allowed=allowed,
-    )
+        read = [kv_cache.of_beams(ctx, x, cache_indirection, start) for x in read]
+    cached, scale = past_key is not None, scale or q.shape[-1] ** -0.5
+    result = attend(ctx, q, *read, cached=cached, scale=scale, bias=added, allowed=allowed)
     scores = jnp.maximum(result.biased, jnp.finfo(q.dtype).min)
     return kernel.merge_heads(result.output), k, v, scores
 
@@ -127,17 +93,17 @@ def multi_head_attention(
 def padded_multi_head_attention(call: Call) -> Any:
     if call["past_sequence_length"] is not None or call["cache_indirection"] is not None:
         raise no_rule(call, "with a shared buffer")
-    inputs, pasts = given_inputs(call, INPUTS), given_inputs(call, PASTS)
-    batch = common_size(call, [*inputs, *pasts], batch=True)
-    queries, new = common_size(call, inputs[:1]), common_size(call, inputs[1:] or inputs)
-    start = common_size(call, pasts) if pasts else 0
+    inputs, pasts = kv_cache.operands(call)
+    batch = kv_cache.common_size(call, [*inputs, *pasts], batch=True)
+    queries, new = (kv_cache.common_size(call, x) for x in (inputs[:1], inputs[1:] or inputs))
+    start = kv_cache.common_size(call, pasts) if pasts else 0
     # A single query sees every key, which the lowering can tell only if it has no padding.
     may_see_all = call["unidirectional"] and not agree(queries, new)
     if may_see_all and not is_proved(queries) and queries == 1:
         queries = same(queries, 1)
     _check_masks(call, (batch, call["num_heads"], queries, start + new))
     keys = simplified(start + new)
-    changes = {name: cleared(call, name) for name in (*inputs, *pasts)}
+    changes = {name: kv_cache.cleared(call, name) for name in (*inputs, *pasts)}
     if pasts and isinstance(keys, Size):
         for name in pasts:
             capacities = replaced(changes[name].data.shape, 2, capacity(keys))
@@ -152,7 +118,7 @@ def padded_multi_head_attention(call: Call) -> Any:
     if may_see_all and is_proved(queries):
         y = jnp.where(traced(queries) == 1, call.run(unidirectional=0, **changes)[0], y)
     y = zero_without(keys, y)
-    return padded_results([y, *others], batch, queries, keys)
+    return kv_cache.padded_results([y, *others], batch, queries, keys)
 
 
 def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
@@ -208,18 +174,24 @@ def attention(
     projected = product(ctx, x, weights)
     projected = (projected if bias is None else projected + bias).astype(x.dtype)
     q_width, k_width, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    q, k, v = jnp.split(projected, [q_width, q_width + k_width], -1)
+    parts = jnp.split(projected, [q_width, q_width + k_width], -1)
+    length = past_sequence_length if past_present_share_buffer else None
+    return attend_projected(ctx, parts, mask_index, past, attention_bias, length, **attributes)
+
+
+def attend_projected(
+    ctx: Context,
+    parts: Sequence[jax.Array],
+    mask: jax.Array | None,
+    past: jax.Array | None,
+    bias: jax.Array | None = None,
+    length: jax.Array | None = None,
+    **attributes: Any,
+) -> tuple[jax.Array, ...]:
+    """`parts` are the query, key and value. The past and the present stack keys and values."""
+    (q, k, v), (past_key, past_value) = parts, (None, None) if past is None else (past[0], past[1])
     output, keys, values, _ = multi_head_attention(
-        ctx,
-        q,
-        k,
-        v,
-        key_padding_mask=mask_index,
-        attention_bias=attention_bias,
-        past_key=None if past is None else past[0],
-        past_value=None if past is None else past[1],
-        past_sequence_length=past_sequence_length if past_present_share_buffer else None,
-        **attributes,
+        ctx, q, k, v, None, mask, bias, past_key, past_value, length, **attributes
     )
     return (output, jnp.stack([keys, values])) if keys.shape == values.shape else (output,)
 

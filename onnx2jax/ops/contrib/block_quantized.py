@@ -12,17 +12,16 @@ from onnx2jax.kernels.bits import regrouped
 from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import BlockLayer
-from onnx2jax.kernels.padding import resized
+from onnx2jax.kernels.pieces import resized
 from onnx2jax.kernels.table import BLOCK_LAYER
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.lowering.registry import flops_rule, padding_rule
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
-from onnx2jax.padding.call import Call, apart
-from onnx2jax.padding.values import Padded
+from onnx2jax.padding import Call, Padded, padding_rule
+from onnx2jax.padding.call import apart
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
@@ -32,14 +31,12 @@ _NF4 = np.array([
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ])  # fmt: skip
-
-
-@lowering(
-    "MatMulNBits",
-    domain="com.microsoft",
-    raw=("b", "scales", "zeros", "g_idx"),
-    untrained=("scales", "zeros"),
+_product = partial(
+    lowering, domain="com.microsoft", padding=partial(apart, mixed=[-1]), flops=product_flops
 )
+
+
+@_product("MatMulNBits", raw=("b", "scales", "zeros", "g_idx"), untrained=("scales", "zeros"))
 def mat_mul_n_bits(
     ctx: Context,
     a: jax.Array,
@@ -123,7 +120,7 @@ def _decoded(
     return values.astype(scales.dtype)
 
 
-@lowering("MatMulBnb4", domain="com.microsoft", raw=("b", "absmax"), untrained=("absmax",))
+@_product("MatMulBnb4", raw=("b", "absmax"), untrained=("absmax",))
 def mat_mul_bnb4(
     ctx: Context,
     a: jax.Array,
@@ -147,14 +144,6 @@ def mat_mul_bnb4(
     decode = partial(ctx.derived, _bnb4_rows, normal=quant_type, block=block_size, shape=(N, K))
     rows = decode(ctx.array(b) if ctx.options.compact_weights else b, absmax)
     return product(ctx, a, rows, transposed=bool(transB)).astype(a.dtype)
-
-
-@padding_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
-def padded_block_product(call: Call) -> Any:
-    return apart(call, [-1])
-
-
-flops_rule("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")(product_flops)
 
 
 def _bnb4_rows(

@@ -13,12 +13,11 @@ from onnx2jax.kernels.bits import regrouped
 from onnx2jax.kernels.experts import mixed
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, require_one_of, with_attributes_of
 from onnx2jax.ops.tensor.reshape import reshaped
-from onnx2jax.padding.call import Call, fixed_along
-from onnx2jax.padding.values import Padded, product
-from onnx2jax.sizes.expressions import same
+from onnx2jax.padding import Call, Padded, padding_rule, same
+from onnx2jax.padding.call import fixed_along
+from onnx2jax.padding.values import product
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products that onnxruntime's optimiser has merged with a neighbour."""
+"""Products, convolutions and activations that onnxruntime's optimiser has merged with others."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +8,16 @@ import jax.numpy as jnp
 
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.kinks import clamp
+from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose, with_attributes_of
 from onnx2jax.ops.math.linalg import gemm, gemm_flops, padded_gemm, padded_product
 from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.nn import activations
 from onnx2jax.ops.nn.conv import convolution, convolution_flops, padded_convolution
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding import Call, padding_rule
+from onnx2jax.padding.call import no_rule
 
 # Each takes its parameters by position.
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
@@ -76,6 +78,7 @@ flops_rule("com.microsoft.FusedConv")(convolution_flops)
     padding=padded_gemm,
     flops=gemm_flops,
 )
+@with_attributes_of(gemm)
 def fused_gemm(
     ctx: Context,
     a: jax.Array,
@@ -86,12 +89,9 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> jax.Array:
-    y = gemm(ctx, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm(ctx, a, b, c, **attributes)
     return _activated(y, activation, (activation_alpha, activation_beta, activation_gamma))
 
 
@@ -131,3 +131,24 @@ def _arranged(x: jax.Array, *, transposed: int, rows_first: int) -> jax.Array:
     if rows_first:
         x = jnp.moveaxis(x, 0, -2)
     return x.mT if transposed and x.ndim > 1 else x
+
+
+@lowering("Gelu", domain="com.microsoft", elementwise=True)
+def gelu(x: jax.Array) -> jax.Array:
+    return activations.gelu(x)
+
+
+@lowering("BiasGelu", domain="com.microsoft", elementwise=True)
+def bias_gelu(x: jax.Array, bias: jax.Array) -> jax.Array:
+    return activations.gelu(widened(x) + bias).astype(x.dtype)
+
+
+@lowering("FastGelu", domain="com.microsoft", elementwise=True)
+def fast_gelu(x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    biased = x if bias is None else widened(x) + bias
+    return activations.gelu(biased, approximate="tanh").astype(x.dtype)
+
+
+@lowering("QuickGelu", domain="com.microsoft", elementwise=True)
+def quick_gelu(x: jax.Array, *, alpha: float = 1.702) -> jax.Array:
+    return activations.swish(x, alpha=alpha)

@@ -11,11 +11,7 @@ from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.recurrent import Transform
 from onnx2jax.lowering import Array, Context, Tensor, lowering
 from onnx2jax.ops.attributes import with_attributes_of
-from onnx2jax.ops.contrib.attention import (
-    multi_head_attention,
-    padded_attention,
-    projected_attention_flops,
-)
+from onnx2jax.ops.contrib import attention
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.math.linalg import gemm_flops
 from onnx2jax.ops.math.products import product_flops
@@ -103,10 +99,10 @@ def q_gemm(
     "QAttention",
     raw=("w", "x_zero", "w_zero"),
     untrained=("x_scale", "w_scale"),
-    padding=padded_attention,
-    flops=projected_attention_flops,
+    padding=attention.padded_attention,
+    flops=attention.projected_attention_flops,
 )
-@with_attributes_of(multi_head_attention)
+@with_attributes_of(attention.multi_head_attention)
 def q_attention(
     ctx: Context,
     x: jax.Array,
@@ -122,26 +118,15 @@ def q_attention(
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
     **attributes: Any,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     if do_rotary or past_present_share_buffer:
         raise ValueError(
             "do_rotary and past_present_share_buffer are not supported. Quantise the model "
             "before its attention is fused"
         )
     projected = mat_mul_integer_to_float(ctx, x, w, x_scale, w_scale, x_zero, w_zero, bias)
-    query, key, value = jnp.split(projected, 3, axis=-1)
-    past_key, past_value = (None, None) if past is None else past
-    output, keys, values, _ = multi_head_attention(
-        ctx,
-        query,
-        key,
-        value,
-        key_padding_mask=mask_index,
-        past_key=past_key,
-        past_value=past_value,
-        **attributes,
-    )
-    return output, jnp.stack([keys, values])
+    parts = jnp.split(projected, 3, axis=-1)
+    return attention.attend_projected(ctx, parts, mask_index, past, **attributes)
 
 
 @_contrib(
@@ -179,6 +164,4 @@ def dynamic_quantize_lstm(
         x = jnp.where((is_live.T if attributes.get("layout") else is_live)[..., None], x, 0)
     products = partial(times, w, w_scale, w_zero), partial(times, r, r_scale, r_zero)
     states = b, sequence_lens, initial_h, initial_c, p
-    return lstm_by_products(
-        ctx, x, *products, *states, shape=(r.shape[0], r.shape[1]), **attributes
-    )
+    return lstm_by_products(ctx, x, *products, *states, shape=r.shape[:2], **attributes)

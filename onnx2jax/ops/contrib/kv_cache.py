@@ -1,18 +1,19 @@
 """Key and value buffers of shape (batch, heads, capacity, features) that are partly filled."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.padding import resized
+from onnx2jax.kernels.pieces import resized
 from onnx2jax.lowering import Context
 from onnx2jax.ops.tensor.indexing import check_bounds
-from onnx2jax.padding.call import Call, carried, fixed_along
-from onnx2jax.sizes.expressions import Dim, note_product, same
+from onnx2jax.padding import Call, same
+from onnx2jax.padding.call import carried, fixed_along
+from onnx2jax.sizes.expressions import Dim, note_product
 
 _NEVER = 2**30  # the position of a row that holds nothing
-INPUTS, PASTS = ("query", "key", "value"), ("past_key", "past_value")
 
 
 def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity: int) -> jax.Array:
@@ -34,8 +35,8 @@ def appended(past: jax.Array | None, new: jax.Array, start: jax.Array, capacity:
     return jnp.where(offsets < 0, resized(past, capacity, 2), rows)
 
 
-class Window(NamedTuple):
-    """A buffer that drops old positions to make room. `starts` and `ends` are (batch, 1)."""
+class SlidingCache(NamedTuple):
+    """A buffer that drops its oldest positions when full. `starts` and `ends` are (batch, 1)."""
 
     capacity: int
     #: How many positions it drops at a time.
@@ -44,14 +45,14 @@ class Window(NamedTuple):
     ends: jax.Array
 
     @staticmethod
-    def of(past: jax.Array | None, size: int, starts: jax.Array, ends: jax.Array) -> "Window":
+    def of(past: jax.Array | None, size: int, starts: jax.Array, ends: jax.Array) -> "SlidingCache":
         capacity = 0 if past is None else past.shape[2]
         if not 0 < size <= capacity:
             raise ValueError(
                 f"sliding_window_cache needs a past of at least local_window_size rows, which is "
                 f"{size}, but it has {capacity}"
             )
-        return Window(capacity, capacity - size + 1, starts, ends)
+        return SlidingCache(capacity, capacity - size + 1, starts, ends)
 
     def positions(self, count: int) -> jax.Array:
         """Those of the past's rows, and then of `count` new ones."""
@@ -80,11 +81,6 @@ class Window(NamedTuple):
         return dropped + jnp.arange(self.capacity, dtype=jnp.int32)
 
 
-def to_capacity(x: jax.Array, capacity: int) -> jax.Array:
-    """A mask or a bias with one column for each row of a buffer."""
-    return resized(x, capacity, x.ndim - 1)
-
-
 def of_beams(ctx: Context, cache: jax.Array, sources: jax.Array, start: jax.Array) -> jax.Array:
     """The buffer as the beams of a search read it. Its first axis runs over sequences and beams.
 
@@ -97,14 +93,16 @@ def of_beams(ctx: Context, cache: jax.Array, sources: jax.Array, start: jax.Arra
             f"but has shape {list(sources.shape)}"
         )
     own = jnp.arange(sources.shape[1], dtype=sources.dtype)[:, None]
-    beams = jnp.where(jnp.arange(capacity) < start, to_capacity(sources, capacity), own)
+    beams = jnp.where(jnp.arange(capacity) < start, resized(sources, capacity), own)
     check_bounds(ctx, beams, sources.shape[1], from_end=False)
     grouped = cache.reshape(*sources.shape[:2], heads, capacity, features)
     return jnp.take_along_axis(grouped, beams[:, :, None, :, None], 1).reshape(cache.shape)
 
 
-def given_inputs(call: Call, names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if call[name] is not None]
+def operands(call: Call) -> tuple[list[str], list[str]]:
+    """The names of the new queries, keys and values that the node has, and those of its pasts."""
+    new = [name for name in ("query", "key", "value") if call[name] is not None]
+    return new, [name for name in ("past_key", "past_value") if call[name] is not None]
 
 
 def _positions_axis(x: Any) -> int:
@@ -114,10 +112,7 @@ def _positions_axis(x: Any) -> int:
 def common_size(call: Call, names: list[str], *, batch: bool = False) -> Dim:
     """The number of positions that these inputs must all have, or else of rows."""
     tensors = [call[name] for name in names]
-    size, *others = (x.shape[0 if batch else _positions_axis(x)] for x in tensors)
-    for other in others:
-        size = same(size, other)
-    return size
+    return reduce(same, (x.shape[0 if batch else _positions_axis(x)] for x in tensors))
 
 
 def cleared(call: Call, name: str) -> Any:

@@ -6,41 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.normalization import as_statistic, standardize, stashed, widened
+from onnx2jax.kernels.normalization import standardize, widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.context import traced_once
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import require_one_of
-from onnx2jax.ops.nn.normalization import (
-    divided_by_rms,
-    layer_normalization,
-    padded_layer_normalization,
-    scale_and_bias,
-    scaled_by_channel,
-    standardized_groups,
-)
+from onnx2jax.ops.nn import normalization
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
+from onnx2jax.padding import Call, padding_rule, require
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import Call, carried, channels_first, fixed_along, with_channels_last
+from onnx2jax.padding.call import carried, channels_first, fixed_along, with_channels_last
 from onnx2jax.padding.values import broadcast, broadcasts_to, masked, same_shape
-from onnx2jax.sizes.expressions import fixed, require
-
-
-@lowering(
-    "SimplifiedLayerNormalization", padding=padded_layer_normalization
-)  # onnxruntime writes it into the default domain
-def simplified_layer_normalization(
-    ctx: Context,
-    x: jax.Array,
-    scale: jax.Array,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> tuple[jax.Array, jax.Array]:
-    y, inverse = divided_by_rms(ctx, stashed(x, stash_type), scale, axis, epsilon)
-    return y, as_statistic(inverse, stash_type)
+from onnx2jax.sizes.expressions import fixed
 
 
 @lowering("SkipLayerNormalization", domain="com.microsoft")
@@ -55,7 +32,7 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[jax.Array, ...]:
     total = _sum(x, skip, bias)
-    y, mean, inverse = layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
+    y, mean, inverse = normalization.layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
     return y.astype(x.dtype), mean, inverse, total.astype(x.dtype)
 
 
@@ -71,7 +48,7 @@ def skip_simplified_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[jax.Array, ...]:
     total = _sum(x, skip, bias)
-    y, inverse = simplified_layer_normalization(ctx, total, gamma, epsilon=epsilon)
+    y, inverse = normalization.simplified_layer_normalization(ctx, total, gamma, epsilon=epsilon)
     return y.astype(x.dtype), jnp.zeros_like(inverse), inverse, total.astype(x.dtype)
 
 
@@ -120,7 +97,7 @@ def embed_layer_normalization(
     total = _sum(words, places)
     if segment_ids is not None and segment_embedding is not None:
         total += rows(segment_embedding, segment_ids)
-    y, *_ = layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
+    y, *_ = normalization.layer_normalization(ctx, total, gamma, beta, epsilon=epsilon)
     lengths = jnp.zeros(batch, jnp.int32) if mask is None else (mask == 1).sum(1, jnp.int32)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)
 
@@ -202,8 +179,7 @@ def group_norm(
 def padded_group_norm(call: Call) -> Any:
     require(call["activation"] in (0, 1))
     x = fixed_along(channels_first(call), [1])
-    y = scaled_by_channel(
-        x, standardized_groups(x, call["groups"], call["epsilon"]), *scale_and_bias(call)
-    )
+    factors = normalization.scale_and_bias(call)
+    y = normalization.normalized_groups(x, call["groups"], call["epsilon"], *factors)
     result = x.with_stored((jax.nn.silu(y) if call["activation"] else y).astype(x.dtype))
     return with_channels_last(result) if call["channels_last"] else result

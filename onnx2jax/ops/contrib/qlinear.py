@@ -10,34 +10,33 @@ import jax.numpy as jnp
 
 from onnx2jax.dtypes import DType
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn import activations, pooling
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized
-from onnx2jax.padding.call import Call, apart, channels_first, one_element, with_channels_last
-from onnx2jax.padding.values import Padded, vector
+from onnx2jax.padding import Call, Padded, padding_rule
+from onnx2jax.padding.call import apart, channels_first, one_element, with_channels_last
+from onnx2jax.padding.values import vector
 
 _contrib = partial(lowering, domain="com.microsoft")
 
 
-def _register_binary(op_type: str, function: Callable[[Array, Array], Array]) -> None:
-    @_contrib(op_type, elementwise=True)
-    def binary(
-        a: jax.Array,
-        a_scale: jax.Array,
-        a_zero: jax.Array | None = None,
-        b: jax.Array | None = None,
-        b_scale: jax.Array | None = None,
-        b_zero: jax.Array | None = None,
-        y_scale: jax.Array | None = None,
-        y_zero: jax.Array | None = None,
-    ) -> Array:
-        y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return _codes(y, y_scale, y_zero, a)
+def _binary(
+    function: Callable[[Array, Array], Array],
+    a: jax.Array,
+    a_scale: jax.Array,
+    a_zero: jax.Array | None = None,
+    b: jax.Array | None = None,
+    b_scale: jax.Array | None = None,
+    b_zero: jax.Array | None = None,
+    y_scale: jax.Array | None = None,
+    y_zero: jax.Array | None = None,
+) -> Array:
+    y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _codes(y, y_scale, y_zero, a)
 
 
-_register_binary("QLinearAdd", operator.add)
-_register_binary("QLinearMul", operator.mul)
+_contrib("QLinearAdd", elementwise=True)(partial(_binary, operator.add))
+_contrib("QLinearMul", elementwise=True)(partial(_binary, operator.mul))
 
 
 def _unary(op_type: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:

@@ -16,38 +16,17 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, dims, lowering
 from onnx2jax.lowering.discarding import with_slopes_of
-from onnx2jax.lowering.registry import flops_rule, padding_rule
-from onnx2jax.ops.contrib.group_query_attention import (
-    cache_capacity,
-    group_query_attention,
-    group_query_flops,
-)
-from onnx2jax.ops.contrib.kv_cache import (
-    INPUTS,
-    PASTS,
-    cleared,
-    common_size,
-    given_inputs,
-    padded_results,
-)
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import masked_factors, product_shape
 from onnx2jax.ops.nn.attending import half_precision, without_padding, zero_without
 from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.slicing import slice_1
+from onnx2jax.padding import Call, Padded, padding_rule, same
 from onnx2jax.padding.broadcasting import stretched, stretched_by_labels
-from onnx2jax.padding.call import Call, carried, check_true_lengths
-from onnx2jax.padding.values import Padded, broadcast, broadcasts_to, masked, product
-from onnx2jax.sizes.expressions import (
-    Dim,
-    capacity,
-    fixed,
-    is_proved,
-    larger,
-    same,
-    simplified,
-    traced,
-)
+from onnx2jax.padding.call import carried
+from onnx2jax.padding.values import broadcast, masked
+from onnx2jax.sizes.expressions import fixed, is_proved
 
 _LAST = 2**31 - 1
 
@@ -175,57 +154,3 @@ def padded_rotary(call: Call) -> Any:
     shape = broadcast(*(call[name].shape for name in names))
     fixed(shape[-1])
     return carried(call.run(**{name: call[name] for name in names}), shape)
-
-
-# GroupQueryAttention in two parts, so that its total length stays out of the compile cache's key.
-lowering("CacheCapacity", domain=INTERNAL, static=("total",), shape_only=("past",), host=True)(
-    cache_capacity
-)
-lowering("GroupQueryAttention", domain=INTERNAL, shape_only=("total_sequence_length",))(
-    group_query_attention
-)
-
-
-@padding_rule("onnx2jax.CacheCapacity")
-def padded_cache_capacity(call: Call) -> Any:
-    rows = larger(call.dims("total")[0], 0 if call["past"] is None else call["past"].shape[2])
-    return Padded.of(jnp.zeros((capacity(rows), 0), np.int32), (rows, 0))
-
-
-@padding_rule("onnx2jax.GroupQueryAttention")
-def padded_group_query_attention(call: Call) -> Any:
-    inputs, pasts = given_inputs(call, INPUTS), given_inputs(call, PASTS)
-    by_row = given_inputs(call, ("seqlens_k", "query_seqlens"))
-    batch, queries = common_size(call, [*inputs, *pasts], batch=True), common_size(call, inputs)
-    for name in by_row:
-        same(product(call[name].shape[1:]), 1)
-        batch = same(batch, product(call[name].shape[:1]))
-    if call["position_ids"] is not None:
-        broadcasts_to(call["position_ids"].shape, (batch, queries))
-    if call["attention_bias"] is not None:
-        broadcasts_to(call["attention_bias"].shape[:-1], (batch, call["num_heads"], queries))
-    changes = {name: cleared(call, name) for name in inputs}
-    changes |= {name: call[name] if call["in_place"] else cleared(call, name) for name in pasts}
-    changes["attention_bias"] = masked(call["attention_bias"], 0, [-1])
-    changes["total_sequence_length"] = total = call["total_sequence_length"]
-    changes |= _positions(call, simplified(queries))
-    if call["sliding_window_cache"]:
-        keys = fixed(total.shape[2]) if pasts else 0
-    else:
-        check_true_lengths(call, changes["seqlens_k"] + 1, keys := total.shape[0])
-    return padded_results(call.run(**changes), batch, queries, keys)
-
-
-flops_rule("onnx2jax.GroupQueryAttention")(group_query_flops)
-
-
-def _positions(call: Call, queries: Dim) -> dict[str, Any]:
-    """The inputs that place the new rows, which the lowering would work out from their capacity."""
-    last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
-    ids, counts = call["position_ids"], masked(call["query_seqlens"], 0)
-    if counts is None:
-        counts = jnp.minimum(last + 1, traced(queries))
-        if ids is not None:  # for a first prompt, they count up from the very first
-            ids, steps = call.lifted(ids).array, jnp.arange(capacity(queries), dtype=np.int32)
-            ids = jnp.where((last + 1 != counts).any(), ids, ids[0, 0] + steps)
-    return {"seqlens_k": last, "query_seqlens": counts, "position_ids": ids}

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from onnx2jax.lowering import INTERNAL, Context, NeedsHost, Value, lowering
-from onnx2jax.lowering.registry import make_node, padding_rule
-from onnx2jax.padding.call import Call
+from onnx2jax.lowering.registry import make_node
+from onnx2jax.padding import Call, padding_rule
 from onnx2jax.padding.values import data_of
 from onnx2jax.sizes.proving import ProvingEnv
 

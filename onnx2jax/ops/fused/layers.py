@@ -1,4 +1,7 @@
-"""Dense and Conv. Each computes `product(x, w) + bias`, and then takes its `steps`."""
+"""Dense and Conv, and what is folded into them.
+
+Each computes `product(x, w) + bias`, and then takes its `steps`.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -12,9 +15,10 @@ from onnx2jax.ir import Node
 from onnx2jax.kernels.conv_kernels import Convolution
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import IntegerLayer
+from onnx2jax.kernels.normalization import inverse_root, widened
 from onnx2jax.kernels.table import INTEGER_LAYER
 from onnx2jax.lowering import INTERNAL, ChannelsLast, Context, Tensor, Weight, is_known, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.contrib.integer_layers import dynamic_quantize_mat_mul
 from onnx2jax.ops.deferring import Twin
 from onnx2jax.ops.dispatch import run_job
@@ -22,9 +26,10 @@ from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.ops.math.products import product, product_flops, product_shape
 from onnx2jax.ops.nn.conv import convolution_flops, convolution_layer, convolve, padded_convolution
 from onnx2jax.ops.quantized import quantizing
+from onnx2jax.padding import Call, Padded, padding_rule
 from onnx2jax.padding.broadcasting import stretched, stretched_to, stretched_with, with_inputs
-from onnx2jax.padding.call import OUTSIDE, Call
-from onnx2jax.padding.values import Padded, broadcast, masked
+from onnx2jax.padding.call import OUTSIDE
+from onnx2jax.padding.values import broadcast, masked
 from onnx2jax.sizes.expressions import Size, smaller
 
 
@@ -183,3 +188,30 @@ def padded_one_position(call: Call) -> Any:
         return call.lifted(x).cut(x.ndim + axis, smaller(start, length - 1), 1)
 
     return np.zeros_like(index), *map(cut, operands)
+
+
+@lowering("FoldedKernel", domain=INTERNAL)
+def folded_kernel(
+    kernel: jax.Array, scale: jax.Array, variance: jax.Array, *, epsilon: float
+) -> jax.Array:
+    """A convolution's kernel, with the BatchNormalization after it folded in."""
+    gain = jnp.expand_dims(_gain(scale, variance, epsilon), range(1, kernel.ndim))
+    return (kernel * gain).astype(kernel.dtype)
+
+
+@lowering("FoldedBias", domain=INTERNAL)
+def folded_bias(
+    scale: jax.Array,
+    variance: jax.Array,
+    shift: jax.Array,
+    mean: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    epsilon: float,
+) -> jax.Array:
+    centred = -widened(mean) if bias is None else bias - widened(mean)
+    return centred * _gain(scale, variance, epsilon) + shift
+
+
+def _gain(scale: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
+    return widened(scale) * inverse_root(widened(variance), epsilon)

@@ -1,5 +1,7 @@
-"""Changes of precision, and the barriers that keep XLA from fusing or regrouping arithmetic."""
+"""Changes of precision, and what keeps XLA from fusing, regrouping or flushing denormals to 0."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.kernels import denormals
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, is_known, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.math import arithmetic
+from onnx2jax.ops.tensor.cast import convert
+from onnx2jax.padding import Call, Sized, padding_rule
 from onnx2jax.padding.broadcasting import padded_elementwise
-from onnx2jax.padding.call import Call, carried
-from onnx2jax.padding.values import Sized
+from onnx2jax.padding.call import carried
 from onnx2jax.support import compat
 
 
@@ -33,7 +37,7 @@ def padded_from_bfloat16(call: Call) -> Any:
 
 
 @lowering("Convert", domain=INTERNAL, elementwise=True, folds=True)
-def convert(x: Array, *, dtype: str) -> Array:
+def converted(x: Array, *, dtype: str) -> Array:
     """Unlike Cast, it leaves XLA free to skip a rounding."""
     return x.astype(dtype)
 
@@ -53,3 +57,41 @@ def barrier(ctx: Context, x: Array, *, cpu_only: bool) -> Array:
 @padding_rule("onnx2jax.Barrier")
 def padded_barrier(call: Call) -> Any:
     return call["x"] if isinstance(call["x"], Sized) else padded_elementwise(call)
+
+
+_divide = partial(denormals.divide, arithmetic.div)
+#: The operators whose results differ by much between a denormal and 0.
+GUARDED: dict[str, Callable[..., jax.Array]] = {
+    "Log": denormals.log,
+    "Sqrt": denormals.sqrt,
+    "Pow": partial(denormals.power, arithmetic.raised),
+    "Div": _divide,
+    "Reciprocal": lambda x: _divide(jnp.ones_like(x), x),
+    "Equal": partial(denormals.compare, jnp.equal),
+    "Less": partial(denormals.compare, jnp.less),
+    "LessOrEqual": partial(denormals.compare, jnp.less_equal),
+    "Greater": partial(denormals.compare, jnp.greater),
+    "GreaterOrEqual": partial(denormals.compare, jnp.greater_equal),
+}
+ON_DENORMALS = GUARDED | {"Mul": denormals.multiply}
+
+
+@lowering("ScaleUp", domain=INTERNAL, elementwise=True)
+def scale_up(x: jax.Array) -> jax.Array:
+    return denormals.scaled_up(x)
+
+
+@lowering("ScaleDown", domain=INTERNAL, elementwise=True)
+def scale_down(scaled: jax.Array, flushed: jax.Array) -> jax.Array:
+    """Both are one node's result. The scaled one may have overflowed."""
+    return denormals.scaled_down(scaled, abs(scaled) < 1, flushed)
+
+
+@lowering("OnDenormals", domain=INTERNAL, elementwise=True)
+def on_denormals(*operands: jax.Array, operator: str) -> jax.Array:
+    return ON_DENORMALS[operator](*operands)
+
+
+@lowering("CastDenormals", domain=INTERNAL, elementwise=True)
+def cast_denormals(x: jax.Array, *, to: int) -> jax.Array:
+    return denormals.cast(x, jnp.asarray(convert(x, dtypes.from_onnx(to))))

@@ -13,8 +13,8 @@ from onnx2jax.kernels.kinks import rectify, saturate
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.padding import Call
 from onnx2jax.padding.broadcasting import padded_at_axis
-from onnx2jax.padding.call import Call
 from onnx2jax.support import compat
 
 Activation = Callable[..., jax.Array]

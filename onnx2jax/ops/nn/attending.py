@@ -17,8 +17,9 @@ from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import Context, Tensor
 from onnx2jax.ops.dispatch import library_kernel, run_job
 from onnx2jax.ops.nn.filled import FEW_ROWS, times_filled
-from onnx2jax.padding.call import Call
-from onnx2jax.sizes.expressions import Dim, Size, capacity, is_proved, larger, require, traced
+from onnx2jax.padding import Call, capacity, require, traced
+from onnx2jax.sizes import symbolic
+from onnx2jax.sizes.expressions import Dim, Size, is_proved, larger
 
 
 def attend(
@@ -56,10 +57,23 @@ def attend(
     job = Attention(query, key.mT, value, factor, False, kept, fill, bias, True)
     dtype = jnp.promote_types(key.dtype, value.dtype)  # an operator may have widened the query
     job = replace(job, grouped=True, cached=cached, half=half_precision(ctx, dtype, scale))
-    # The job's mask is whole, while the result above makes it block by block.
-    if library_kernel(ctx, ATTENTION, job) is None:
-        return result
-    return result._replace(output=run_job(ctx, ATTENTION, job))
+    # The job's mask is whole, while the result above makes it block by block. Only a native kernel
+    # cannot fall back on that result, which holds tracers, and it takes no large mask.
+    is_native = library_kernel(ctx, ATTENTION, replace(job, half=None))
+    plain = None if is_native else lambda *_: result.output
+    return result._replace(output=run_job(ctx, ATTENTION, job, plain=plain))
+
+
+def after_past(
+    past_key: jax.Array | None, past_value: jax.Array | None, key: jax.Array, value: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """All keys and values, with a cache that grows by the new ones."""
+    if past_key is None and past_value is None:
+        return key, value
+    if past_key is None or past_value is None:
+        raise ValueError("past_key and past_value must be given together")
+    symbolic.allow_empty(past_key.shape[2])
+    return jnp.concatenate([past_key, key], 2), jnp.concatenate([past_value, value], 2)
 
 
 def half_precision(

@@ -1,5 +1,6 @@
-"""The standard Attention operator."""
+"""The standard Attention, and FlexAttention, whose scores and weights pass through subgraphs."""
 
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -8,29 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.ir import Graph
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
+from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.lowering.discarding import as_a_whole
+from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose
-from onnx2jax.ops.nn.attending import attend
+from onnx2jax.ops.nn.attending import after_past, attend
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.ops.tensor.pad import with_margins
-from onnx2jax.padding.call import Call, carried, check_true_lengths, fixed_along
-from onnx2jax.padding.values import Padded, broadcasts_to, same_shape, vector
-from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import (
-    Dim,
-    agree,
-    capacity,
-    fixed,
-    note_product,
-    require,
-    same,
-    simplified,
-    traced,
-)
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same, traced
+from onnx2jax.padding.call import carried, check_true_lengths, fixed_along
+from onnx2jax.padding.values import broadcasts_to, same_shape, vector
+from onnx2jax.sizes.expressions import Dim, agree, fixed, note_product, simplified
 
 
 @lowering("Attention", since=23, keeps="rank")
@@ -60,13 +54,9 @@ def attention(
             raise ValueError("inputs of rank 3 need q_num_heads and kv_num_heads")
         q = kernel.split_heads(q, q_num_heads)
         k, v = kernel.split_heads(k, kv_num_heads), kernel.split_heads(v, kv_num_heads)
-    offset: int | jax.Array = 0  # the position of the first query among the keys
-    if past_key is not None and past_value is not None:
-        offset = past_key.shape[2]
-        symbolic.allow_empty(offset)
-        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
-    elif past_key is not None or past_value is not None:
-        raise ValueError("past_key and past_value must be given together")
+    # The position of the first query among the keys.
+    offset: int | jax.Array = 0 if past_key is None else past_key.shape[2]
+    k, v = after_past(past_key, past_value, k, v)
 
     keys = jnp.arange(k.shape[2])
     masks, bias = [], None
@@ -83,12 +73,7 @@ def attention(
     def allowed(queries: Block) -> jax.Array | None:
         conditions = [queries.of(mask) for mask in masks]
         ahead = keys - queries.of(jnp.arange(q.shape[2])[:, None] + offset)
-        if is_causal:
-            conditions.append(ahead <= 0)
-        if right_window_size >= 0:
-            conditions.append(ahead <= right_window_size)
-        if left_window_size >= 0:
-            conditions.append(ahead >= -left_window_size)
+        conditions += _within(ahead, is_causal, left_window_size, right_window_size)
         return reduce(jnp.logical_and, conditions) if conditions else None
 
     precision = dtypes.canonical(dtypes.from_onnx(softmax_precision)) if softmax_precision else None
@@ -107,6 +92,16 @@ def attention(
     )
     step = choose("qk_matmul_output_mode", qk_matmul_output_mode, dict(enumerate(result[1:])))
     return kernel.merge_heads(result.output) if packed else result.output, k, v, step
+
+
+def _within(ahead: jax.Array, is_causal: int, left: int, right: int) -> Iterator[jax.Array]:
+    """The conditions on how far a key is ahead of its query. A negative window has no limit."""
+    if is_causal:
+        yield ahead <= 0
+    if right >= 0:
+        yield ahead <= right
+    if left >= 0:
+        yield ahead >= -left
 
 
 def _padded(mask: jax.Array, keys: int, fill: float) -> jax.Array:
@@ -157,25 +152,19 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
             fill = False if mask.dtype == bool else -np.inf
             mask = with_margins(mask, mask.ndim - 1, 0, keys - mask.shape[-1], fill)
     places, start = jnp.arange(capacity(simplified(keys)), dtype=np.int32), traced(0)
-    allowed = places < traced(keys)
+    allowed: jax.Array = places < traced(keys)
     if call["nonpad_kv_seqlen"] is not None:
         lengths = call.lifted(call["nonpad_kv_seqlen"]).array.reshape(-1, 1, 1, 1)
         allowed, start = allowed & (places < lengths), lengths - traced(queries)
     if call["past_key"] is not None:
         start = traced(call["past_key"].shape[2])
     ahead = places - jnp.arange(capacity(simplified(queries)), dtype=np.int32)[:, None] - start
-    if call["is_causal"]:
-        allowed &= ahead <= 0
-    if call["right_window_size"] >= 0:
-        allowed &= ahead <= call["right_window_size"]
-    if call["left_window_size"] >= 0:
-        allowed &= ahead >= -call["left_window_size"]
+    windows = call["is_causal"], call["left_window_size"], call["right_window_size"]
+    allowed = reduce(jnp.logical_and, _within(ahead, *windows), allowed)
     if mask is None:
-        return jnp.asarray(allowed)
+        return allowed
     given = call.lifted(mask).array
-    return jnp.asarray(
-        given & allowed if given.dtype == bool else jnp.where(allowed, given, -np.inf)
-    )
+    return given & allowed if given.dtype == bool else jnp.where(allowed, given, -np.inf)
 
 
 def _split_heads(call: Call, x: Any, heads: int) -> Any:
@@ -186,3 +175,44 @@ def _split_heads(call: Call, x: Any, heads: int) -> Any:
 @flops_rule("Attention")
 def attention_flops(x: Shaped) -> Any:
     return (x.size(0) + x.results) * (x.rows(1) + x.rows(4))
+
+
+@lowering("FlexAttention", domain="ai.onnx.preview", flops=attention_flops)
+def flex_attention(
+    ctx: Context,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    prob_mod: Graph | None = None,
+    scale: float | None = None,
+    score_mod: Graph | None = None,
+    softmax_precision: int | None = None,
+) -> jax.Array:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    wide = dtypes.stash(k.dtype, softmax_precision)
+    if score_mod is None and prob_mod is None:  # a subgraph sees all scores, so it rules out blocks
+        softmax_dtype = wide if softmax_precision else None
+        return kernel.attention(q, k, v, scale=scale, softmax_dtype=softmax_dtype).output
+    if q.shape[1] % k.shape[1]:
+        raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
+    k, v = (jnp.repeat(widened(x), q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    precision = dtypes.from_onnx(softmax_precision) if softmax_precision else k.dtype
+
+    def modified(x: jax.Array, graph: Graph | None) -> jax.Array:
+        if graph is None:
+            return x
+        [result] = ctx.run(graph, [x.astype(dtypes.canonical(precision))])
+        return widened(ctx.array(result))
+
+    def guarded(function: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+        """A query that sees no key gets NaN, which a Where may discard here or later."""
+        if not ctx.under_transform:
+            return function(*operands)
+        ranking = function is jax.nn.softmax
+        y: jax.Array = as_a_whole(lambda xs: [function(*xs)], [*operands], ranking=ranking)[0]
+        return y
+
+    scores = modified(widened(q) @ k.mT * scale, score_mod).astype(wide)
+    probabilities = modified(guarded(jax.nn.softmax, scores), prob_mod)
+    return guarded(jnp.matmul, probabilities, v).astype(q.dtype)

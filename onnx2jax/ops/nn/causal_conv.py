@@ -9,11 +9,10 @@ from jax import lax
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
-from onnx2jax.ops.attributes import require_one_of
-from onnx2jax.padding.call import Call, carried, fixed_along
-from onnx2jax.padding.values import Padded
-from onnx2jax.sizes.expressions import same
+from onnx2jax.lowering.registry import flops_rule
+from onnx2jax.ops.attributes import require_one_of, with_attributes_of
+from onnx2jax.padding import Call, Padded, padding_rule, same
+from onnx2jax.padding.call import carried, fixed_along
 
 
 @lowering("CausalConvWithState", since=27)
@@ -46,7 +45,33 @@ def causal_conv_with_state(
     return y.astype(x.dtype), lax.dynamic_slice_in_dim(joined, end, shape[2], 2)
 
 
-@padding_rule("CausalConvWithState")
+@lowering("CausalConvWithState", domain="com.microsoft")
+@with_attributes_of(causal_conv_with_state)
+def contrib_causal_conv(
+    ctx: Context,
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None = None,
+    past_state: jax.Array | None = None,
+    *,
+    channels_last: int = 0,
+    ndim: int = 1,
+    state_window: int = 0,
+    **attributes: Any,
+) -> tuple[jax.Array, jax.Array]:
+    require_one_of("ndim", ndim, (1,))
+    require_one_of("state_window", state_window, (0,))
+    shape = x.shape
+    if channels_last:
+        x = lax.collapse(x, 2).mT
+        past_state = None if past_state is None else lax.collapse(past_state, 2).mT
+    y, state = causal_conv_with_state(ctx, x, weight, bias, past_state, **attributes)
+    if channels_last:
+        return y.mT.reshape(shape), state.mT.reshape(shape[0], state.shape[2], *shape[2:])
+    return y, state
+
+
+@padding_rule("CausalConvWithState", "com.microsoft.CausalConvWithState")
 def padded_causal_conv(call: Call) -> Any:
     if call["past_state"] is not None:
         same(call["x"].shape[0], call["past_state"].shape[0])
@@ -57,6 +82,6 @@ def padded_causal_conv(call: Call) -> Any:
     return Padded.of(y, x.shape), *carried(state, x.shape[:1])
 
 
-@flops_rule("CausalConvWithState")
+@flops_rule("CausalConvWithState", "com.microsoft.CausalConvWithState")
 def causal_conv_flops(x: Shaped) -> Any:
     return x.results * x.shape(1)[-1]

@@ -19,57 +19,45 @@ from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.table import CONVOLUTION
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Weight, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
-from onnx2jax.ops.attributes import require_one_of, with_attributes_of
+from onnx2jax.lowering.registry import flops_rule, shape_rule
+from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.layers import run_layer
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math.products import multiply
-from onnx2jax.ops.nn.windows import (
-    AUTO_PADS,
-    check_fits,
-    declared_window,
-    explicit_window,
-    halves,
-    padded_slide,
-    sliding_window,
-)
+from onnx2jax.ops.nn import windows
+from onnx2jax.padding import Call, Padded, padding_rule, require, same
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import Call, channels_first, fixed_along, with_channels_last
-from onnx2jax.padding.values import Padded, broadcast
-from onnx2jax.sizes.expressions import is_proved, note_product, require, same, simplified
+from onnx2jax.padding.call import channels_first, fixed_along, with_channels_last
+from onnx2jax.padding.values import broadcast
+from onnx2jax.sizes.expressions import is_proved, note_product, simplified
 from onnx2jax.support.extent import Extent
 
 #: For each axis, where a transposed convolution's output starts in the full result, and its size.
 Extents: TypeAlias = Sequence[tuple[int, int]]
 
 
-@with_attributes_of(sliding_window)
-def convolution_layer(
-    ctx: Context,
-    x: Tensor,
-    w: Tensor,
-    epilogue: Epilogue,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **attributes: Any,
-) -> Convolution:
+@with_attributes_of(windows.sliding_window)
+def kernel_window(
+    x: Tensor, w: Tensor, *, group: int = 1, kernel_shape: Sequence[int] = (), **attributes: Any
+) -> Window:
+    """The window of a convolution, whose operands must fit each other."""
     _check_kernel(x, w, kernel_shape, channels=w.shape[1] * group)
-    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
-    check_fits(window, x.shape[2:])
+    window = windows.sliding_window(x.shape[2:], w.shape[2:], **attributes)
+    windows.check_fits(window, x.shape[2:])
+    return window
+
+
+def convolution_layer(
+    ctx: Context, x: Tensor, w: Tensor, epilogue: Epilogue, *, group: int = 1, **attributes: Any
+) -> Convolution:
+    window, image = kernel_window(x, w, group=group, **attributes), image_of(ctx, x)
     return Convolution(
-        image_of(ctx, x),
-        w.shape,
-        w.dtype,
-        window=window,
-        groups=group,
-        epilogue=epilogue,
-        extent=ctx.extent,
+        image, w.shape, w.dtype, window=window, groups=group, epilogue=epilogue, extent=ctx.extent
     )
 
 
 @lowering("Conv", raw=("x", "w"), gradient="mixing")
-@with_attributes_of(convolution_layer)
+@with_attributes_of(kernel_window)
 def convolution(
     ctx: Context, x: Tensor, w: Tensor, b: jax.Array | None = None, **attributes: Any
 ) -> ChannelsLast:
@@ -86,17 +74,13 @@ def _back(ctx: Context, layer: Convolution, w: Tensor, cotangent: jax.Array) -> 
     window, sizes = layer.window, layer.x.shape[1:-1]
     wanted = [(before, size) for (before, _), size in zip(window.pads, sizes, strict=True)]
     if layer.groups == math.prod(window.shape) == 1:
-        matrix = ctx.derived(_as_matrix, w)
+        matrix = ctx.derived(lax.collapse, w, start_dimension=1)
         y = multiply(ctx, Layer(cotangent, matrix.shape, w.dtype, False), matrix)
         return _cropped(_spread(y, window.strides), wanted)
     if max(window.dilations) > 1:  # phases would differ in their dilations
         cotangent = _spread(cotangent, window.strides)
         window = replace(window, strides=(1,) * len(sizes))
     return _by_phases(ctx, cotangent, w, window, layer.groups, wanted)
-
-
-def _as_matrix(w: jax.Array) -> jax.Array:
-    return lax.collapse(w, 1)
 
 
 def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: int) -> None:
@@ -109,6 +93,7 @@ def _check_kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int], channels: i
 
 
 @lowering("ConvTranspose", raw=("x", "w"), gradient="mixing", keeps="rank")
+@with_attributes_of(windows.explicit_window)
 def transposed_convolution(
     ctx: Context,
     x: Tensor,
@@ -116,17 +101,14 @@ def transposed_convolution(
     b: jax.Array | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
     kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
     _check_kernel(x, w, kernel_shape, channels=w.shape[0])
-    require_one_of("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
-    window = explicit_window(w.shape[2:], strides, dilations, () if auto_pad == "VALID" else pads)
+    window = windows.declared_window(w.shape[2:], auto_pad=auto_pad, **attributes)
     extents = _output_extents(x.shape[2:], window, auto_pad, output_padding, output_shape)
     image = image_of(ctx, x)
     kernel = ctx.derived(conv.channels_last, ctx.derived(conv_transpose.flipped, w, groups=group))
@@ -225,7 +207,8 @@ def _output_extents(
         if output_shape or auto_pad.startswith("SAME"):
             # Some exporters put the batch and the channels in output_shape too.
             wanted = output_shape[axis - len(sizes)] if output_shape else size * stride
-            extents.append((halves(jax.core.max_dim(full - wanted, 0), auto_pad)[0], wanted))
+            start, _ = windows.halves(jax.core.max_dim(full - wanted, 0), auto_pad)
+            extents.append((start, wanted))
         else:
             extents.append((before, full - before - after))
     return extents
@@ -239,7 +222,7 @@ def padded_convolution(call: Call) -> Any:
     (x, w), zero = _padded_operands(call), call["x_zero"]
     fill = 0 if zero is None else call.lifted(zero).array.reshape(())
     is_float = call.node.op_type in ("Conv", "FusedConv")
-    slide = padded_slide(call, x, w.shape[2:], None if is_float else fill)
+    slide = windows.padded_slide(call, x, w.shape[2:], None if is_float else fill)
     call = call.sized((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
     shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
     note_product(x.shape[0], *slide.results, *w.shape)
@@ -269,7 +252,7 @@ def convolution_flops(x: Shaped) -> Any:
 def padded_transposed_convolution(call: Call) -> Any:
     x, w = _padded_operands(call)
     x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
-    window, _ = declared_window(call, w.shape[2:])
+    window = windows.window_of(call, w.shape[2:])
     note_product(x.shape[0], *x.shape[2:], *w.shape)
     [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
     sizes = []

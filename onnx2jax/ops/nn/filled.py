@@ -14,9 +14,8 @@ from onnx2jax.kernels.table import FILLED_PRODUCT
 from onnx2jax.lowering import Context
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product_shape
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded
-from onnx2jax.sizes.expressions import Size, capacity, simplified, traced
+from onnx2jax.padding import Call, Padded, capacity, traced
+from onnx2jax.sizes.expressions import Size, simplified
 
 #: More rows for each head repay a copy of the buffer, and the kernels for whole matrices.
 FEW_ROWS = 16

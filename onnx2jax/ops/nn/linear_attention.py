@@ -1,4 +1,4 @@
-"""LinearAttention: a recurrence over one (key features, value features) matrix for each head."""
+"""LinearAttention, a recurrence over one matrix for each head, and the gates around it."""
 
 from typing import Any
 
@@ -7,12 +7,14 @@ import jax.numpy as jnp
 
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import loops
-from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.normalization import rms_normalize, widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
-from onnx2jax.ops.attributes import require_one_of
-from onnx2jax.padding.call import Call, carried, fixed_along, no_rule, shared_sizes
-from onnx2jax.sizes.expressions import same
+from onnx2jax.lowering.registry import flops_rule
+from onnx2jax.ops.attributes import choose, require_one_of
+from onnx2jax.padding import Call, padding_rule, same
+from onnx2jax.padding.call import carried, fixed_along, no_rule, shared_sizes
+
+_GATES = {"silu": jax.nn.silu, "swish": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
 @lowering("LinearAttention", since=27)
@@ -69,13 +71,54 @@ def linear_attention(
     return y, final.astype(state_dtype), *([] if states is None else [states.swapaxes(0, 1)])
 
 
+@lowering("LinearAttention", domain="com.microsoft")
+def contrib_linear_attention(
+    ctx: Context,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    past_state: jax.Array | None = None,
+    decay: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    state_window: int = 0,
+    update_rule: str = "gated_delta",
+) -> tuple[jax.Array, ...]:
+    """Unlike ONNX's, it may have fewer heads of queries, or of keys, than of values."""
+    require_one_of("state_window", state_window, (0,))
+    features = query.shape[-1] // q_num_heads
+
+    def for_each_value_head(x: jax.Array) -> jax.Array:
+        heads = x.reshape(*x.shape[:2], x.shape[2] // features, features)
+        repeated = heads.repeat(max(kv_num_heads // heads.shape[2], 1), 2)
+        return jax.lax.collapse(repeated, 2)
+
+    return linear_attention(
+        ctx,
+        for_each_value_head(query),
+        for_each_value_head(key),
+        value,
+        past_state,
+        decay,
+        beta,
+        kv_num_heads=kv_num_heads,
+        q_num_heads=max(q_num_heads, kv_num_heads),
+        scale=scale,
+        update_rule=update_rule,
+    )
+
+
 def _by_step(x: jax.Array, heads: int) -> jax.Array:
     """(batch, time, heads * features) as (time, batch, heads, features)."""
     batch, length, width = x.shape
     return widened(x).reshape(batch, length, heads, width // heads).swapaxes(0, 1)
 
 
-@padding_rule("LinearAttention")
+@padding_rule("LinearAttention", "com.microsoft.LinearAttention")
 def padded_linear_attention(call: Call) -> Any:
     """A padded token has a key of zero and does not decay the state, and so it leaves it alone."""
     if any(call.node.outputs[2:]):
@@ -89,9 +132,38 @@ def padded_linear_attention(call: Call) -> Any:
     return *carried([y], (batch, length)), *carried(state, (batch,))
 
 
-@flops_rule("LinearAttention")
+@flops_rule("LinearAttention", "com.microsoft.LinearAttention")
 def linear_attention_flops(x: Shaped) -> Any:
     """Each step writes the state and reads it for the queries. A delta rule reads it once more."""
     features = x.shape(1)[-1] // x.node.attributes["kv_num_heads"]
     passes = 1 + ("delta" in x.node.attributes.get("update_rule", "gated_delta"))
     return features * (passes * x.size(2) + x.results)
+
+
+@lowering("LinearAttentionGate", domain="com.microsoft")
+def linear_attention_gate(
+    a: jax.Array, dt_bias: jax.Array, decay_scale: jax.Array, b: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
+    decay = (decay_scale * jax.nn.softplus(widened(a) + dt_bias)).astype(a.dtype)
+    return (decay,) if b is None else (decay, jax.nn.sigmoid(widened(b)).astype(b.dtype))
+
+
+@lowering("GatedRMSNorm", domain="com.microsoft")
+def gated_rms_norm(
+    x: jax.Array,
+    scale: jax.Array,
+    gate: jax.Array,
+    *,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> jax.Array:
+    groups = x.reshape(*x.shape[:-1], x.shape[-1] // scale.size, scale.size)
+    y = (rms_normalize(groups, (-1,), epsilon) * widened(scale)).reshape(x.shape)
+    return jnp.asarray(y * choose("activation", activation, _GATES)(widened(gate)), x.dtype)
+
+
+@padding_rule("com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm")
+def padded_gate(call: Call) -> Any:
+    names = [name for name in ("a", "b", "x", "gate") if call[name] is not None]
+    shape = shared_sizes(call, names, call[names[0]].ndim)
+    return carried(call.run(**{name: fixed_along(call[name], [-1]) for name in names}), shape)

@@ -23,15 +23,15 @@ from onnx2jax.kernels.normalization import (
 from onnx2jax.kernels.pooling import moving_sum
 from onnx2jax.kernels.table import NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule, shape_rule
-from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.lowering.registry import shape_rule
+from onnx2jax.ops.attributes import require_one_of, with_attributes_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.cumulative import padded_along_axis
 from onnx2jax.ops.math.reductions import true_mean
+from onnx2jax.padding import Call, Padded, padding_rule, require
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import Call, apart, carried, fixed_along, no_rule
-from onnx2jax.padding.values import Padded, broadcast, data_of
-from onnx2jax.sizes.expressions import require
+from onnx2jax.padding.call import apart, carried, fixed_along, no_rule
+from onnx2jax.padding.values import broadcast, data_of
 
 
 @lowering(
@@ -111,8 +111,8 @@ def layer_normalization(
     return y, as_statistic(mean, stash_type), as_statistic(inverse, stash_type)
 
 
-@lowering("RMSNormalization", since=23, gradient="mixing")
-def rms_normalization(
+@lowering("SimplifiedLayerNormalization")  # onnxruntime's, in the default domain
+def simplified_layer_normalization(
     ctx: Context,
     x: jax.Array,
     scale: jax.Array,
@@ -120,25 +120,24 @@ def rms_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> jax.Array:
-    return divided_by_rms(ctx, stashed(x, stash_type), scale, axis, epsilon)[0]
-
-
-def divided_by_rms(
-    ctx: Context, x: jax.Array, scale: jax.Array, axis: int, epsilon: float
 ) -> tuple[jax.Array, jax.Array]:
-    """The scaled result, and the inverse of the root mean square."""
     axes = _axes_from(axis, x)
-    job = Normalization(x, scale, None, axes[0], epsilon, centres=False)
+    job = Normalization(stashed(x, stash_type), scale, None, axes[0], epsilon, centres=False)
     y = run_job(ctx, NORMALIZATION, job).astype(scale.dtype)
-    return y, inverse_rms(x, axes, epsilon)
+    return y, as_statistic(inverse_rms(job.x, axes, epsilon), stash_type)
+
+
+@lowering("RMSNormalization", since=23, gradient="mixing")
+@with_attributes_of(simplified_layer_normalization)
+def rms_normalization(ctx: Context, x: jax.Array, scale: jax.Array, **attributes: Any) -> jax.Array:
+    return simplified_layer_normalization(ctx, x, scale, **attributes)[0]
 
 
 def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:
     return tuple(range(normalize_axis(axis, x.ndim), x.ndim))
 
 
-@padding_rule("LayerNormalization", "RMSNormalization")
+@padding_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def padded_layer_normalization(call: Call) -> Any:
     call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
@@ -180,7 +179,7 @@ def padded_instance_normalization(call: Call) -> Any:
     x = fixed_along(call.lifted(call["x"]), [1])
     mean, variance = _true_moments(x, range(2, x.ndim))
     y = (widened(x.stored) - mean) * inverse_root(variance, call["epsilon"])
-    return x.with_stored(scaled_by_channel(x, y, *scale_and_bias(call)).astype(x.dtype))
+    return x.with_stored(_scaled_by_channel(x, y, *scale_and_bias(call)).astype(x.dtype))
 
 
 @lowering("GroupNormalization", since=18, raw=("x",), gradient="mixing", keeps="shape")
@@ -215,9 +214,7 @@ def padded_group_normalization(call: Call) -> Any:
     for factor in factors:  # before opset 21, there may be one for each group
         require(factor.size == channels or (call.node.opset < 21 and factor.size == groups))
     factors = [jnp.repeat(factor, channels // factor.size) for factor in factors]
-    y = scaled_by_channel(
-        x, standardized_groups(_stashed(call, x), groups, call["epsilon"]), *factors
-    )
+    y = normalized_groups(_stashed(call, x), groups, call["epsilon"], *factors)
     return x.with_stored(y.astype(x.dtype))
 
 
@@ -274,8 +271,8 @@ def _true_moments(
     return mean, true_mean(x.with_stored(jnp.square(wide - mean)), axes)
 
 
-def standardized_groups(x: Padded, groups: int, epsilon: float) -> jax.Array:
-    """As `x` is stored."""
+def normalized_groups(x: Padded, groups: int, epsilon: float, *factors: jax.Array) -> jax.Array:
+    """As `x` is stored. The factors are a scale and a bias for each channel."""
     require(x.shape[1] % groups == 0)
     at, sizes = x.layout.axis(1), sorted(enumerate(x.shape), key=lambda p: x.layout.axis(p[0]))
 
@@ -285,14 +282,14 @@ def standardized_groups(x: Padded, groups: int, epsilon: float) -> jax.Array:
     parts = Padded(x.stored.reshape(split(x.stored.shape)), split([size for _, size in sizes]))
     mean, variance = _true_moments(parts, [axis for axis in range(1, parts.ndim) if axis != at])
     y = (widened(parts.stored) - mean) * inverse_root(variance, epsilon)
-    return y.reshape(x.stored.shape)
+    return _scaled_by_channel(x, y.reshape(x.stored.shape), *factors)
 
 
 def scale_and_bias(call: Call) -> list[jax.Array]:
     return [fixed_along(call.lifted(x), range(x.ndim)).array for x in call.inputs[1:]]
 
 
-def scaled_by_channel(x: Padded, y: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+def _scaled_by_channel(x: Padded, y: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """`y`, which is stored as `x` is, with a scale and a bias for each channel."""
     others = [x.layout.axis(axis) for axis in range(x.ndim) if axis != 1]
     return y * jnp.expand_dims(scale, others) + jnp.expand_dims(bias, others)

@@ -15,16 +15,15 @@ from onnx2jax.kernels.normalization import root, widened
 from onnx2jax.kernels.table import MAX_POOL, SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.layouts import image_of
 from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn.windows import Slide, check_fits, padded_slide, sliding_window
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Shape
+from onnx2jax.padding import Call, Padded, padding_rule, require, traced
+from onnx2jax.padding.values import Shape
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import Dim, Size, require, traced
+from onnx2jax.sizes.expressions import Dim, Size
 
 
 @with_attributes_of(sliding_window)
@@ -60,11 +59,9 @@ def max_pool(
     if not ctx.wants(1):
         return (y,)
     flat = jnp.arange(math.prod(x.shape))
-    if storage_order:  # column-major within each image
-        reversed_axes = (0, 1, *range(x.ndim - 1, 1, -1))
-        positions = flat.reshape([x.shape[axis] for axis in reversed_axes]).transpose(reversed_axes)
-    else:
-        positions = flat.reshape(x.shape)
+    # With a storage order, they are column-major within each image.
+    axes = (0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1])
+    positions = flat.reshape([x.shape[axis] for axis in axes]).transpose(axes)
     places = pooling.argmax(image, window)
     indices = pooling.taken(ctx.channels_last(positions), places)
     return y, ChannelsLast(jnp.where(places < 0, -1, indices))
@@ -98,7 +95,7 @@ def _means(
     count_margins: int,
 ) -> ChannelsLast:
     """The declared margins may count, but never the overhang that ceil_mode adds."""
-    sums = _sums(ctx, widened(image), window)
+    sums = run_job(ctx, SUM_POOL, _layer(widened(image), window))
     counts = jnp.ones((), sums.dtype)
     for axis, (size, (before, after)) in enumerate(zip(sizes, margins, strict=True)):
         low, high = (-before, size + after) if count_margins else (0, size)
@@ -113,7 +110,7 @@ def _means(
 def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> ChannelsLast:
     _, window = _windows(x, **attributes)
     image = image_of(ctx, x)
-    sums = _sums(ctx, magnitude(widened(image)) ** p, window)
+    sums = run_job(ctx, SUM_POOL, _layer(magnitude(widened(image)) ** p, window))
     return ChannelsLast(root(sums, p).astype(image.dtype))
 
 
@@ -144,10 +141,6 @@ def _true_indices(call: Call, slide: Slide, shape: Shape, indices: jax.Array) ->
     for axis in (0, 1, *(reversed(spatial) if call["storage_order"] else spatial)):
         flat = flat * traced(shape[axis]) + places[axis]
     return jnp.where(found, flat, -1)
-
-
-def _sums(ctx: Context, image: jax.Array, window: Window) -> jax.Array:
-    return run_job(ctx, SUM_POOL, _layer(image, window))
 
 
 def _layer(image: jax.Array, window: Window) -> Layer:

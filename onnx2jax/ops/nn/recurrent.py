@@ -1,7 +1,8 @@
 """RNN, GRU and LSTM. Each is one scan, so compile time does not grow with the sequence."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,27 +10,116 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax import dtypes
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import recurrent
+from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
 from onnx2jax.kernels.table import LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule
+from onnx2jax.lowering.registry import flops_rule
+from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import product
-from onnx2jax.ops.nn.recurrence import Recurrence, Scan, plain_scan
-from onnx2jax.padding.call import Call, carried, check_true_lengths, fixed_along
-from onnx2jax.padding.values import Padded, masked, same_shape
-from onnx2jax.sizes.expressions import (
-    Size,
-    capacity,
-    is_proved,
-    note_product,
-    require,
-    same,
-    traced,
-)
+from onnx2jax.ops.nn import activations
+from onnx2jax.ops.tensor.indexing import check_lengths
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same, traced
+from onnx2jax.padding.call import carried, check_true_lengths, fixed_along
+from onnx2jax.padding.values import masked, same_shape
+from onnx2jax.sizes.expressions import Size, is_proved, note_product
+
+Scan = Callable[[int, Sweep], tuple[jax.Array, State]]
+
+# Each function, with the parameters that it takes from activation_alpha and activation_beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., jax.Array], tuple[str, ...]]] = {
+    "relu": (activations.relu, ()),
+    "tanh": (jnp.tanh, ()),
+    "sigmoid": (activations.sigmoid, ()),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
+    "leakyrelu": (activations.leaky_relu, ("alpha",)),
+    "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
+    "elu": (activations.elu, ("alpha",)),
+    "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "affine": (activations.affine, ("alpha", "beta")),
+    "scaledtanh": (activations.scaled_tanh, ("alpha", "beta")),
+}
+_REVERSED = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What the three share. The fields are the ONNX attributes."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+    output_sequence: int = 0  # only ever said whether the first output may be omitted
+
+    def clipped(self, x: jax.Array) -> jax.Array:
+        return x if self.clip is None else clamp(x, -self.clip, self.clip)
+
+    def functions(self, direction: int, defaults: Sequence[str]) -> list[Transform]:
+        """One direction's activations, as many as there are `defaults`."""
+        names = self.activations or [*defaults, *defaults]
+        start, stop = direction * len(defaults), (direction + 1) * len(defaults)
+        if len(names) < stop:
+            raise ValueError(f"it needs {len(defaults)} activations for each direction: {names}")
+        unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
+        bound: list[Transform] = []
+        for name in names:
+            function, parameters = choose("activations", name.lower(), _ACTIVATIONS)
+            given = {key: unused[key].pop(0) for key in parameters if unused[key]}
+            bound.append(partial(function, **given))
+        return bound[start:stop]
+
+    def run(
+        self,
+        ctx: Context,
+        x: jax.Array,
+        times_w: Callable[[int], Transform],
+        b: jax.Array | None,
+        lengths: jax.Array | None,
+        initial: Sequence[jax.Array | None],
+        shape: tuple[int, ...],
+        cell: Callable[[int], Cell],
+        scan: Scan | None = None,
+    ) -> tuple[jax.Array, ...]:
+        """The operator's outputs. `shape` is the weights' (directions, hidden size).
+
+        Given a direction's index, `times_w` gives the product with the input's weights, `cell`
+        makes the cell, and `scan` runs it.
+        """
+        require_one_of("layout", self.layout, (0, 1))
+        reversals = choose("direction", self.direction, _REVERSED)
+        if shape != (declared := (len(reversals), self.hidden_size or shape[1])):
+            raise ValueError(f"(directions, hidden size) is {declared}, but {shape} in the weights")
+        wide = dtypes.accumulator(x.dtype)
+        steps = self._swapped(x).astype(wide)
+        check_lengths(ctx, lengths, steps.shape[0])
+        zeros = jnp.zeros((shape[0], steps.shape[1], shape[1]), wide)
+        states = [zeros if s is None else self._swapped(s).astype(wide) for s in initial]
+        outputs, lasts = [], []
+        for d, back in enumerate(reversals):
+            first = tuple(state[d] for state in states)
+            step, gates = cell(d), times_w(d)(steps)
+            gates += 0 if b is None else widened(b[d]).reshape(2, -1).sum(axis=0)
+            sweep = Sweep(gates, first, lengths, back)
+            output, last = scan(d, sweep) if scan else recurrent.run(step, sweep)
+            outputs.append(output)
+            lasts.append(last)
+        y = jnp.stack(outputs, axis=1)
+        finals = (self._swapped(jnp.stack(parts)) for parts in zip(*lasts, strict=True))
+        results = (jnp.moveaxis(y, 2, 0) if self.layout else y, *finals)
+        return tuple(result.astype(x.dtype) for result in results)
+
+    def _swapped(self, x: jax.Array) -> jax.Array:
+        return x.swapaxes(0, 1) if self.layout else x
 
 
 @lowering("RNN", raw=("w", "r"))
@@ -43,18 +133,12 @@ def rnn(
     initial_h: jax.Array | None = None,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
-    spec = Recurrence(**attributes)
-    return spec.run(
-        ctx,
-        x,
-        sequence_lens,
-        [initial_h],
-        shape=(r.shape[0], r.shape[2]),
-        project=lambda d, steps: _product(ctx, w, d)(steps) + _both_biases(b, d),
-        cell=lambda d: recurrent.elman(
-            _product(ctx, r, d), spec.functions(d, ["Tanh"]), spec.clipped
-        ),
-    )
+    spec, times_w = Recurrence(**attributes), partial(_product, ctx, w)
+
+    def cell(d: int) -> Cell:
+        return recurrent.elman(_product(ctx, r, d), spec.functions(d, ["Tanh"]), spec.clipped)
+
+    return spec.run(ctx, x, times_w, b, sequence_lens, [initial_h], r.shape[::2], cell)
 
 
 @lowering("GRU", raw=("w", "r"))
@@ -70,7 +154,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
-    spec, hidden = Recurrence(**attributes), r.shape[2]
+    spec, times_w, hidden = Recurrence(**attributes), partial(_product, ctx, w), r.shape[2]
     # The state's bias for the candidate may be subject to the reset gate, so it stays in the cell.
     early = None if b is None else b.at[:, 5 * hidden :].set(0)
 
@@ -84,15 +168,7 @@ def gru(
             linear_before_reset=bool(linear_before_reset),
         )
 
-    return spec.run(
-        ctx,
-        x,
-        sequence_lens,
-        [initial_h],
-        shape=(r.shape[0], hidden),
-        project=lambda d, steps: _product(ctx, w, d)(steps) + _both_biases(early, d),
-        cell=cell,
-    )
+    return spec.run(ctx, x, times_w, early, sequence_lens, [initial_h], r.shape[::2], cell)
 
 
 @lowering("LSTM", raw=("w", "r"))
@@ -111,7 +187,7 @@ def lstm(
     products = partial(_product, ctx, w), partial(_product, ctx, r)
     states = b, sequence_lens, initial_h, initial_c, p
 
-    def scan(direction: int, cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
+    def scan(direction: int, sweep: Sweep) -> tuple[jax.Array, State]:
         matrix = ctx.derived(_transposed_rows, r, direction=direction, start=0, stop=None)
         y = run_job(ctx, LSTM, sweep, matrix, plain=_usual_lstm)
         return y[:-2], (y[-2], y[-1])
@@ -121,9 +197,7 @@ def lstm(
     is_usual &= attributes.get("clip") is None and not attributes.get("input_forget")
     if ctx.native and is_usual and r.shape[1] == 4 * r.shape[2]:
         attributes["scan"] = scan
-    return lstm_by_products(
-        ctx, x, *products, *states, shape=(r.shape[0], r.shape[2]), **attributes
-    )
+    return lstm_by_products(ctx, x, *products, *states, shape=r.shape[::2], **attributes)
 
 
 def _usual_lstm(ctx: Context, sweep: Sweep, matrix: Tensor) -> jax.Array:
@@ -146,9 +220,9 @@ def lstm_by_products(
     initial_c: jax.Array | None,
     p: jax.Array | None,
     *,
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     input_forget: int = 0,
-    scan: Scan = plain_scan,
+    scan: Scan | None = None,
     **attributes: Any,
 ) -> tuple[jax.Array, ...]:
     """LSTM with weights in any form: for a direction, `times_w` and `times_r` give the products.
@@ -156,22 +230,13 @@ def lstm_by_products(
     `shape` is (directions, hidden size).
     """
     spec = Recurrence(**attributes)
-    return spec.run(
-        ctx,
-        x,
-        sequence_lens,
-        [initial_h, initial_c],
-        shape=shape,
-        project=lambda d, steps: times_w(d)(steps) + _both_biases(b, d),
-        cell=lambda d: recurrent.lstm(
-            times_r(d),
-            spec.functions(d, ["Sigmoid", "Tanh", "Tanh"]),
-            spec.clipped,
-            None if p is None else p[d],
-            coupled=bool(input_forget),
-        ),
-        scan=scan,
-    )
+
+    def cell(d: int) -> Cell:
+        functions = spec.functions(d, ["Sigmoid", "Tanh", "Tanh"])
+        recur, peepholes = times_r(d), None if p is None else p[d]
+        return recurrent.lstm(recur, functions, spec.clipped, peepholes, coupled=bool(input_forget))
+
+    return spec.run(ctx, x, times_w, b, sequence_lens, [initial_h, initial_c], shape, cell, scan)
 
 
 def _product(
@@ -183,10 +248,6 @@ def _product(
 
 def _transposed_rows(w: jax.Array, *, direction: int, start: int, stop: int | None) -> jax.Array:
     return widened(w[direction, start:stop].T)
-
-
-def _both_biases(b: jax.Array | None, direction: int) -> jax.Array | int:
-    return 0 if b is None else widened(b[direction]).reshape(2, -1).sum(axis=0)
 
 
 @padding_rule("RNN", "GRU", "LSTM")

@@ -1,4 +1,4 @@
-"""The standard RotaryEmbedding operator."""
+"""Rotary position embeddings, with their angles given or looked up by position."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.kernels.attention import rotate
+from onnx2jax.kernels.attention import merge_heads, rotate, split_heads
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.registry import padding_rule
+from onnx2jax.ops.attributes import Ints, choose
 from onnx2jax.ops.tensor.indexing import check_bounds
-from onnx2jax.padding.call import Call, carried, fixed_along
-from onnx2jax.padding.values import Padded, broadcasts_to, masked
-from onnx2jax.sizes.expressions import capacity, fixed, require
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require
+from onnx2jax.padding.call import carried, fixed_along
+from onnx2jax.padding.values import broadcasts_to, masked
+from onnx2jax.sizes.expressions import fixed
 
 
 @lowering("RotaryEmbedding", since=23, untrained=("cos", "sin"), keeps="shape")
@@ -40,7 +41,80 @@ def rotary_embedding(
     return rotate(heads, cos, sin, interleaved=bool(interleaved)).reshape(x.shape)
 
 
-@padding_rule("RotaryEmbedding")
+@lowering("RotaryEmbedding", domain="com.microsoft", untrained=("cos_cache", "sin_cache"))
+def contrib_rotary_embedding(
+    ctx: Context,
+    x: jax.Array,
+    position_ids: jax.Array,
+    cos_cache: jax.Array,
+    sin_cache: jax.Array,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,  # only lifts a check on the length
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,  # onnxruntime reads it and never applies it
+) -> jax.Array:
+    half = rotary_embedding_dim // 2 or cos_cache.shape[1]
+    heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[2] // (2 * half))
+    if position_ids.ndim < 2:
+        position_ids = position_ids.reshape(1, 1) + jnp.arange(heads.shape[2], dtype=jnp.int32)
+    y = rotated(ctx, heads, position_ids, cos_cache[:, :half], sin_cache[:, :half], interleaved)
+    return y if x.ndim == 4 else merge_heads(y)
+
+
+@lowering("MRotaryEmbedding", domain="com.microsoft", untrained=("cos_cache", "sin_cache"))
+def multimodal_rotary_embedding(
+    ctx: Context,
+    x: jax.Array,
+    position_ids: jax.Array,
+    cos_cache: jax.Array,
+    sin_cache: jax.Array,
+    *,
+    mrope_section: Ints,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> jax.Array:
+    """A token has a position in time, in height and in width, and each angle follows one."""
+    half = rotary_embedding_dim // 2 or cos_cache.shape[1]
+    if len(mrope_section) != 3 or sum(mrope_section) != half or min(mrope_section) < 0:
+        raise ValueError(f"mrope_section must be 3 sizes that add up to {half}")
+    if position_ids.ndim != 3 or len(position_ids) != 3:
+        raise ValueError(f"position_ids must be (3, batch, length), but it is {position_ids.shape}")
+    check_bounds(ctx, position_ids, cos_cache.shape[0], from_end=False)
+    angles = np.arange(half)
+    in_turn = np.where(angles // 3 < np.take(mrope_section, angles % 3), angles % 3, 0)
+    followed = choose(
+        "mrope_layout", mrope_layout, {0: np.repeat(range(3), mrope_section), 1: in_turn}
+    )
+    cos, sin = (
+        jnp.take(table, position_ids, 0)[followed, :, :, angles].transpose(1, 2, 0)[:, None] * scale
+        for table in (cos_cache, sin_cache)
+    )
+    heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[2] // (2 * half))
+    y = rotate(heads, cos, sin, interleaved=bool(interleaved))
+    return y if x.ndim == 4 else merge_heads(y)
+
+
+def rotated(
+    ctx: Context,
+    x: jax.Array,
+    positions: jax.Array,
+    cos_cache: jax.Array,
+    sin_cache: jax.Array,
+    interleaved: int,
+) -> jax.Array:
+    """`x` is (batch, heads, positions, features), and `positions` is (batch, positions)."""
+    check_bounds(ctx, positions, cos_cache.shape[0], from_end=False)
+    cos, sin = (jnp.take(table, positions, 0)[:, None] for table in (cos_cache, sin_cache))
+    return rotate(x, cos, sin, interleaved=bool(interleaved))
+
+
+@padding_rule("RotaryEmbedding", "com.microsoft.RotaryEmbedding", "com.microsoft.MRotaryEmbedding")
 def padded_rotary_embedding(call: Call) -> Any:
     shape, ids = call["x"].shape, call["position_ids"]
     rows = shape[0], shape[-2]

@@ -12,9 +12,9 @@ import numpy as np
 from onnx2jax.kernels.normalization import Softmax, widened
 from onnx2jax.kernels.table import SOFTMAX
 from onnx2jax.lowering import Context, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.dispatch import run_job
-from onnx2jax.padding.call import Call, carried
+from onnx2jax.padding import Call, padding_rule
+from onnx2jax.padding.call import carried
 
 AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 

@@ -7,18 +7,17 @@ from typing import Any
 import jax
 
 from onnx2jax.kernels.window import Window
-from onnx2jax.ops.attributes import require_one_of
+from onnx2jax.ops.attributes import Ints, require_one_of, with_attributes_of
 from onnx2jax.ops.tensor.pad import with_margins
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded
+from onnx2jax.padding import Call, Padded, capacity, require
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import Dim, Size, capacity, larger, require, smaller
+from onnx2jax.sizes.expressions import Dim, Size, larger, smaller
 
-AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def explicit_window(
-    shape: Sequence[int], strides: Sequence[int], dilations: Sequence[int], pads: Sequence[int]
+    shape: Ints, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
 ) -> Window:
     """The window with its defaults filled in. `pads` lists all the starts, then all the ends."""
     rank = len(shape)
@@ -37,29 +36,26 @@ def explicit_window(
     return Window(tuple(shape), tuple(strides or ones), tuple(dilations or ones), pairs)
 
 
-def sliding_window(
-    sizes: Sequence[int],
-    shape: Sequence[int],
-    *,
-    auto_pad: str = "NOTSET",
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-) -> Window:
+@with_attributes_of(explicit_window)
+def declared_window(shape: Ints, *, auto_pad: str = "NOTSET", **attributes: Any) -> Window:
+    """The window, but for the margins that a SAME padding takes from the input's sizes."""
+    require_one_of("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
+    return explicit_window(shape, **attributes | ({"pads": ()} if auto_pad == "VALID" else {}))
+
+
+@with_attributes_of(explicit_window)
+def sliding_window(sizes: Ints, shape: Ints, *, auto_pad: str = "NOTSET", **given: Any) -> Window:
     """The window over an input of these spatial sizes."""
-    require_one_of("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     if len(sizes) != len(shape):
         raise ValueError(
             f"the kernel has {len(shape)} spatial axes, but the input has {len(sizes)}"
         )
-    window = explicit_window(shape, strides, dilations, () if auto_pad == "VALID" else pads)
+    window = declared_window(shape, auto_pad=auto_pad, **given)
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(sizes, window.spans, window.strides, strict=True)
     totals = (jax.core.max_dim(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes)
-    return replace(
-        window, pads=tuple(halves(symbolic.simplified(total), auto_pad) for total in totals)
-    )
+    return replace(window, pads=tuple(halves(symbolic.simplified(n), auto_pad) for n in totals))
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -68,7 +64,7 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
     return (small, total - small) if auto_pad == "SAME_UPPER" else (total - small, small)
 
 
-def check_fits(window: Window, sizes: Sequence[int]) -> None:
+def check_fits(window: Window, sizes: Ints) -> None:
     if any(isinstance(size, int) and size < 1 for size in window.output_sizes(sizes)):
         raise ValueError(
             f"its window spans {list(window.spans)}, more than the input's {list(sizes)} with "
@@ -104,19 +100,15 @@ class Slide:
         return replace(self, x=self.x.resized(capacities), window=replace(window, pads=tuple(pads)))
 
 
-def declared_window(call: Call, shape: Sequence[int]) -> tuple[Window, str]:
-    given, auto_pad = call.node.attributes, call.node.attributes.get("auto_pad") or "NOTSET"
-    require_one_of("auto_pad", auto_pad, AUTO_PADS)
-    pads = () if auto_pad == "VALID" else given.get("pads", ())
-    return explicit_window(
-        shape, given.get("strides", ()), given.get("dilations", ()), pads
-    ), auto_pad
+def window_of(call: Call, shape: Ints) -> Window:
+    names = call.node.attributes.keys() & {"auto_pad", "dilations", "pads", "strides"}
+    return declared_window(shape, **{name: call[name] for name in names})
 
 
-def padded_slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> Slide:
+def padded_slide(call: Call, x: Padded, shape: Ints, fill: Any) -> Slide:
     """The padding gets the `fill`. With None, the lowering must take it for zeros."""
-    window, auto_pad = declared_window(call, shape)
-    rounds_up = call.node.attributes.get("ceil_mode") and auto_pad == "NOTSET"
+    window, auto_pad = window_of(call, shape), call["auto_pad"] or "NOTSET"
+    rounds_up = call["ceil_mode"] and auto_pad == "NOTSET"
     margins, results, pads = [], [], []
     for axis, size in enumerate(x.shape[2:]):
         span, stride, (before, after) = window.spans[axis], window.strides[axis], window.pads[axis]
@@ -135,7 +127,7 @@ def padded_slide(call: Call, x: Padded, shape: Sequence[int], fill: Any) -> Slid
             x, before = with_margins(x, 2 + axis, before, 0, 0 if fill is None else fill), 0
         reach = (capacity(steps + 1) - 1) * stride + span - before - x.data.shape[2 + axis]
         pads.append((before, max(reach, 0) if rounds_up or isinstance(after, Size) else after))
-    window = Window(window.shape, window.strides, window.dilations, tuple(pads))
+    window = replace(window, pads=tuple(pads))
     # Some kernels mix all positions within a tile, so even a window without margins needs this.
     mixes = fill is not None and (max(shape) > 1 or any(map(any, pads)))
     return Slide(x.masked(fill, range(2, x.ndim)) if mixes else x, window, margins, results)

@@ -7,16 +7,16 @@ import jax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
 from onnx2jax.lowering import Array, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.lowering.values import Layout, to_channels_last
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.quantizing import FLOAT, UINT8, real
 from onnx2jax.ops.tensor.cast import convert
-from onnx2jax.padding.call import Call, apart, carried
+from onnx2jax.padding import Call, padding_rule, same
+from onnx2jax.padding.call import apart, carried
 from onnx2jax.padding.values import product
-from onnx2jax.sizes.expressions import agree, same
+from onnx2jax.sizes.expressions import agree
 
 _FIELDS: dict[str, Any] = {
     "raw": ("x",),

@@ -1,23 +1,23 @@
 """Matrix products and convolutions of quantised tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Array, ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import flops_rule, padding_rule, shape_rule
+from onnx2jax.lowering.registry import flops_rule, shape_rule
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.math.linalg import mat_mul_shape
 from onnx2jax.ops.math.products import inner_axes, product_flops, product_shape
-from onnx2jax.ops.nn.conv import convolution_flops, padded_convolution
-from onnx2jax.ops.nn.windows import check_fits, sliding_window
+from onnx2jax.ops.nn.conv import convolution_flops, kernel_window, padded_convolution
 from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
-from onnx2jax.padding.call import Call, one_element
-from onnx2jax.padding.values import Padded, Shape, broadcast, masked, product
+from onnx2jax.padding import Call, Padded, padding_rule
+from onnx2jax.padding.call import one_element
+from onnx2jax.padding.values import Shape, broadcast, masked, product
 from onnx2jax.sizes.expressions import agree, fixed
 
 lowering("MatMulInteger", since=10, raw=("b", "a_zero", "b_zero"))(integer_matmul)
@@ -79,23 +79,17 @@ flops_rule("MatMulInteger", "QLinearMatMul")(product_flops)
 
 
 @lowering("ConvInteger", since=10, raw=("x", "w", "w_zero"))
-@with_attributes_of(sliding_window)
+@with_attributes_of(kernel_window)
 def conv_integer(
     ctx: Context,
     x: Tensor,
     w: Tensor,
     x_zero: jax.Array | None = None,
     w_zero: Tensor | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> ChannelsLast:
-    if x.shape[1] != w.shape[1] * group or tuple(kernel_shape) not in ((), w.shape[2:]):
-        raise ValueError(f"the kernel does not fit {group} groups and kernel_shape {kernel_shape}")
-    window = sliding_window(x.shape[2:], w.shape[2:], **attributes)
-    check_fits(window, x.shape[2:])
-    return ChannelsLast(integer_conv(ctx, ctx.channels_last(x), w, x_zero, w_zero, window, group))
+    window, groups = kernel_window(x, w, **attributes), attributes.get("group", 1)
+    return ChannelsLast(integer_conv(ctx, ctx.channels_last(x), w, x_zero, w_zero, window, groups))
 
 
 _CONV_FIELDS: dict[str, Any] = {

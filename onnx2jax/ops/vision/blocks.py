@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.attributes import require_one_of
-from onnx2jax.ops.nn.windows import declared_window, explicit_window
+from onnx2jax.ops.attributes import require_one_of, with_attributes_of
+from onnx2jax.ops.nn.windows import explicit_window, window_of
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.ops.tensor.reshape import reshaped
-from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.padding import Call, padding_rule, require
+from onnx2jax.padding.call import carried, fixed_along
 from onnx2jax.padding.values import product, vector
 from onnx2jax.sizes import symbolic
-from onnx2jax.sizes.expressions import require
 
 
 @lowering("DepthToSpace", folds=True, raw=("x",), moves="repeat", keeps="rank")
@@ -66,16 +66,11 @@ def padded_blocks(call: Call) -> Any:
 
 
 @lowering("Col2Im", since=18, static=("image_shape", "block_shape"))
+@with_attributes_of(explicit_window)
 def col2im(
-    columns: jax.Array,
-    image_shape: NDArray,
-    block_shape: NDArray,
-    *,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    columns: jax.Array, image_shape: NDArray, block_shape: NDArray, **attributes: Any
 ) -> jax.Array:
-    sizes, window = dims(image_shape), explicit_window(dims(block_shape), strides, dilations, pads)
+    sizes, window = dims(image_shape), explicit_window(dims(block_shape), **attributes)
     (batch, rows, blocks), cells = columns.shape, math.prod(window.shape)
     places = window.output_sizes(sizes)
     if rows % cells or blocks != math.prod(places):
@@ -103,9 +98,7 @@ def max_unpool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> jax.Array:
-    window = explicit_window(kernel_shape, strides, (), pads)
-    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
-    shape = [*x.shape[:2], *((n - 1) * stride + k - sum(pad) for n, stride, k, pad in axes)]
+    shape = _unpooled(x, explicit_window(kernel_shape, pads=pads, strides=strides))
     # The indices count through the tensor that was pooled, whose shape output_shape restores.
     shape = shape if output_shape is None else dims(output_shape)
     flat = jnp.zeros(math.prod(shape), x.dtype)
@@ -115,10 +108,13 @@ def max_unpool(
 
 @padding_rule("MaxUnpool")
 def padded_max_unpool(call: Call) -> Any:
-    x, (window, _) = call["x"], declared_window(call, call["kernel_shape"])
-    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
-    spatial = ((size - 1) * stride + cells - sum(pads) for size, stride, cells, pads in axes)
-    shape = call.dims("output_shape") or [*x.shape[:2], *spatial]
+    x = call["x"]
+    shape = call.dims("output_shape") or _unpooled(x, window_of(call, call["kernel_shape"]))
     zeros = call.op("Expand", np.zeros((), x.dtype), vector([product(shape)]))
     indices, values = (call.op("Reshape", y, vector([-1])) for y in (call["indices"], x))
     return reshaped(call.lifted(call.op("ScatterElements", zeros, indices, values)), shape)
+
+
+def _unpooled(x: Any, window: Window) -> list[Any]:
+    axes = zip(x.shape[2:], window.strides, window.shape, window.pads, strict=True)
+    return [*x.shape[:2], *((n - 1) * stride + k - sum(pad) for n, stride, k, pad in axes)]

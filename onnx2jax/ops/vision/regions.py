@@ -13,13 +13,12 @@ from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.kernels.pooling import first_maximum
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
-from onnx2jax.lowering.registry import padding_rule
 from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.indexing import check_bounds
-from onnx2jax.padding.call import Call, carried, fixed_along
+from onnx2jax.padding import Call, padding_rule, require, traced
+from onnx2jax.padding.call import carried, fixed_along
 from onnx2jax.padding.values import same_shape
-from onnx2jax.sizes.expressions import require, traced
 
 
 class _Bins(NamedTuple):

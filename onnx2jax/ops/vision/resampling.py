@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels.sampling import cubic_far, cubic_near
-from onnx2jax.ops.attributes import choose
+from onnx2jax.ops.attributes import choose, require_one_of
+from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, Size, apply, ceiling, smaller
 
 _ROUNDINGS: dict[str, Callable[[NDArray], NDArray]] = {
@@ -61,7 +64,7 @@ def _cubic(x: NDArray, a: float) -> NDArray:
     return np.where(x <= 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     """The attributes of a Resize."""
 
@@ -72,15 +75,21 @@ class Method:
     antialias: int = 0
     exclude_outside: int = 0
 
+    def __post_init__(self) -> None:
+        require_one_of("mode", self.mode, ("nearest", "linear", "cubic"))
+
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
+
     @property
     def cubic_a(self) -> float | None:
         return self.cubic_coeff_a if self.mode == "cubic" else None
 
     def rounding(self, scale: float) -> str:
         """Opset 10 leaves it open. That one is onnxruntime's."""
-        return (
-            ("ceil" if scale < 1 else "floor") if self.nearest_mode is None else self.nearest_mode
-        )
+        default = "ceil" if scale < 1 else "floor"
+        return default if self.nearest_mode is None else self.nearest_mode
 
     def nearest(self, axis: Axis, coordinates: NDArray) -> NDArray:
         # A scale such as 0.6 is not exact in float32, which must not tip a coordinate that was
@@ -125,10 +134,73 @@ class Method:
         return 2 * reach
 
     def repeats(self, scale: Dim) -> bool:
-        """Whether each input is simply repeated, whatever the size."""
+        """Whether each input is simply repeated, which needs no table and so no concrete size."""
         if isinstance(scale, Size) or scale % 1 or self.mode != "nearest":
             return False
-        if self.coordinate_transformation_mode == "align_corners":
+        if self.crops or self.coordinate_transformation_mode == "align_corners":
             return False
         places = np.arange(3 * int(scale))
         return bool((self.table(0, 3, places.size, scale) == places // scale).all())
+
+
+@dataclass(frozen=True)
+class TracedAxis:
+    """An `Axis` of symbolic size. Output x lies at `whole + remainder / denominator`, exactly."""
+
+    size: Dim
+    whole: jax.Array
+    remainder: jax.Array
+    denominator: jax.Array
+
+    @staticmethod
+    def of(axis: Axis, mode: str) -> "TracedAxis":
+        is_open = math.isnan(axis.scale)
+        new, old = (axis.resized, axis.size) if is_open else float(axis.scale).as_integer_ratio()
+        # Output x lies at (x * step + start) / denominator.
+        centred = 2 * old, old - new, 2 * new
+        modes = {
+            "half_pixel": centred,
+            "pytorch_half_pixel": centred,
+            "half_pixel_symmetric": (
+                2 * old,
+                old + axis.size * new - axis.resized * old - new,
+                2 * new,
+            ),
+            "align_corners": (axis.size - 1, 0, jax.core.max_dim(axis.resized - 1, 1)),
+            "asymmetric": (old, 0, new),
+        }
+        if mode not in modes:
+            raise symbolic.NeedsFixedSize(
+                f"its mode {mode!r} needs fixed sizes", axis.size, axis.resized
+            )
+        step, start, denominator = (jnp.array(size, np.int32) for size in modes[mode])
+        if mode == "pytorch_half_pixel":
+            start = jnp.where(jnp.array(axis.resized) == 1, 0, start)
+        x = jnp.arange(axis.resized, dtype=np.int32)
+        # The product may wrap around, but its distance from a float estimate does not.
+        estimate = (x * (step / denominator)).astype(np.int32)
+        correction, remainder = jnp.divmod(x * step - estimate * denominator + start, denominator)
+        return TracedAxis(axis.size, estimate + correction, remainder, denominator)
+
+    def nearest(self, rounding: str) -> jax.Array:
+        rounds_up = {
+            "round_prefer_floor": 2 * self.remainder > self.denominator,
+            "round_prefer_ceil": 2 * self.remainder >= self.denominator,
+            "floor": jnp.zeros((), bool),
+            "ceil": self.remainder > 0,
+        }
+        return jnp.clip(self.whole + choose("nearest_mode", rounding, rounds_up), 0, self.size - 1)
+
+    def weighted(self, cubic_a: float | None, exclude_outside: bool) -> tuple[jax.Array, jax.Array]:
+        """Indices and weights, both (taps, outputs). Without `cubic_a` the filter is linear."""
+        offsets = np.array([0, 1] if cubic_a is None else [-1, 0, 1, 2], np.int32)[:, None]
+        fraction = self.remainder.astype(dtypes.canonical(np.float64)) / self.denominator
+        indices, distance = self.whole + offsets, abs(fraction - offsets)
+        if cubic_a is None:
+            weights = 1 - distance
+        else:
+            near, far = cubic_near(distance, cubic_a), cubic_far(distance, cubic_a)
+            weights = jnp.where(distance <= 1, near, far)
+        if exclude_outside:
+            weights = weights * ((indices >= 0) & (indices < self.size))
+        return jnp.clip(indices, 0, self.size - 1), weights / weights.sum(axis=0)

@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.kernels.blending import blended, sum_type
-from onnx2jax.lowering import Context, Same, Tensor, dims, lowering, normalize_axis
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.attributes import choose, require_one_of
-from onnx2jax.ops.vision.resampling import Axis, Method
-from onnx2jax.ops.vision.traced_resampling import TracedAxis
-from onnx2jax.padding.call import Call, no_rule, require_to_read
-from onnx2jax.padding.values import Padded
+from onnx2jax.lowering import Context, Tensor, dims, lowering, normalize_axis
+from onnx2jax.ops.attributes import choose, with_attributes_of
+from onnx2jax.ops.vision.resampling import Axis, Method, TracedAxis
+from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
+from onnx2jax.padding.call import no_rule, require_to_read
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
@@ -27,14 +25,11 @@ from onnx2jax.sizes.expressions import (
     Size,
     agree,
     apply,
-    capacity,
     floor,
     is_proved,
     larger,
-    require,
     simplified,
     smaller,
-    traced,
 )
 
 _FINEST_SCALE = 256  # for a denominator up to this, the product is exact in float32
@@ -42,6 +37,7 @@ _MOST_TAPS = 64
 
 
 @lowering("Resize", since=11, raw=("x",), static=("roi", "scales", "sizes"), keeps="rank")
+@with_attributes_of(Method)
 def resize(
     ctx: Context,
     x: Tensor,
@@ -49,73 +45,64 @@ def resize(
     scales: NDArray | None = None,
     sizes: NDArray | None = None,
     *,
-    antialias: int = 0,
     axes: Sequence[int] = (),
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    **attributes: Any,
 ) -> Tensor:
-    require_one_of("mode", mode, ("nearest", "linear", "cubic"))
-    rounding = nearest_mode if ctx.node.opset >= 11 else None
-    method = Method(
-        mode, coordinate_transformation_mode, rounding, cubic_coeff_a, antialias, exclude_outside
-    )
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    method = Method(**attributes)
     chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in chosen]
-    plans = _plan(lengths, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    plans = _plan(lengths, roi if method.crops else None, scales, sizes, keep_aspect_ratio_policy)
     layout, [stored] = ctx.stored(x)
     y = ctx.array(stored)
     dtype, outside = y.dtype, np.zeros((), bool)
     for axis, plan in zip(map(layout.axis, chosen), plans, strict=True):
         if plan.scale == 1 and plan.crop == (0, 1):
             continue
-        if mode == "nearest" and _repeats(plan, coordinate_transformation_mode, nearest_mode):
+        if plan.scale >= 1 and method.repeats(plan.scale):
             y = _repeat(y, axis, int(plan.scale))
-            continue
-        if plan.is_symbolic:
-            if antialias and not symbolic.is_at_least(plan.resized, plan.size):
-                raise symbolic.NeedsFixedSize(
-                    "its filter widens as it shrinks", plan.size, plan.resized
-                )
-            places = TracedAxis.of(plan, coordinate_transformation_mode)
-            if mode == "nearest":
-                y = jnp.take(y, places.nearest(method.rounding(plan.scale)), axis, mode="clip")
-            else:
-                tables = places.weighted(method.cubic_a, bool(exclude_outside))
-                y = blended(y, axis, *tables, skips_zeros=bool(antialias))
-            continue
-        coordinates = plan.coordinates(coordinate_transformation_mode)
-        if mode == "nearest":
-            y = jnp.take(y, method.nearest(plan, coordinates), axis, mode="clip")
+        elif plan.is_symbolic:
+            y = _at_symbolic_size(y, axis, plan, method)
         else:
-            y = blended(y, axis, *method.weighted(plan, coordinates), skips_zeros=bool(antialias))
-        if crops:
-            beyond = (coordinates < 0) | (coordinates > plan.size - 1)
-            outside = outside | _along(beyond, axis, y.ndim)
+            places = plan.coordinates(method.coordinate_transformation_mode)
+            if method.mode == "nearest":
+                y = jnp.take(y, method.nearest(plan, places), axis, mode="clip")
+            else:
+                tables = method.weighted(plan, places)
+                y = blended(y, axis, *tables, skips_zeros=bool(method.antialias))
+            if method.crops:
+                beyond = (places < 0) | (places > plan.size - 1)
+                outside = outside | beyond.reshape(beyond.size, *(1,) * (y.ndim - axis - 1))
     if outside.any():
         y = jnp.where(outside, np.array(extrapolation_value).astype(y.dtype), y)
-    if dtypes.is_integer(dtype) and y.dtype != dtype:
-        y = jnp.rint(y)  # the cast then saturates
-    return layout.wrap(y.astype(dtype))
+    return layout.wrap(_rounded(y, dtype))
+
+
+def _at_symbolic_size(y: jax.Array, axis: int, plan: Axis, method: Method) -> jax.Array:
+    if method.antialias and not symbolic.is_at_least(plan.resized, plan.size):
+        raise symbolic.NeedsFixedSize("its filter widens as it shrinks", plan.size, plan.resized)
+    places = TracedAxis.of(plan, method.coordinate_transformation_mode)
+    if method.mode == "nearest":
+        return jnp.take(y, places.nearest(method.rounding(plan.scale)), axis, mode="clip")
+    tables = places.weighted(method.cubic_a, bool(method.exclude_outside))
+    return blended(y, axis, *tables, skips_zeros=bool(method.antialias))
+
+
+def _rounded(y: jax.Array, dtype: DType) -> jax.Array:
+    """The cast to an integer saturates."""
+    return (jnp.rint(y) if dtypes.is_integer(dtype) and y.dtype != dtype else y).astype(dtype)
 
 
 @lowering("Resize", since=10, raw=("x",), static=("scales",), keeps="rank")
 @lowering("Upsample", since=9, raw=("x",), static=("scales",), keeps="rank")
 def resize_10(ctx: Context, x: Tensor, scales: NDArray, *, mode: str = "nearest") -> Tensor:
+    return resize(ctx, x, scales=scales, **_before_opset_11(mode))
+
+
+def _before_opset_11(mode: str) -> dict[str, Any]:
     mode = "linear" if mode == "bilinear" else mode
-    return resize(
-        ctx,
-        x,
-        scales=scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    return {"mode": mode, "nearest_mode": None, "coordinate_transformation_mode": "asymmetric"}
 
 
 @lowering("Upsample", since=7, raw=("x",), keeps="rank")
@@ -162,18 +149,26 @@ def _plan(
     return [Axis(*fields) for fields in zip(lengths, resized, factors, crops, strict=True)]
 
 
-def _scaled(length: Dim, factor: float) -> Dim:
-    if factor % 1 == 0:
+def _scaled(length: Dim, factor: Dim) -> Dim:
+    """The new length, for fixed, symbolic and padded sizes alike."""
+    is_whole = not isinstance(factor, Size) and factor % 1 == 0
+    if is_whole and (is_proved(length) or not isinstance(length, Size)):
         return length * int(factor)
-    if jax.export.is_symbolic_dim(length):
+    if jax.export.is_symbolic_dim(length) and not isinstance(factor, Size):
         numerator, denominator = factor.as_integer_ratio()
         if denominator > _FINEST_SCALE:
             raise symbolic.NeedsFixedSize(
                 f"its size depends on how a product with {factor} rounds", length
             )
         return length * numerator // denominator
-    # In float32, as onnxruntime and ONNX's shape inference do, so that 10 * 0.7 is 7 and not 6.
-    return math.floor(np.float32(length) * np.float32(factor))
+    return apply(_scaled_number, length, factor)
+
+
+def _scaled_number(size: Any, factor: Any) -> Any:
+    """In float32, as onnxruntime and ONNX's shape inference do, so that 10 * 0.7 is 7 and not 6."""
+    xp: Any = jnp if isinstance(size, jax.Array) or isinstance(factor, jax.Array) else np
+    scaled = xp.where(factor % 1, xp.floor(xp.float32(size) * xp.float32(factor)), size * factor)
+    return scaled.astype(int) if scaled.ndim or xp is jnp else int(scaled)
 
 
 def _ratio(new: int, old: int) -> float:
@@ -184,23 +179,10 @@ def _ratio(new: int, old: int) -> float:
     return new // old if new % old == 0 else new / old
 
 
-def _repeats(plan: Axis, coordinate_mode: str, rounding: str) -> bool:
-    """Whether each input is simply repeated, which needs no table and so no concrete size."""
-    if plan.scale % 1 or plan.scale < 1:
-        return False
-    if coordinate_mode in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"):
-        return rounding in ("round_prefer_floor", "round_prefer_ceil")
-    return coordinate_mode in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
-
-
 def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), (*before, size, times, *after))
     return spread.reshape(*before, size * times, *after)
-
-
-def _along(values: Same, axis: int, rank: int) -> Same:
-    return values.reshape(values.size, *(1,) * (rank - axis - 1))
 
 
 @padding_rule("Resize", "Upsample")
@@ -215,8 +197,7 @@ def padded_resize(call: Call) -> Any:
             x = x.along(axis, resized, partial(_repeat, times=int(scale)))
         else:
             x = _resampled(call, method, x, axis, resized, scale)
-    y = jnp.rint(x.stored) if dtypes.is_integer(dtype) and x.dtype != dtype else x.stored
-    return x.with_stored(y.astype(dtype))
+    return x.with_stored(_rounded(x.stored, dtype))
 
 
 def _true_plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
@@ -231,7 +212,7 @@ def _true_plan(call: Call, lengths: list[Dim]) -> list[tuple[Dim, Dim]]:
         require_to_read(scale > 0, size)
     if not sizes:
         pairs = zip(lengths, scales, strict=True)
-        sizes = [old if agree(scale, 1) else _scaled_size(old, scale) for old, scale in pairs]
+        sizes = [old if agree(scale, 1) else _scaled(old, scale) for old, scale in pairs]
     elif (policy := call["keep_aspect_ratio_policy"]) != "stretch":
         scale = reduce({"not_larger": smaller, "not_smaller": larger}[policy], scales)
         return [(floor(scale * old + 0.5), scale) for old in lengths]
@@ -246,27 +227,12 @@ def _true_ratio(new: Dim, old: Dim) -> Dim:
 
 
 def _method(call: Call) -> Method:
-    given = dict(call.node.attributes)
-    if call.node.lowering.since < 11 or call.node.is_op("Upsample"):
-        given = {"mode": call["mode"].removeprefix("bi"), "nearest_mode": None}
-        given["coordinate_transformation_mode"] = "asymmetric"
-    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise no_rule(call, "while it crops")
+    is_old = call.node.lowering.since < 11
+    given = _before_opset_11(call["mode"]) if is_old else call.node.attributes
     method = Method(**{name: given[name] for name in given.keys() & Method.__annotations__})
-    require(method.mode in ("nearest", "linear", "cubic"))
+    if method.crops:
+        raise no_rule(call, "while it crops")
     return method
-
-
-def _scaled_size(size: Dim, scale: Dim) -> Dim:
-    is_whole = is_proved(size) and not isinstance(scale, Size) and scale % 1 == 0
-    return size * int(scale) if is_whole else apply(_scaled_number, size, scale)
-
-
-def _scaled_number(size: Any, factor: Any) -> Any:
-    """In float32 unless the factor is whole, as in the lowering."""
-    xp: Any = jnp if isinstance(size, jax.Array) or isinstance(factor, jax.Array) else np
-    scaled = xp.where(factor % 1, xp.floor(xp.float32(size) * xp.float32(factor)), size * factor)
-    return scaled.astype(int) if scaled.ndim or xp is jnp else int(scaled)
 
 
 def _resampled(call: Call, method: Method, x: Padded, axis: int, resized: Dim, scale: Dim) -> Any:

@@ -13,13 +13,12 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import sampling
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, dims, lowering
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.attributes import choose, require_one_of
+from onnx2jax.ops.attributes import choose, require_one_of, with_attributes_of
 from onnx2jax.ops.nn.conv import convolution_flops
 from onnx2jax.ops.nn.windows import explicit_window
-from onnx2jax.padding.call import Call, carried, require_to_read
-from onnx2jax.padding.values import Padded, same_shape
-from onnx2jax.sizes.expressions import require, traced
+from onnx2jax.padding import Call, Padded, padding_rule, require, traced
+from onnx2jax.padding.call import carried, require_to_read
+from onnx2jax.padding.values import same_shape
 
 _FILTERS = {
     "nearest": sampling.nearest_taps,
@@ -111,6 +110,7 @@ def affine_grid(theta: jax.Array, size: NDArray, *, align_corners: int = 0) -> j
 
 
 @lowering("DeformConv", since=19, raw=("x",), flops=convolution_flops)
+@with_attributes_of(explicit_window)
 def deformable_convolution(
     ctx: Context,
     x: Tensor,
@@ -119,14 +119,12 @@ def deformable_convolution(
     b: jax.Array | None = None,
     mask: jax.Array | None = None,
     *,
-    dilations: Sequence[int] = (),
     group: int = 1,
     kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **attributes: Any,
 ) -> ChannelsLast:
-    window = explicit_window(kernel_shape or w.shape[2:], strides, dilations, pads)
+    window = explicit_window(kernel_shape or w.shape[2:], **attributes)
     batch, channels, *sizes = x.shape
     rank, cells, outputs = len(sizes), math.prod(window.shape), window.output_sizes(sizes)
     if offset.shape != (expected := (batch, offset_group * cells * rank, *outputs)):

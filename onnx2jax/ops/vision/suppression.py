@@ -1,22 +1,15 @@
 """NonMaxSuppression, with as many rows as it selects.
 
 All images and classes are worked on together, as a table with a row of box numbers for each, best
-first. -1 fills the end of a row.
+first. -1 fills the end of a row. The geometry at the end serves JAX arrays too.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from onnx2jax.dtypes import NDArray
-from onnx2jax.lowering import lowering
-from onnx2jax.lowering.registry import padding_rule
-from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
-from onnx2jax.ops.vision.traced_suppression import selected_rows
-from onnx2jax.padding.call import Call, fixed_along
-from onnx2jax.padding.values import Padded, Sized, replaced
-from onnx2jax.sizes.expressions import same
+from onnx2jax.lowering import Array, lowering, namespace
 
 _INPUTS = ("boxes", "scores", "per_class", "iou_threshold", "score_threshold")
 _PAIRS = 1 << 18  # of boxes compared in one step: enough to repay NumPy's calls, and in the cache
@@ -61,36 +54,6 @@ def non_max_suppression(
     groups, indices = map(np.concatenate, zip(*found, strict=True))
     selected = np.stack([*np.divmod(groups, classes), indices], axis=1, dtype=np.int64)
     return selected[np.argsort(groups, kind="stable")]
-
-
-@padding_rule("NonMaxSuppression")
-def padded_non_max_suppression(call: Call) -> Any:
-    boxes = fixed_along(call.lifted(call["boxes"]), [0, 2])
-    scores = fixed_along(call.lifted(call["scores"]), [0, 1])
-    images, classes, size = scores.shape
-    size = same(size, boxes.shape[1])
-    boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
-    scores = Padded.of(scores.data, (images, classes, size)).masked(np.nan)  # never picked
-    per_class = call["per_class"]
-    per_class = per_class.array if isinstance(per_class, Sized) else per_class
-    thresholds: list[Any] = [
-        x if x is None or isinstance(x, np.ndarray) else call.lifted(x).array
-        for x in (call["iou_threshold"], call["score_threshold"])
-    ]
-    most = scores.data.shape[2]
-    if isinstance(per_class, np.ndarray):
-        most = most if call.bound else min(most, max(per_class.item(), 0))
-    most = call.bound or most * images * classes
-    count, rows = selected_rows(
-        call.context,
-        boxes.array,
-        scores.array,
-        per_class,
-        *thresholds,
-        capacity=max(most, 1),
-        **call.node.attributes,
-    )
-    return Padded.of(rows, [call.counted(count, most), 3])
 
 
 def _best(scores: NDArray, eligible: NDArray, length: int) -> NDArray:
@@ -204,3 +167,34 @@ def _pairs(chosen: NDArray) -> tuple[NDArray, NDArray]:
     places = np.flatnonzero(chosen)
     first = places // max(n, 1)
     return first, places + (first // max(m, 1) - first) * n
+
+
+def check_detections(boxes: Array, scores: Array) -> None:
+    if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError("boxes must be (batch, boxes, 4), and scores (batch, classes, boxes)")
+
+
+def corners(boxes: Array, centered: bool) -> Array:
+    """Boxes of shape (..., 4) as (4, ...): the two low coordinates, then the two high."""
+    xp = namespace(boxes)
+    columns = boxes.transpose(-1, *range(boxes.ndim - 1)).copy()  # so that each is contiguous
+    first, second = columns[:2], columns[2:]
+    if centered:
+        return xp.concatenate([first - second / 2, first + second / 2])
+    return xp.concatenate([xp.minimum(first, second), xp.maximum(first, second)])
+
+
+def suppressed(box: Array, others: Array, iou_threshold: Array | float) -> Array:
+    """Where two arrays of corners, broadcast together, overlap by more than the threshold."""
+    xp = namespace(box, others)
+    height, width = (
+        xp.minimum(box[axis + 2], others[axis + 2]) - xp.maximum(box[axis], others[axis])
+        for axis in (0, 1)
+    )
+    shared = height * width
+    union = _area(box) + _area(others) - shared
+    return (height > 0) & (width > 0) & (shared / union > iou_threshold)
+
+
+def _area(box: Array) -> Array:
+    return (box[2] - box[0]) * (box[3] - box[1])

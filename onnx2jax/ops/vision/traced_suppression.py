@@ -1,6 +1,7 @@
-"""NonMaxSuppression within a program, for a result with a fixed number of rows."""
+"""NonMaxSuppression within a program, for a result with a fixed capacity."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,11 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.lowering import Context, Tensor, is_known
-from onnx2jax.ops.vision.boxes import check_detections, corners, suppressed
+from onnx2jax.lowering import is_known
+from onnx2jax.ops.vision.suppression import check_detections, corners, suppressed
+from onnx2jax.padding import Call, Padded, padding_rule, same
+from onnx2jax.padding.call import fixed_along
+from onnx2jax.padding.values import replaced
 
 Results = tuple[jax.Array, ...]
 
@@ -17,18 +21,29 @@ Results = tuple[jax.Array, ...]
 _SHORTLISTS = (1024, 64)
 
 
-def selected_rows(
-    ctx: Context,
-    boxes: jax.Array,
-    scores: jax.Array,
-    per_class: Tensor | None,
-    iou_threshold: Tensor | None,
-    score_threshold: Tensor | None,
-    *,
-    capacity: int,
-    center_point_box: int = 0,
-) -> Results:
+@padding_rule("NonMaxSuppression")
+def padded_non_max_suppression(call: Call) -> Any:
+    boxes = fixed_along(call.lifted(call["boxes"]), [0, 2])
+    scores = fixed_along(call.lifted(call["scores"]), [0, 1])
+    images, classes, size = scores.shape
+    size = same(size, boxes.shape[1])
+    boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
+    scores = Padded.of(scores.data, (images, classes, size)).masked(np.nan)  # never picked
+    most = scores.data.shape[2]
+    if isinstance(call["per_class"], np.ndarray):
+        most = min(most, max(call["per_class"].item(), 0))
+    most = call.bound or most * images * classes
+    count, rows = _selected(call, boxes.array, scores.array, max(most, 1))
+    return Padded.of(rows, [call.counted(count, most), 3])
+
+
+def _selected(call: Call, boxes: jax.Array, scores: jax.Array, capacity: int) -> Results:
     """How many are selected, and the first `capacity` of them. The rest may hold anything."""
+    ctx = call.context
+    per_class, iou_threshold, score_threshold = (
+        x if x is None or isinstance(x, np.ndarray) else call.lifted(x).array
+        for x in (call["per_class"], call["iou_threshold"], call["score_threshold"])
+    )
     check_detections(boxes, scores)
     int64 = dtypes.canonical(np.int64)
     if per_class is None or scores.size == 0:
@@ -43,7 +58,7 @@ def selected_rows(
     floor = ctx.array(score_threshold)
     eligible = ~jnp.isnan(scores) if floor is None else scores > floor.ravel()
 
-    edges = jnp.asarray(corners(boxes, bool(center_point_box)))
+    edges = jnp.asarray(corners(boxes, bool(call["center_point_box"])))
     images, classes, size = scores.shape
 
     def select(group: Results) -> jax.Array:

@@ -4,10 +4,10 @@ Like one with causal padding, it then takes a kernel in which not even the round
 reaches an earlier result.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from onnx2jax.ir import Graph, Module, Node
+from onnx2jax.ir import Module, Node
 from onnx2jax.ir.shape_rules import integers
 
 # Axes count from the end, which broadcasting keeps. A layer marked needlessly is only slower.
@@ -28,15 +28,12 @@ def mark_causal_layers(module: Module) -> Module:
         if axes := _carried(node, extended) | _extended_by(node, module):
             extended.update(dict.fromkeys(filter(None, node.outputs), axes))
 
-    def rewritten(graph: Graph) -> Iterator[Node]:
-        for node in graph.nodes:
-            axes = extended.get(node.inputs[0]) if node.is_op("onnx2jax.Conv") else None
-            is_causal = axes and axes & _unpadded_axes(node, module)
-            yield (
-                replace(node, attributes={**node.attributes, "causal": True}) if is_causal else node
-            )
+    def marked(node: Node) -> Node:
+        axes = extended.get(node.inputs[0]) if node.is_op("onnx2jax.Conv") else None
+        is_causal = axes and axes & _unpadded_axes(node, module)
+        return replace(node, attributes={**node.attributes, "causal": True}) if is_causal else node
 
-    return module.rewritten(rewritten)
+    return module.rewritten(lambda graph: map(marked, graph.nodes))
 
 
 def _carried(node: Node, extended: Mapping[str, frozenset[int]]) -> frozenset[int]:

@@ -17,7 +17,7 @@ from onnx2jax.ir.dataflow import Dataflow, Link, subgraph_links
 from onnx2jax.kernels import denormals
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.lowering.values import FOLD_LIMIT
-from onnx2jax.ops.fused.denormals import GUARDED, ON_DENORMALS
+from onnx2jax.ops.fused.precision import GUARDED, ON_DENORMALS
 
 _SINGLE = np.dtype(np.float32), np.dtype(jnp.bfloat16)  # they have the same exponents
 _FLUSHED = *_SINGLE, np.dtype(np.float64)
@@ -30,6 +30,7 @@ _HOMOGENEOUS = {
     **dict.fromkeys(("AveragePool", "MaxPool", "GlobalMaxPool"), slice(1)),
     "Where": slice(1, None),
 }
+_GUARDED = *GUARDED, "ReduceLogSum"
 _SHRINKING = "Mul", "Div", "Mean", "ReduceMean", "AveragePool", "GlobalAveragePool"
 _SHRINKAGE = 2.0**-8
 
@@ -41,9 +42,7 @@ def keep_denormal_guards(module: Module) -> Module:
     def rewritten(graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
             is_on_the_way = node.outputs[0] in carrying
-            is_guarded = node.is_op(*GUARDED, "ReduceLogSum") and not carrying.isdisjoint(
-                node.inputs
-            )
+            is_guarded = node.is_op(*_GUARDED) and not carrying.isdisjoint(node.inputs)
             yield from _replacement(node, module) if is_on_the_way or is_guarded else [node]
 
     return module.rewritten(rewritten)
@@ -57,7 +56,7 @@ def _carrying(module: Module) -> set[str]:
 
     nodes = list(module.graph.walk())
     flow = Dataflow(link for node in nodes for link in _links(node))
-    guarded = (x for node in nodes if node.is_op(*GUARDED, "ReduceLogSum") for x in node.inputs)
+    guarded = (x for node in nodes if node.is_op(*_GUARDED) for x in node.inputs)
     leading = set(flow.upstream(guarded, is_flushed))
     # A guard such as `finfo.tiny` is normal, but not once it has been halved or averaged.
     shrinking = (x for node in nodes if node.is_op(*_SHRINKING) for x in node.outputs)

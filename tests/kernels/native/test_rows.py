@@ -9,9 +9,9 @@ import pytest
 
 from onnx2jax.kernels import attention_kernels, recurrent
 from onnx2jax.kernels.epilogue import Activation
-from onnx2jax.kernels.native import attention, moving, normalization
-from onnx2jax.kernels.native.activations import ACTIVATION, POSITIVE
+from onnx2jax.kernels.native import attention, moving
 from onnx2jax.kernels.native.recurrent import LSTM
+from onnx2jax.kernels.native.rows import ACTIVATION, NORMALIZATION, POSITIVE, SOFTMAX
 from onnx2jax.kernels.normalization import Normalization, Softmax, rms_normalize, standardize
 from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.support.extent import Extent
@@ -115,7 +115,7 @@ def test_normalization(instruction_sets):
         want = np.asarray(y) * scale + (0 if bias is None else bias)
         job = Normalization(x, scale, bias, -1, 0.01, centres)
         for chosen in instruction_sets():
-            assert_close(by_kernel(normalization.NORMALIZATION, job), want, (chosen.name, x.shape))
+            assert_close(by_kernel(NORMALIZATION, job), want, (chosen.name, x.shape))
 
 
 def test_normalization_gradient(instruction_sets):
@@ -126,7 +126,7 @@ def test_normalization_gradient(instruction_sets):
         def plain(x, job=job):
             return (standardize if job.centres else rms_normalize)(x, (1,), 0.01) * job.scale
 
-        kernel = normalization.NORMALIZATION
+        kernel = NORMALIZATION
         compare_gradients(instruction_sets, kernel, job, plain, [x], normal(rng, *x.shape))
 
 
@@ -152,7 +152,7 @@ def test_softmax(instruction_sets):
     for rng in generators():
         want = jax.jit(jax.nn.softmax)(x := rows(rng))
         for _ in instruction_sets():
-            got = by_kernel(normalization.SOFTMAX, Softmax(x, 1))
+            got = by_kernel(SOFTMAX, Softmax(x, 1))
             np.testing.assert_allclose(got, want, 1e-5, 1e-37)
 
 

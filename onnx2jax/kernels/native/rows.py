@@ -1,10 +1,12 @@
-"""The native kernels that normalise rows."""
+"""The native kernels for norms, softmax and activations."""
 
 import math
+from typing import Any
 
 import jax
 
 from onnx2jax import dtypes
+from onnx2jax.kernels.epilogue import Activation, Operation
 from onnx2jax.kernels.kernel import NativeKernel, Pullback
 from onnx2jax.kernels.native import library
 from onnx2jax.kernels.normalization import Normalization, Softmax
@@ -13,6 +15,9 @@ from onnx2jax.kernels.normalization import Normalization, Softmax
 _FEWEST_ELEMENTS = 256
 # The kernels add up a row in order, which would lose digits in a longer one.
 _LONGEST_ROW = 1 << 16
+# XLA is as quick for other activations, and for a few elements it saves a call.
+_COSTLY = (Operation.SWISH, Operation.GELU, Operation.GELU_BY_TANH)
+_FEWEST_ACTIVATED = 1 << 12
 
 
 def _supports(job: Normalization) -> bool:
@@ -55,3 +60,36 @@ def _softmax(job: Softmax) -> jax.Array:
 
 
 SOFTMAX = NativeKernel("native", _softmax, _supports_softmax)
+
+
+def _supports_activation(job: Activation) -> bool:
+    is_costly = len(job.step.native) == 1 and job.step.native[0][0] in _COSTLY
+    return is_costly and library.takes(job.x) and job.x.size >= _FEWEST_ACTIVATED
+
+
+def _activate(job: Activation, cotangent: Any = None) -> jax.Array:
+    """A derivative takes a layer's activation apart from the layer."""
+    factors = library.absent() if cotangent is None else cotangent.ravel()
+    operands, numbers = [job.x.ravel(), factors], (*job.step.native[0], 0)[:2]
+    stackable = [0] if cotangent is None else [0, 1]
+    y = library.call("activation", operands, [library.floats([job.x.size])], [], numbers, stackable)
+    return y.reshape(job.x.shape)
+
+
+ACTIVATION = NativeKernel(
+    "native",
+    _activate,
+    _supports_activation,
+    pullback=Pullback(lambda job, dy: [_activate(job, dy)]),
+)
+
+
+def _positive(x: jax.Array) -> jax.Array:
+    flags = jax.ShapeDtypeStruct((x.size,), bool)
+    return library.call("positive", [x.ravel()], [flags], stackable=[0]).reshape(x.shape)
+
+
+#: `x > 0`. XLA would put that off until the gradient, and keep `x`, which is four times the size.
+POSITIVE = NativeKernel[jax.Array](
+    "native", _positive, lambda x: library.takes(x) and x.size >= 1 << 15
+)
