@@ -6,19 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import lowering
-from onnx2jax.ops.tensor.slicing import padded_slice, slice_axes
 from onnx2jax.padding.call import apart
-
-_BOUNDS = ("starts", "ends", "axes", "steps")
-lowering(
-    "DynamicSlice",
-    folds=True,
-    host=True,
-    raw=("data",),
-    static=_BOUNDS,
-    moves="select",
-    padding=padded_slice,
-)(slice_axes)
 
 
 @lowering("ImageScaler", padding=lambda call: apart(call, [-3]))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,9 +18,8 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering.evaluate import ZERO_DIVISOR
 from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.padding.integers import spelled_out
 from onnx2jax.padding.values import Sized
-from onnx2jax.sizes.expressions import Dim, apply, is_proved
+from onnx2jax.sizes.expressions import Dim, Size, apply, chosen, holds, is_proved, larger, smaller
 from onnx2jax.sizes.intervals import Interval
 
 if TYPE_CHECKING:  # a call finds its default rules here
@@ -52,11 +53,10 @@ def moved_sizes(call: Call) -> Any:
 
 
 def item_by_item(call: Call) -> Any:
-    node, inputs = call.node, call.inputs
-    is_worth = node.lowering.builtin and (
-        node.lowering.folds or node.outputs[0] in call.ctx.deciding
-    )
-    if not is_worth or node.lowering.takes_context or not all(map(_is_small, inputs)):
+    """For an elementwise operator: give each item a formula."""
+    node, entry, inputs = call.node, call.node.lowering, call.inputs
+    is_worth = entry.builtin and (entry.folds or node.outputs[0] in call.ctx.deciding)
+    if not is_worth or entry.takes_context or not all(map(_is_small, inputs)):
         return NotImplemented
     given = [x for x in inputs if x is not None]
     columns = np.broadcast_arrays(*map(_items, given))
@@ -68,13 +68,13 @@ def item_by_item(call: Call) -> Any:
     if not all(map(_fits_a_number, (dtype, *(x.dtype for x in given)))):
         return NotImplemented
     rows = list(zip(*(column.flat for column in columns), strict=True))
-    if node.lowering.divisor and dtypes.is_integer(dtype):
+    if entry.divisor and dtypes.is_integer(dtype):
         for _, divisor in rows:
             call.expect(divisor != 0, ZERO_DIVISOR)
     is_integral = all(x is not None and x.kind != "f" for x in (*types, dtype))
 
     def item(row: tuple[Dim, ...]) -> Dim:
-        y = spelled_out(node, row, dtype) if is_integral and is_proved(*row) else None
+        y = _spelled_out(node, row, dtype) if is_integral and is_proved(*row) else None
         return apply(function, *row) if y is None else y
 
     return Sized.of([*map(item, rows)], columns[0].shape, dtype)
@@ -122,12 +122,9 @@ class _OnNumbers:
     def computed(self, *operands: Any) -> Any:
         function, attributes, given = self._lowering.function, dict(self.attributes), iter(operands)
         if any(isinstance(x, jax.Array) for x in operands):
-            return function(
-                *(t if t is None else _traced(next(given), t) for t in self.types), **attributes
-            )
-        inputs: list[Any] = [
-            t if t is None else np.asarray(next(given)).astype(t) for t in self.types
-        ]
+            arrays = (t if t is None else _traced(next(given), t) for t in self.types)
+            return function(*arrays, **attributes)
+        inputs: Any = [t if t is None else np.asarray(next(given)).astype(t) for t in self.types]
         if self.op_type in ("Div", "Mod") and inputs[1].dtype.kind in "iu":
             inputs[1] = inputs[1] + (inputs[1] == 0)  # a guard has ruled such samples out
         if self._lowering.folds:
@@ -138,11 +135,9 @@ class _OnNumbers:
 
 
 def _traced(x: Any, dtype: DType) -> jax.Array:
-    return (
-        x.astype(dtypes.canonical(dtype))
-        if isinstance(x, jax.Array)
-        else to_jax(np.array(x, dtype))
-    )
+    if isinstance(x, jax.Array):
+        return x.astype(dtypes.canonical(dtype))
+    return to_jax(np.array(x, dtype))
 
 
 def _fits_a_number(dtype: DType) -> bool:
@@ -159,3 +154,65 @@ def _is_small(x: Any) -> bool:
 
 def _items(x: Any) -> Any:
     return x.items if isinstance(x, Sized) else x.astype(object)
+
+
+def _spelled_out(node: Node, items: Sequence[Dim], dtype: DType) -> Dim | None:
+    """One item of an integer result, in the few functions that proofs know.
+
+    None for another operator, or if a number might wrap.
+    """
+    items = [x if isinstance(x, Size) else int(x) for x in items]
+    name = "FMod" if node.attributes.get("fmod") else node.op_type
+    name = "IsTrue" if name == "Cast" and dtype.kind == "b" else name
+    if name not in _OPERATORS:
+        return None
+    y = _OPERATORS[name](*items)
+    if name in _BOUNDING and any(y is x for x in items):
+        return y
+    # A comparison subtracts its operands, which takes one more bit.
+    operands = [x for x in items if name not in _BOUNDING or not isinstance(x, Size)]
+    fits = all(_fits(2 * x, np.dtype(np.int64)) for x in operands)
+    return y if fits and (dtype.kind == "b" or _fits(y, dtype)) else None
+
+
+def _fits(x: Dim, dtype: DType) -> bool:
+    most = min(np.iinfo(dtypes.canonical(dtype)).max, 2**52)  # intervals are floats
+    return holds(x <= most) and holds(x >= -most)
+
+
+def _signed(sign: Dim, x: Dim) -> Dim:
+    return chosen(sign >= 0, x, -x)
+
+
+def _magnitude(x: Dim) -> Dim:
+    return larger(x, -x)
+
+
+#: These may give a small result for operands of any size.
+_BOUNDING = "Clip", "Max", "Min", "Mod", "Where"
+_OPERATORS: dict[str, Callable[..., Dim]] = {
+    "Abs": _magnitude,
+    "Add": operator.add,
+    "And": smaller,
+    "Cast": lambda x: x,
+    "Clip": lambda x, *bounds: reduce(smaller, bounds[1:], reduce(larger, bounds[:1], x)),
+    "Div": lambda a, b: _signed(a, _signed(b, _magnitude(a) // _magnitude(b))),
+    "Equal": operator.eq,
+    "FMod": lambda a, b: _signed(a, _magnitude(a) % _magnitude(b)),
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "IsTrue": lambda x: x != 0,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Max": lambda *items: reduce(larger, items),
+    "Min": lambda *items: reduce(smaller, items),
+    "Mod": operator.mod,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": lambda x: 1 - x,
+    "Or": larger,
+    "Sign": lambda x: smaller(larger(x, -1), 1),
+    "Sub": operator.sub,
+    "Where": chosen,
+    "Xor": operator.ne,
+}

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -66,7 +65,7 @@ def stretched_with(call: Call, shape: Sequence[Dim], *names: str) -> tuple[Call,
     if call.env.can_fall_back:
         return call, shape
     given = _named(call, names)
-    shape = common_shape(shape, *(x.shape for x in given.values()))
+    shape = broadcast(shape, *(x.shape for x in given.values()), by=_common_size)
     return with_inputs(call, {i: stretched_to(x, shape) for i, x in given.items()}), shape
 
 
@@ -98,12 +97,6 @@ def with_inputs(call: Call, changes: Mapping[int, Any]) -> Call:
     node = replace(call.node, inputs=tuple(names))
     values = {name: call.values[name] for name in call.node.reads}
     return replace(call, node=node, values=values | {node.inputs[i]: changes[i] for i in changes})
-
-
-def common_shape(*shapes: Sequence[Dim]) -> list[Dim]:
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
-    return [reduce(_common_size, column) for column in columns]
 
 
 def stretched_to(x: Any, shape: Sequence[Dim], skip: int = 0) -> Any:

@@ -59,7 +59,8 @@ def rules_for(node: Node) -> list[Rule]:
         return [item_by_item, entry.padding or padded_elementwise]
     if entry.padding is None:
         return []
-    return [moved_sizes, entry.padding] if entry.only_moves("select") else [entry.padding]
+    adds_nothing = entry.only_moves("merge" if entry.indexing else "select")
+    return [moved_sizes, entry.padding] if adds_nothing else [entry.padding]
 
 
 @dataclass(frozen=True)

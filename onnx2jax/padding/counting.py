@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,28 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import DType
 from onnx2jax.ir import Graph, Node
-from onnx2jax.lowering import Context
+from onnx2jax.lowering import ChannelsLast, Context
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.extremes import ValueRanges
-from onnx2jax.padding.values import Sized
+from onnx2jax.padding.values import Padded, Sized
 from onnx2jax.sizes.env import ShapeEnv
-from onnx2jax.sizes.expressions import LONGEST, Dim, capacity
+from onnx2jax.sizes.expressions import LONGEST, Dim, Size, capacity
 
+Extremes = tuple[float, float]
+
+_ANY = -math.inf, math.inf
+_DEEPEST = 32
 _MOST_ITEMS = 16
 #: What these must know is their data, and no size.
 _SELECTING = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 
 
-@dataclass(frozen=True)
 class Counts:
-    graph: Graph
-    values: Mapping[str, Any]
-    ctx: Context
-    env: ShapeEnv
-    _found: dict[str, Any] = field(default_factory=dict)
-    #: Those that are right only down to `-LONGEST`, which is enough for the end of a Slice.
-    _clipped: set[str] = field(default_factory=set)
+    def __init__(
+        self, graph: Graph, values: Mapping[str, Any], ctx: Context, env: ShapeEnv
+    ) -> None:
+        self.graph, self.values, self.ctx, self.env = graph, values, ctx, env
+        self._extremes = _ValueRanges(graph, values)
+        self._found: dict[str, Any] = {}
+        #: Those that are right only down to `-LONGEST`, which is enough for the end of a Slice.
+        self._clipped: set[str] = set()
 
     def for_node(self, node: Node) -> dict[str, Any]:
         """The inputs that decide its shapes."""
@@ -49,10 +52,6 @@ class Counts:
         if name not in self._found:
             self._found[name] = self._as_sizes(name, node)
         return self._found[name]
-
-    @cached_property
-    def _extremes(self) -> ValueRanges:
-        return ValueRanges(self.graph, self.values)
 
     def _as_sizes(self, name: str, node: Node) -> Any:
         value = self.values[name]
@@ -85,10 +84,8 @@ class Counts:
     def _bounded(self, item: jax.Array, low: float, high: int) -> Dim:
         if low > -LONGEST:
             least = math.floor(low)
-            return (
-                self.env.count(item.astype(dtypes.canonical(np.int64)) - least, high - least)
-                + least
-            )
+            excess = item.astype(dtypes.canonical(np.int64)) - least
+            return self.env.count(excess, high - least) + least
         above = self.env.count(jnp.maximum(item, 0), max(high, 0))
         return above - self.env.count(-jnp.clip(item, -LONGEST, 0), LONGEST)
 
@@ -106,3 +103,94 @@ class Counts:
             if self.values[name].dtype == bool:
                 return self.values[name]
         return None
+
+
+@dataclass(frozen=True)
+class _ValueRanges:
+    """The least and the greatest element that a tensor can hold, as far as the graph shows."""
+
+    graph: Graph
+    values: Mapping[str, Any]
+    _found: dict[str, Extremes] = field(default_factory=dict)
+
+    def of(self, name: str, depth: int = 0) -> Extremes:
+        value, node = self.values[name], self.graph.producers.get(name)
+        if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf":
+            return value.min().item(), value.max().item()
+        if isinstance(value, Sized):
+            lows, highs = zip(*map(self._of_size, value.items.flat), strict=True)
+            return min(lows), max(highs)
+        if value.dtype == bool:
+            return 0, 1
+        if name not in self._found:
+            is_followed = node and depth < _DEEPEST and name == node.outputs[0]
+            found = self._result(node, depth + 1) if node and is_followed else _ANY
+            self._found[name] = _rounded(*found, value.dtype)
+        return self._found[name]
+
+    @staticmethod
+    def _of_size(size: Dim) -> Extremes:
+        low, high = size.env.bounds(size) if isinstance(size, Size) else (size, size)
+        return float(low), float(high)
+
+    def _result(self, node: Node, depth: int) -> Extremes:
+        def operand(index: int) -> Extremes:
+            return self.of(node.inputs[index], depth) if node.input(index) else _ANY
+
+        def capacities(name: str) -> tuple[int, ...]:
+            x = self.values[name]
+            return tuple((x.data if isinstance(x, Padded) else x).shape)
+
+        if node.lowering.only_moves("select") or node.is_op("Cast"):
+            return operand(0)
+        if node.is_op("ArgMax", "ArgMin"):
+            return 0, capacities(node.inputs[0])[node.attribute("axis")] - 1
+        if node.is_op("NonZero"):
+            return 0, max(capacities(node.inputs[0]), default=1) - 1
+        first = self.values[node.inputs[0]] if node.input(0) else None
+        is_full = isinstance(first, jax.Array | ChannelsLast) and 0 not in first.shape
+        if node.is_op("ReduceSum", "CumSum"):
+            terms, (low, high) = math.prod(capacities(node.inputs[0])), operand(0)
+            if node.is_op("ReduceSum") and is_full:
+                terms //= math.prod(capacities(node.outputs[0]))
+            return min(low * max(terms, 1), 0), max(high * max(terms, 1), 0)
+        if node.is_op("ReduceMax", "ReduceMin"):  # of nothing, it is the type's limit
+            return operand(0) if is_full else _ANY
+        is_integer = dtypes.is_integer(self.values[node.outputs[0]].dtype)
+        if node.is_op("Mod") and not node.attribute("fmod") and operand(1)[0] > 0:
+            return 0, operand(1)[1] - is_integer
+        if node.is_op("Mod") and is_integer and operand(1)[0] > 0:
+            return 1 - operand(1)[1], operand(1)[1] - 1
+        if node.is_op("Div") and is_integer and operand(1)[0] > 0:
+            quotients = [math.trunc(a / b) for a in operand(0) for b in operand(1)]
+            return min(quotients), max(quotients)
+        if node.is_op("Clip") and node.lowering.since >= 11:
+            floor = operand(1) if node.input(1) else (-math.inf,) * 2
+            ceiling = operand(2) if node.input(2) else (math.inf,) * 2
+            low, high = map(min, map(max, operand(0), floor), ceiling)
+            return low, high
+        if not node.is_op("Add", "Sub", "Mul", "Max", "Min", "Concat", "Where"):
+            return _ANY
+        operands = range(node.is_op("Where"), len(node.inputs))
+        lows, highs = zip(*map(operand, operands), strict=True)
+        if node.is_op("Add"):
+            return sum(lows), sum(highs)
+        if node.is_op("Sub"):
+            return lows[0] - highs[1], highs[0] - lows[1]
+        if node.is_op("Mul"):
+            corners = [a * b for a in operand(0) for b in operand(1)]
+            return (min(corners), max(corners)) if np.isfinite(np.float64(corners)).all() else _ANY
+        return (max if node.is_op("Max") else min)(lows), (min if node.is_op("Min") else max)(highs)
+
+
+def _rounded(low: float, high: float, dtype: DType) -> Extremes:
+    """The extremes of such numbers once they have this type."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if limits.min <= low <= high <= limits.max:
+            return math.trunc(low), math.trunc(high)
+        return limits.min, limits.max  # they may wrap
+    if dtype not in (np.float32, np.float64):
+        return _ANY
+    with np.errstate(over="ignore"):
+        return float(dtype.type(low)), float(dtype.type(high))

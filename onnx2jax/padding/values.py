@@ -194,13 +194,7 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> Shape:
     return tuple(same(*pair) for pair in zip(a, b, strict=True))
 
 
-def broadcast(*shapes: Sequence[Dim]) -> Shape:
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
-    return tuple(reduce(_broadcast, column) for column in columns)
-
-
-def _broadcast(a: Dim, b: Dim) -> Dim:
+def _broadcast_size(a: Dim, b: Dim) -> Dim:
     if a is b:
         return a
     a, b = simplified(a), simplified(b)
@@ -212,6 +206,12 @@ def _broadcast(a: Dim, b: Dim) -> Dim:
         elif one == 1:
             return other
     return same(a, b)
+
+
+def broadcast(*shapes: Sequence[Dim], by: Callable[[Dim, Dim], Dim] = _broadcast_size) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
+    return tuple(reduce(by, column) for column in columns)
 
 
 def broadcasts_to(shape: Sequence[Dim], target: Sequence[Dim]) -> None:

@@ -13,7 +13,6 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
 from onnx2jax.lowering.faults import unless_reached
 from onnx2jax.ops.control import flow
-from onnx2jax.ops.control.unreached import failure
 from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
 from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import Traced, check_sizes, like, run_subgraph, scalar, tensors
@@ -39,7 +38,9 @@ def branch(
     then, otherwise = (partial(_outputs, ctx, graph) for graph in (then_branch, else_branch))
     if fails_late:
         for reached, one, other in ((chosen, then, otherwise), (~chosen, otherwise, then)):
-            if error := failure(ctx, one):
+            try:
+                ctx.faults.apart(jax.eval_shape, one)
+            except OperatorError as error:
                 return tuple(unless_reached(reached, error, other()))
     try:
         return tuple(flow.cond(ctx.faults, chosen, then, otherwise))

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,7 +13,11 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import dtypes
-from onnx2jax.lowering import Array, Context, NeedsHost, Tensor
+from onnx2jax.dtypes import DType
+from onnx2jax.errors import DynamicShapeError, OperatorError
+from onnx2jax.ir import Graph
+from onnx2jax.lowering import Array, Context, NeedsHost, Tensor, Value
+from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.ops.control import flow
 from onnx2jax.padding import Call, Padded, capacity, traced
 from onnx2jax.padding.call import no_rule
@@ -82,8 +87,55 @@ def _stack(ctx: Context, column: Values) -> Array:
     return np.stack(ctx.known(column))  # in JAX, each new count would compile
 
 
+def empty_outputs(ctx: Context, body: Graph, inputs: Sequence[Value], first: int) -> list[Array]:
+    """What a loop of no iterations collects from its body's outputs, from the `first` on.
+
+    Their types come from a trial of the body. Most bodies that fail it read from an empty tensor,
+    so the second trial gives those one row. The file's declarations, often stale, come last.
+    """
+    if first >= len(body.outputs):
+        return []
+    outer = {name: ctx.values[name] for name in body.captures}
+    changes: list[Callable[[Any], Any]] = [lambda x: x, _nonempty]
+    for change in changes:
+        with suppress(OperatorError, DynamicShapeError, NeedsHost):
+            values = {name: change(x) for name, x in outer.items()}
+            trial = replace(ctx, values=values, faults=IGNORED)
+            samples = _samples(trial, body, [*map(change, inputs)], first)
+            return [zeros([0, *x.shape], x.dtype) for x in samples]
+    declared = body.declared[first:]
+    if untyped := [spec.name for spec in declared if spec.dtype is None]:
+        raise ValueError(
+            f"it never runs its body, and cannot tell the type of the output {untyped[0]!r}. "
+            "Declare that type in the body"
+        )
+    sizes = ([size if isinstance(size, int) else 0 for size in x.shape or ()] for x in declared)
+    return [zeros([0, *shape], x.dtype) for shape, x in zip(sizes, declared, strict=True)]
+
+
+def _samples(ctx: Context, body: Graph, inputs: Sequence[Value], first: int) -> list[Array]:
+    if ctx.eager:
+        return ctx.run(body, inputs)[first:]
+    samples: list[Array] = []
+    # Nothing of the body may reach the program.
+    jax.eval_shape(lambda: samples.extend(ctx.run(body, inputs)[first:]))
+    return samples
+
+
+def _nonempty(x: Any) -> Any:
+    if 0 not in getattr(x, "shape", ()):
+        return x
+    return zeros([1 if size == 0 else size for size in x.shape], x.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: DType | None) -> Array:
+    """Known ones, unless a size is symbolic."""
+    symbolic = any(map(jax.export.is_symbolic_dim, shape))
+    return jnp.zeros(shape, dtype) if symbolic else np.zeros(shape, dtype)
+
+
 @dataclass
-class State:
+class _PaddedState:
     """The state of a padded loop. Under a transformation its shapes may change, within bounds."""
 
     call: Call
@@ -147,7 +199,7 @@ def iterate_padded(
     """The final state, and each output stacked over the iterations."""
     env, is_open = call.env, limit is None or isinstance(limit, jax.Array)
     most = None if is_open or env.can_fall_back else capacity(limit)
-    state = State(call, initial, most)
+    state = _PaddedState(call, initial, most)
     shapes, outer = list[Shape](), len(env.places)
     ends_early = not _is_true(condition)
 
@@ -205,17 +257,12 @@ def _stopping(body: Traced, start: Carry, limit: Any) -> tuple[Carry, list[jax.A
 
 
 def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.Array]]:
-    """It takes all the steps that there is room for, and so it has gradients."""
+    """It takes all the steps of its capacity, and so it has gradients."""
     blanks, last = [jnp.zeros(y.shape, y.dtype) for y in body.types[2]], traced(limit)
 
     def step(carry: Carry, _: None) -> Any:
-        return flow.cond(
-            body.faults,
-            _goes_on(carry, last),
-            partial(_advanced, body),
-            lambda x: (x, blanks),
-            carry,
-        )
+        goes_on, advance = _goes_on(carry, last), partial(_advanced, body)
+        return flow.cond(body.faults, goes_on, advance, lambda same: (same, blanks), carry)
 
     return flow.scan(body.faults, step, start, None, length=capacity(limit))
 

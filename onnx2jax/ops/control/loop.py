@@ -28,11 +28,11 @@ from onnx2jax.ops.control.iteration import (
     Step,
     Values,
     changing_state,
+    empty_outputs,
     iterate,
     iterate_on_host,
     iterate_padded,
 )
-from onnx2jax.ops.control.unreached import empty_outputs
 from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule
 from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, scalar, tensors
 from onnx2jax.padding.values import vector
@@ -132,9 +132,8 @@ def _run_while(ctx: Context, step: Step, state: Values, limit: Tensor | None) ->
         if limit.item() <= MOST_SKIPPED:
 
             def unless_stopped(index: Array, state: Values) -> tuple[Values, Values]:
-                return flow.cond(
-                    ctx.faults, state[0], advance, lambda _, same: same, index, state
-                ), []
+                state = flow.cond(ctx.faults, state[0], advance, lambda _, same: same, index, state)
+                return state, []
 
             return iterate(ctx, unless_stopped, state, limit.item())[0]
         if limit.item() >= np.iinfo(dtypes.canonical(np.int64)).max:  # an exporter's "no limit"
@@ -158,7 +157,7 @@ def padded_loop(call: Call) -> Any:
     if (outputs := _unrolled(call)) is not NotImplemented:
         return outputs
     check_sizes(call)
-    body, limit, condition = call["body"], call["limit"], call["condition"]
+    limit, condition = call["limit"], call["condition"]
     state = tensors(call, call.inputs[2:])
     if isinstance(limit, Sized | np.ndarray):
         limit = larger(call.dims("limit")[0], 0)
@@ -170,12 +169,7 @@ def padded_loop(call: Call) -> Any:
         number: Any = index
         if not (is_open or call.env.can_fall_back):  # it may decide a shape
             number = Sized.of([call.env.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
-        scalars = number, np.array(True)  # or the body would not be running
-        named = zip(scalars, body.inputs, strict=False)
-        inputs = [
-            call.op("Reshape", x, vector([1])) if name in body.vectors else x for x, name in named
-        ]
-        going, *results = run_subgraph(call, body, [*inputs, *state], index)
+        going, *results = _padded_step(call, number, state, index)
         going = np.array(True) if condition is None and limit is not None else going
         return going, results[: len(state)], results[len(state) :]
 
@@ -183,9 +177,16 @@ def padded_loop(call: Call) -> Any:
     return *state, *outputs
 
 
+def _padded_step(call: Call, number: Any, state: Values, index: Any) -> Values:
+    body, going = call["body"], np.array(True)  # or the body would not be running
+    named = zip((number, going), body.inputs, strict=False)
+    first = [call.op("Reshape", x, vector([1])) if name in body.vectors else x for x, name in named]
+    return run_subgraph(call, body, [*first, *state], index)
+
+
 def _unrolled(call: Call) -> Any:
     """Under a transformation, a state that is known can give each iteration fixed shapes."""
-    body, limit, going = call["body"], call["limit"], call["condition"]
+    limit, going = call["limit"], call["condition"]
     if not call.ctx.under_transform or not is_known([limit, going]):
         return NotImplemented
     state, rows = call.inputs[2:], []
@@ -195,9 +196,7 @@ def _unrolled(call: Call) -> Any:
             return NotImplemented
         if not (going is None or is_counted or going.item()):
             break
-        named = zip((np.array(index), np.array(True)), body.inputs, strict=False)
-        scalars = [x.reshape(1) if name in body.vectors else x for x, name in named]
-        going, *results = run_subgraph(call, body, [*scalars, *state], index)
+        going, *results = _padded_step(call, np.array(index), state, index)
         state, outputs = results[: len(state)], results[len(state) :]
         rows.append(outputs)
     columns = zip(*rows, strict=True)

@@ -19,8 +19,14 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.ops.control.iteration import Step, Values, iterate, iterate_padded
-from onnx2jax.ops.control.unreached import empty_outputs, zeros
+from onnx2jax.ops.control.iteration import (
+    Step,
+    Values,
+    empty_outputs,
+    iterate,
+    iterate_padded,
+    zeros,
+)
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.padding import Call, Padded, padding_rule, same, traced
 from onnx2jax.padding.call import no_rule
@@ -41,7 +47,7 @@ def scan(
     state = list(map(ctx.plain, tensors[:-num_scan_inputs]))
     scanned = list(map(ctx.plain, tensors[-num_scan_inputs:]))
     sequences = []
-    for x, axis, backwards in _with_defaults(scanned, scan_input_axes, scan_input_directions):
+    for x, axis, backwards in _with_axes(scanned, scan_input_axes, scan_input_directions):
         x = namespace(x).moveaxis(x, axis, 0)
         sequences.append(x[::-1] if backwards else x)
     if (count := _length(sequences)) == 0:
@@ -50,7 +56,7 @@ def scan(
         state, stacked = iterate(ctx, _scan_step(ctx, body, sequences), state, count)
     outputs = [
         namespace(y).moveaxis(y[::-1] if backwards else y, 0, axis)
-        for y, axis, backwards in _with_defaults(stacked, scan_output_axes, scan_output_directions)
+        for y, axis, backwards in _with_axes(stacked, scan_output_axes, scan_output_directions)
     ]
     return *state, *outputs
 
@@ -72,10 +78,8 @@ def scan_8(
         if (count := _length(given)) == 0:
             return state, ctx.array(_never_scanned(ctx, body, state, given))
         length = count if length is None else length
-        backwards = jnp.maximum(length - 1 - jnp.arange(count), 0)
-        sequences = [
-            x[backwards] if back else x for x, _, back in _with_defaults(given, (), directions)
-        ]
+        reverse = jnp.maximum(length - 1 - jnp.arange(count), 0)
+        sequences = [x[reverse] if back else x for x, _, back in _with_axes(given, (), directions)]
         step = _scan_step(ctx, body, sequences)
 
         def within_length(index: Array, state: Values) -> tuple[Values, Values]:
@@ -114,11 +118,13 @@ def _never_scanned(ctx: Context, body: Graph, state: Values, sequences: Values) 
     return empty_outputs(ctx, body, [*state, *items], len(state))
 
 
-def _with_defaults(
+def _with_axes(
     tensors: Values, axes: Sequence[int], directions: Sequence[int]
 ) -> list[tuple[Any, int, int]]:
+    """Each of a Scan's inputs or outputs, with its axis and whether it runs backwards."""
     zeros = [0] * len(tensors)
-    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+    columns = zip(tensors, axes or zeros, directions or zeros, strict=True)
+    return [(x, normalize_axis(axis, x.ndim), backwards) for x, axis, backwards in columns]
 
 
 def _length(sequences: Sequence[Array]) -> int:
@@ -133,14 +139,10 @@ def padded_scan(call: Call) -> Any:
     if call.node.lowering.since < 9:
         raise no_rule(call, "before opset 9")
     split = len(call.inputs) - call["num_scan_inputs"]
-    count = reduce(
-        same, (x.shape[axis] for x, axis, _ in _with_axes(call, call.inputs[split:], "in"))
-    )
+    ways = call["scan_input_axes"], call["scan_input_directions"]
+    count = reduce(same, (x.shape[axis] for x, axis, _ in _with_axes(call.inputs[split:], *ways)))
     inputs = tensors(call, call.inputs)
-    sequences = [
-        (_moved(x, axis, 0), backwards)
-        for x, axis, backwards in _with_axes(call, inputs[split:], "in")
-    ]
+    sequences = [(_moved(x, axis, 0), back) for x, axis, back in _with_axes(inputs[split:], *ways)]
 
     def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
         items = []
@@ -151,18 +153,10 @@ def padded_scan(call: Call) -> Any:
         return None, results[:split], results[split:]
 
     state, outputs = iterate_padded(call, step, inputs[:split], count, None)
+    stacked = _with_axes(outputs, call["scan_output_axes"], call["scan_output_directions"])
     return *state, *(
-        _moved(y.cut(0, count - 1, count, -1) if backwards else y, 0, axis)
-        for y, axis, backwards in _with_axes(call, outputs, "out")
+        _moved(y.cut(0, count - 1, count, -1) if back else y, 0, axis) for y, axis, back in stacked
     )
-
-
-def _with_axes(call: Call, values: Sequence[Any], way: str) -> list[tuple[Any, int, int]]:
-    """Each of a Scan's inputs or outputs, with its axis and whether it runs backwards."""
-    zeros = [0] * len(values)
-    axes, directions = (call[f"scan_{way}put_{name}"] or zeros for name in ("axes", "directions"))
-    columns = zip(values, axes, directions, strict=True)
-    return [(x, normalize_axis(axis, x.ndim), backwards) for x, axis, backwards in columns]
 
 
 def _moved(x: Padded, source: int, destination: int) -> Padded:

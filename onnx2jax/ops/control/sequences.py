@@ -1,5 +1,6 @@
-"""Sequences, which are Python lists, and optionals, which are None when empty."""
+"""Passing values on whole: in sequences, which are lists, and optionals, which may be None."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,19 @@ from onnx2jax.lowering import (
 from onnx2jax.ops.control.iteration import Values, iterate
 from onnx2jax.ops.tensor.concat import joined
 from onnx2jax.ops.tensor.slicing import padded_parts, split_up
-from onnx2jax.padding import Call, padding_rule, require
+from onnx2jax.padding import Call, padding_rule
 from onnx2jax.padding.values import vector
 from onnx2jax.sizes.expressions import fixed
 
 # In a direct call, the host makes a longer sequence than this, and needs no compile for it.
 _MOST_COMPILED = 256
+_passes_on = partial(lowering, folds=True, moves_items=True, moves="merge")
+_by_position = partial(_passes_on, since=11, host=True, static=("position",))
+
+
+@_passes_on("Identity", raw=("data",), moves="reshape", gradient="constant", keeps="shape")
+def identity(data: Value = None) -> Value:
+    return data
 
 
 @lowering("SequenceEmpty", since=11, folds=True)
@@ -40,60 +48,24 @@ def construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
 
-@padding_rule("SequenceConstruct")
-def padded_construct(call: Call) -> Any:
-    return call.inputs
-
-
 @lowering("SequenceLength", since=11, folds=True, moves_items=True, shape_only=("sequence",))
 def length(sequence: list[Tensor]) -> NDArray:
     return np.array(len(sequence), np.int64)
 
 
-@padding_rule("SequenceLength")
-def padded_length(call: Call) -> Any:
-    return np.array(len(call["sequence"]), np.int64)
-
-
-@lowering(
-    "SequenceAt",
-    since=11,
-    folds=True,
-    moves_items=True,
-    host=True,
-    raw=("sequence",),
-    static=("position",),
-    moves="merge",
-)
+@_by_position("SequenceAt", raw=("sequence",))
 def at(sequence: list[Tensor], position: NDArray) -> Tensor:
     return sequence[_index(position, len(sequence), last=len(sequence) - 1)]
 
 
-@lowering(
-    "SequenceInsert",
-    since=11,
-    folds=True,
-    moves_items=True,
-    host=True,
-    static=("position",),
-    moves="merge",
-    moved=("sequence", "tensor"),
-)
+@_by_position("SequenceInsert", moved=("sequence", "tensor"))
 def insert(sequence: list[Array], tensor: Array, position: NDArray | None = None) -> list[Array]:
     items = sequence.copy()
     items.insert(_index(position, len(sequence), last=len(sequence)), tensor)
     return items
 
 
-@lowering(
-    "SequenceErase",
-    since=11,
-    folds=True,
-    moves_items=True,
-    host=True,
-    static=("position",),
-    moves="merge",
-)
+@_by_position("SequenceErase")
 def erase(sequence: list[Array], position: NDArray | None = None) -> list[Array]:
     items = sequence.copy()
     del items[_index(position, len(sequence), last=len(sequence) - 1)]
@@ -124,9 +96,7 @@ def split_to_sequence(
     axis = normalize_axis(axis, data.ndim)
     size = data.shape[axis]
     if split is None or split.ndim == 0:
-        if (each := 1 if split is None else split.item()) < 1:
-            raise ValueError(f"the size of the parts must be positive, but it is {each}")
-        lengths = [min(each, size - start) for start in range(0, size, each)]
+        lengths = _lengths_of(1 if split is None else split.item(), size)
     elif split.sum() == size and (split >= 0).all():
         lengths = dims(split)
     else:
@@ -142,13 +112,17 @@ def padded_split_to_sequence(call: Call) -> Any:
     x, split, lengths = call.lifted(call["data"]), call["split"], call.dims("split")
     axis = normalize_axis(call["axis"], x.ndim)
     if split is None or split.ndim == 0:
-        each, size = fixed(lengths[0]) if lengths else 1, fixed(x.shape[axis])
-        require(each > 0)
-        lengths = [min(each, size - start) for start in range(0, size, each)]
+        lengths = _lengths_of(fixed(lengths[0]) if lengths else 1, fixed(x.shape[axis]))
     items = padded_parts(x, axis, lengths, len(lengths))
     if call["keepdims"] or split is not None:
         return items
     return [call.op("Squeeze", item, vector([axis])) for item in items]
+
+
+def _lengths_of(each: int, total: int) -> list[int]:
+    if each < 1:
+        raise ValueError(f"the size of the parts must be positive, but it is {each}")
+    return [min(each, total - start) for start in range(0, total, each)]
 
 
 @lowering("ConcatFromSequence", since=11, folds=True, moves="merge")
@@ -214,7 +188,7 @@ def _can_leave(ctx: Context) -> bool:
     return not (ctx.under_transform or ctx.eager)
 
 
-@lowering("Optional", since=15, folds=True, moves_items=True, raw=("element",), moves="merge")
+@_passes_on("Optional", since=15, raw=("element",))
 def optional(element: Value = None, *, type: object = None) -> Value:
     return element
 
@@ -224,20 +198,15 @@ def has_element(optional: Value = None) -> NDArray:
     return np.array(optional is not None)
 
 
-@padding_rule("OptionalHasElement")
-def padded_has_element(call: Call) -> Any:
-    return np.array(True)
-
-
-@lowering(
-    "OptionalGetElement", since=15, folds=True, moves_items=True, raw=("optional",), moves="merge"
-)
+@_passes_on("OptionalGetElement", since=15, raw=("optional",))
 def get_element(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional is empty")
     return optional
 
 
-@padding_rule("Optional", "OptionalGetElement")
-def padded_element(call: Call) -> Any:
-    return call.inputs[0]
+@padding_rule("Identity", "SequenceConstruct", "SequenceLength")
+@padding_rule("Optional", "OptionalHasElement", "OptionalGetElement")
+def padded_as_is(call: Call) -> Any:
+    """These lowerings look into no tensor, so they take padded ones too."""
+    return call.node.lowering.function(*call.inputs, **call.node.attributes)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic."""
+"""Elementwise arithmetic, roots, exponentials and trigonometry."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,52 @@ from jax import lax
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.kernels import kinks, pieces
-from onnx2jax.lowering import Array, Context, Tensor, is_known, is_symbolic, lowering, namespace
-from onnx2jax.ops.math.broadcasting import binary, legacy_binary
+from onnx2jax.lowering import (
+    Array,
+    Context,
+    Tensor,
+    is_known,
+    is_symbolic,
+    lowering,
+    namespace,
+    normalize_axis,
+)
+from onnx2jax.lowering.registry import Function
 from onnx2jax.padding import Call, padding_rule, same
-from onnx2jax.padding.broadcasting import padded_elementwise
+from onnx2jax.padding.broadcasting import padded_at_axis, padded_elementwise
 from onnx2jax.padding.values import product
+from onnx2jax.support import compat
+
+
+def binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
+    """Register `function(a, b)`, which folds, with NumPy's broadcasting and with the older kind."""
+
+    def register(function: Function) -> Function:
+        _legacy_binary(op_type, **roles)(function)
+        return lowering(op_type, since=7, elementwise=True, folds=True, **roles)(function)
+
+    return register
+
+
+def _legacy_binary(op_type: str, **roles: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        @lowering(op_type, padding=_padded_legacy, **roles)
+        def aligned(
+            a: jax.Array, b: jax.Array, *, broadcast: int = 0, axis: int | None = None
+        ) -> Array:
+            if broadcast and axis is not None:
+                # `axis` lines up b's first axis with that one of a, not its last with a's last.
+                b = b.reshape(b.shape + (1,) * (a.ndim - normalize_axis(axis, a.ndim) - b.ndim))
+            result: Array = function(a, b)
+            return result
+
+        return function
+
+    return register
+
+
+def _padded_legacy(call: Call) -> Any:
+    return padded_at_axis(call, call["axis"] if call["broadcast"] else None)
 
 
 @binary("Add", gradient="constant")
@@ -64,7 +105,7 @@ def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     return remainder
 
 
-@legacy_binary("Pow")
+@_legacy_binary("Pow")
 def raised(x: jax.Array, y: jax.Array) -> jax.Array:
     if dtypes.is_integer(x.dtype) and dtypes.is_integer(y.dtype):
         # With a negative exponent, the true result truncates to 0 unless the base is 1 or -1.
@@ -91,58 +132,48 @@ def neg(x: Array) -> Array:
 
 @lowering("Abs", elementwise=True, folds=True)
 def absolute(x: Array) -> Array:
-    return (
-        namespace(x).abs(x) if is_known(x) or not dtypes.is_float(x.dtype) else kinks.magnitude(x)
-    )
+    has_slope = dtypes.is_float(x.dtype) and not is_known(x)
+    return kinks.magnitude(x) if has_slope else namespace(x).abs(x)
 
 
-@lowering("Sign", since=9, elementwise=True, folds=True)
-def sign(x: Array) -> Array:
-    return namespace(x).sign(x)
+def _rounding(op_type: str, function: str, since: int = 1) -> None:
+    @lowering(op_type, since=since, elementwise=True, folds=True)
+    def apply(x: Array) -> Array:
+        y: Array = getattr(namespace(x), function)(x)
+        return y
 
 
-@lowering("Floor", elementwise=True, folds=True)
-def floor(x: Array) -> Array:
-    return namespace(x).floor(x)
-
-
-@lowering("Ceil", elementwise=True, folds=True)
-def ceil(x: Array) -> Array:
-    return namespace(x).ceil(x)
-
-
-@lowering("Round", since=11, elementwise=True, folds=True)
-def round_to_even(x: Array) -> Array:
-    return namespace(x).rint(x)
+_rounding("Sign", "sign", since=9)
+_rounding("Floor", "floor")
+_rounding("Ceil", "ceil")
+_rounding("Round", "rint", since=11)
 
 
 @lowering("Max", elementwise=True, folds=True)
 def maximum(first: Array, *rest: Array) -> Array:
-    return _extreme(
-        (first, *rest), np.maximum if is_known([first, *rest]) else kinks.larger, jax.core.max_dim
-    )
+    return _extreme([first, *rest], np.maximum, kinks.larger, jax.core.max_dim)
 
 
 @lowering("Min", elementwise=True, folds=True)
 def minimum(first: Array, *rest: Array) -> Array:
-    return _extreme(
-        (first, *rest), np.minimum if is_known([first, *rest]) else kinks.smaller, jax.core.min_dim
-    )
+    return _extreme([first, *rest], np.minimum, kinks.smaller, jax.core.min_dim)
 
 
 def _extreme(
-    tensors: tuple[Array, ...], of_numbers: Callable[..., Array], of_sizes: Callable[..., int]
+    tensors: list[Array], of_known: np.ufunc, of_traced: Callable[..., Array], of_sizes: Any
 ) -> Array:
-    if len(tensors) > pieces.FEW and not is_known([*tensors]):
+    if is_known(tensors):
+        symbolic = any(map(is_symbolic, tensors))
+        return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_known, tensors)
+    if len(tensors) > pieces.FEW:
         shape = jnp.broadcast_shapes(*(x.shape for x in tensors))
         if pieces.are_many_and_small(len(tensors), len(tensors) * math.prod(shape)):
             # In the gradient of a chain, XLA would compute all earlier links again for each input.
             stack: Array = pieces.joined([jnp.broadcast_to(x, (1, *shape)) for x in tensors], 0)
             while len(stack) > 1:
-                stack = of_numbers(stack[: (len(stack) + 1) // 2], stack[len(stack) // 2 :])
+                stack = of_traced(stack[: (len(stack) + 1) // 2], stack[len(stack) // 2 :])
             return stack[0]
-    symbolic = any(map(is_symbolic, tensors))
-    return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_numbers, tensors)
+    return reduce(of_traced, tensors)
 
 
 @lowering("Sum", elementwise=True, folds=True, gradient="constant")
@@ -179,3 +210,35 @@ def padded_clip(call: Call) -> Any:
     for bound in call.inputs[1:]:
         same(1 if bound is None else product(bound.shape), 1)
     return padded_elementwise(call)
+
+
+def _unary(op_type: str, function: Callable[[jax.Array], jax.Array], since: int = 1) -> None:
+    @lowering(op_type, since=since, elementwise=True)
+    def apply(x: jax.Array) -> jax.Array:
+        return function(x)
+
+
+_unary("Reciprocal", jnp.reciprocal)
+_unary("Sqrt", jnp.sqrt)
+_unary("Exp", jnp.exp)
+_unary("Expm1", jnp.expm1, since=29)
+_unary("Log", jnp.log)
+_unary("Log1p", jnp.log1p, since=29)
+_unary("Tanh", jnp.tanh)
+_unary("Sin", jnp.sin, since=7)
+_unary("Cos", jnp.cos, since=7)
+_unary("Tan", jnp.tan, since=7)
+_unary("Asin", jnp.arcsin, since=7)
+_unary("Acos", jnp.arccos, since=7)
+_unary("Atan", jnp.arctan, since=7)
+_unary("Sinh", jnp.sinh, since=9)
+_unary("Cosh", jnp.cosh, since=9)
+_unary("Asinh", jnp.arcsinh, since=9)
+_unary("Acosh", jnp.arccosh, since=9)
+_unary("Atanh", jnp.arctanh, since=9)
+
+
+@lowering("Erf", since=9, elementwise=True)
+def erf(x: jax.Array) -> jax.Array:
+    # Before opset 13, integers were allowed.
+    return compat.erf(x if dtypes.is_float(x.dtype) else x.astype(jnp.float32)).astype(x.dtype)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from onnx2jax.lowering import Array, is_symbolic, lowering, namespace
 from onnx2jax.ops.attributes import choose
-from onnx2jax.ops.math.broadcasting import binary
+from onnx2jax.ops.math.arithmetic import binary
 
 
 @binary("Equal", gradient="zero")

@@ -105,11 +105,9 @@ def dropout_1(
 ) -> tuple[Tensor, ...]:
     """Before opset 12 a model could not ask for training, and runtimes only ever infer."""
     dtype = data.dtype if ctx.node.opset < 10 else bool
-    return (
-        (data, jnp.ones(data.shape, bool).astype(dtypes.canonical(dtype)))
-        if ctx.wants(1)
-        else (data,)
-    )
+    if not ctx.wants(1):
+        return (data,)
+    return data, jnp.ones(data.shape, bool).astype(dtypes.canonical(dtype))
 
 
 @padding_rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")

@@ -1,4 +1,4 @@
-"""Reductions over axes. Half-precision inputs accumulate in float32."""
+"""Reductions over axes, and running ones along an axis. Half precision accumulates in float32."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,8 +27,9 @@ from onnx2jax.lowering import (
 )
 from onnx2jax.lowering.discarding import by_element
 from onnx2jax.ops.math.arithmetic import absolute
+from onnx2jax.ops.tensor.slicing import cut
 from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
-from onnx2jax.padding.call import fixed_along
+from onnx2jax.padding.call import carried, fixed_along
 from onnx2jax.padding.values import Shape, product
 from onnx2jax.sizes.expressions import check_int32
 from onnx2jax.support import compat
@@ -239,3 +240,33 @@ def padded_position(call: Call) -> Any:
     x = x.masked((least if call.node.is_op("ArgMax") else greatest)(x.dtype), [axis])
     [y] = call.run(data=x, select_last_index=0)
     return Padded.of(traced(size - 1) - y if last else y, _reduced(call, x.shape, [axis]))
+
+
+def _running(op_type: str, since: int, function: str, identity: int, **traits: Any) -> None:
+    @lowering(op_type, since=since, folds=True, static=("axis",), keeps="shape", **traits)
+    def running(x: Array, axis: NDArray, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        xp, along = namespace(x), normalize_axis(axis.item(), x.ndim)
+        y = (xp.flip(x, along) if reverse else x).astype(dtypes.accumulator(x.dtype))
+        if exclusive:
+            widths = [(int(i == along), 0) for i in range(x.ndim)]
+            y = cut(xp.pad(y, widths, constant_values=identity), along, 0, x.shape[along])
+        y = getattr(xp, function)(y, along, dtype=y.dtype).astype(x.dtype)
+        return xp.flip(y, along) if reverse else y
+
+
+_running("CumSum", 11, "cumsum", 0)
+_running("CumProd", 26, "cumprod", 1, gradient="mixing")
+
+
+@lowering("LogCumSumExp", since=29)
+def log_cum_sum_exp(x: jax.Array, *, axis: int = 0) -> jax.Array:
+    axis = normalize_axis(axis, x.ndim)
+    sums: jax.Array = lax.associative_scan(jnp.logaddexp, widened(x), axis=axis)
+    return sums.astype(x.dtype)
+
+
+@padding_rule("CumSum", "CumProd", "LogCumSumExp")
+def padded_along_axis(call: Call) -> Any:
+    x = call.lifted(call["x"])
+    x = x.masked(int(call.node.is_op("CumProd")), call.axes("axis", x.ndim))
+    return carried(call.run(x=x), x.shape)

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels.blocks import Block, by_blocks
+from onnx2jax.kernels.blocks import by_blocks
 from onnx2jax.ops.ml.prepared import Prepared
 from onnx2jax.ops.ml.scores import as_rows, named_or_numbered
 
@@ -68,23 +68,16 @@ class Votes(NamedTuple):
 
 def forest(branches: Branches, votes: Votes, aggregate: str | int) -> Prepared:
     """The function from rows to their aggregated scores, of shape (rows, targets)."""
-    aggregate = named_or_numbered(
-        "aggregate_function", aggregate, {name: name for name in _AGGREGATES}
-    )
+    names = {name: name for name in _AGGREGATES}
+    aggregate = named_or_numbered("aggregate_function", aggregate, names)
     walk, tally = _walker(branches, votes.leaf_count), _tallier(votes, aggregate)
     at_once = max(_WALKS // max(len(branches.roots), 1), _FEWEST_ROWS)
-    return Partial(partial(_scores, at_once=at_once), walk, tally)
 
+    def scores(walk: Prepared, tally: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        x = as_rows(x)
+        return by_blocks(lambda rows: tally(walk(rows.of(x)), x.dtype), x.shape[0], at_once, axis=0)
 
-def _scores(
-    walk: Prepared, tally: Callable[..., jax.Array], x: jax.Array, *, at_once: int
-) -> jax.Array:
-    x = as_rows(x)
-
-    def score(rows: Block) -> jax.Array:
-        return tally(walk(rows.of(x)), x.dtype)
-
-    return by_blocks(score, x.shape[0], at_once, axis=0)
+    return Partial(scores, walk, tally)
 
 
 def _walker(branches: Branches, leaves: int) -> Prepared:
@@ -229,9 +222,8 @@ def _tally(
     def add(total: jax.Array, leaf: jax.Array) -> tuple[jax.Array, None]:
         vote = _take(weights, leaf)
         if targets is not None:
-            vote = jnp.where(
-                _take(targets, leaf) == jnp.arange(count, dtype=np.int32), vote, neutral
-            )
+            is_target = _take(targets, leaf) == jnp.arange(count, dtype=np.int32)
+            vote = jnp.where(is_target, vote, neutral)
         return combine(total, vote), None
 
     # Tree by tree: in any other order, two classes with equal votes may round differently.

@@ -34,18 +34,6 @@ def as_rows(x: Same) -> Same:
     return x if x.ndim == 2 else x[None]
 
 
-def float_rows(x: jax.Array, features: int) -> jax.Array:
-    rows = as_rows(x)
-    if rows.shape[1] != features:
-        raise ValueError(f"it needs {features} features, but has {rows.shape[1]}")
-    return rows.astype(np.float32)
-
-
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
-    # A GPU's default precision would move rows across a decision boundary.
-    return jnp.matmul(a, b, precision="highest")
-
-
 def class_labels(integers: Ints, strings: Strings) -> NDArray:
     """A pass splits string labels off, and leaves their positions."""
     if not integers and not strings:

@@ -26,8 +26,7 @@ from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.ops.attributes import require_one_of, with_attributes_of
 from onnx2jax.ops.dispatch import run_job
-from onnx2jax.ops.math.cumulative import padded_along_axis
-from onnx2jax.ops.math.reductions import true_mean
+from onnx2jax.ops.math.reductions import padded_along_axis, true_mean
 from onnx2jax.padding import Call, Padded, padding_rule, require
 from onnx2jax.padding.broadcasting import stretched
 from onnx2jax.padding.call import apart, carried, fixed_along, no_rule

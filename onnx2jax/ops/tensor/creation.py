@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax import dtypes
-from onnx2jax.dtypes import NDArray
-from onnx2jax.ir import Node, types
+from onnx2jax.dtypes import DType, NDArray
+from onnx2jax.ir import types
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.lowering import (
     Array,
@@ -33,7 +33,6 @@ from onnx2jax.sizes.expressions import Dim, Size, apply, ceiling, larger, simpli
 from onnx2jax.sizes.formulas import divide
 
 _ZERO = np.zeros((), np.float32)
-
 _RANGE = "start", "limit", "delta"
 
 
@@ -58,27 +57,21 @@ def expanded_shape(x: Shaped) -> Any:
     return types.broadcast(x.shape(0), x.target(1))
 
 
-def _fill_dtype(node: Node, *_: object) -> Any:
-    return node.attributes.get("value", _ZERO).dtype
-
-
 @lowering(
     "ConstantOfShape",
     since=9,
     folds=True,
     static=("shape",),
     shape=lambda x: x.target(0),
-    dtype=_fill_dtype,
+    dtype=lambda node, _: node.attribute("value").dtype,
 )
-def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray | None = None) -> Array:
-    fill = _ZERO if value is None else value.reshape(())
-    return _broadcast(ctx, fill, tuple(dims(shape)))
+def constant_of_shape(ctx: Context, shape: NDArray, *, value: NDArray = _ZERO) -> Array:
+    return _broadcast(ctx, value.reshape(()), tuple(dims(shape)))
 
 
 @padding_rule("ConstantOfShape")
 def padded_constant_of_shape(call: Call) -> Any:
-    fill = _ZERO if call["value"] is None else call["value"].reshape(())
-    return call.op("Expand", fill, call["shape"])
+    return call.op("Expand", call["value"].reshape(()), call["shape"])
 
 
 def _broadcast(ctx: Context, data: Tensor, shape: tuple[int, ...]) -> Array:
@@ -122,14 +115,7 @@ def _wrapped(size: Any, places: jax.Array) -> jax.Array:
     return places % jnp.maximum(size, 1)
 
 
-@lowering(
-    "Range",
-    since=11,
-    folds=True,
-    host=True,
-    static=_RANGE,
-    shape=lambda _: (None,),
-)
+@lowering("Range", since=11, folds=True, host=True, static=_RANGE, shape=lambda _: (None,))
 def arange(
     ctx: Context, start: NDArray, limit: NDArray, delta: NDArray, *, stash_type: int = 1
 ) -> Array:
@@ -137,14 +123,13 @@ def arange(
     if step == 0:
         raise ValueError("its delta is zero")
     if any(map(is_symbolic, (start, limit, delta))):
-        length = symbolic.simplified(
-            jax.core.max_dim(symbolic.simplified(-((first - last) // step)), 0)
-        )
+        signed = symbolic.simplified(-((first - last) // step))
+        length = symbolic.simplified(jax.core.max_dim(signed, 0))
         counted: Array = jnp.arange(length, dtype=dtypes.canonical(np.int64)) * step + first
         return counted
     whole = dtypes.is_integer(start.dtype)
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
-    wide = range_dtype(start.dtype, stash_type)
+    wide = _range_dtype(start.dtype, stash_type)
     if _worth_folding(ctx, count, start.dtype):
         return np.asarray(np.arange(count).astype(wide) * step + first).astype(start.dtype)
     dtypes.narrow(limit)  # the values lie between it and the start, so they fit if those do
@@ -156,7 +141,7 @@ def arange(
 @padding_rule("Range")
 def padded_range(call: Call) -> Any:
     dtype = call["start"].dtype
-    wide = dtypes.canonical(range_dtype(dtype, call["stash_type"]))
+    wide = dtypes.canonical(_range_dtype(dtype, call["stash_type"]))
     start, limit, delta = (call.lifted(call[name]).array.reshape(()) for name in _RANGE)
     if call.bound:
         call.context.refuse(delta == 0, "its delta is zero")
@@ -171,19 +156,19 @@ def padded_range(call: Call) -> Any:
     return Padded.of(values.astype(dtypes.canonical(dtype)), [count])
 
 
-def _range_length(dtype: dtypes.DType, first: Any, last: Any, step: Any) -> Any:
+def _range_length(dtype: DType, first: Any, last: Any, step: Any) -> Any:
     """Of sizes, or of arrays."""
     if dtypes.is_integer(dtype):
         return larger(-((first - last) // step), 0)
     return larger(ceiling(apply(divide, last - first, step)), 0)
 
 
-def range_dtype(dtype: dtypes.DType, stash_type: int) -> dtypes.DType:
+def _range_dtype(dtype: DType, stash_type: int) -> DType:
     """What Range computes in. Its `stash_type` counts only for half precision."""
     return dtype if dtypes.accumulator(dtype) == dtype else dtypes.stash(dtype, stash_type)
 
 
-def _worth_folding(ctx: Context, size: int, dtype: dtypes.DType) -> bool:
+def _worth_folding(ctx: Context, size: int, dtype: DType) -> bool:
     if demanded := ctx.eager or ctx.node.outputs[0] in ctx.deciding:
         ctx.reserve([size], dtype)
     return demanded or size <= FOLD_LIMIT

@@ -1,5 +1,6 @@
 """Reading by index. One that is out of range is clipped, so that a spoiled gradient arrives."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,22 +29,24 @@ from onnx2jax.ops.tensor.indexing import (
 )
 from onnx2jax.padding import Call, Padded, Sized, padding_rule, require
 from onnx2jax.padding.call import OUTSIDE
-from onnx2jax.padding.values import same_shape
+from onnx2jax.padding.values import Shape, same_shape
 from onnx2jax.sizes.expressions import Dim, Size, fixed
 
+_gather = partial(lowering, folds=True, raw=("indices",), moves="select")
 
-@lowering("Gather", folds=True, raw=("indices",), moves="select", indexing="slices")
+
+@_gather("Gather", indexing="slices")
 def gather(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
-    size = data.shape[axis]
+    size, shape = data.shape[axis], _gathered(data.shape, indices.shape, axis)
     indices = checked(ctx, indices, size)
     if is_known(data) and is_known(indices):
-        ctx.reserve(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)
+        ctx.reserve(shape, data.dtype)
         return np.take(data, indices, axis)
     if is_known(indices) and (start := _start_of_run(indices, size)) is not None:
         # Unlike gathers, many slices of one array become a split, and share their kernels.
         rows = lax.slice_in_dim(data, start, start + indices.size, axis=axis)
-        return rows.reshape(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+        return rows.reshape(shape)
     places = traced_indices(ctx, indices)
     return jnp.take(data, jnp.where(places < 0, places + size, places), axis, mode="clip")
 
@@ -60,7 +63,7 @@ def _start_of_run(indices: NDArray, size: int) -> int | None:
 def padded_gather(call: Call) -> Any:
     x, indices = call["data"], call["indices"]
     axis = normalize_axis(call["axis"], x.ndim)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    shape = _gathered(x.shape, indices.shape, axis)
     if isinstance(indices, np.ndarray | Sized) and indices.ndim == 0:
         [index], x = call.dims("indices"), call.lifted(x)
         start = index + x.shape[axis] * (index < 0)
@@ -84,20 +87,14 @@ def _are_checked_on_host(indices: NDArray, size: Dim) -> bool:
 
 @shape_rule("Gather")
 def gathered_shape(x: Shaped) -> Any:
-    data, indices = x.shapes
-    axis = x.node.attribute("axis") % len(data)
-    return (*data[:axis], *indices, *data[axis + 1 :])
+    return _gathered(x.shape(0), x.shape(1), x.node.attribute("axis") % len(x.shape(0)))
 
 
-@lowering(
-    "GatherElements",
-    since=11,
-    folds=True,
-    raw=("indices",),
-    moves="select",
-    indexing="elements",
-    keeps="rank",
-)
+def _gathered(data: Shape, indices: Shape, axis: int) -> Shape:
+    return *data[:axis], *indices, *data[axis + 1 :]
+
+
+@_gather("GatherElements", since=11, indexing="elements", keeps="rank")
 def gather_elements(ctx: Context, data: Array, indices: Tensor, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
     index = element_index(ctx, data, indices, axis)
@@ -114,9 +111,7 @@ def padded_gather_elements(call: Call) -> Any:
     return Padded.of(call.unchecked().run(data=x, indices=indices)[0], indices.shape)
 
 
-@lowering(
-    "GatherND", since=11, folds=True, raw=("indices",), moves="select", indexing="coordinates"
-)
+@_gather("GatherND", since=11, indexing="coordinates")
 def gather_nd(ctx: Context, data: Array, indices: Tensor, *, batch_dims: int = 0) -> Array:
     if indices.shape[-1] == 0:
         raise ValueError("the last axis of the indices is empty")
@@ -130,6 +125,6 @@ def padded_gather_nd(call: Call) -> Any:
     require(batch < call["indices"].ndim)
     same_shape(call["data"].shape[:batch], call["indices"].shape[:batch])
     x = call.lifted(call["data"])
-    indices = true_indices(call, x, range(batch, batch + depth), by_last_axis=True)
+    indices = true_indices(call, x, range(batch, batch + depth))
     [y] = call.unchecked().run(data=x, indices=indices)
     return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))

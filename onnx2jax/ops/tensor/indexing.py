@@ -29,12 +29,12 @@ from onnx2jax.sizes.expressions import Dim
 def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
     """The indices into an axis, for the look-up that follows their check."""
     if not is_known(_stored(indices)):
-        indices = computed_once(ctx, traced_indices(ctx, indices))
+        indices = _computed_once(ctx, traced_indices(ctx, indices))
     check_bounds(ctx, indices, size)
     return indices
 
 
-def computed_once(ctx: Context, indices: jax.Array) -> jax.Array:
+def _computed_once(ctx: Context, indices: jax.Array) -> jax.Array:
     return ctx.faults.computed_once(indices, np.iinfo(indices.dtype).min)
 
 
@@ -75,7 +75,7 @@ def element_index(ctx: Context, data: Tensor, indices: Tensor, axis: int) -> tup
                 raise ValueError(f"the indices are longer than the data on axis {other}")
             symbolic.require_at_least(size, count)
     indices = _like(ctx, data, checked(ctx, indices, data.shape[axis]))
-    own = _positions(indices, indices.shape)
+    own = positions(namespace(indices), indices.shape, indices.dtype)
     return (*own[:axis], indices, *own[axis + 1 :])
 
 
@@ -91,11 +91,12 @@ def tuple_index(
     if tuple(leading[:batch_dims]) != data.shape[:batch_dims]:
         raise ValueError(f"the first {batch_dims} axes of the data and the indices differ")
     if not is_known(coordinates := _stored(indices)):
-        indices = coordinates = computed_once(ctx, traced_indices(ctx, indices))
+        indices = coordinates = _computed_once(ctx, traced_indices(ctx, indices))
     for column in range(depth):
         check_bounds(ctx, ctx.plain(coordinates)[..., column], data.shape[batch_dims + column])
     indices = _like(ctx, data, indices)
-    return (*_positions(indices, leading)[:batch_dims], *(indices[..., i] for i in range(depth)))
+    batch = positions(namespace(indices), leading, indices.dtype)[:batch_dims]
+    return (*batch, *(indices[..., i] for i in range(depth)))
 
 
 def _like(ctx: Context, data: Tensor, indices: Tensor) -> Array:
@@ -109,10 +110,6 @@ def traced_indices(ctx: Context, indices: Tensor) -> jax.Array:
         return array
     bounds = np.iinfo(np.int32)  # an index beyond them is beyond any axis, and stays so
     return array.clip(bounds.min, bounds.max).astype(np.int32)
-
-
-def _positions(like: Array, shape: Sequence[int]) -> tuple[Array, ...]:
-    return positions(namespace(like), shape, like.dtype)
 
 
 def positions(xp: Namespace, shape: Sequence[int], dtype: DTypeLike) -> tuple[Array, ...]:
@@ -132,17 +129,15 @@ def padded_element_operands(call: Call) -> tuple[Padded, Padded]:
     return x, true_indices(call, x, [axis])
 
 
-def true_indices(
-    call: Call, x: Padded, axes: Sequence[int], *, by_last_axis: bool = False
-) -> Padded:
+def true_indices(call: Call, x: Padded, axes: Sequence[int]) -> Padded:
     """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
     indices = call.lifted(call["indices"])
     indices = Padded(indices.array, indices.shape)
-    places = computed_once(call.ctx, indices.array)
+    places = _computed_once(call.ctx, indices.array)
 
     def per_axis(sizes: Sequence[Dim]) -> Any:
         stacked = jnp.array([traced(sizes[axis]) for axis in axes], places.dtype)
-        return stacked if by_last_axis else stacked[0]
+        return stacked if call.node.lowering.indexing == "coordinates" else stacked[0]
 
     sizes, inside = per_axis(x.shape), indices.inside()
     places = jnp.where(places < 0, places + sizes, places)

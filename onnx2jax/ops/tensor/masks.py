@@ -24,17 +24,11 @@ def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
 
 
-@lowering("EyeLike", since=9, shape_only=("x",))
+@lowering("EyeLike", since=9, shape_only=("x",), padding=apart)
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     rows, columns = x.shape
     element = x.dtype if dtype is None else dtypes.from_onnx(dtype)
     return jnp.eye(rows, columns, k, dtypes.canonical(element))
-
-
-@padding_rule("EyeLike")
-def padded_eye_like(call: Call) -> Any:
-    x = call.lifted(call["x"])
-    return carried(call.run(x=x), x.shape)
 
 
 @lowering(

@@ -1,6 +1,7 @@
 """Padding and cropping. A channels-last input gives a channels-last output."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,18 +29,10 @@ from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, Size, agree, larger, simplified, smaller
 
+_pad = partial(lowering, "Pad", folds=True, raw=("data",), moves="merge", keeps="rank")
 
-@lowering(
-    "Pad",
-    since=11,
-    folds=True,
-    host=True,
-    raw=("data", "value"),
-    static=("pads", "axes"),
-    moves="merge",
-    moved=("data", "value"),
-    keeps="rank",
-)
+
+@_pad(since=11, host=True, raw=("data", "value"), static=("pads", "axes"), moved=("data", "value"))
 def pad(
     ctx: Context,
     data: Tensor,
@@ -53,14 +46,14 @@ def pad(
     return _padded(ctx, data, chosen, dims(pads), mode, value)
 
 
-@lowering("Pad", since=2, folds=True, raw=("data",), moves="merge", keeps="rank")
+@_pad(since=2)
 def pad_2(
     ctx: Context, data: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     return _padded(ctx, data, range(data.ndim), pads, mode, np.array(value).astype(data.dtype))
 
 
-@lowering("Pad", folds=True, raw=("data",), moves="merge", keeps="rank")
+@_pad()
 def pad_1(
     ctx: Context,
     data: Tensor,

@@ -57,10 +57,9 @@ def _reshaped_symbolically(x: jax.Array, target: list[Dim], *, copies: bool) -> 
         symbolic.require_at_least(math.prod(size for size in target if size != -1), 1)
         new.append(symbolic.simplified(math.prod(old) // math.prod(new)))
         target = [new[-1] if size == -1 else size for size in target]
-    if x.size != math.prod(target) and symbolic.require_equal(
-        math.prod(old), math.prod(new), alias=False
-    ):
-        x = symbolic.with_shape(x.reshape(x.size), (math.prod(target),))
+    total = math.prod(target)
+    if x.size != total and symbolic.require_equal(math.prod(old), math.prod(new), alias=False):
+        x = symbolic.with_shape(x.reshape(x.size), (total,))
     return x.reshape(target)
 
 
@@ -76,14 +75,11 @@ def reshaped_shape(x: Shaped) -> Any:
 
 @padding_rule("Reshape")
 def padded_reshape(call: Call) -> Any:
-    x, target = call.lifted(call["data"]), call.dims("shape")
-    written = target
+    x = call.lifted(call["data"])
+    target = written = call.dims("shape")
     if not call["allowzero"]:
         target = [_unless_zero(size, x.shape[axis : axis + 1]) for axis, size in enumerate(target)]
-    open_axes = [
-        axis for axis, size in enumerate(target) if not is_data_dependent(size) and size < 0
-    ]
-    if open_axes:
+    if open_axes := [i for i, n in enumerate(target) if not is_data_dependent(n) and n < 0]:
         [axis] = open_axes
         if_filled = [n if is_proved(n) else m for n, m in zip(written, target, strict=True)]
         require(target.pop(axis) == -1)
@@ -133,16 +129,17 @@ def _rest(shape: Shape, given: Sequence[Dim]) -> Dim:
 
 @lowering("Flatten", folds=True, moves="reshape", shape=lambda _: (None, None))
 def flatten(data: Array, *, axis: int = 1) -> Array:
-    if axis != data.ndim:
-        axis = normalize_axis(axis, data.ndim)
-    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+    return data.reshape(_flattened(data.shape, axis))
 
 
 @padding_rule("Flatten")
 def padded_flatten(call: Call) -> Any:
-    x, axis = call.lifted(call["data"]), call["axis"]
-    axis = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
-    return reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+    return reshaped(call.lifted(call["data"]), _flattened(call["data"].shape, call["axis"]))
+
+
+def _flattened(shape: Shape, axis: int) -> Shape:
+    axis = axis if axis == len(shape) else normalize_axis(axis, len(shape))
+    return product(shape[:axis]), product(shape[axis:])
 
 
 def reshaped(x: Padded, target: Sequence[Dim]) -> Padded:

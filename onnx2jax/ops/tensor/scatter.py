@@ -1,6 +1,7 @@
 """Writing by index."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,6 @@ from onnx2jax.ops.tensor.indexing import (
     tuple_index,
 )
 from onnx2jax.padding import Call, Padded, padding_rule, require
-from onnx2jax.padding.arithmetic import moved_sizes
 from onnx2jax.padding.values import same_shape
 from onnx2jax.sizes.expressions import fixed
 
@@ -29,28 +29,13 @@ _UFUNCS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
+_scatters = partial(
+    lowering, folds=True, raw=("indices",), moves="merge", moved=("data", "updates"), keeps="shape"
+)
 
 
-@lowering(
-    "Scatter",
-    since=9,
-    folds=True,
-    raw=("indices",),
-    moves="merge",
-    moved=("data", "updates"),
-    indexing="elements",
-    keeps="shape",
-)
-@lowering(
-    "ScatterElements",
-    since=11,
-    folds=True,
-    raw=("indices",),
-    moves="merge",
-    moved=("data", "updates"),
-    indexing="elements",
-    keeps="shape",
-)
+@_scatters("Scatter", since=9, indexing="elements")
+@_scatters("ScatterElements", since=11, indexing="elements")
 def scatter_elements(
     ctx: Context,
     data: Array,
@@ -67,25 +52,13 @@ def scatter_elements(
 
 @padding_rule("Scatter", "ScatterElements")
 def padded_scatter_elements(call: Call) -> Any:
-    if (sizes := moved_sizes(call)) is not NotImplemented:
-        return sizes
     same_shape(call["updates"].shape, call["indices"].shape)
     x, indices = padded_element_operands(call)
-    return Padded.of(
-        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
-    )
+    [y] = call.unchecked().run(data=x, indices=indices, updates=call["updates"])
+    return Padded.of(y, x.shape)
 
 
-@lowering(
-    "ScatterND",
-    since=11,
-    folds=True,
-    raw=("indices",),
-    moves="merge",
-    moved=("data", "updates"),
-    indexing="coordinates",
-    keeps="shape",
-)
+@_scatters("ScatterND", since=11, indexing="coordinates")
 def scatter_nd(
     ctx: Context, data: Array, indices: Tensor, updates: Array, *, reduction: str = "none"
 ) -> Array:
@@ -100,16 +73,13 @@ def scatter_nd(
 
 @padding_rule("ScatterND")
 def padded_scatter_nd(call: Call) -> Any:
-    if (sizes := moved_sizes(call)) is not NotImplemented:
-        return sizes
     leading, depth = call["indices"].shape[:-1], fixed(call["indices"].shape[-1])
     require(depth > 0)
     same_shape(call["updates"].shape, (*leading, *call["data"].shape[depth:]))
     x = call.lifted(call["data"])
-    indices = true_indices(call, x, range(depth), by_last_axis=True)
-    return Padded.of(
-        call.unchecked().run(data=x, indices=indices, updates=call["updates"])[0], x.shape
-    )
+    indices = true_indices(call, x, range(depth))
+    [y] = call.unchecked().run(data=x, indices=indices, updates=call["updates"])
+    return Padded.of(y, x.shape)
 
 
 @lowering("TensorScatter", since=24, moves="merge", moved=("cache", "update"))
@@ -176,10 +146,6 @@ def _mean(data: Array, index: tuple[Array, ...], updates: Array) -> Array:
     if dtypes.is_float(dtype):
         return (_scatter(data, index, updates, "add") / counts).astype(dtype)
     # Dividing each term first, and the sum of the remainders last, never overflows.
-    quotients, remainders = (
-        _scatter(own, index, given, "add")
-        for own, given in zip(
-            xp.divmod(data, counts), xp.divmod(updates, counts[index]), strict=True
-        )
-    )
+    pairs = zip(xp.divmod(data, counts), xp.divmod(updates, counts[index]), strict=True)
+    quotients, remainders = (_scatter(own, index, given, "add") for own, given in pairs)
     return (quotients + remainders // counts).astype(dtype)

@@ -14,7 +14,6 @@ from onnx2jax.lowering import (
     ChannelsLast,
     Context,
     Tensor,
-    Value,
     dims,
     lowering,
     namespace,
@@ -27,24 +26,6 @@ from onnx2jax.padding import Call, Padded, Sized, padding_rule, same
 from onnx2jax.padding.values import product, vector
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import hint
-
-
-@lowering(
-    "Identity",
-    folds=True,
-    moves_items=True,
-    raw=("data",),
-    moves="reshape",
-    gradient="constant",
-    keeps="shape",
-)
-def identity(data: Value = None) -> Value:
-    return data
-
-
-@padding_rule("Identity")
-def padded_identity(call: Call) -> Any:
-    return call["data"]
 
 
 @lowering("Shape", folds=True, shape_only=("data",))
@@ -81,15 +62,10 @@ def squeeze(ctx: Context, data: Tensor, axes: NDArray | None = None) -> Tensor:
 @lowering("Squeeze", folds=True, raw=("data",), moves="reshape")
 def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     dropped = tuple({normalize_axis(axis, data.ndim) for axis in axes})
-    unsure = [
-        size
-        for size in data.shape
-        if not isinstance(size, int) and not symbolic.is_at_least(size, 2)
-    ]
+    unsure = [n for n in data.shape if not isinstance(n, int) and not symbolic.is_at_least(n, 2)]
     if unsure and not dropped:
-        raise symbolic.NeedsFixedSize(
-            "it names no axes, so its rank depends on which sizes are 1", *unsure
-        )
+        reason = "it names no axes, so its rank depends on which sizes are 1"
+        raise symbolic.NeedsFixedSize(reason, *unsure)
     # TensorFlow's 1-D convolution is a 2-D one and a Squeeze.
     if isinstance(data, ChannelsLast) and min(dropped, default=0) >= 2:
         return ChannelsLast(data.stored.squeeze(tuple(axis - 1 for axis in dropped)))

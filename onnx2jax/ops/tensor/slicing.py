@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,8 @@ from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import LONGEST, Dim, Size, fixed, larger, smaller
 
 _INT32_MAX = 2**31 - 1
+_BOUNDS = "starts", "ends", "axes", "steps"
+_cuts = partial(lowering, folds=True, raw=("data",), moves="select")
 
 
 def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
@@ -41,9 +44,7 @@ def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
     return [cut(x, axis, start, stop) for start, stop in bounds]
 
 
-@lowering(
-    "Split", since=13, folds=True, raw=("data",), static=("split",), moves="select", keeps="rank"
-)
+@_cuts("Split", since=13, static=("split",), keeps="rank")
 def split(
     ctx: Context,
     data: Tensor,
@@ -57,7 +58,7 @@ def split(
     return split_1(ctx, data, split, axis=axis)
 
 
-@lowering("Split", folds=True, raw=("data",), static=("sizes",), moves="select", keeps="rank")
+@_cuts("Split", static=("sizes",), keeps="rank")
 def split_1(
     ctx: Context,
     data: Tensor,
@@ -82,10 +83,8 @@ def padded_split(call: Call) -> Any:
     x, count = call.lifted(call["data"]), len(call.node.outputs)
     require(call["num_outputs"] in (None, count))
     axis = normalize_axis(call["axis"], x.ndim)
-    lengths = lengths_within(
-        call, "sizes" if call["sizes"] is not None else "split", x.data.shape[axis]
-    )
-    return tuple(padded_parts(x, axis, lengths, count))
+    name = "split" if call["sizes"] is None else "sizes"
+    return tuple(padded_parts(x, axis, lengths_within(call, name, x.data.shape[axis]), count))
 
 
 def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
@@ -108,15 +107,8 @@ def _even_lengths(total: Dim, count: int) -> list[Dim]:
     return [most] * (count - 1) + [total - most * (count - 1)]
 
 
-@lowering(
-    "Slice",
-    since=10,
-    folds=True,
-    host=True,
-    raw=("data",),
-    static=("starts", "ends", "axes", "steps"),
-    moves="select",
-)
+@_cuts("Slice", since=10, host=True, static=_BOUNDS)
+@_cuts("DynamicSlice", host=True, static=_BOUNDS)  # withdrawn in opset 10
 def slice_axes(
     ctx: Context,
     data: Tensor,
@@ -130,7 +122,7 @@ def slice_axes(
     return _sliced(ctx, data, chosen, dims(starts), dims(ends), strides)
 
 
-@lowering("Slice", folds=True, raw=("data",), moves="select")
+@_cuts("Slice")
 def slice_1(
     ctx: Context,
     data: Tensor,
@@ -155,9 +147,8 @@ def _sliced(ctx: Context, data: Tensor, *columns: Sequence[int]) -> Tensor:
             stored = namespace(stored).flip(stored, axis)
             start = size - 1 - _clamped(start, size, 0, size - 1)
             end = size - 1 - _clamped(end, size, -1, size - 1)
-        stored = cut(
-            stored, axis, start, symbolic.simplified(jax.core.max_dim(start, end)), abs(step)
-        )
+        end = symbolic.simplified(jax.core.max_dim(start, end))
+        stored = cut(stored, axis, start, end, abs(step))
     return layout.wrap(stored)
 
 
@@ -166,14 +157,8 @@ def _clamped(index: int, size: int, low: int, high: int) -> Any:
     if jax.export.is_symbolic_dim(size) and isinstance(index, int) and abs(index) >= _INT32_MAX:
         return high if index > 0 else low
     index += size if symbolic.is_negative(index) else 0
-    return symbolic.simplified(
-        jax.core.min_dim(symbolic.simplified(jax.core.max_dim(index, low)), high)
-    )
-
-
-def _longest_step(size: int) -> int:
-    """One that leaves the axis at once, as any longer one does. XLA's arithmetic would overflow."""
-    return max(size, 1) if isinstance(size, int) else _INT32_MAX
+    index = symbolic.simplified(jax.core.max_dim(index, low))
+    return symbolic.simplified(jax.core.min_dim(index, high))
 
 
 def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
@@ -186,27 +171,39 @@ def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
         start, stop = 0, length
     if is_known(x):
         return x[(slice(None),) * axis + (slice(start, stop, step),)]
-    return lax.slice_in_dim(x, start, stop, min(step, _longest_step(x.shape[axis])), axis)
+    # This step leaves the axis at once, as any longer one does. XLA's arithmetic would overflow.
+    longest = max(x.shape[axis], 1) if isinstance(x.shape[axis], int) else _INT32_MAX
+    return lax.slice_in_dim(x, start, stop, min(step, longest), axis)
 
 
-@padding_rule("Slice")
+@padding_rule("Slice", "DynamicSlice")
 def padded_slice(call: Call) -> Any:
     x = call.lifted(call["data"])
     starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
     axes = call.axes("axes", x.ndim) or range(len(starts))
-    steps = [max(min(fixed(step), LONGEST), -LONGEST) for step in call.dims("steps")] or [1] * len(
-        starts
-    )
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    steps = [max(min(fixed(step), LONGEST), -LONGEST) for step in call.dims("steps")]
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
         require(step != 0)
-        size, back = x.shape[axis], int(step < 0)
         if isinstance(start, jax.Array) or isinstance(end, jax.Array):
             x = _between(call, x, axis, traced(start), traced(end), step)
-            continue
-        start = smaller(larger(start + size * (start < 0), 0), size - back)
-        end = smaller(larger(end + size * (end < 0), -back), size - back)
-        x = x.cut(axis, start, larger(-((start - end) // step), 0), step)
+        else:
+            x = x.cut(axis, *_span(start, end, step, x.shape[axis], smaller, larger), step)
     return x
+
+
+def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) -> Padded:
+    """A slice whose ends the program computes. It is no longer than the axis."""
+    start, length = _span(start, end, step, traced(x.shape[axis]), jnp.minimum, jnp.maximum)
+    count = call.env.count(length, -(-x.data.shape[axis] // abs(step)))
+    return x.taken(axis, count, lambda places: start + places * step)
+
+
+def _span(start: Any, end: Any, step: int, size: Any, least: Any, most: Any) -> tuple[Any, Any]:
+    """A slice's first position and its length. `least` and `most` suit the kind of number."""
+    back = int(step < 0)
+    start = least(most(start + size * (start < 0), 0), size - back)
+    end = least(most(end + size * (end < 0), -back), size - back)
+    return start, most(-((start - end) // step), 0)
 
 
 def _bounds(call: Call, name: str) -> list[Any]:
@@ -215,19 +212,9 @@ def _bounds(call: Call, name: str) -> list[Any]:
     return [smaller(larger(bound, -LONGEST), LONGEST) for bound in call.dims(name)]
 
 
-def _between(call: Call, x: Padded, axis: int, start: Any, end: Any, step: int) -> Padded:
-    """A slice whose ends the program computes. It is no longer than the axis."""
-    size, back = traced(x.shape[axis]), int(step < 0)
-    start = jnp.minimum(jnp.maximum(start + size * (start < 0), 0), size - back)
-    end = jnp.minimum(jnp.maximum(end + size * (end < 0), -back), size - back)
-    most = -(-x.data.shape[axis] // abs(step))
-    count = call.env.count(jnp.maximum(-((start - end) // step), 0), most)
-    return x.taken(axis, count, lambda places: start + places * step)
-
-
 @shape_rule("Slice")
 def sliced_shape(x: Shaped) -> Any:
-    starts, ends, axes, steps = map(x.integers, ("starts", "ends", "axes", "steps"), range(1, 5))
+    starts, ends, axes, steps = map(x.integers, _BOUNDS, range(1, 5))
     sizes = list(x.shape(0))
     if None in (starts, ends, axes, steps) or any(step != 1 for step in steps):
         return of_rank(len(sizes))

@@ -1,15 +1,17 @@
-"""Joining, splitting, matching and normalising strings."""
+"""Joining, splitting, matching and normalising strings, and counting their n-grams."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import STRING, NDArray
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.ml.prepared import Prepared, prepared
-from onnx2jax.ops.text.regex import compile_re2
+from onnx2jax.ops.text.regex import Regex, compile_re2
 
 
 @lowering("StringConcat", since=20, folds=True, host=True, static=("x", "y"))
@@ -25,10 +27,10 @@ def string_split(x: NDArray, *, delimiter: str = "", maxsplit: int = -1) -> tupl
         return text.strip(" ").split(None, maxsplit)
 
     rows = [split(text) for text in x.flat]
-    return padded(rows, x.shape, ""), np.array([*map(len, rows)], np.int64).reshape(x.shape)
+    return _as_table(rows, x.shape, ""), np.array([*map(len, rows)], np.int64).reshape(x.shape)
 
 
-def padded(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> NDArray:
+def _as_table(rows: list[list[str]], shape: tuple[int, ...], filler: str) -> NDArray:
     """The rows along a new last axis."""
     width = max(map(len, rows), default=0)
     table = np.array([row + [filler] * (width - len(row)) for row in rows], object)
@@ -77,3 +79,107 @@ def _recaser(change: Callable[[str], str], locale: str, turkish: str) -> Callabl
 
     simple = len(special) == 1
     return lambda text: change(text) if simple and text.isascii() else "".join(map(one, text))
+
+
+@prepared("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Prepared:
+    if mincharnum < 1 or not (separators or tokenexp):
+        raise ValueError("it needs a positive mincharnum, and either separators or tokenexp")
+    split = _splitter(separators, tokenexp, mincharnum)
+
+    def tokenize(x: NDArray) -> NDArray:
+        if x.ndim not in (1, 2):
+            raise ValueError(f"its input must have rank 1 or 2, not {x.ndim}")
+        if x.size == 0:
+            return np.empty((*x.shape[:-1], 0), object)
+        rows = [split(text) for text in x.flat]
+        if mark and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
+        return _as_table(rows, x.shape, pad_value)
+
+    return tokenize
+
+
+def _splitter(separators: Sequence[str], token: str, least: int) -> Callable[[str], list[str]]:
+    if list(separators) == [""] or (not separators and token == "."):
+        return list
+    regexes = [compile_re2(source) for source in separators or [token]]
+
+    def split(text: str) -> list[str]:
+        parts = [text]
+        for regex in regexes:
+            parts = [x for part in parts for x in _between(regex, part) if len(x) >= least]
+        return parts
+
+    return split if separators else lambda text: list(_matches(regexes[0], text, least))
+
+
+def _matches(regex: Regex, text: str, least: int) -> Iterator[str]:
+    position = 0
+    while span := regex.longest(text, position):
+        start, position = span
+        if position - start >= least:
+            yield text[start:position]
+        else:
+            position = start + 1
+
+
+def _between(regex: Regex, text: str) -> Iterator[str]:
+    position = 0
+    while span := regex.longest(text, position):
+        yield text[position : span[0]]
+        position = max(span[1], span[0] + 1)
+    yield text[position:]
+
+
+@prepared("TfIdfVectorizer", since=9)
+def tfidf_vectorizer(
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> Prepared:
+    pool: Sequence[Any] = pool_strings or pool_int64s
+    if not all(0 <= start <= len(pool) for start in ngram_counts):
+        raise ValueError(f"its ngram_counts must lie within its pool of {len(pool)} items")
+    spans = enumerate(pairwise([*ngram_counts, len(pool)]), 1)
+    grams = [tuple(pool[i : i + n]) for n, (start, end) in spans for i in range(start, end, n)]
+    if len(grams) != len(ngram_indexes) or min(ngram_indexes) < 0 or min_gram_length < 1:
+        raise ValueError(f"its pool of {len(grams)} n-grams does not fit its other attributes")
+    columns, width = dict(zip(grams, ngram_indexes, strict=True)), max(ngram_indexes) + 1
+    scale = np.ones(width, np.float32)
+    if choose("mode", mode, {"TF": False, "IDF": True, "TFIDF": True}) and weights:
+        scale[list(ngram_indexes)] = weights
+
+    def found(tokens: list[Any]) -> Iterator[int]:
+        for n in range(min_gram_length, min(max_gram_length, len(ngram_counts)) + 1):
+            for stride in range(1, 2 + (min(max_skip_count, len(tokens)) if n > 1 else 0)):
+                windows = zip(*(tokens[i * stride :] for i in range(n)), strict=False)
+                yield from (column for column in map(columns.get, windows) if column is not None)
+
+    def vectorize(x: NDArray) -> NDArray:
+        if x.ndim > 2 or (x.dtype == STRING) != bool(pool_strings):
+            raise ValueError("its input must have rank 1 or 2, and the element type of its pool")
+        rows = np.atleast_2d(x).tolist()
+        counts = np.zeros((len(rows), width), np.float32)
+        cells = [
+            row * width + column for row, tokens in enumerate(rows) for column in found(tokens)
+        ]
+        np.add.at(counts.reshape(-1), np.array(cells, np.intp), np.float32(1))
+        result: NDArray = (np.minimum(counts, 1) if mode == "IDF" else counts) * scale
+        return result.reshape(*x.shape[:-1], width)
+
+    return vectorize
