@@ -103,16 +103,9 @@ def _model(schema: Any, call: onnx.NodeProto, inputs: Sequence[Tensor | None]) -
     function = onnx.FunctionProto.FromString(body)
     function.domain = _LOCAL
     del function.output[len(call.output) :]  # it lists optional outputs that it does not compute
-    graph = helper.make_graph(
-        [call],
-        call.op_type,
-        [
-            helper.make_value_info(name, t)
-            for name, t in zip(call.input, types, strict=True)
-            if name
-        ],
-        [helper.make_empty_tensor_value_info(name) for name in call.output if name],
-    )
+    typed = [helper.make_value_info(x, t) for x, t in zip(call.input, types, strict=True) if x]
+    results = [helper.make_empty_tensor_value_info(name) for name in call.output if name]
+    graph = helper.make_graph([call], call.op_type, typed, results)
     imports = [*function.opset_import, helper.make_opsetid(_LOCAL, 1)]
     return helper.make_model(graph, functions=[function], opset_imports=imports)
 

@@ -203,9 +203,8 @@ class Call:
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         if any(self.node.outputs[len(outputs) :]):
             raise NoRule("has no rule for padding in its further outputs", varying_sizes(reads))
-        return {
-            name: _plain(y) for name, y in zip(self.node.outputs, outputs, strict=False) if name
-        }
+        named = zip(self.node.outputs, outputs, strict=False)
+        return {name: _plain(y) for name, y in named if name}
 
     def _index(self, name: str) -> int | None:
         names = [parameter.name for parameter in self.node.lowering.inputs]

@@ -120,10 +120,8 @@ class Padded:
         start, most = simplified(start), self.data.shape[axis]
         if not isinstance(start, Size) and start >= 0 and step > 0:
             stop = min(start + capacity(size) * step, most)
-            first, stride = min(start, most), min(step, most + 1)
-            return self.along(
-                axis, size, lambda x, at: lax.slice_in_dim(x, first, stop, stride, at)
-            )
+            span = min(start, most), stop, min(step, most + 1)
+            return self.along(axis, size, lambda x, at: lax.slice_in_dim(x, *span, at))
         return self.taken(axis, size, lambda places: traced(start) + places * step)
 
 
@@ -156,11 +154,11 @@ class Sized:
         if not any(map(is_data_dependent, items)):
             env = next(varying_sizes(self)).env
             return env.table(listed, items, (len(items),), dtype).reshape(self.shape)
-        parts = (
+        parts = [
             x.env.value(x).astype(dtype) if isinstance(x, Size) else to_jax(np.array(x, self.dtype))
             for x in items
-        )
-        return jnp.stack(list(parts)).reshape(self.shape)
+        ]
+        return jnp.stack(parts).reshape(self.shape)
 
 
 def vector(items: Sequence[Dim]) -> Sized | NDArray:

@@ -21,15 +21,14 @@ NEED_NO_PADDING = """
 """
 #: Those of ONNX's own domain whose result has an unknown rank until a call.
 UNKNOWN_RANK = """
-    AffineGrid ArgMax ArgMin Bernoulli BlackmanWindow CausalConvWithState CenterCropPad Col2Im
-    Compress ConcatFromSequence ConvInteger Crop DFT DeformConv DequantizePacked Det DynamicSlice
-    Einsum EyeLike GRU GatherND GlobalLpPool GridSample GroupedMatMul HammingWindow HannWindow
-    ImageDecoder ImageScaler LSTM LinearAttention LogCumSumExp LpPool MaxRoiPool MaxUnpool
-    MeanVarianceNormalization MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
-    NonMaxSuppression NonZero OneHot Pack QLinearConv QLinearMatMul RNN RandomNormal RandomUniform
-    RegexFullMatch ReverseSequence RoiAlign STFT SimplifiedLayerNormalization
-    SoftmaxCrossEntropyLoss StringConcat StringNormalizer StringSplit TensorScatter
-    TfIdfVectorizer Unique Unpack
+    AffineGrid ArgMax ArgMin BlackmanWindow CausalConvWithState Col2Im Compress ConcatFromSequence
+    ConvInteger Crop DeformConv DequantizePacked Det Einsum GRU GatherND GlobalLpPool GridSample
+    GroupedMatMul HammingWindow HannWindow ImageDecoder ImageScaler LSTM LinearAttention LpPool
+    MaxRoiPool MaxUnpool MeanVarianceNormalization MelWeightMatrix Multinomial
+    NegativeLogLikelihoodLoss NonMaxSuppression NonZero OneHot Pack QLinearConv QLinearMatMul RNN
+    RandomNormal RandomUniform RegexFullMatch RoiAlign STFT SimplifiedLayerNormalization
+    SoftmaxCrossEntropyLoss StringConcat StringNormalizer StringSplit TfIdfVectorizer Unique
+    Unpack
 """
 #: Their subgraphs give their types, or they work on sequences and optionals, which have none.
 NEED_NO_SHAPE = """

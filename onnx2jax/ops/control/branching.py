@@ -1,6 +1,5 @@
 """If."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -80,13 +79,6 @@ def _of_one_shape(call: Call) -> Any:
     return tuple(Padded.of(y, x.shape) for y, x in zip(arrays, first, strict=True))
 
 
-@dataclass(frozen=True)
-class _Branch:
-    #: It gives the arrays, and then their true shapes.
-    run: Traced
-    shapes: list[Shape]
-
-
 def _of_any_shape(call: Call) -> Any:
     """Under a transformation, a size that the branches disagree on depends on values."""
     flag, outer = scalar(call, call["condition"]), len(call.env.places)
@@ -101,13 +93,14 @@ def _of_any_shape(call: Call) -> Any:
         except (OperatorError, ValueError):  # the graph says that it fails if it runs
             require(condition != taken)
             return tuple(run_subgraph(call, call[other]))
-    if len({tuple(map(len, x.shapes)) for x in branches}) > 1:
+    (then, then_shapes), (otherwise, else_shapes) = branches
+    if [*map(len, then_shapes)] != [*map(len, else_shapes)]:
         raise no_rule(call, "where its branches differ in rank")
-    pairs = zip(*(x.run.types[0] for x in branches), strict=True)
+    pairs = zip(then.types[0], otherwise.types[0], strict=True)
     capacities = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
 
-    def widened(x: _Branch) -> Any:
-        (arrays, shapes), passed = x.run()
+    def widened(run: Traced) -> Any:
+        (arrays, shapes), passed = run()
         pairs = zip(arrays, capacities, strict=True)
         return [Padded(y, y.shape).resized(shape).array for y, shape in pairs], shapes, passed
 
@@ -116,16 +109,16 @@ def _of_any_shape(call: Call) -> Any:
             return call.env.count(value, most)  # a branch's own count does not outlive it
         return chosen(condition, a, b)
 
-    arrays, values, passed = flow.cond(
-        call.ctx.faults, flag, *(partial(widened, x) for x in branches)
-    )
-    if any(x.run.has_checks for x in branches):
+    both = partial(widened, then), partial(widened, otherwise)
+    arrays, values, passed = flow.cond(call.ctx.faults, flag, *both)
+    if then.has_checks or otherwise.has_checks:
         call.env.check(passed)
-    shapes = map(partial(map, joined), branches[0].shapes, branches[1].shapes, values, capacities)
+    shapes = map(partial(map, joined), then_shapes, else_shapes, values, capacities)
     return tuple(map(Padded.of, arrays, shapes))
 
 
-def _traced_branch(call: Call, graph: Graph, condition: Dim) -> _Branch:
+def _traced_branch(call: Call, graph: Graph, condition: Dim) -> tuple[Traced, list[Shape]]:
+    """A function that gives the arrays and their true sizes; and those sizes as formulas."""
     shapes: list[Shape] = []
 
     def outputs() -> Any:
@@ -136,4 +129,4 @@ def _traced_branch(call: Call, graph: Graph, condition: Dim) -> _Branch:
         values = [[jnp.asarray(traced(size), np.int32) for size in shape] for shape in shapes]
         return [y.array for y in results], values
 
-    return _Branch(Traced.of(call, outputs), shapes)
+    return Traced.of(call, outputs), shapes

@@ -246,14 +246,12 @@ def _stopping(body: Traced, start: Carry, limit: Any) -> tuple[Carry, list[jax.A
     rows = max(capacity(limit), 1) if body.types[2] else 0
     buffers, last = [jnp.zeros((rows, *y.shape), y.dtype) for y in body.types[2]], traced(limit)
 
-    def advanced(pair: Any) -> Any:
+    def step(pair: Any) -> Any:
         (index, *_), (carry, outputs) = pair[0], _advanced(body, pair[0])
         columns = zip(pair[1], outputs, strict=True)
         return carry, [lax.dynamic_update_index_in_dim(ys, y, index, 0) for ys, y in columns]
 
-    return flow.while_loop(
-        body.faults, lambda pair: _goes_on(pair[0], last), advanced, (start, buffers)
-    )
+    return flow.while_loop(body.faults, lambda x: _goes_on(x[0], last), step, (start, buffers))
 
 
 def _skipping(body: Traced, start: Carry, limit: Dim) -> tuple[Carry, list[jax.Array]]:

@@ -64,7 +64,7 @@ def uniform(
     return jax.random.uniform(key, shape, dtype) * (high - low) + low
 
 
-@lowering("Bernoulli", since=15, random=True)
+@lowering("Bernoulli", since=15, random=True, keeps="shape")
 def bernoulli(
     key: jax.Array, p: jax.Array, *, dtype: int | None = None, seed: float = 0
 ) -> jax.Array:

@@ -258,7 +258,7 @@ _running("CumSum", 11, "cumsum", 0)
 _running("CumProd", 26, "cumprod", 1, gradient="mixing")
 
 
-@lowering("LogCumSumExp", since=29)
+@lowering("LogCumSumExp", since=29, keeps="shape")
 def log_cum_sum_exp(x: jax.Array, *, axis: int = 0) -> jax.Array:
     axis = normalize_axis(axis, x.ndim)
     sums: jax.Array = lax.associative_scan(jnp.logaddexp, widened(x), axis=axis)

@@ -23,7 +23,7 @@ from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import fixed
 
 
-@lowering("DFT", since=20, static=("length", "axis"))
+@lowering("DFT", since=20, static=("length", "axis"), keeps="rank")
 def dft(
     x: jax.Array,
     length: NDArray | None = None,
@@ -36,7 +36,7 @@ def dft(
     return dft_17(x, length, axis=along, inverse=inverse, onesided=onesided)
 
 
-@lowering("DFT", since=17, static=("length",))
+@lowering("DFT", since=17, static=("length",), keeps="rank")
 def dft_17(
     x: jax.Array,
     length: NDArray | None = None,

@@ -25,9 +25,7 @@ def linear_regressor(
     *, coefficients: Floats, intercepts: Floats = (), targets: int = 1, post_transform: str = "NONE"
 ) -> Prepared:
     finish = transform(post_transform)
-    return Partial(
-        lambda model, x: finish(model(x)), _linear(coefficients, intercepts, targets)
-    )
+    return Partial(lambda model, x: finish(model(x)), _linear(coefficients, intercepts, targets))
 
 
 @prepared("LinearClassifier", domain=ML)
@@ -66,11 +64,8 @@ def linear_flops(x: Shaped) -> Any:
 def _linear(coefficients: Floats, intercepts: Floats, columns: int) -> Prepared:
     """`coefficients` holds one row of weights for each column of the result."""
     weights: NDArray = floats(coefficients).reshape(columns, -1).T.copy()
-    return Partial(_affine, weights, np.broadcast_to(floats(intercepts or [0]), columns).copy())
-
-
-def _affine(weights: jax.Array, intercepts: jax.Array, x: jax.Array) -> jax.Array:
-    return _product(_float_rows(x, len(weights)), weights) + intercepts
+    bias = np.broadcast_to(floats(intercepts or [0]), columns).copy()
+    return Partial(lambda w, b, x: _product(_float_rows(x, len(w)), w) + b, weights, bias)
 
 
 @prepared("SVMRegressor", domain=ML)

@@ -24,7 +24,7 @@ def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
 
 
-@lowering("EyeLike", since=9, shape_only=("x",), padding=apart)
+@lowering("EyeLike", since=9, shape_only=("x",), padding=apart, keeps="shape")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     rows, columns = x.shape
     element = x.dtype if dtype is None else dtypes.from_onnx(dtype)
@@ -71,7 +71,7 @@ def padded_one_hot(call: Call) -> Any:
     return Padded.of(y, (*x.shape[:axis], depth, *x.shape[axis:]))
 
 
-@lowering("ReverseSequence", since=10, folds=True, moves="select")
+@lowering("ReverseSequence", since=10, folds=True, moves="select", keeps="rank")
 def reverse_sequence(
     ctx: Context, x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:

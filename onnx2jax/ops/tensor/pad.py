@@ -65,7 +65,7 @@ def pad_1(
     return pad_2(ctx, data, pads=paddings, mode=mode, value=value)
 
 
-@lowering("CenterCropPad", since=18, raw=("data",), static=("shape",), moves="merge")
+@lowering("CenterCropPad", since=18, raw=("data",), static=("shape",), moves="merge", keeps="rank")
 def center_crop_pad(
     ctx: Context, data: Tensor, shape: NDArray, *, axes: Sequence[int] = ()
 ) -> Tensor:

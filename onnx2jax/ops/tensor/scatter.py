@@ -82,7 +82,7 @@ def padded_scatter_nd(call: Call) -> Any:
     return Padded.of(y, x.shape)
 
 
-@lowering("TensorScatter", since=24, moves="merge", moved=("cache", "update"))
+@lowering("TensorScatter", since=24, moves="merge", moved=("cache", "update"), keeps="shape")
 def tensor_scatter(
     ctx: Context,
     cache: jax.Array,

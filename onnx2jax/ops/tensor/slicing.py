@@ -212,7 +212,7 @@ def _bounds(call: Call, name: str) -> list[Any]:
     return [smaller(larger(bound, -LONGEST), LONGEST) for bound in call.dims(name)]
 
 
-@shape_rule("Slice")
+@shape_rule("Slice", "DynamicSlice")
 def sliced_shape(x: Shaped) -> Any:
     starts, ends, axes, steps = map(x.integers, _BOUNDS, range(1, 5))
     sizes = list(x.shape(0))

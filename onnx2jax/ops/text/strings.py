@@ -175,9 +175,7 @@ def tfidf_vectorizer(
             raise ValueError("its input must have rank 1 or 2, and the element type of its pool")
         rows = np.atleast_2d(x).tolist()
         counts = np.zeros((len(rows), width), np.float32)
-        cells = [
-            row * width + column for row, tokens in enumerate(rows) for column in found(tokens)
-        ]
+        cells = [i * width + column for i, tokens in enumerate(rows) for column in found(tokens)]
         np.add.at(counts.reshape(-1), np.array(cells, np.intp), np.float32(1))
         result: NDArray = (np.minimum(counts, 1) if mode == "IDF" else counts) * scale
         return result.reshape(*x.shape[:-1], width)
