@@ -385,3 +385,9 @@ def test_sizes_of_an_export_are_ordinary_ones_afterwards():
     [x] = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in exported.in_avals)
     with pytest.raises(OperatorError, match="an axis of size n"):
         jax.eval_shape(lambda x: splitting(x), x)
+
+
+def test_no_size_is_fixed_just_because_a_node_then_runs():
+    case = model_of("s = Shape(x)\n y = ReduceMin(s)", {"x": ["h", "w"]})
+    with pytest.raises(OperatorError, match='"h": SIZE, "w": SIZE'):
+        load(case).export()

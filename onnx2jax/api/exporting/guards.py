@@ -70,11 +70,12 @@ def require_by_trial(inputs: list[Any], run: Run) -> None:
 
     symbolic = operands.symbolic_sizes(inputs)
     numbers = dict.fromkeys(x for x in (*operands.all_sizes(inputs), 1) if isinstance(x, int))
-    starts = symbolic, *([number, *symbolic] for number in numbers)
-    groups = next((parted([start]) for start in starts if runs([start])), [])
+    pinned = ([x, *symbolic] for x in numbers if not runs([[x + 1, *symbolic]]))
+    groups = next((parted([x]) for x in itertools.chain([symbolic], pinned) if runs([x])), [])
     for first, size in ((group[0], size) for group in groups for size in group[1:]):
-        # If another number would do as well, the choice is the user's.
-        if not (isinstance(first, int) and runs([*groups, [first + 1, size]])):
+        # If fixed sizes need not be equal, the lowering only lacks a number: the user's choice.
+        number = first if isinstance(first, int) else 2
+        if not runs([[number, *symbolic], [number + 1, size]]):
             require_equal(first, size)
 
 
