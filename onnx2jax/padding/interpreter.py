@@ -145,7 +145,9 @@ def interpret_with_bounds(
                 obstacle.node, obstacle.reason = reader, f"needs {name!r} without its padding"
             raise obstacle
     outputs = [values[name] for name in graph.outputs]
-    if env.checks and ctx.under_transform and not ctx.export:  # an export cannot hold a callback
+    if env.checks and ctx.export and not env.bounded:  # it cannot hold the callback below
+        raise NeedsHost("has sizes that must be checked as it runs")
+    if env.checks and ctx.under_transform and not ctx.export:
         nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
         error = OperatorError(f"{nodes} cannot run: {_MISMATCH}.", node=env.checks[0][0])
         failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
