@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.lowering import lowering
-from onnx2jax.padding.call import apart
 
 
-@lowering("ImageScaler", padding=lambda call: apart(call, [-3]))
+@lowering("ImageScaler", padding=lambda call: call.run_unmasked([-3]))
 def image_scaler(x: jax.Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> jax.Array:
     return x * scale + jnp.array(bias, x.dtype)[:, None, None]
 

@@ -16,7 +16,7 @@ from onnx2jax.padding.interpreter import (
     Varies,
     interpret_with_bounds,
 )
-from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.padding.values import Padded, SizeTensor
 from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge, capacity, require, same, traced
 from onnx2jax.sizes.formulas import Cost, Formulas, Solution
 
@@ -32,7 +32,7 @@ __all__ = [
     "Padded",
     "PaddedInputs",
     "Padder",
-    "Sized",
+    "SizeTensor",
     "Solution",
     "TooLarge",
     "Varies",

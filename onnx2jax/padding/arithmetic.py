@@ -18,7 +18,7 @@ from onnx2jax.ir import Node
 from onnx2jax.lowering.evaluate import ZERO_DIVISOR
 from onnx2jax.lowering.registry import find
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.padding.values import Sized
+from onnx2jax.padding.values import SizeTensor
 from onnx2jax.sizes.expressions import Dim, Size, apply, chosen, holds, is_proved, larger, smaller
 from onnx2jax.sizes.intervals import Interval
 
@@ -48,11 +48,12 @@ def moved_sizes(call: Call) -> Any:
     if not all(map(_is_small, outputs)):
         return NotImplemented
     return tuple(
-        y if y is None else Sized.of([items[i] for i in y.flat], y.shape, dtype) for y in outputs
+        y if y is None else SizeTensor.of([items[i] for i in y.flat], y.shape, dtype)
+        for y in outputs
     )
 
 
-def item_by_item(call: Call) -> Any:
+def elementwise_sizes(call: Call) -> Any:
     """For an elementwise operator: give each item a formula."""
     node, entry, inputs = call.node, call.node.lowering, call.inputs
     is_worth = entry.builtin and (entry.folds or node.outputs[0] in call.ctx.deciding)
@@ -77,7 +78,7 @@ def item_by_item(call: Call) -> Any:
         y = _spelled_out(node, row, dtype) if is_integral and is_proved(*row) else None
         return apply(function, *row) if y is None else y
 
-    return Sized.of([*map(item, rows)], columns[0].shape, dtype)
+    return SizeTensor.of([*map(item, rows)], columns[0].shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -149,11 +150,11 @@ def _is_numeric(x: Any) -> bool:
 
 
 def _is_small(x: Any) -> bool:
-    return isinstance(x, Sized) or (_is_numeric(x) and (x is None or x.size <= _MOST_ITEMS))
+    return isinstance(x, SizeTensor) or (_is_numeric(x) and (x is None or x.size <= _MOST_ITEMS))
 
 
 def _items(x: Any) -> Any:
-    return x.items if isinstance(x, Sized) else x.astype(object)
+    return x.items if isinstance(x, SizeTensor) else x.astype(object)
 
 
 def _spelled_out(node: Node, items: Sequence[Dim], dtype: DType) -> Dim | None:

@@ -19,16 +19,18 @@ from onnx2jax.lowering import ChannelsLast, Context, NeedsHost, normalize_axis
 from onnx2jax.lowering.evaluate import evaluate
 from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.lowering.registry import make_node
-from onnx2jax.padding.arithmetic import item_by_item, moved_sizes
+from onnx2jax.padding.arithmetic import elementwise_sizes, moved_sizes
 from onnx2jax.padding.broadcasting import padded_elementwise
 from onnx2jax.padding.values import (
     Padded,
-    Sized,
+    SizeTensor,
     data_of,
+    fixed_along,
     is_varying,
     product,
     same_shape,
     varying_sizes,
+    with_sizes,
 )
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import (
@@ -39,7 +41,6 @@ from onnx2jax.sizes.expressions import (
     fixed,
     holds,
     is_proved,
-    larger,
     require,
     same,
     simplified,
@@ -49,14 +50,13 @@ from onnx2jax.support.extent import Extent
 
 #: From a call to its output, or to a tuple of them. `NotImplemented` leaves it to the next rule.
 Rule = Callable[["Call"], Any]
-OUTSIDE = "an index is outside its axis"
 
 
 def rules_for(node: Node) -> list[Rule]:
     """The operator's own rule, after the one for tensors of sizes that its traits give it."""
     entry = node.lowering
     if entry.elementwise:
-        return [item_by_item, entry.padding or padded_elementwise]
+        return [elementwise_sizes, entry.padding or padded_elementwise]
     if entry.padding is None:
         return []
     adds_nothing = entry.only_moves("merge" if entry.indexing else "select")
@@ -89,7 +89,7 @@ class Call:
     def dims(self, name: str) -> list[Dim]:
         """The items of an input that decides a shape, or of the attribute that it once was."""
         value = self[name]
-        if isinstance(value, Sized):
+        if isinstance(value, SizeTensor):
             return [*map(simplified, value.items.flat)]
         if isinstance(value, Padded):
             raise NoRule(f"takes its {name} from a tensor whose size varies", value.shape)
@@ -100,12 +100,47 @@ class Call:
     def axes(self, name: str, rank: int) -> list[int]:
         return [normalize_axis(fixed(axis), rank) for axis in self.dims(name)]
 
-    def lifted(self, x: Any) -> Padded:
+    def padded(self, x: Any) -> Padded:
         """Any tensor as a padded one."""
         if isinstance(x, Padded):
             return Padded.of(x.data, x.shape)
-        data = x.array if isinstance(x, Sized) else x
+        data = x.array if isinstance(x, SizeTensor) else x
         return Padded(data if isinstance(data, ChannelsLast) else self.ctx.array(data), x.shape)
+
+    def one_element(self, x: Any) -> jax.Array:
+        same(product(x.shape), 1)
+        return self.padded(x).array.ravel()[0]
+
+    def shared_sizes(self, names: list[str], count: int) -> tuple[Any, ...]:
+        """The first sizes, which these inputs must share."""
+        shape = self[names[0]].shape[:count]
+        for name in names[1:]:
+            shape = same_shape(shape, self[name].shape[:count])
+        return tuple(shape)
+
+    def no_rule(self, circumstance: str) -> NoRule:
+        """The error for a node that a rule cannot serve after all."""
+        reads = [self.values[name] for name in self.node.reads]
+        return NoRule(f"has no rule for padding {circumstance}", varying_sizes(reads))
+
+    def check_true_lengths(self, lengths: Any, size: Dim) -> None:
+        """Refuse a true length that is beyond the true size."""
+        given = self.padded(lengths).masked(0).array
+        self.context.refuse((given < 0) | (given > traced(size)), "a length does not fit its axis")
+
+    def lengths_within(self, name: str, most: int) -> list[Dim]:
+        """`dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
+        if self.env.can_fall_back or not isinstance(given := self[name], jax.Array):
+            return self.dims(name)
+        self.env.check(((given >= 0) & (given <= most)).all())
+        return [self.env.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
+
+    def channels_first(self) -> Padded:
+        """The input `x` as (N, C, ...), even if the node's attribute puts its channels last."""
+        x = self.padded(self["x"])
+        if not self["channels_last"]:
+            return x
+        return Padded(ChannelsLast(x.array), (x.shape[0], x.shape[-1], *x.shape[1:-1]))
 
     def counted(self, count: jax.Array, most: int, flags: object = None) -> Dim:
         """The size that the node's values decide, as for `ShapeEnv.count`, but within its bound."""
@@ -116,7 +151,7 @@ class Call:
         self.env.bounded.update(size.roots if isinstance(size, Size) else ())
         return size
 
-    def sized(self, inputs: Sequence[Dim], results: Sequence[Dim]) -> "Call":
+    def with_extent(self, inputs: Sequence[Dim], results: Sequence[Dim]) -> "Call":
         """The same call, whose lowering knows these true sizes, and so may skip the padding."""
         extent = Extent(*(tuple(map(_number, sizes)) for sizes in (inputs, results)))
         return replace(self, ctx=replace(self.ctx, extent=extent))
@@ -161,7 +196,7 @@ class Call:
         values = {}
         for index, x in enumerate(inputs):
             role = self.node.lowering.input_name(index)
-            if isinstance(x, Sized) and role not in self.node.lowering.static:
+            if isinstance(x, SizeTensor) and role not in self.node.lowering.static:
                 x = x.array
             if is_varying(x):
                 raise NoRule(f"has no rule for padding in its input {role!r}", varying_sizes(x))
@@ -170,6 +205,12 @@ class Call:
         node = replace(self.node, inputs=names, attributes=attributes or self.node.attributes)
         outputs = evaluate(node, values, self.ctx)
         return [outputs.get(name) for name in node.outputs]
+
+    def run_unmasked(self, mixed: Iterable[int] = ()) -> Any:
+        """The whole rule, where only the first input may vary, and not on the `mixed` axes."""
+        x, *others = self.inputs
+        x = fixed_along(x, mixed)
+        return with_sizes(self.run_on([data_of(x), *others]), x.shape)
 
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> Any:
         """The one output of another operator, on values that may vary."""
@@ -209,83 +250,6 @@ class Call:
     def _index(self, name: str) -> int | None:
         names = [parameter.name for parameter in self.node.lowering.inputs]
         return names.index(name) if name in names else None
-
-
-def carried(outputs: Iterable[Any], shape: Sequence[Dim]) -> tuple[Any, ...]:
-    """Outputs whose leading axes vary as those of `shape` do. The others are as they come."""
-
-    def padded(y: Any) -> Padded:
-        pairs = zip(y.shape, [*shape, *[0] * y.ndim], strict=False)
-        return Padded.of(y, (size if isinstance(size, Size) else own for own, size in pairs))
-
-    return tuple(y if y is None or isinstance(y, np.ndarray) else padded(y) for y in outputs)
-
-
-def fixed_along(x: Any, axes: Iterable[int]) -> Any:
-    """`x`, for a node that has no rule if one of these axes varies."""
-    if not isinstance(x, Padded):
-        return x
-    chosen = {normalize_axis(axis, x.ndim) for axis in axes}
-    return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
-
-
-def apart(call: Call, mixed: Iterable[int] = ()) -> Any:
-    """Only the first input may be padded, and not on the `mixed` axes."""
-    x, *others = call.inputs
-    x = fixed_along(x, mixed)
-    return carried(call.run_on([data_of(x), *others]), x.shape)
-
-
-def one_element(call: Call, x: Any) -> jax.Array:
-    same(product(x.shape), 1)
-    return call.lifted(x).array.ravel()[0]
-
-
-def shared_sizes(call: Call, names: list[str], count: int) -> tuple[Any, ...]:
-    """The first sizes, which these inputs must share."""
-    shape = call[names[0]].shape[:count]
-    for name in names[1:]:
-        shape = same_shape(shape, call[name].shape[:count])
-    return tuple(shape)
-
-
-def no_rule(call: Call, circumstance: str) -> NoRule:
-    """The error for a node that a rule cannot serve after all."""
-    reads = [call.values[name] for name in call.node.reads]
-    return NoRule(f"has no rule for padding {circumstance}", varying_sizes(reads))
-
-
-def require_to_read(condition: Dim, *result: Dim) -> None:
-    """What a node needs of its input, unless one of these sizes of its result is zero."""
-    require(larger(condition, product(result) == 0) if is_proved(condition) else condition)
-
-
-def check_true_lengths(call: Call, lengths: Any, size: Dim) -> None:
-    """Refuse a true length that is beyond the true size."""
-    given = call.lifted(lengths).masked(0).array
-    call.context.refuse((given < 0) | (given > traced(size)), "a length does not fit its axis")
-
-
-def lengths_within(call: Call, name: str, most: int) -> list[Dim]:
-    """`call.dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
-    if call.env.can_fall_back or not isinstance(given := call[name], jax.Array):
-        return call.dims(name)
-    call.env.check(((given >= 0) & (given <= most)).all())
-    return [call.env.count(length, most) for length in jnp.clip(given, 0, most).ravel()]
-
-
-def channels_first(call: Call) -> Padded:
-    """The input `x` as (N, C, ...), even if the node's attribute puts its channels last."""
-    x = call.lifted(call["x"])
-    if not call["channels_last"]:
-        return x
-    return Padded(ChannelsLast(x.array), (x.shape[0], x.shape[-1], *x.shape[1:-1]))
-
-
-def with_channels_last(x: Padded) -> Padded:
-    """From (N, C, ...) to (N, ..., C)."""
-    data = x.stored if x.layout.channels_last else jnp.moveaxis(x.stored, 1, -1)
-    return Padded(data, (x.shape[0], *x.shape[2:], x.shape[1]))
 
 
 def _number(size: Dim) -> Any:

@@ -14,7 +14,7 @@ from onnx2jax.dtypes import DType
 from onnx2jax.ir import Graph, Node
 from onnx2jax.lowering import ChannelsLast, Context
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.padding.values import Padded, SizeTensor
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import LONGEST, Dim, Size, capacity
 
@@ -27,7 +27,7 @@ _MOST_ITEMS = 16
 _SELECTING = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 
 
-class Counts:
+class ComputedSizes:
     def __init__(
         self, graph: Graph, values: Mapping[str, Any], ctx: Context, env: ShapeEnv
     ) -> None:
@@ -60,7 +60,7 @@ class Counts:
         if flags is not None and value.size == 1 and is_integer:
             most = math.prod(map(capacity, flags.shape))
             count = self.env.count(value.reshape(()), most, flags)
-            return Sized.of([count], value.shape, self._dtype(name))
+            return SizeTensor.of([count], value.shape, self._dtype(name))
         if node.subgraphs or (self.env.can_fall_back and not is_integer):
             return value
         if flags is None:
@@ -68,9 +68,9 @@ class Counts:
             if is_clipped := not self._clipped.isdisjoint(inputs):
                 self._clipped.add(name)
             is_exact = not (is_clipped and node.is_op("Div", "Mod"))
-            if is_exact and any(isinstance(x, Sized) for x in inputs.values()):
+            if is_exact and any(isinstance(x, SizeTensor) for x in inputs.values()):
                 ctx = replace(self.ctx, deciding={name})
-                if isinstance(y := Call(node, inputs, ctx, self.env).results()[name], Sized):
+                if isinstance(y := Call(node, inputs, ctx, self.env).results()[name], SizeTensor):
                     return y
         if self.env.can_fall_back or not is_integer:
             return value
@@ -79,7 +79,7 @@ class Counts:
             return value
         (self._clipped.add if low <= -LONGEST else self._clipped.discard)(name)
         items = [self._bounded(item, low, math.floor(high)) for item in value.ravel()]
-        return Sized.of(items, value.shape, self._dtype(name))
+        return SizeTensor.of(items, value.shape, self._dtype(name))
 
     def _bounded(self, item: jax.Array, low: float, high: int) -> Dim:
         if low > -LONGEST:
@@ -117,7 +117,7 @@ class _ValueRanges:
         value, node = self.values[name], self.graph.producers.get(name)
         if isinstance(value, np.ndarray) and value.size and value.dtype.kind in "biuf":
             return value.min().item(), value.max().item()
-        if isinstance(value, Sized):
+        if isinstance(value, SizeTensor):
             lows, highs = zip(*map(self._of_size, value.items.flat), strict=True)
             return min(lows), max(highs)
         if value.dtype == bool:

@@ -18,8 +18,8 @@ from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.faults import Faults, unless_reached
 from onnx2jax.lowering.interpreter import interpret
 from onnx2jax.padding.call import Call
-from onnx2jax.padding.counting import Counts
-from onnx2jax.padding.values import Padded, Sized, is_varying, same_shape, varying_sizes
+from onnx2jax.padding.counting import ComputedSizes
+from onnx2jax.padding.values import Padded, SizeTensor, is_varying, same_shape, varying_sizes
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import Dim, NoRule, Size, is_data_dependent, smaller
 from onnx2jax.sizes.formulas import Formulas
@@ -35,12 +35,12 @@ _MISMATCH = "sizes that depend on values do not fit together"
 
 @dataclass(frozen=True)
 class Clipped:
-    """A size that follows a symbol until it has filled its room."""
+    """A size that follows a symbol until it has filled its capacity."""
 
     symbol: int
 
 
-#: A symbol, or None for a size that is fixed. Or symbols whose sum it is, with all of its room.
+#: A symbol, or None for a size that is fixed. Or symbols whose sum it is, with all of its capacity.
 Varies: TypeAlias = int | tuple[int, ...] | Clipped | None
 
 
@@ -58,7 +58,7 @@ class PaddedInputs:
     held: frozenset[int] = frozenset()
     #: The values that hold finite padding already, and that are too large to go over again.
     buffers: Mapping[str, View] = field(default_factory=dict)
-    #: Whether a size that is huge in rare calls gets room only for the usual ones. For example,
+    #: Whether a size that is huge in rare calls gets the capacity of the usual ones. For example,
     #: scaling an image's short side to 256 makes the long one huge if the image is one pixel high.
     trimmed: bool = False
 
@@ -93,7 +93,7 @@ class Padder:
                 values[name] = Padded(values[name], shape)
         for name, items in self._bucket.items.items():
             x = values[name]
-            values[name] = Sized.of(
+            values[name] = SizeTensor.of(
                 _with_symbols(x.ravel().tolist(), items, symbols, env), *_type(x)
             )
         run_nodes(graph, values, ctx := replace(ctx, faults=Faults()), env)
@@ -109,7 +109,7 @@ class Padder:
                 raise _at_output(graph, name, y, "gives a result whose size only a run can tell")
             if isinstance(y, Padded):
                 shapes[name], values[name] = tuple(map(env.place, y.shape)), y.data
-            elif isinstance(y, Sized):
+            elif isinstance(y, SizeTensor):
                 places = np.reshape([*map(env.place, y.items.flat)], y.shape)
                 sized[name], values[name] = (places, y.dtype), None
         checks = [check for _, check in env.checks]
@@ -135,7 +135,7 @@ def interpret_with_bounds(
     for name in graph.outputs:
         y, reader = values[name], (readers or {}).get(name)
         is_bounded = all(size.roots <= env.bounded for size in varying_sizes(y))
-        if isinstance(y, Sized):
+        if isinstance(y, SizeTensor):
             values[name] = y.array
         elif isinstance(y, Padded) and is_bounded and not reader:
             values[name] = y.masked(0).data
@@ -168,7 +168,7 @@ def _subgraph_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) ->
 
 def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv) -> None:
     """`values` holds the graph's inputs and captures, and gains every result."""
-    counts = Counts(graph, values, ctx, env)
+    counts = ComputedSizes(graph, values, ctx, env)
 
     def padded(node: Node, values: Any, ctx: Context) -> dict[str, Any]:
         env.node = node
@@ -179,7 +179,7 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv)
                 ctx.check_width(node, inputs, outputs)
             if ctx.under_transform:  # a direct call has no derivatives
                 exposed = results.keys() - env.buffers
-                results |= {x: _harmless(y) for x, y in results.items() if x in exposed}
+                results |= {x: _finitely_padded(y) for x, y in results.items() if x in exposed}
         except NoRule as obstacle:
             obstacle.node = obstacle.node or node
             raise
@@ -210,7 +210,7 @@ def _is_rule_in_program(inputs: list[Any], outputs: list[Any]) -> bool:
     )
 
 
-def _harmless(y: Any) -> Any:
+def _finitely_padded(y: Any) -> Any:
     """The padding gets a cotangent of zero, which only a finite slope leaves at zero."""
     return y.masked(1) if isinstance(y, Padded) and dtypes.is_float(y.dtype) else y
 

@@ -12,7 +12,7 @@ from jax import lax
 from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.lowering.faults import Faults
-from onnx2jax.padding.call import Call, no_rule
+from onnx2jax.padding.call import Call
 from onnx2jax.padding.interpreter import run_nodes
 from onnx2jax.padding.values import Padded, is_varying, same_shape, varying_sizes, vector
 from onnx2jax.sizes.expressions import is_data_dependent
@@ -77,16 +77,16 @@ def check_sizes(call: Call) -> None:
     if not is_varying(reads):
         raise NeedsHost("has a subgraph whose shapes depend on values")
     if any(map(is_data_dependent, varying_sizes(reads))):
-        raise no_rule(call, "of a size that depends on values")
+        raise call.no_rule("of a size that depends on values")
 
 
 def tensors(call: Call, values: Sequence[Any]) -> list[Padded]:
     if not all(hasattr(x, "shape") for x in values):
-        raise no_rule(call, "with sequences or optionals")
-    lifted = [*map(call.lifted, values)]
-    if call.env.can_fall_back and any(map(is_data_dependent, varying_sizes(lifted))):
-        raise no_rule(call, "of a size that depends on values")
-    return lifted
+        raise call.no_rule("with sequences or optionals")
+    padded = [*map(call.padded, values)]
+    if call.env.can_fall_back and any(map(is_data_dependent, varying_sizes(padded))):
+        raise call.no_rule("of a size that depends on values")
+    return padded
 
 
 def like(call: Call, values: list[Any], models: list[Padded]) -> list[jax.Array]:
@@ -99,4 +99,4 @@ def like(call: Call, values: list[Any], models: list[Padded]) -> list[jax.Array]
 
 def scalar(call: Call, x: Any) -> jax.Array:
     """The one element of a condition or a limit. An absent condition is true."""
-    return jnp.array(True) if x is None else call.lifted(call.op("Reshape", x, vector([]))).array
+    return jnp.array(True) if x is None else call.padded(call.op("Reshape", x, vector([]))).array

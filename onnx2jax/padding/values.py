@@ -13,7 +13,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
-from onnx2jax.lowering import ChannelsLast
+from onnx2jax.lowering import ChannelsLast, normalize_axis
 from onnx2jax.lowering.values import Layout, to_jax
 from onnx2jax.sizes.expressions import (
     LONGEST,
@@ -21,8 +21,12 @@ from onnx2jax.sizes.expressions import (
     Size,
     TooLarge,
     capacity,
+    fixed,
     hint,
     is_data_dependent,
+    is_proved,
+    larger,
+    require,
     same,
     simplified,
     traced,
@@ -77,6 +81,11 @@ class Padded:
     def with_stored(self, stored: jax.Array) -> "Padded":
         return Padded(ChannelsLast(stored) if self.layout.channels_last else stored, self.shape)
 
+    def with_channels_last(self) -> "Padded":
+        """From (N, C, ...) to (N, ..., C)."""
+        data = self.stored if self.layout.channels_last else jnp.moveaxis(self.stored, 1, -1)
+        return Padded(data, (self.shape[0], *self.shape[2:], self.shape[1]))
+
     def resized(self, capacities: Sequence[int]) -> "Padded":
         """The same tensor, in data of this shape."""
         if self.data.shape == tuple(capacities):
@@ -126,19 +135,19 @@ class Padded:
 
 
 @dataclass(frozen=True, eq=False)
-class Sized:
+class SizeTensor:
     """A small tensor of a fixed shape, such as Shape gives. Its items are numbers and sizes."""
 
     items: NDArray
     dtype: DType
 
     @staticmethod
-    def of(items: Sequence[Dim], shape: Sequence[int], dtype: Any) -> "Sized | NDArray":
+    def of(items: Sequence[Dim], shape: Sequence[int], dtype: Any) -> "SizeTensor | NDArray":
         """A NumPy array if no item varies."""
         items = [*map(simplified, items)]
         if not any(isinstance(item, Size) for item in items):
             return np.array(items, dtype).reshape(shape)
-        return Sized(np.fromiter(items, object, len(items)).reshape(shape), np.dtype(dtype))
+        return SizeTensor(np.fromiter(items, object, len(items)).reshape(shape), np.dtype(dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -161,15 +170,15 @@ class Sized:
         return jnp.stack(parts).reshape(self.shape)
 
 
-def vector(items: Sequence[Dim]) -> Sized | NDArray:
-    return Sized.of(items, [len(items)], np.int64)
+def vector(items: Sequence[Dim]) -> SizeTensor | NDArray:
+    return SizeTensor.of(items, [len(items)], np.int64)
 
 
 def varying_sizes(value: Any) -> Iterator[Size]:
     if isinstance(value, list):
         for item in value:
             yield from varying_sizes(item)
-    elif isinstance(value, Padded | Sized):
+    elif isinstance(value, Padded | SizeTensor):
         sizes = value.shape if isinstance(value, Padded) else value.items.flat
         yield from (size for size in sizes if isinstance(size, Size))
 
@@ -177,7 +186,7 @@ def varying_sizes(value: Any) -> Iterator[Size]:
 def is_varying(value: Any) -> bool:
     if type(value) is list:
         return any(map(is_varying, value))
-    return isinstance(value, Padded | Sized)
+    return isinstance(value, Padded | SizeTensor)
 
 
 def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
@@ -226,3 +235,26 @@ def masked(x: Any, fill: Any, axes: Iterable[int] | None = None) -> Any:
 def data_of(x: Any) -> Any:
     """Any value, as a lowering takes it."""
     return x.data if isinstance(x, Padded) else x
+
+
+def with_sizes(outputs: Iterable[Any], shape: Sequence[Dim]) -> tuple[Any, ...]:
+    """Outputs whose leading axes vary as those of `shape` do. The others are as they come."""
+
+    def padded(y: Any) -> Padded:
+        pairs = zip(y.shape, [*shape, *[0] * y.ndim], strict=False)
+        return Padded.of(y, (size if isinstance(size, Size) else own for own, size in pairs))
+
+    return tuple(y if y is None or isinstance(y, np.ndarray) else padded(y) for y in outputs)
+
+
+def fixed_along(x: Any, axes: Iterable[int]) -> Any:
+    """`x`, for a node that has no rule if one of these axes varies."""
+    if not isinstance(x, Padded):
+        return x
+    chosen = {normalize_axis(axis, x.ndim) for axis in axes}
+    return Padded.of(x.data, (fixed(n) if a in chosen else n for a, n in enumerate(x.shape)))
+
+
+def require_to_read(condition: Dim, *result: Dim) -> None:
+    """What a node needs of its input, unless one of these sizes of its result is zero."""
+    require(larger(condition, product(result) == 0) if is_proved(condition) else condition)

@@ -18,8 +18,8 @@ from onnx2jax.lowering import Context, is_symbolic
 from onnx2jax.lowering.context import Run
 from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.lowering.values import to_jax
-from onnx2jax.padding.call import Call
-from onnx2jax.padding.values import Padded, Sized
+from onnx2jax.padding import Call
+from onnx2jax.padding.values import Padded, SizeTensor
 from onnx2jax.sizes.env import ShapeEnv
 from onnx2jax.sizes.expressions import EXCESS, Dim, NoRule, Size, capacity, require
 from onnx2jax.sizes.formulas import maximum, minimum
@@ -108,7 +108,7 @@ class _ExportEnv(ShapeEnv):
         if operands.holds_ratios(value):
             return to_jax(value)
         if is_symbolic(value):
-            return Sized.of([*map(self._size, value.flat)], value.shape, np.int64)
+            return SizeTensor.of([*map(self._size, value.flat)], value.shape, np.int64)
         if not operands.symbolic_sizes(value):
             return value
         shape = tuple(map(self._size, value.shape))

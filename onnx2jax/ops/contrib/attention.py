@@ -20,7 +20,6 @@ from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn.attending import after_past, attend, without_padding, zero_without
 from onnx2jax.ops.tensor.indexing import check_range
 from onnx2jax.padding import Call, capacity, padding_rule, same, traced
-from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.values import broadcasts_to, replaced, vector
 from onnx2jax.sizes.expressions import Dim, Size, agree, fixed, hint, is_proved, simplified
 
@@ -92,7 +91,7 @@ def multi_head_attention(
 @padding_rule("com.microsoft.MultiHeadAttention")
 def padded_multi_head_attention(call: Call) -> Any:
     if call["past_sequence_length"] is not None or call["cache_indirection"] is not None:
-        raise no_rule(call, "with a shared buffer")
+        raise call.no_rule("with a shared buffer")
     inputs, pasts = kv_cache.operands(call)
     batch = kv_cache.common_size(call, [*inputs, *pasts], batch=True)
     queries, new = (kv_cache.common_size(call, x) for x in (inputs[:1], inputs[1:] or inputs))
@@ -131,7 +130,7 @@ def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
         broadcasts_to(mask.shape[:-1], (batch, queries)[: mask.ndim - 1])
         same(mask.shape[-1], keys)
         return
-    call.context.refuse(call.lifted(mask).masked(0).array < 0, NEGATIVE_LENGTH)
+    call.context.refuse(call.padded(mask).masked(0).array < 0, NEGATIVE_LENGTH)
     if hint(mask.shape[0]) == hint(batch):
         same(mask.shape[0], batch)
     else:
@@ -199,7 +198,7 @@ def attend_projected(
 @padding_rule("com.microsoft.Attention")
 def padded_attention(call: Call) -> Any:
     if call["do_rotary"] or call["past_present_share_buffer"]:
-        raise no_rule(call, "in this form")
+        raise call.no_rule("in this form")
     if call.node.op_type == "QAttention":
         names = "x", "w", "x_scale", "w_scale", "x_zero", "w_zero", "bias"
         x = call.op("com.microsoft.MatMulIntegerToFloat", *(call[name] for name in names))

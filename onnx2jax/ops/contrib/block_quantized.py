@@ -21,7 +21,6 @@ from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, Padded, padding_rule
-from onnx2jax.padding.call import apart
 
 # The values of the sixteen codes in bitsandbytes' two formats. NF4's are normal quantiles.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
@@ -31,9 +30,8 @@ _NF4 = np.array([
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ])  # fmt: skip
-_product = partial(
-    lowering, domain="com.microsoft", padding=partial(apart, mixed=[-1]), flops=product_flops
-)
+_by_row = partial(Call.run_unmasked, mixed=[-1])
+_product = partial(lowering, domain="com.microsoft", padding=_by_row, flops=product_flops)
 
 
 @_product("MatMulNBits", raw=("b", "scales", "zeros", "g_idx"), untrained=("scales", "zeros"))
@@ -198,7 +196,7 @@ def gather_block_quantized(
 
 @padding_rule("com.microsoft.GatherBlockQuantized")
 def padded_gather_block_quantized(call: Call) -> Any:
-    indices = call.lifted(call["indices"]).masked(0)
+    indices = call.padded(call["indices"]).masked(0)
     axis = normalize_axis(call["gather_axis"], call["data"].ndim)
     [y] = call.run(indices=indices)
     return Padded.of(y, (*y.shape[:axis], *indices.shape, *y.shape[axis + indices.ndim :]))

@@ -16,8 +16,7 @@ from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import choose, require_one_of, with_attributes_of
 from onnx2jax.ops.tensor.reshape import reshaped
 from onnx2jax.padding import Call, Padded, padding_rule, same
-from onnx2jax.padding.call import fixed_along
-from onnx2jax.padding.values import product
+from onnx2jax.padding.values import fixed_along, product
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -165,8 +164,8 @@ def padded_mixture_of_experts(call: Call) -> Any:
     count = product(call["x"].shape[:-1])
     for name in routers:
         count = same(count, call[name].shape[0])
-    x = fixed_along(call.lifted(call["x"]), [-1])
-    changes = {name: fixed_along(call.lifted(call[name]), [1]).masked(1) for name in routers}
+    x = fixed_along(call.padded(call["x"]), [-1])
+    changes = {name: fixed_along(call.padded(call[name]), [1]).masked(1) for name in routers}
     [y] = call.run(x=reshaped(x, [count, x.shape[-1]]), **changes)
     return reshaped(Padded.of(y, (count, x.shape[-1])), x.shape)
 

@@ -17,7 +17,6 @@ from onnx2jax.ops.math.products import product, product_flops
 from onnx2jax.ops.nn import activations
 from onnx2jax.ops.nn.conv import convolution, convolution_flops, padded_convolution
 from onnx2jax.padding import Call, padding_rule
-from onnx2jax.padding.call import no_rule
 
 # Each takes its parameters by position.
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
@@ -116,7 +115,7 @@ def fused_mat_mul(
 @padding_rule("com.microsoft.FusedMatMul")
 def padded_fused_mat_mul(call: Call) -> Any:
     if call["transBatchA"] or call["transBatchB"]:
-        raise no_rule(call, "with transBatch")
+        raise call.no_rule("with transBatch")
     return padded_product(call)
 
 

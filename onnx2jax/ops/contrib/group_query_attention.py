@@ -24,7 +24,6 @@ from onnx2jax.ops.nn.attending import attend
 from onnx2jax.ops.nn.rotary import rotated
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, same, traced
-from onnx2jax.padding.call import check_true_lengths
 from onnx2jax.padding.values import broadcasts_to, masked, product
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, fixed, larger, simplified
@@ -231,17 +230,17 @@ def padded_group_query_attention(call: Call) -> Any:
     if call["sliding_window_cache"]:
         keys = fixed(total.shape[2]) if pasts else 0
     else:
-        check_true_lengths(call, changes["seqlens_k"] + 1, keys := total.shape[0])
+        call.check_true_lengths(changes["seqlens_k"] + 1, keys := total.shape[0])
     return kv_cache.padded_results(call.run(**changes), batch, queries, keys)
 
 
 def _positions(call: Call, queries: Dim) -> dict[str, Any]:
     """The inputs that place the new rows, which the lowering would work out from their capacity."""
-    last = call.lifted(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
+    last = call.padded(call["seqlens_k"]).masked(-1).array.reshape(-1, 1)
     ids, counts = call["position_ids"], masked(call["query_seqlens"], 0)
     if counts is None:
         counts = jnp.minimum(last + 1, traced(queries))
         if ids is not None:  # for a first prompt, they count up from the very first
-            ids, steps = call.lifted(ids).array, jnp.arange(capacity(queries), dtype=np.int32)
+            ids, steps = call.padded(ids).array, jnp.arange(capacity(queries), dtype=np.int32)
             ids = jnp.where((last + 1 != counts).any(), ids, ids[0, 0] + steps)
     return {"seqlens_k": last, "query_seqlens": counts, "position_ids": ids}

@@ -10,7 +10,7 @@ from onnx2jax.kernels.pieces import resized
 from onnx2jax.lowering import Context
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, same
-from onnx2jax.padding.call import carried, fixed_along
+from onnx2jax.padding.values import fixed_along, with_sizes
 from onnx2jax.sizes.expressions import Dim, note_product
 
 _NEVER = 2**30  # the position of a row that holds nothing
@@ -117,7 +117,7 @@ def common_size(call: Call, names: list[str], *, batch: bool = False) -> Dim:
 
 def cleared(call: Call, name: str) -> Any:
     """The input, with zeros at its padded positions."""
-    x = call.lifted(call[name])
+    x = call.padded(call[name])
     axis = _positions_axis(x)
     return fixed_along(x, {*range(1, x.ndim)} - {axis}).masked(0, [axis])
 
@@ -126,4 +126,4 @@ def padded_results(outputs: list[Any], batch: Dim, queries: Dim, keys: Dim) -> t
     """From the result, the present keys and values, and the scores."""
     note_product(batch, queries, keys, 2 * outputs[0].shape[-1])
     shapes = (batch, queries), (batch, 0, keys), (batch, 0, keys), (batch, 0, queries, keys)
-    return tuple(carried([y], shape)[0] for y, shape in zip(outputs, shapes, strict=False))
+    return tuple(with_sizes([y], shape)[0] for y, shape in zip(outputs, shapes, strict=False))

@@ -15,8 +15,14 @@ from onnx2jax.ops.quantized.quantizing import dequantized
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, padding_rule, require
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import carried, channels_first, fixed_along, with_channels_last
-from onnx2jax.padding.values import broadcast, broadcasts_to, masked, same_shape
+from onnx2jax.padding.values import (
+    broadcast,
+    broadcasts_to,
+    fixed_along,
+    masked,
+    same_shape,
+    with_sizes,
+)
 from onnx2jax.sizes.expressions import fixed
 
 
@@ -60,7 +66,7 @@ def padded_skip_normalization(call: Call) -> Any:
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
     broadcasts_to(shape, broadcast(call["x"].shape, call["skip"].shape))
     fixed(shape[-1])
-    return carried(call.run(x=call["x"], skip=call["skip"]), shape[:-1])
+    return with_sizes(call.run(x=call["x"], skip=call["skip"]), shape[:-1])
 
 
 @lowering("EmbedLayerNormalization", domain="com.microsoft")
@@ -138,13 +144,13 @@ def padded_embedding(call: Call) -> Any:
     names = [name for name in ("segment_ids", "position_ids", "mask") if call[name] is not None]
     for name in names:
         (same_shape if name == "mask" else broadcasts_to)(call[name].shape, call["input_ids"].shape)
-    ids, table = call.lifted(call["input_ids"]), call["position_embedding"]
+    ids, table = call.padded(call["input_ids"]), call["position_embedding"]
     changes = {name: masked(call[name], 0) for name in names}
     if call["position_ids"] is None:
         require(ids.shape[1] <= table.shape[0])
         if (padded := ids.data.shape[1]) > fixed(table.shape[0]):
-            changes["position_embedding"] = call.lifted(table).resized((padded, table.shape[1]))
-    return carried(call.run(input_ids=ids.masked(0), **changes), ids.shape)
+            changes["position_embedding"] = call.padded(table).resized((padded, table.shape[1]))
+    return with_sizes(call.run(input_ids=ids.masked(0), **changes), ids.shape)
 
 
 def _sum(x: jax.Array, *others: jax.Array | None) -> jax.Array:
@@ -178,8 +184,8 @@ def group_norm(
 @padding_rule("com.microsoft.GroupNorm")
 def padded_group_norm(call: Call) -> Any:
     require(call["activation"] in (0, 1))
-    x = fixed_along(channels_first(call), [1])
+    x = fixed_along(call.channels_first(), [1])
     factors = normalization.scale_and_bias(call)
     y = normalization.normalized_groups(x, call["groups"], call["epsilon"], *factors)
     result = x.with_stored((jax.nn.silu(y) if call["activation"] else y).astype(x.dtype))
-    return with_channels_last(result) if call["channels_last"] else result
+    return result.with_channels_last() if call["channels_last"] else result

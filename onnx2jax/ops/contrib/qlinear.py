@@ -14,7 +14,6 @@ from onnx2jax.ops.math import reductions
 from onnx2jax.ops.nn import activations, pooling
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized
 from onnx2jax.padding import Call, Padded, padding_rule
-from onnx2jax.padding.call import apart, channels_first, one_element, with_channels_last
 from onnx2jax.padding.values import vector
 
 _contrib = partial(lowering, domain="com.microsoft")
@@ -82,7 +81,7 @@ def _sigmoid(ctx: Context, x: Tensor) -> Tensor:
     return layout.wrap(activations.sigmoid(stored))
 
 
-padding_rule("com.microsoft.QLinearLeakyRelu", "com.microsoft.QLinearSigmoid")(apart)
+padding_rule("com.microsoft.QLinearLeakyRelu", "com.microsoft.QLinearSigmoid")(Call.run_unmasked)
 
 
 @_unary("QLinearReduceMean")
@@ -101,7 +100,7 @@ def _softmax(ctx: Context, x: Tensor, *, opset: int, axis: int | None = None) ->
 @padding_rule("com.microsoft.QLinearReduceMean", "com.microsoft.QLinearSoftmax")
 def padded_on_real_values(call: Call) -> Any:
     operator, given = call.node.op_type.removeprefix("QLinear"), dict(call.node.attributes)
-    x = _padded_real(call, channels_first(call), call["x_scale"], call["x_zero"])
+    x = _padded_real(call, call.channels_first(), call["x_scale"], call["x_zero"])
     given.pop("channels_last", None)
     if operator == "ReduceMean":
         y = call.op(operator, x, vector(given.pop("axes", ())), **given)
@@ -113,7 +112,7 @@ def padded_on_real_values(call: Call) -> Any:
     else:
         y = call.op(operator, x, **given)
     y = _padded_codes(call, y, call["x"].dtype)
-    return with_channels_last(y) if call["channels_last"] else y
+    return y.with_channels_last() if call["channels_last"] else y
 
 
 @_contrib("QLinearWhere", elementwise=True)
@@ -147,7 +146,7 @@ def qlinear_concat(
 def padded_qlinear_concat(call: Call) -> Any:
     given = call.inputs[2:]
     triples = zip(given[::3], given[1::3], given[2::3], strict=True)
-    parts = (_padded_real(call, call.lifted(x), scale, zero) for x, scale, zero in triples)
+    parts = (_padded_real(call, call.padded(x), scale, zero) for x, scale, zero in triples)
     return _padded_codes(call, call.op("Concat", *parts, axis=call["axis"]), call["y_zero"].dtype)
 
 
@@ -168,12 +167,12 @@ def _scalars(scale: Array | None, zero: Array | None) -> tuple[Array, Array | No
 
 
 def _padded_real(call: Call, x: Padded, scale: Any, zero: Any) -> Padded:
-    offset = None if zero is None else one_element(call, zero)
-    return x.with_stored(dequantized(x.stored, one_element(call, scale), offset))
+    offset = None if zero is None else call.one_element(zero)
+    return x.with_stored(dequantized(x.stored, call.one_element(scale), offset))
 
 
 def _padded_codes(call: Call, real: Any, dtype: DType) -> Padded:
-    y, zero = call.lifted(real), call["y_zero"]
-    offset = None if zero is None else one_element(call, zero)
-    codes = quantized(y.stored, one_element(call, call["y_scale"]), offset, dtype)
+    y, zero = call.padded(real), call["y_zero"]
+    offset = None if zero is None else call.one_element(zero)
+    codes = quantized(y.stored, call.one_element(call["y_scale"]), offset, dtype)
     return y.with_stored(call.ctx.array(codes))

@@ -12,8 +12,7 @@ from onnx2jax.ir import Graph
 from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, is_known, lowering
 from onnx2jax.lowering.faults import unless_reached
 from onnx2jax.ops.control import flow
-from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
-from onnx2jax.padding.call import no_rule
+from onnx2jax.padding import Call, Padded, SizeTensor, padding_rule, require, traced
 from onnx2jax.padding.subgraphs import Traced, check_sizes, like, run_subgraph, scalar, tensors
 from onnx2jax.padding.values import Shape
 from onnx2jax.sizes.expressions import Dim, Size, chosen, is_data_dependent, is_proved
@@ -57,7 +56,7 @@ def _outputs(ctx: Context, graph: Graph) -> list[Value]:
 @padding_rule("If")
 def padded_branch(call: Call) -> Any:
     """Each branch that may run is traced once, on padded values."""
-    if isinstance(call["condition"], Sized | np.ndarray):
+    if isinstance(call["condition"], SizeTensor | np.ndarray):
         [condition] = call.dims("condition")
         if not is_proved(condition):
             return tuple(run_subgraph(call, call["then_branch" if condition else "else_branch"]))
@@ -82,7 +81,7 @@ def _of_one_shape(call: Call) -> Any:
 def _of_any_shape(call: Call) -> Any:
     """Under a transformation, a size that the branches disagree on depends on values."""
     flag, outer = scalar(call, call["condition"]), len(call.env.places)
-    if isinstance(call["condition"], Sized):
+    if isinstance(call["condition"], SizeTensor):
         [condition] = call.dims("condition")
     else:
         condition = call.env.count(flag, 1)
@@ -95,7 +94,7 @@ def _of_any_shape(call: Call) -> Any:
             return tuple(run_subgraph(call, call[other]))
     (then, then_shapes), (otherwise, else_shapes) = branches
     if [*map(len, then_shapes)] != [*map(len, else_shapes)]:
-        raise no_rule(call, "where its branches differ in rank")
+        raise call.no_rule("where its branches differ in rank")
     pairs = zip(then.types[0], otherwise.types[0], strict=True)
     capacities = [tuple(map(max, a.shape, b.shape)) for a, b in pairs]
 

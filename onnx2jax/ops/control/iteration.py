@@ -20,7 +20,6 @@ from onnx2jax.lowering import Array, Context, NeedsHost, Tensor, Value
 from onnx2jax.lowering.faults import IGNORED
 from onnx2jax.ops.control import flow
 from onnx2jax.padding import Call, Padded, capacity, traced
-from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import Traced, like, scalar, tensors
 from onnx2jax.padding.values import Shape, varying_sizes
 from onnx2jax.sizes.expressions import Dim, agree, hint, holds, larger
@@ -168,7 +167,7 @@ class _PaddedState:
         results = tensors(self.call, values)
         for i, (x, y) in enumerate(zip(state, results, strict=True)):
             if x.ndim != y.ndim:
-                raise no_rule(self.call, "while the rank of its state changes")
+                raise self.call.no_rule("while the rank of its state changes")
             for axis, (old, new) in enumerate(zip(x.shape, y.shape, strict=True)):
                 if not agree(old, new):
                     self.capacities[i, axis] = self._capacity((i, axis), old, new)
@@ -181,7 +180,7 @@ class _PaddedState:
         if holds(new <= self.capacities[at]):
             return self.capacities[at]
         if self.trips is None:
-            raise no_rule(self.call, "while its state grows without a bound")
+            raise self.call.no_rule("while its state grows without a bound")
         return max(self.capacities[at], first + self.trips * capacity(larger(new - old, 0)))
 
     @staticmethod
@@ -211,7 +210,7 @@ def iterate_padded(
         going, packed = scalar(call, going), state.following(current, following)
         outputs = tensors(call, outputs)
         if any(size.data_dependent and max(size.roots) >= outer for size in varying_sizes(outputs)):
-            raise no_rule(call, "where it collects outputs whose sizes depend on values")
+            raise call.no_rule("where it collects outputs whose sizes depend on values")
         if outputs and (is_open or (ends_early and env.can_fall_back)):
             raise NeedsHost("collects an output from each iteration, and stops on a computed value")
         shapes[:] = (y.shape for y in outputs)
@@ -231,7 +230,7 @@ def iterate_padded(
         if state.capacities == capacities:
             break
     else:
-        raise no_rule(call, "while its state grows without a bound")
+        raise call.no_rule("while its state grows without a bound")
     start = zero, scalar(call, condition), packed, jnp.array(True)
     skips = most is not None and most <= MOST_SKIPPED
     (trips, _, packed, passed), buffers = (_skipping if skips else _stopping)(body, start, limit)

@@ -33,7 +33,7 @@ from onnx2jax.ops.control.iteration import (
     iterate_on_host,
     iterate_padded,
 )
-from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule
+from onnx2jax.padding import Call, Padded, SizeTensor, capacity, padding_rule
 from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, scalar, tensors
 from onnx2jax.padding.values import vector
 from onnx2jax.sizes.expressions import larger
@@ -159,7 +159,7 @@ def padded_loop(call: Call) -> Any:
     check_sizes(call)
     limit, condition = call["limit"], call["condition"]
     state = tensors(call, call.inputs[2:])
-    if isinstance(limit, Sized | np.ndarray):
+    if isinstance(limit, SizeTensor | np.ndarray):
         limit = larger(call.dims("limit")[0], 0)
     elif limit is not None:
         limit = scalar(call, limit)
@@ -168,7 +168,8 @@ def padded_loop(call: Call) -> Any:
     def step(index: jax.Array, state: list[Padded]) -> tuple[Any, list[Any], list[Any]]:
         number: Any = index
         if not (is_open or call.env.can_fall_back):  # it may decide a shape
-            number = Sized.of([call.env.count(index, max(capacity(limit) - 1, 0))], (), np.int64)
+            size = call.env.count(index, max(capacity(limit) - 1, 0))
+            number = SizeTensor.of([size], (), np.int64)
         going, *results = _padded_step(call, number, state, index)
         going = np.array(True) if condition is None and limit is not None else going
         return going, results[: len(state)], results[len(state) :]

@@ -29,7 +29,6 @@ from onnx2jax.ops.control.iteration import (
 )
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.padding import Call, Padded, padding_rule, same, traced
-from onnx2jax.padding.call import no_rule
 from onnx2jax.padding.subgraphs import check_sizes, run_subgraph, tensors
 
 
@@ -137,7 +136,7 @@ def _length(sequences: Sequence[Array]) -> int:
 def padded_scan(call: Call) -> Any:
     check_sizes(call)
     if call.node.lowering.since < 9:
-        raise no_rule(call, "before opset 9")
+        raise call.no_rule("before opset 9")
     split = len(call.inputs) - call["num_scan_inputs"]
     ways = call["scan_input_axes"], call["scan_input_directions"]
     count = reduce(same, (x.shape[axis] for x, axis, _ in _with_axes(call.inputs[split:], *ways)))

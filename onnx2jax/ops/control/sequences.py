@@ -109,7 +109,7 @@ def split_to_sequence(
 
 @padding_rule("SplitToSequence")
 def padded_split_to_sequence(call: Call) -> Any:
-    x, split, lengths = call.lifted(call["data"]), call["split"], call.dims("split")
+    x, split, lengths = call.padded(call["data"]), call["split"], call.dims("split")
     axis = normalize_axis(call["axis"], x.ndim)
     if split is None or split.ndim == 0:
         lengths = _lengths_of(fixed(lengths[0]) if lengths else 1, fixed(x.shape[axis]))

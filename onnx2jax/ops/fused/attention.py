@@ -24,8 +24,7 @@ from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.slicing import slice_1
 from onnx2jax.padding import Call, Padded, padding_rule, same
 from onnx2jax.padding.broadcasting import stretched, stretched_by_labels
-from onnx2jax.padding.call import carried
-from onnx2jax.padding.values import broadcast, masked
+from onnx2jax.padding.values import broadcast, masked, with_sizes
 from onnx2jax.sizes.expressions import fixed, is_proved
 
 _LAST = 2**31 - 1
@@ -87,7 +86,7 @@ def padded_attention(call: Call) -> Any:
     if call["hide"] and is_proved(keys):  # with no keys, the first padded one takes the weight
         changes["mask"] = masked(call["mask"], 0, [-1])
     changes["bias"] = without_padding(call, changes.get("bias"), keys, q.dtype)
-    call = call.sized((), scores)
+    call = call.with_extent((), scores)
     [y] = call.run(query=q, transposed_key=k, value=v, **changes)
     return Padded.of(zero_without(keys, y), shape)
 
@@ -153,4 +152,4 @@ def padded_rotary(call: Call) -> Any:
     call = stretched(call, *names)
     shape = broadcast(*(call[name].shape for name in names))
     fixed(shape[-1])
-    return carried(call.run(**{name: call[name] for name in names}), shape)
+    return with_sizes(call.run(**{name: call[name] for name in names}), shape)

@@ -26,9 +26,9 @@ from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.ops.math.products import product, product_flops, product_shape
 from onnx2jax.ops.nn.conv import convolution_flops, convolution_layer, convolve, padded_convolution
 from onnx2jax.ops.quantized import quantizing
+from onnx2jax.ops.tensor.indexing import OUTSIDE
 from onnx2jax.padding import Call, Padded, padding_rule
 from onnx2jax.padding.broadcasting import stretched, stretched_to, stretched_with, with_inputs
-from onnx2jax.padding.call import OUTSIDE
 from onnx2jax.padding.values import broadcast, masked
 from onnx2jax.sizes.expressions import Size, smaller
 
@@ -74,7 +74,7 @@ def padded_dense(call: Call) -> Any:
     # The range that it quantises takes in zero.
     x = masked(call["x"], 0) if call["dynamic"] else call["x"]
     rows = call["x"].shape[:-1]
-    return Padded.of(call.sized(rows, rows).run(x=x, residual=call["residual"])[0], shape)
+    return Padded.of(call.with_extent(rows, rows).run(x=x, residual=call["residual"])[0], shape)
 
 
 @lowering("Conv", domain=INTERNAL, raw=("x", "w", "residual", "scale", "zero"), gradient="mixing")
@@ -185,7 +185,7 @@ def padded_one_position(call: Call) -> Any:
         length = x.shape[axis] if x.ndim >= -axis else 1
         if not isinstance(length, Size) and length == 1:
             return x
-        return call.lifted(x).cut(x.ndim + axis, smaller(start, length - 1), 1)
+        return call.padded(x).cut(x.ndim + axis, smaller(start, length - 1), 1)
 
     return np.zeros_like(index), *map(cut, operands)
 

@@ -13,9 +13,9 @@ from onnx2jax.kernels import denormals
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, is_known, lowering
 from onnx2jax.ops.math import arithmetic
 from onnx2jax.ops.tensor.cast import convert
-from onnx2jax.padding import Call, Sized, padding_rule
+from onnx2jax.padding import Call, SizeTensor, padding_rule
 from onnx2jax.padding.broadcasting import padded_elementwise
-from onnx2jax.padding.call import carried
+from onnx2jax.padding.values import with_sizes
 from onnx2jax.support import compat
 
 
@@ -33,7 +33,7 @@ def from_bfloat16(ctx: Context, product: Tensor, like: Tensor) -> Tensor:
 @padding_rule("onnx2jax.FromBfloat16")
 def padded_from_bfloat16(call: Call) -> Any:
     x, like = call.inputs
-    return carried(call.run(product=x, like=np.zeros((), like.dtype)), x.shape)
+    return with_sizes(call.run(product=x, like=np.zeros((), like.dtype)), x.shape)
 
 
 @lowering("Convert", domain=INTERNAL, elementwise=True, folds=True)
@@ -56,7 +56,7 @@ def barrier(ctx: Context, x: Array, *, cpu_only: bool) -> Array:
 
 @padding_rule("onnx2jax.Barrier")
 def padded_barrier(call: Call) -> Any:
-    return call["x"] if isinstance(call["x"], Sized) else padded_elementwise(call)
+    return call["x"] if isinstance(call["x"], SizeTensor) else padded_elementwise(call)
 
 
 _divide = partial(denormals.divide, arithmetic.div)

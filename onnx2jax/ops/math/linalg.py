@@ -20,7 +20,6 @@ from onnx2jax.ops.nn.filled import times_buffer
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, Padded, padding_rule, same
 from onnx2jax.padding.broadcasting import stretched, stretched_by_labels, stretched_with
-from onnx2jax.padding.call import apart
 from onnx2jax.padding.values import broadcast, broadcasts_to, data_of, masked
 from onnx2jax.sizes.expressions import Dim, note_product
 
@@ -169,7 +168,7 @@ def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     return terms, result.replace("...", spare)
 
 
-@lowering("Det", since=11, padding=lambda call: apart(call, [-2, -1]))
+@lowering("Det", since=11, padding=lambda call: call.run_unmasked([-2, -1]))
 def det(x: jax.Array) -> jax.Array:
     result: jax.Array = jnp.linalg.det(widened(x))
     return result.astype(x.dtype)

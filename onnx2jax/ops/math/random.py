@@ -12,8 +12,7 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.ops.tensor.reshape import reshaped
 from onnx2jax.padding import Call, Padded, padding_rule
-from onnx2jax.padding.call import carried
-from onnx2jax.padding.values import product
+from onnx2jax.padding.values import product, with_sizes
 from onnx2jax.sizes.expressions import NoRule
 
 
@@ -113,9 +112,9 @@ def dropout_1(
 @padding_rule("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout")
 def padded_draw(call: Call) -> Any:
     name = next(name for name in ("x", "p", "data") if call[name] is not None)
-    x = call.lifted(call[name])
+    x = call.padded(call[name])
     if call["key"] is None:  # a Dropout that does not train
-        return carried(call.run(**{name: x}), x.shape)
+        return with_sizes(call.run(**{name: x}), x.shape)
     if not jax.config.jax_threefry_partitionable:
         raise NoRule("draws by the whole shape while jax_threefry_partitionable is off", x.shape)
     flat = reshaped(x, [product(x.shape)])

@@ -28,9 +28,8 @@ from onnx2jax.lowering import (
 from onnx2jax.lowering.discarding import by_element
 from onnx2jax.ops.math.arithmetic import absolute
 from onnx2jax.ops.tensor.slicing import cut
-from onnx2jax.padding import Call, Padded, Sized, padding_rule, require, traced
-from onnx2jax.padding.call import carried, fixed_along
-from onnx2jax.padding.values import Shape, product
+from onnx2jax.padding import Call, Padded, SizeTensor, padding_rule, require, traced
+from onnx2jax.padding.values import Shape, fixed_along, product, with_sizes
 from onnx2jax.sizes.expressions import check_int32
 from onnx2jax.support import compat
 
@@ -73,10 +72,10 @@ _COMBINERS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "Redu
 
 def padded_reduction(call: Call) -> Any:
     operator, sizes = call.node.operator, call.inputs[0]
-    is_vector = isinstance(sizes, Sized) and sizes.ndim == 1
+    is_vector = isinstance(sizes, SizeTensor) and sizes.ndim == 1
     if is_vector and operator in _COMBINERS and not call["noop_with_empty_axes"]:
         require(call.axes("axes", 1) in ([], [0]))
-        parts = (Sized.of([item], [1] * call["keepdims"], sizes.dtype) for item in sizes.items)
+        parts = (SizeTensor.of([item], [1] * call["keepdims"], sizes.dtype) for item in sizes.items)
         return reduce(partial(call.op, _COMBINERS[operator]), parts)
     x, axes = _operand(call)
     if operator == "ReduceLogSumExp" and not dtypes.is_float(x.dtype):
@@ -86,7 +85,7 @@ def padded_reduction(call: Call) -> Any:
 
 
 def _operand(call: Call) -> tuple[Padded, list[int]]:
-    x = call.lifted(call.inputs[0])
+    x = call.padded(call.inputs[0])
     if call.node.op_type.startswith("Global"):
         return x, list(range(2, x.ndim))
     everything = [] if call["noop_with_empty_axes"] else range(x.ndim)
@@ -232,7 +231,7 @@ _arg_reduction("ArgMin", jnp.argmin)
 
 @padding_rule("ArgMax", "ArgMin")
 def padded_position(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     axis = normalize_axis(call["axis"], x.ndim)
     size, last = x.shape[axis], call["select_last_index"]
     require(size > 0)
@@ -267,6 +266,6 @@ def log_cum_sum_exp(x: jax.Array, *, axis: int = 0) -> jax.Array:
 
 @padding_rule("CumSum", "CumProd", "LogCumSumExp")
 def padded_along_axis(call: Call) -> Any:
-    x = call.lifted(call["x"])
+    x = call.padded(call["x"])
     x = x.masked(int(call.node.is_op("CumProd")), call.axes("axis", x.ndim))
-    return carried(call.run(x=x), x.shape)
+    return with_sizes(call.run(x=x), x.shape)

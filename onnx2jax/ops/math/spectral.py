@@ -18,7 +18,7 @@ from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering, normalize_axis
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.padding import Call, Padded, padding_rule, require
-from onnx2jax.padding.call import apart, fixed_along
+from onnx2jax.padding.values import fixed_along
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import fixed
 
@@ -58,7 +58,7 @@ def dft_17(
 
 @padding_rule("DFT")
 def padded_dft(call: Call) -> Any:
-    return apart(call, [*(call.dims("axis") or [-2]), -1])
+    return call.run_unmasked([*(call.dims("axis") or [-2]), -1])
 
 
 @lowering("STFT", since=17, static=("frame_step", "frame_length"))
@@ -94,7 +94,7 @@ def stft(
 
 @padding_rule("STFT")
 def padded_stft(call: Call) -> Any:
-    x, window = call.lifted(call["signal"]), call["window"]
+    x, window = call.padded(call["signal"]), call["window"]
     x = fixed_along(x, range(2, x.ndim))
     [step] = call.dims("frame_step")
     given = call.dims("frame_length")

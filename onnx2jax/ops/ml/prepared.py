@@ -15,7 +15,6 @@ from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import INTERNAL, Context, Tensor, lowering
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.padding import Call, padding_rule
-from onnx2jax.padding.call import apart
 
 Prepared: TypeAlias = Callable[[Any], Any]
 Preparer = TypeVar("Preparer", bound=Callable[..., Prepared])
@@ -69,9 +68,9 @@ def apply_with_tables(ctx: Context, x: jax.Array, *tables: jax.Array, structure:
 @padding_rule("onnx2jax.Prepared")
 def padded_by_row(call: Call) -> Any:
     if call.node.file_nodes[0].op_type in _BY_ELEMENT:
-        return apart(call.within(call["x"].shape), ())
+        return call.within(call["x"].shape).run_unmasked()
     rank = call["x"].ndim
-    return apart(call, range(rank > 1, rank))
+    return call.run_unmasked(range(rank > 1, rank))
 
 
 @lowering("PreparedOnHost", domain=INTERNAL, folds=True, host=True, static=("x",))

@@ -18,8 +18,7 @@ from onnx2jax.ops.ml.scores import as_rows, floats
 from onnx2jax.ops.tensor.gather import gather
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, padding_rule, same
-from onnx2jax.padding.call import carried, check_true_lengths
-from onnx2jax.padding.values import data_of, vector
+from onnx2jax.padding.values import data_of, vector, with_sizes
 from onnx2jax.sizes.expressions import fixed
 
 
@@ -88,7 +87,7 @@ def array_feature_extractor(ctx: Context, x: Array, indices: Tensor) -> Array:
 @padding_rule("ai.onnx.ml.ArrayFeatureExtractor")
 def padded_array_feature_extractor(call: Call) -> Any:
     x = call.op("Unsqueeze", call["x"], vector([0])) if call["x"].ndim == 1 else call["x"]
-    check_true_lengths(call, call["indices"], x.shape[-1])  # none counts from the end
+    call.check_true_lengths(call["indices"], x.shape[-1])  # none counts from the end
     return call.op("Gather", x, call.op("Reshape", call["indices"], vector([-1])), axis=-1)
 
 
@@ -111,4 +110,4 @@ def padded_feature_vectorizer(call: Call) -> Any:
         same(count, rows[0])
         for size in x.shape[x.ndim > 1 :]:
             fixed(size)
-    return carried(call.run_on([*map(data_of, call.inputs)]), rows[:1])
+    return with_sizes(call.run_on([*map(data_of, call.inputs)]), rows[:1])

@@ -95,7 +95,7 @@ def without_padding(call: Call, bias: Any, keys: Dim, dtype: DType) -> Any:
     # With no keys the first stays in, so that the softmax is finite for the gradient.
     kept = larger(keys, 1) if is_proved(keys) else keys
     require(kept > 0)
-    given = jnp.zeros((), dtype) if bias is None else call.lifted(bias).array
+    given = jnp.zeros((), dtype) if bias is None else call.padded(bias).array
     return jnp.where(jnp.arange(capacity(keys), dtype=np.int32) < traced(kept), given, -np.inf)
 
 

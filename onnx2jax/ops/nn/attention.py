@@ -22,8 +22,7 @@ from onnx2jax.ops.nn.attending import after_past, attend
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.ops.tensor.pad import with_margins
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same, traced
-from onnx2jax.padding.call import carried, check_true_lengths, fixed_along
-from onnx2jax.padding.values import broadcasts_to, same_shape, vector
+from onnx2jax.padding.values import broadcasts_to, fixed_along, same_shape, vector, with_sizes
 from onnx2jax.sizes.expressions import Dim, agree, fixed, note_product, simplified
 
 
@@ -125,17 +124,17 @@ def padded_attention(call: Call) -> Any:
     scores = batch, q.shape[1], q.shape[2], keys
     note_product(*scores, q.shape[3] + v.shape[3])
     mask = _allowed(call, scores)
-    q, k, v = (fixed_along(call.lifted(x), [1, 3]) for x in (q, k, v))
+    q, k, v = (fixed_along(call.padded(x), [1, 3]) for x in (q, k, v))
     # The mask now says all that these did.
     said = {"is_causal": 0, "left_window_size": -1, "right_window_size": -1}
     unused = dict.fromkeys(("past_key", "past_value", "nonpad_kv_seqlen"))
-    call = call.sized([keys], ()) if 2 in k.padded_axes else call
+    call = call.with_extent([keys], ()) if 2 in k.padded_axes else call
     y, *others = call.run(q=q, k=k, v=v, attn_mask=mask, **said, **unused)
     y = Padded.of(y, (*q.shape[:3], v.shape[3]))
     if packed:
         y = call.op("Transpose", y, perm=(0, 2, 1, 3))
         y = call.op("Reshape", y, vector([0, 0, q.shape[1] * v.shape[3]]))
-    return y, k, v, *carried(others[2:], scores)
+    return y, k, v, *with_sizes(others[2:], scores)
 
 
 def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
@@ -143,10 +142,10 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
     batch, _, queries, keys = scores
     if call["nonpad_kv_seqlen"] is not None:
         same_shape(call["nonpad_kv_seqlen"].shape, [batch])
-        check_true_lengths(call, call["nonpad_kv_seqlen"], keys)
+        call.check_true_lengths(call["nonpad_kv_seqlen"], keys)
     if (mask := call["attn_mask"]) is not None and mask.ndim:
         broadcasts_to(mask.shape[:-1], scores[:-1])
-        mask = call.lifted(call["attn_mask"])
+        mask = call.padded(call["attn_mask"])
         if not agree(mask.shape[-1], keys):  # it forbids the keys that it stops short of
             require(mask.shape[-1] <= keys)
             fill = False if mask.dtype == bool else -np.inf
@@ -154,7 +153,7 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
     places, start = jnp.arange(capacity(simplified(keys)), dtype=np.int32), traced(0)
     allowed: jax.Array = places < traced(keys)
     if call["nonpad_kv_seqlen"] is not None:
-        lengths = call.lifted(call["nonpad_kv_seqlen"]).array.reshape(-1, 1, 1, 1)
+        lengths = call.padded(call["nonpad_kv_seqlen"]).array.reshape(-1, 1, 1, 1)
         allowed, start = allowed & (places < lengths), lengths - traced(queries)
     if call["past_key"] is not None:
         start = traced(call["past_key"].shape[2])
@@ -163,7 +162,7 @@ def _allowed(call: Call, scores: tuple[Dim, ...]) -> jax.Array:
     allowed = reduce(jnp.logical_and, _within(ahead, *windows), allowed)
     if mask is None:
         return allowed
-    given = call.lifted(mask).array
+    given = call.padded(mask).array
     return given & allowed if given.dtype == bool else jnp.where(allowed, given, -np.inf)
 
 

@@ -12,7 +12,7 @@ from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import require_one_of, with_attributes_of
 from onnx2jax.padding import Call, Padded, padding_rule, same
-from onnx2jax.padding.call import carried, fixed_along
+from onnx2jax.padding.values import fixed_along, with_sizes
 
 
 @lowering("CausalConvWithState", since=27)
@@ -75,11 +75,11 @@ def contrib_causal_conv(
 def padded_causal_conv(call: Call) -> Any:
     if call["past_state"] is not None:
         same(call["x"].shape[0], call["past_state"].shape[0])
-    x, axis = call.lifted(call["x"]), 1 if call["channels_last"] else 2
+    x, axis = call.padded(call["x"]), 1 if call["channels_last"] else 2
     x = fixed_along(x, {*range(1, x.ndim)} - {axis})
     past = fixed_along(call["past_state"], range(1, x.ndim))
-    y, *state = call.sized([x.shape[axis]], ()).run(x=x, past_state=past)
-    return Padded.of(y, x.shape), *carried(state, x.shape[:1])
+    y, *state = call.with_extent([x.shape[axis]], ()).run(x=x, past_state=past)
+    return Padded.of(y, x.shape), *with_sizes(state, x.shape[:1])
 
 
 @flops_rule("CausalConvWithState", "com.microsoft.CausalConvWithState")

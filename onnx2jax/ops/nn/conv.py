@@ -27,8 +27,7 @@ from onnx2jax.ops.math.products import multiply
 from onnx2jax.ops.nn import windows
 from onnx2jax.padding import Call, Padded, padding_rule, require, same
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import channels_first, fixed_along, with_channels_last
-from onnx2jax.padding.values import broadcast
+from onnx2jax.padding.values import broadcast, fixed_along
 from onnx2jax.sizes.expressions import is_proved, note_product, simplified
 from onnx2jax.support.extent import Extent
 
@@ -220,15 +219,15 @@ def padded_convolution(call: Call) -> Any:
     if call[name] is not None and call[name].ndim == call["x"].ndim:
         call = stretched(call, "x", name, skip=call["x"].ndim - 1)
     (x, w), zero = _padded_operands(call), call["x_zero"]
-    fill = 0 if zero is None else call.lifted(zero).array.reshape(())
+    fill = 0 if zero is None else call.padded(zero).array.reshape(())
     is_float = call.node.op_type in ("Conv", "FusedConv")
     slide = windows.padded_slide(call, x, w.shape[2:], None if is_float else fill)
-    call = call.sized((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
+    call = call.with_extent((x.shape[0], *slide.x.shape[2:]), (x.shape[0], *slide.results))
     shape, changes = (x.shape[0], w.shape[0], *slide.results), slide.attributes
     note_product(x.shape[0], *slide.results, *w.shape)
     if call["channels_last"]:
         [y] = call.run(x=slide.x, w=w, channels_last=0, **changes)
-        return with_channels_last(Padded.of(y, shape))
+        return Padded.of(y, shape).with_channels_last()
     if call[name] is not None:
         total = broadcast(shape, call[name].shape)
         slide = slide.giving([*map(simplified, shape)])
@@ -254,7 +253,7 @@ def padded_transposed_convolution(call: Call) -> Any:
     x = fixed_along(x, range(2, x.ndim)) if call["output_shape"] else x
     window = windows.window_of(call, w.shape[2:])
     note_product(x.shape[0], *x.shape[2:], *w.shape)
-    [y] = call.sized((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
+    [y] = call.with_extent((x.shape[0], *x.shape[2:]), ()).run(x=x, w=w)
     sizes = []
     for size, padded, result, stride in zip(
         x.shape[2:], x.data.shape[2:], y.shape[2:], window.strides, strict=True
@@ -273,5 +272,5 @@ def _padded_operands(call: Call) -> tuple[Padded, Any]:
     """The input, with the channels that the weight is made for, and the weight."""
     w, groups = fixed_along(call["w"], range(call["w"].ndim)), call["group"] or 1
     channels = w.shape[0] if call.node.is_op("ConvTranspose") else w.shape[1] * groups
-    same(channels_first(call).shape[1], channels)
-    return channels_first(call), w
+    same(call.channels_first().shape[1], channels)
+    return call.channels_first(), w

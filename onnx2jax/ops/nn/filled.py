@@ -42,7 +42,7 @@ def times_buffer(call: Call, name: str, rows: tuple[Any, ...]) -> Callable[[Any]
     view = call.env.buffers.get(name)
     if view is None or not isinstance(buffer := call.values.get(view.buffer), Padded):
         return None
-    buffer, right = call.lifted(buffer), call.values[name]
+    buffer, right = call.padded(buffer), call.values[name]
     heads = rows[:-1]
     if buffer.padded_axes != [buffer.ndim - 2] or any(isinstance(size, Size) for size in heads):
         return None
@@ -70,7 +70,7 @@ def times_buffer(call: Call, name: str, rows: tuple[Any, ...]) -> Callable[[Any]
             scale = call.values[node.inputs[1]]
             if isinstance(scale, Padded) or math.prod(scale.shape) != 1:
                 return None
-            factor = factor * call.lifted(scale).array.reshape(())
+            factor = factor * call.padded(scale).array.reshape(())
         if node.is_op("Transpose"):
             seen = seen.transpose(node.attribute("perm"))
         seen = np.broadcast_to(seen, shape) if node.is_op("Expand") else seen.reshape(shape)
@@ -81,7 +81,7 @@ def times_buffer(call: Call, name: str, rows: tuple[Any, ...]) -> Callable[[Any]
 
     def times(left: Any) -> Padded:
         shape = product_shape(left, right)
-        length, rows = traced(buffer.shape[-2]), call.lifted(left).array
+        length, rows = traced(buffer.shape[-2]), call.padded(left).array
         y = times_filled(call.ctx, length, rows, buffer.array, turned=turned)
         return Padded.of((y * factor).astype(y.dtype), shape)
 

@@ -12,7 +12,7 @@ from onnx2jax.lowering import Context, lowering
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.padding import Call, padding_rule, same
-from onnx2jax.padding.call import carried, fixed_along, no_rule, shared_sizes
+from onnx2jax.padding.values import fixed_along, with_sizes
 
 _GATES = {"silu": jax.nn.silu, "swish": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
@@ -122,14 +122,14 @@ def _by_step(x: jax.Array, heads: int) -> jax.Array:
 def padded_linear_attention(call: Call) -> Any:
     """A padded token has a key of zero and does not decay the state, and so it leaves it alone."""
     if any(call.node.outputs[2:]):
-        raise no_rule(call, "in the states of its steps")
+        raise call.no_rule("in the states of its steps")
     names = [name for name in ("query", "key", "value", "decay", "beta") if call[name] is not None]
-    batch, length = shared_sizes(call, names, 2)
+    batch, length = call.shared_sizes(names, 2)
     if call["past_state"] is not None:
         batch = same(batch, call["past_state"].shape[0])
-    changes = {name: fixed_along(call.lifted(call[name]), [2]).masked(0, [1]) for name in names}
+    changes = {name: fixed_along(call.padded(call[name]), [2]).masked(0, [1]) for name in names}
     y, *state = call.run(past_state=fixed_along(call["past_state"], [1, 2, 3]), **changes)
-    return *carried([y], (batch, length)), *carried(state, (batch,))
+    return *with_sizes([y], (batch, length)), *with_sizes(state, (batch,))
 
 
 @flops_rule("LinearAttention", "com.microsoft.LinearAttention")
@@ -165,5 +165,5 @@ def gated_rms_norm(
 @padding_rule("com.microsoft.LinearAttentionGate", "com.microsoft.GatedRMSNorm")
 def padded_gate(call: Call) -> Any:
     names = [name for name in ("a", "b", "x", "gate") if call[name] is not None]
-    shape = shared_sizes(call, names, call[names[0]].ndim)
-    return carried(call.run(**{name: fixed_along(call[name], [-1]) for name in names}), shape)
+    shape = call.shared_sizes(names, call[names[0]].ndim)
+    return with_sizes(call.run(**{name: fixed_along(call[name], [-1]) for name in names}), shape)

@@ -29,8 +29,7 @@ from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.reductions import padded_along_axis, true_mean
 from onnx2jax.padding import Call, Padded, padding_rule, require
 from onnx2jax.padding.broadcasting import stretched
-from onnx2jax.padding.call import apart, carried, fixed_along, no_rule
-from onnx2jax.padding.values import broadcast, data_of
+from onnx2jax.padding.values import broadcast, data_of, fixed_along, with_sizes
 
 
 @lowering(
@@ -86,8 +85,8 @@ def batch_normalization(
 @padding_rule("BatchNormalization")
 def padded_batch_normalization(call: Call) -> Any:
     if call["training_mode"] or any(call.node.outputs[1:]):
-        raise no_rule(call, "while it trains")
-    return apart(call, [1] if call["spatial"] else range(1, call["x"].ndim))
+        raise call.no_rule("while it trains")
+    return call.run_unmasked([1] if call["spatial"] else range(1, call["x"].ndim))
 
 
 # onnxruntime's optimiser also writes it into older opsets.
@@ -140,11 +139,11 @@ def _axes_from(axis: int, x: jax.Array) -> tuple[int, ...]:
 def padded_layer_normalization(call: Call) -> Any:
     call = stretched(call)
     shape = broadcast(*(x.shape for x in call.inputs if x is not None))
-    x, *factors = (call.lifted(x) for x in call.inputs if x is not None)
+    x, *factors = (call.padded(x) for x in call.inputs if x is not None)
     first = normalize_axis(call["axis"], x.ndim)
     if all(axis < first for axis in x.padded_axes):
         y, *statistics = call.run_on([*map(data_of, call.inputs)])
-        return *carried([y], shape), *carried(statistics, x.shape[:first])
+        return *with_sizes([y], shape), *with_sizes(statistics, x.shape[:first])
     x, is_layer = Padded(x.array, x.shape), call.node.is_op("LayerNormalization")
     wide = _stashed(call, x)
     mean, variance = _true_moments(wide, range(first, x.ndim), centred=is_layer)
@@ -154,7 +153,7 @@ def padded_layer_normalization(call: Call) -> Any:
     given = [mean, inverse] if is_layer else [inverse]
     statistics = [as_statistic(z, call["stash_type"]) for z in given]
     y = y.astype(x.dtype if is_layer else factors[0].dtype)
-    return Padded.of(y, shape), *carried(statistics, x.shape[:first])
+    return Padded.of(y, shape), *with_sizes(statistics, x.shape[:first])
 
 
 @shape_rule("LayerNormalization", "RMSNormalization")
@@ -175,7 +174,7 @@ def instance_normalization(
 
 @padding_rule("InstanceNormalization")
 def padded_instance_normalization(call: Call) -> Any:
-    x = fixed_along(call.lifted(call["x"]), [1])
+    x = fixed_along(call.padded(call["x"]), [1])
     mean, variance = _true_moments(x, range(2, x.ndim))
     y = (widened(x.stored) - mean) * inverse_root(variance, call["epsilon"])
     return x.with_stored(_scaled_by_channel(x, y, *scale_and_bias(call)).astype(x.dtype))
@@ -208,7 +207,7 @@ def group_normalization(
 
 @padding_rule("GroupNormalization")
 def padded_group_normalization(call: Call) -> Any:
-    x, groups = fixed_along(call.lifted(call["x"]), [1]), call["num_groups"]
+    x, groups = fixed_along(call.padded(call["x"]), [1]), call["num_groups"]
     factors, channels = scale_and_bias(call), x.shape[1]
     for factor in factors:  # before opset 21, there may be one for each group
         require(factor.size == channels or (call.node.opset < 21 and factor.size == groups))
@@ -217,7 +216,7 @@ def padded_group_normalization(call: Call) -> Any:
     return x.with_stored(y.astype(x.dtype))
 
 
-@lowering("LRN", raw=("x",), padding=lambda call: apart(call, [1]), keeps="shape")
+@lowering("LRN", raw=("x",), padding=lambda call: call.run_unmasked([1]), keeps="shape")
 def local_response_normalization(
     ctx: Context,
     x: Tensor,
@@ -252,7 +251,7 @@ def mean_variance_normalization(
 
 @padding_rule("MeanVarianceNormalization")
 def padded_mean_variance_normalization(call: Call) -> Any:
-    x = call.lifted(call["x"])
+    x = call.padded(call["x"])
     mean, variance = _true_moments(x, call.axes("axes", x.ndim) or range(x.ndim))
     return x.with_stored(((x.stored - mean) / (root(variance) + call["epsilon"])).astype(x.dtype))
 
@@ -285,7 +284,7 @@ def normalized_groups(x: Padded, groups: int, epsilon: float, *factors: jax.Arra
 
 
 def scale_and_bias(call: Call) -> list[jax.Array]:
-    return [fixed_along(call.lifted(x), range(x.ndim)).array for x in call.inputs[1:]]
+    return [fixed_along(call.padded(x), range(x.ndim)).array for x in call.inputs[1:]]
 
 
 def _scaled_by_channel(x: Padded, y: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:

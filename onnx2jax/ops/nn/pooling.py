@@ -78,7 +78,7 @@ def average_pool(
 
 @padding_rule("AveragePool")
 def padded_average_pool(call: Call) -> Any:
-    x = call.lifted(call["x"])
+    x = call.padded(call["x"])
     slide = padded_slide(call, x, call["kernel_shape"], 0)
     require(len(slide.window.shape) == x.ndim - 2)
     image = call.ctx.channels_last(slide.x.data)
@@ -116,7 +116,7 @@ def lp_pool(ctx: Context, x: Tensor, *, p: float = 2, **attributes: Any) -> Chan
 
 @padding_rule("MaxPool", "LpPool")
 def padded_pool(call: Call) -> Any:
-    x, is_max = call.lifted(call["x"]), call.node.is_op("MaxPool")
+    x, is_max = call.padded(call["x"]), call.node.is_op("MaxPool")
     slide = padded_slide(call, x, call["kernel_shape"], reductions.least(x.dtype) if is_max else 0)
     changes = slide.attributes | ({"storage_order": 0} if is_max else {})
     y, *others = call.run(x=slide.x, ceil_mode=0, **changes)

@@ -25,8 +25,7 @@ from onnx2jax.ops.math.products import product
 from onnx2jax.ops.nn import activations
 from onnx2jax.ops.tensor.indexing import check_lengths
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same, traced
-from onnx2jax.padding.call import carried, check_true_lengths, fixed_along
-from onnx2jax.padding.values import masked, same_shape
+from onnx2jax.padding.values import fixed_along, masked, same_shape, with_sizes
 from onnx2jax.sizes.expressions import Size, is_proved, note_product
 
 Scan = Callable[[int, Sweep], tuple[jax.Array, State]]
@@ -263,11 +262,11 @@ def padded_recurrence(call: Call) -> Any:
     changes["x"], limits = fixed_along(call["x"], [2]), call["sequence_lens"]
     steps, quantizes = changes["x"].shape[1 - rows], call.node.op_type == "DynamicQuantizeLSTM"
     if limits is not None:
-        check_true_lengths(call, limits, steps)
+        call.check_true_lengths(limits, steps)
     if isinstance(steps, Size) or quantizes:
         require(is_proved(steps) or steps > 0)
         lengths = jnp.full(capacity(batch), traced(steps), np.int32)
-        lengths = lengths if limits is None else jnp.minimum(call.lifted(limits).array, lengths)
+        lengths = lengths if limits is None else jnp.minimum(call.padded(limits).array, lengths)
         limits = Padded(lengths, (batch,))
     changes["sequence_lens"] = limits
     if quantizes:  # by the range of all rows, so padded ones must start at zero and take no step
@@ -278,11 +277,11 @@ def padded_recurrence(call: Call) -> Any:
         # A length of zero clears the state, but a sequence of no steps leaves it as it was.
         for index, name in enumerate(("initial_h", "initial_c")[: len(lasts)]):
             if name in states and lasts[index] is not None:
-                first = call.lifted(call[name]).array
+                first = call.padded(call[name]).array
                 lasts[index] = jnp.where(traced(steps) > 0, lasts[index], first)
     if call["layout"]:
-        return *carried([y], (batch, steps)), *carried(lasts, (batch,))
-    return *carried([y], (steps, 0, batch)), *carried(lasts, (0, batch))
+        return *with_sizes([y], (batch, steps)), *with_sizes(lasts, (batch,))
+    return *with_sizes([y], (steps, 0, batch)), *with_sizes(lasts, (0, batch))
 
 
 @flops_rule("RNN", "GRU", "LSTM")

@@ -11,8 +11,7 @@ from onnx2jax.lowering import Context, lowering
 from onnx2jax.ops.attributes import Ints, choose
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require
-from onnx2jax.padding.call import carried, fixed_along
-from onnx2jax.padding.values import broadcasts_to, masked
+from onnx2jax.padding.values import broadcasts_to, fixed_along, masked, with_sizes
 from onnx2jax.sizes.expressions import fixed
 
 
@@ -129,7 +128,7 @@ def padded_rotary_embedding(call: Call) -> Any:
         broadcasts_to(ids.shape, rows)
     else:  # it is the first position alone
         steps = jnp.arange(capacity(rows[1]), dtype=np.int32)
-        ids = Padded(call.lifted(ids).array.reshape(1, 1) + steps, (1, rows[1]))
+        ids = Padded(call.padded(ids).array.reshape(1, 1) + steps, (1, rows[1]))
     x = fixed_along(call["x"], [1, 3] if len(shape) == 4 else [2])
     changes = {name: call[name] for name in ("cos", "sin")} if ids is None else {}
-    return carried(call.run(x=x, position_ids=masked(ids, 0), **changes), x.shape)
+    return with_sizes(call.run(x=x, position_ids=masked(ids, 0), **changes), x.shape)

@@ -14,7 +14,7 @@ from onnx2jax.kernels.table import SOFTMAX
 from onnx2jax.lowering import Context, lowering, normalize_axis
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.padding import Call, padding_rule
-from onnx2jax.padding.call import carried
+from onnx2jax.padding.values import with_sizes
 
 AlongAxis = Callable[[Context, jax.Array, int], jax.Array]
 
@@ -59,7 +59,7 @@ _register("Hardmax", _hardmax)
 
 @padding_rule("Softmax", "LogSoftmax", "Hardmax")
 def padded_softmax(call: Call) -> Any:
-    x = call.lifted(call["x"])
+    x = call.padded(call["x"])
     [axis] = call.axes("axis", x.ndim)
     x = x.masked(-np.inf, [axis] if call.node.lowering.since >= 13 else range(axis, x.ndim))
-    return carried(call.run(x=x), x.shape)
+    return with_sizes(call.run(x=x), x.shape)

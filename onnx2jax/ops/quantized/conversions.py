@@ -14,8 +14,7 @@ from onnx2jax.ops.quantized import quantizing
 from onnx2jax.ops.quantized.quantizing import FLOAT, UINT8, real
 from onnx2jax.ops.tensor.cast import convert
 from onnx2jax.padding import Call, padding_rule, same
-from onnx2jax.padding.call import apart, carried
-from onnx2jax.padding.values import product
+from onnx2jax.padding.values import product, with_sizes
 from onnx2jax.sizes.expressions import agree
 
 _FIELDS: dict[str, Any] = {
@@ -87,9 +86,9 @@ def padded_conversion(call: Call) -> Any:
         if factor is None or agree(product(factor.shape), 1):
             continue
         if attributes.get("block_size"):
-            return apart(call, range(x.ndim))
+            return call.run_unmasked(range(x.ndim))
         same(x.shape[attributes.get("axis", 1) if x.ndim > 1 else 0], factor.shape[0])
-    return apart(call, ())
+    return call.run_unmasked()
 
 
 @lowering("DynamicQuantizeLinear", since=11, raw=("x",), keeps="shape")
@@ -101,8 +100,8 @@ def dynamic_quantize_linear(ctx: Context, x: Tensor) -> tuple[Tensor, jax.Array,
 
 @padding_rule("DynamicQuantizeLinear")
 def padded_dynamic_quantization(call: Call) -> Any:
-    x = call.lifted(call["x"]).masked(0)  # the range always takes in zero
-    return carried(call.run(x=x), x.shape)
+    x = call.padded(call["x"]).masked(0)  # the range always takes in zero
+    return with_sizes(call.run(x=x), x.shape)
 
 
 def _aligned(

@@ -16,7 +16,6 @@ from onnx2jax.ops.nn.conv import convolution_flops, kernel_window, padded_convol
 from onnx2jax.ops.quantized.integer import integer_conv, integer_matmul, per_column, per_row
 from onnx2jax.ops.quantized.quantizing import dequantized, quantized, real, requantized
 from onnx2jax.padding import Call, Padded, padding_rule
-from onnx2jax.padding.call import one_element
 from onnx2jax.padding.values import Shape, broadcast, masked, product
 from onnx2jax.sizes.expressions import agree, fixed
 
@@ -59,7 +58,7 @@ def padded_integer_product(call: Call) -> Any:
     if call.node.op_type == "DynamicQuantizeMatMul":
         a = masked(a, 0)  # the range that it quantises takes in zero
     elif zero is None or agree(product(zero.shape), 1):
-        a = masked(a, 0 if zero is None else one_element(call, zero), [left])
+        a = masked(a, 0 if zero is None else call.one_element(zero), [left])
     else:
         fixed(a.shape[left])
     return Padded.of(call.run(a=a, b=masked(b, 0, [right]))[0], shape)

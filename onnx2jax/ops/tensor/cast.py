@@ -13,8 +13,8 @@ from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.ir import Node
 from onnx2jax.lowering import Array, NeedsHost, Tensor, is_known, is_symbolic, lowering, namespace
 from onnx2jax.ops.attributes import choose
-from onnx2jax.padding import Call, Sized, padding_rule
-from onnx2jax.padding.call import carried
+from onnx2jax.padding import Call, SizeTensor, padding_rule
+from onnx2jax.padding.values import with_sizes
 
 _E8M0 = dtypes.from_onnx(onnx.TensorProto.FLOAT8E8M0)
 
@@ -43,10 +43,10 @@ def cast_like(x: Array, like: Tensor, *, saturate: int = 1, round_mode: str = "u
 @padding_rule("CastLike")
 def padded_cast_like(call: Call) -> Any:
     x, like = call.inputs
-    if isinstance(x, Sized):
+    if isinstance(x, SizeTensor):
         to = dtypes.to_onnx(like.dtype)
         return call.op("Cast", x, to=to, saturate=call["saturate"], round_mode=call["round_mode"])
-    return carried(call.run(x=x, like=np.zeros((), like.dtype)), x.shape)
+    return with_sizes(call.run(x=x, like=np.zeros((), like.dtype)), x.shape)
 
 
 @lowering("BitCast", since=26, elementwise=True, folds=True)

@@ -12,7 +12,7 @@ from onnx2jax.kernels import pieces
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, normalize_axis
 from onnx2jax.lowering.registry import shape_rule
-from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule, traced
+from onnx2jax.padding import Call, Padded, SizeTensor, capacity, padding_rule, traced
 from onnx2jax.padding.arithmetic import moved_sizes
 from onnx2jax.padding.values import replaced, same_shape
 from onnx2jax.sizes import symbolic
@@ -49,7 +49,7 @@ def padded_concat(call: Call) -> Any:
     given = [x for x in call.inputs if not is_placeholder(x.shape, call["axis"])] or call.inputs
     axis = normalize_axis(call["axis"], given[0].ndim)
     shape = reduce(same_shape, (replaced(x.shape, axis, 1) for x in given))
-    tensors = [Padded.of(call.lifted(x).data, replaced(shape, axis, x.shape[axis])) for x in given]
+    tensors = [Padded.of(call.padded(x).data, replaced(shape, axis, x.shape[axis])) for x in given]
     total = replaced(shape, axis, sum(x.shape[axis] for x in tensors))
     if not any(axis in x.padded_axes for x in tensors[:-1]):
         return Padded.of(call.run_on([x.data for x in tensors])[0], total)
@@ -58,7 +58,7 @@ def padded_concat(call: Call) -> Any:
     layout, stored = call.ctx.stored(*(x.data for x in tensors))
     at, start = layout.axis(axis), tensors[0].shape[axis]
     if len(stored) == 2 and stored[0].shape[at] == capacity(simplified(total[axis])):
-        # It has room, as a decoder's cache does, so XLA can write in place.
+        # It has the capacity, as a decoder's cache does, so XLA can write in place.
         buffer, rows = map(jnp.asarray, stored)
         filled = written(buffer, rows, traced(start), at, fits=axis not in tensors[1].padded_axes)
         return Padded.of(layout.wrap(filled), total)  # type: ignore[arg-type]
@@ -73,8 +73,8 @@ def padded_concat(call: Call) -> Any:
 def _closed_up(call: Call, tensors: list[Padded], axis: int, shape: tuple[Dim, ...]) -> Padded:
     """Concat of many: join them with their padding, and then take it out."""
     [whole] = call.run_on([x.data for x in tensors])
-    sizes = Sized.of([x.shape[axis] for x in tensors], [len(tensors)], np.int32)
-    ends = jnp.cumsum(call.lifted(sizes).array)
+    sizes = SizeTensor.of([x.shape[axis] for x in tensors], [len(tensors)], np.int32)
+    ends = jnp.cumsum(call.padded(sizes).array)
     gaps = jnp.append(0, np.cumsum([x.data.shape[axis] for x in tensors]) - ends).astype(np.int32)
     return Padded(whole, replaced(shape, axis, whole.shape[axis])).taken(
         axis, shape[axis], lambda places: places + gaps[jnp.searchsorted(ends, places, "right")]

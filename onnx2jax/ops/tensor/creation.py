@@ -48,7 +48,7 @@ def padded_expand(call: Call) -> Any:
         require(size >= 0)
     call, target = stretched_with(call, target, "data")
     shape = [*map(simplified, broadcast(call["data"].shape, target))]
-    x = call.lifted(call["data"]).array
+    x = call.padded(call["data"]).array
     return Padded.of(jnp.broadcast_to(x, [*map(capacity, shape)]), shape)
 
 
@@ -99,7 +99,7 @@ def tile_1(data: jax.Array, tiles: NDArray, axis: NDArray) -> jax.Array:
 
 @padding_rule("Tile")
 def padded_tile(call: Call) -> Any:
-    x, repeats = call.lifted(call["data"]), call.dims("repeats")
+    x, repeats = call.padded(call["data"]), call.dims("repeats")
     if call.node.lowering.since < 6:
         [count], [chosen] = call.dims("tiles"), call.axes("axis", x.ndim)
         repeats = [count if axis == chosen else 1 for axis in range(x.ndim)]
@@ -142,7 +142,7 @@ def arange(
 def padded_range(call: Call) -> Any:
     dtype = call["start"].dtype
     wide = dtypes.canonical(_range_dtype(dtype, call["stash_type"]))
-    start, limit, delta = (call.lifted(call[name]).array.reshape(()) for name in _RANGE)
+    start, limit, delta = (call.padded(call[name]).array.reshape(()) for name in _RANGE)
     if call.bound:
         call.context.refuse(delta == 0, "its delta is zero")
         exact = dtypes.canonical(np.int64) if dtypes.is_integer(dtype) else dtypes.double()

@@ -20,6 +20,7 @@ from onnx2jax.lowering import (
 )
 from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.ops.tensor.indexing import (
+    OUTSIDE,
     checked,
     element_index,
     padded_element_operands,
@@ -27,8 +28,7 @@ from onnx2jax.ops.tensor.indexing import (
     true_indices,
     tuple_index,
 )
-from onnx2jax.padding import Call, Padded, Sized, padding_rule, require
-from onnx2jax.padding.call import OUTSIDE
+from onnx2jax.padding import Call, Padded, SizeTensor, padding_rule, require
 from onnx2jax.padding.values import Shape, same_shape
 from onnx2jax.sizes.expressions import Dim, Size, fixed
 
@@ -64,13 +64,13 @@ def padded_gather(call: Call) -> Any:
     x, indices = call["data"], call["indices"]
     axis = normalize_axis(call["axis"], x.ndim)
     shape = _gathered(x.shape, indices.shape, axis)
-    if isinstance(indices, np.ndarray | Sized) and indices.ndim == 0:
-        [index], x = call.dims("indices"), call.lifted(x)
+    if isinstance(indices, np.ndarray | SizeTensor) and indices.ndim == 0:
+        [index], x = call.dims("indices"), call.padded(x)
         start = index + x.shape[axis] * (index < 0)
         call.expect(start >= 0, OUTSIDE)
         call.expect(start < x.shape[axis], OUTSIDE)
         return Padded.of(x.cut(axis, start, 1).array.squeeze(axis), shape)
-    x = call.lifted(x)
+    x = call.padded(x)
     if isinstance(indices, np.ndarray) and _are_checked_on_host(indices, x.shape[axis]):
         return Padded.of(call.run(data=x)[0], shape)
     return Padded.of(call.unchecked().run(data=x, indices=true_indices(call, x, [axis]))[0], shape)
@@ -124,7 +124,7 @@ def padded_gather_nd(call: Call) -> Any:
     batch, depth = call["batch_dims"], fixed(call["indices"].shape[-1])
     require(batch < call["indices"].ndim)
     same_shape(call["data"].shape[:batch], call["indices"].shape[:batch])
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     indices = true_indices(call, x, range(batch, batch + depth))
     [y] = call.unchecked().run(data=x, indices=indices)
     return Padded.of(y, (*indices.shape[:-1], *x.shape[batch + depth :]))

@@ -20,10 +20,11 @@ from onnx2jax.lowering import (
 )
 from onnx2jax.lowering.values import Namespace
 from onnx2jax.padding import Call, Padded, require, traced
-from onnx2jax.padding.call import OUTSIDE
 from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim
+
+OUTSIDE = "an index is outside its axis"
 
 
 def checked(ctx: Context, indices: Tensor, size: int) -> Tensor:
@@ -120,7 +121,7 @@ def positions(xp: Namespace, shape: Sequence[int], dtype: DTypeLike) -> tuple[Ar
 
 
 def padded_element_operands(call: Call) -> tuple[Padded, Padded]:
-    x, indices = call.lifted(call["data"]), call.lifted(call["indices"])
+    x, indices = call.padded(call["data"]), call.padded(call["indices"])
     axis = normalize_axis(call["axis"], x.ndim)
     for other, (count, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         require(other == axis or count <= size)
@@ -131,7 +132,7 @@ def padded_element_operands(call: Call) -> tuple[Padded, Padded]:
 
 def true_indices(call: Call, x: Padded, axes: Sequence[int]) -> Padded:
     """The indices into these axes, none negative. Padding and wrong ones lie past the data."""
-    indices = call.lifted(call["indices"])
+    indices = call.padded(call["indices"])
     indices = Padded(indices.array, indices.shape)
     places = _computed_once(call.ctx, indices.array)
 

@@ -10,13 +10,12 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.lowering import Array, Context, Tensor, lowering, namespace, normalize_axis
 from onnx2jax.ops.tensor.indexing import check_lengths, positions
-from onnx2jax.padding import Call, Padded, Sized, capacity, padding_rule, traced
-from onnx2jax.padding.call import apart, carried, check_true_lengths
-from onnx2jax.padding.values import same_shape
+from onnx2jax.padding import Call, Padded, SizeTensor, capacity, padding_rule, traced
+from onnx2jax.padding.values import same_shape, with_sizes
 from onnx2jax.sizes.expressions import floor
 
 
-@lowering("Trilu", since=14, folds=True, moves="merge", padding=apart, keeps="shape")
+@lowering("Trilu", since=14, folds=True, moves="merge", padding=Call.run_unmasked, keeps="shape")
 def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     xp, diagonal = namespace(x), 0 if k is None else k.reshape(())
     rows, columns = positions(xp, x.shape[-2:], np.int32)
@@ -24,7 +23,7 @@ def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return xp.where(kept, x, np.array("" if dtypes.is_string(x) else 0, x.dtype))
 
 
-@lowering("EyeLike", since=9, shape_only=("x",), padding=apart, keeps="shape")
+@lowering("EyeLike", since=9, shape_only=("x",), padding=Call.run_unmasked, keeps="shape")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> jax.Array:
     rows, columns = x.shape
     element = x.dtype if dtype is None else dtypes.from_onnx(dtype)
@@ -56,10 +55,10 @@ def one_hot(
 
 @padding_rule("OneHot")
 def padded_one_hot(call: Call) -> Any:
-    x = call.lifted(call["indices"])
+    x = call.padded(call["indices"])
     axis = normalize_axis(call["axis"], x.ndim + 1)
-    if not isinstance(call["depth"], Sized):
-        return carried(call.run(indices=x), (*x.shape[:axis], 0, *x.shape[axis:]))
+    if not isinstance(call["depth"], SizeTensor):
+        return with_sizes(call.run(indices=x), (*x.shape[:axis], 0, *x.shape[axis:]))
     [depth] = call.dims("depth")
     if not dtypes.is_integer(call["depth"].dtype):
         depth = floor(depth)
@@ -88,6 +87,6 @@ def reverse_sequence(
 @padding_rule("ReverseSequence")
 def padded_reverse_sequence(call: Call) -> Any:
     same_shape(call["lengths"].shape, [call["x"].shape[call["batch_axis"]]])
-    x, lengths = call.lifted(call["x"]), call.lifted(call["lengths"]).masked(0)
-    check_true_lengths(call, lengths, x.shape[call["time_axis"]])
+    x, lengths = call.padded(call["x"]), call.padded(call["lengths"]).masked(0)
+    call.check_true_lengths(lengths, x.shape[call["time_axis"]])
     return Padded.of(call.unchecked().run(x=x, lengths=lengths)[0], x.shape)

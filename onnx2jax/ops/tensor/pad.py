@@ -24,8 +24,7 @@ from onnx2jax.lowering import (
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.slicing import cut
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
-from onnx2jax.padding.call import require_to_read
-from onnx2jax.padding.values import replaced
+from onnx2jax.padding.values import replaced, require_to_read
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, Size, agree, larger, simplified, smaller
 
@@ -126,13 +125,13 @@ def _cropped(x: Array, widths: Sequence[tuple[int, int]]) -> Array:
 
 @padding_rule("Pad")
 def padded_pad(call: Call) -> Any:
-    x, mode, fill = call.lifted(call["data"]), call["mode"], call["value"]
+    x, mode, fill = call.padded(call["data"]), call["mode"], call["value"]
     require(mode == "constant" or mode in _SOURCES)
     axes = call.axes("axes", x.ndim) if call["axes"] is not None else range(x.ndim)
     pads = call.dims("pads") or call.dims("paddings")
     require(len(pads) == 2 * len(axes) == 2 * len({*axes}))
     if hasattr(fill, "shape"):
-        fill = None if 0 in fill.shape else call.lifted(fill).array.reshape(())
+        fill = None if 0 in fill.shape else call.padded(fill).array.reshape(())
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if agree(before, 0) and agree(after, 0):
             continue
@@ -146,7 +145,7 @@ def padded_pad(call: Call) -> Any:
 
 @padding_rule("CenterCropPad")
 def padded_center_crop_pad(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     axes = call.axes("axes", x.ndim) or range(x.ndim)
     for axis, size in zip(axes, call.dims("shape"), strict=True):
         growth = size - x.shape[axis]

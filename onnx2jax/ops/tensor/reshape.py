@@ -75,7 +75,7 @@ def reshaped_shape(x: Shaped) -> Any:
 
 @padding_rule("Reshape")
 def padded_reshape(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     target = written = call.dims("shape")
     if not call["allowzero"]:
         target = [_unless_zero(size, x.shape[axis : axis + 1]) for axis, size in enumerate(target)]
@@ -134,7 +134,7 @@ def flatten(data: Array, *, axis: int = 1) -> Array:
 
 @padding_rule("Flatten")
 def padded_flatten(call: Call) -> Any:
-    return reshaped(call.lifted(call["data"]), _flattened(call["data"].shape, call["axis"]))
+    return reshaped(call.padded(call["data"]), _flattened(call["data"].shape, call["axis"]))
 
 
 def _flattened(shape: Shape, axis: int) -> Shape:

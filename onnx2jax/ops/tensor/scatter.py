@@ -76,7 +76,7 @@ def padded_scatter_nd(call: Call) -> Any:
     leading, depth = call["indices"].shape[:-1], fixed(call["indices"].shape[-1])
     require(depth > 0)
     same_shape(call["updates"].shape, (*leading, *call["data"].shape[depth:]))
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     indices = true_indices(call, x, range(depth))
     [y] = call.unchecked().run(data=x, indices=indices, updates=call["updates"])
     return Padded.of(y, x.shape)

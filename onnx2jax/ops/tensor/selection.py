@@ -14,7 +14,6 @@ from onnx2jax.lowering import Array, Tensor, is_known, lowering, namespace, norm
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.math.reductions import greatest, least
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
-from onnx2jax.padding.call import lengths_within
 from onnx2jax.padding.values import replaced, vector
 from onnx2jax.sizes.expressions import agree, holds, is_proved, smaller
 
@@ -31,7 +30,7 @@ def padded_nonzero(call: Call) -> Any:
 
 def _true_places(call: Call, flags: Any) -> Padded:
     """`flags` is a value as it came, so that one mask has one count."""
-    x = call.lifted(flags).masked(0).array
+    x = call.padded(flags).masked(0).array
     most = call.bound or x.size
     rows = jnp.stack(jnp.nonzero(x, size=most)) if x.ndim else jnp.zeros((0, most), np.int32)
     return Padded.of(_int64(rows), [x.ndim, call.counted(jnp.count_nonzero(x), most, flags)])
@@ -56,7 +55,7 @@ def padded_compress(call: Call) -> Any:
     x, axis = call["data"], call["axis"]
     if axis is None:
         x, axis = call.op("Reshape", x, vector([-1])), 0
-    x, condition = call.lifted(x), call["condition"]
+    x, condition = call.padded(x), call["condition"]
     axis, [length] = normalize_axis(axis, x.ndim), condition.shape
     # Flags past the true end select nothing. A padded direct call falls back if there are any.
     is_within = not is_proved(x.shape[axis]) or holds(length <= x.shape[axis])
@@ -64,7 +63,7 @@ def padded_compress(call: Call) -> Any:
         return call.op("Gather", x, np.flatnonzero(condition[: x.data.shape[axis]]), axis=axis)
     flags = call.values[call.node.inputs[1]]
     if not agree(used := smaller(length, x.shape[axis]), length):
-        flags = call.lifted(condition).cut(0, 0, used)
+        flags = call.padded(condition).cut(0, 0, used)
     rows = _true_places(call, flags)
     return x.taken(axis, rows.shape[1], lambda _: rows.array[0])
 
@@ -92,9 +91,9 @@ def _slice_ranks(x: NDArray) -> NDArray:
 
 @padding_rule("Unique")
 def padded_unique(call: Call) -> Any:
-    x, axis = call.lifted(call["x"]), call["axis"]
+    x, axis = call.padded(call["x"]), call["axis"]
     if axis is None:
-        x, axis = call.lifted(call.op("Reshape", x, vector([-1]))), 0
+        x, axis = call.padded(call.op("Reshape", x, vector([-1]))), 0
     axis = normalize_axis(axis, x.ndim)
     x = Padded(x.array, x.shape).masked(0, {*range(x.ndim)} - {axis})
     length, most = x.shape[axis], max(x.data.shape[axis], 1)
@@ -143,15 +142,15 @@ def top_k_1(x: Array, *, k: int, axis: int = -1) -> tuple[Array, Array]:
 
 @padding_rule("TopK")
 def padded_top_k(call: Call) -> Any:
-    x = call.lifted(call["x"])
+    x = call.padded(call["x"])
     axis = normalize_axis(call["axis"], x.ndim)
     if call.bound:
-        k = call.lifted(call["k"]).array.reshape(())
+        k = call.padded(call["k"]).array.reshape(())
         is_wrong = (k < 0) | (k > traced(x.shape[axis]))
         call.context.refuse(is_wrong, "k {} does not fit its axis", k)
         count = call.counted(k, call.bound)
     else:
-        [count] = lengths_within(call, "k", x.data.shape[axis])
+        [count] = call.lengths_within("k", x.data.shape[axis])
         require(count <= x.shape[axis])
     # NaN ranks last either way, and of equal values the earlier comes first.
     worst = greatest if call["largest"] == 0 else least

@@ -22,7 +22,7 @@ from onnx2jax.lowering import (
 from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import shape_tensor
 from onnx2jax.ops.layouts import transposed
-from onnx2jax.padding import Call, Padded, Sized, padding_rule, same
+from onnx2jax.padding import Call, Padded, SizeTensor, padding_rule, same
 from onnx2jax.padding.values import product, vector
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import hint
@@ -51,7 +51,7 @@ def size_of(data: Tensor) -> NDArray:
 
 @padding_rule("Size")
 def padded_size_of(call: Call) -> Any:
-    return Sized.of([product(call["data"].shape)], (), np.int64)
+    return SizeTensor.of([product(call["data"].shape)], (), np.int64)
 
 
 @lowering("Squeeze", since=13, folds=True, static=("axes",), raw=("data",), moves="reshape")
@@ -74,7 +74,7 @@ def squeeze_1(ctx: Context, data: Tensor, *, axes: Sequence[int] = ()) -> Tensor
 
 @padding_rule("Squeeze")
 def padded_squeeze(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     axes = call.axes("axes", x.ndim)
     axes = axes or [axis for axis, size in enumerate(x.shape) if hint(size) == 1 or size == 1]
     x = Padded.of(x.data, (same(n, 1) if a in axes else n for a, n in enumerate(x.shape)))
@@ -97,7 +97,7 @@ def unsqueeze_1(data: Array, *, axes: Sequence[int]) -> Array:
 
 @padding_rule("Unsqueeze")
 def padded_unsqueeze(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     [y] = call.run(data=x)
     axes, sizes = call.axes("axes", y.ndim), iter(x.shape)
     return Padded.of(y, [1 if axis in axes else next(sizes) for axis in range(y.ndim)])
@@ -123,7 +123,7 @@ def transpose(ctx: Context, data: Array, *, perm: Sequence[int] | None = None) -
 
 @padding_rule("Transpose")
 def padded_transpose(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     order = reversed(range(x.ndim)) if call["perm"] is None else call["perm"]
     return Padded.of(call.run(data=x)[0], [x.shape[axis] for axis in order])
 

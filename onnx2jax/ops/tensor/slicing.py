@@ -26,7 +26,6 @@ from onnx2jax.lowering import (
 from onnx2jax.lowering.registry import shape_rule
 from onnx2jax.lowering.values import to_jax
 from onnx2jax.padding import Call, Padded, padding_rule, require, same, traced
-from onnx2jax.padding.call import lengths_within
 from onnx2jax.padding.values import replaced
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import LONGEST, Dim, Size, fixed, larger, smaller
@@ -80,11 +79,11 @@ def split_1(
 
 @padding_rule("Split")
 def padded_split(call: Call) -> Any:
-    x, count = call.lifted(call["data"]), len(call.node.outputs)
+    x, count = call.padded(call["data"]), len(call.node.outputs)
     require(call["num_outputs"] in (None, count))
     axis = normalize_axis(call["axis"], x.ndim)
     name = "split" if call["sizes"] is None else "sizes"
-    return tuple(padded_parts(x, axis, lengths_within(call, name, x.data.shape[axis]), count))
+    return tuple(padded_parts(x, axis, call.lengths_within(name, x.data.shape[axis]), count))
 
 
 def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[Padded]:
@@ -178,7 +177,7 @@ def cut(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
 
 @padding_rule("Slice", "DynamicSlice")
 def padded_slice(call: Call) -> Any:
-    x = call.lifted(call["data"])
+    x = call.padded(call["data"])
     starts, ends = _bounds(call, "starts"), _bounds(call, "ends")
     axes = call.axes("axes", x.ndim) or range(len(starts))
     steps = [max(min(fixed(step), LONGEST), -LONGEST) for step in call.dims("steps")]

@@ -16,8 +16,7 @@ from onnx2jax.ops.nn.windows import explicit_window, window_of
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.ops.tensor.reshape import reshaped
 from onnx2jax.padding import Call, padding_rule, require
-from onnx2jax.padding.call import carried, fixed_along
-from onnx2jax.padding.values import product, vector
+from onnx2jax.padding.values import fixed_along, product, vector, with_sizes
 from onnx2jax.sizes import symbolic
 
 
@@ -53,14 +52,14 @@ def _laid_out_like(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 @padding_rule("DepthToSpace", "SpaceToDepth")
 def padded_blocks(call: Call) -> Any:
-    x, block = fixed_along(call.lifted(call["x"]), [1]), call["blocksize"]
+    x, block = fixed_along(call.padded(call["x"]), [1]), call["blocksize"]
     batch, _, *sizes = x.shape
     if call.node.is_op("DepthToSpace"):
-        return carried(call.run(x=x), (batch, 0, *(size * block for size in sizes)))
+        return with_sizes(call.run(x=x), (batch, 0, *(size * block for size in sizes)))
     for size in sizes:
         require(size % block == 0)
     capacities = (*x.data.shape[:2], *(-(-size // block) * block for size in x.data.shape[2:]))
-    return carried(
+    return with_sizes(
         call.run(x=x.resized(capacities)), (batch, 0, *(size // block for size in sizes))
     )
 
@@ -112,7 +111,7 @@ def padded_max_unpool(call: Call) -> Any:
     shape = call.dims("output_shape") or _unpooled(x, window_of(call, call["kernel_shape"]))
     zeros = call.op("Expand", np.zeros((), x.dtype), vector([product(shape)]))
     indices, values = (call.op("Reshape", y, vector([-1])) for y in (call["indices"], x))
-    return reshaped(call.lifted(call.op("ScatterElements", zeros, indices, values)), shape)
+    return reshaped(call.padded(call.op("ScatterElements", zeros, indices, values)), shape)
 
 
 def _unpooled(x: Any, window: Window) -> list[Any]:

@@ -17,8 +17,7 @@ from onnx2jax.ops.attributes import choose, require_one_of
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, padding_rule, require, traced
-from onnx2jax.padding.call import carried, fixed_along
-from onnx2jax.padding.values import same_shape
+from onnx2jax.padding.values import fixed_along, same_shape, with_sizes
 
 
 class _Bins(NamedTuple):
@@ -71,12 +70,12 @@ def roi_align(
 @padding_rule("RoiAlign")
 def padded_roi_align(call: Call) -> Any:
     count, _ = same_shape(call["rois"].shape, (*call["batch_indices"].shape, 4))
-    x = fixed_along(call.lifted(call["x"]), [2, 3])
+    x = fixed_along(call.padded(call["x"]), [2, 3])
     require(x.shape[0] > 0)
     # A region's size decides how many samples it takes, so a padded one must be small.
-    rois, images = (call.lifted(call[name]).masked(0).array for name in ("rois", "batch_indices"))
+    rois, images = (call.padded(call[name]).masked(0).array for name in ("rois", "batch_indices"))
     images = jnp.where(images < traced(x.shape[0]), images, -1)
-    return carried(call.run(x=x, rois=rois, batch_indices=images), (count, x.shape[1]))
+    return with_sizes(call.run(x=x, rois=rois, batch_indices=images), (count, x.shape[1]))
 
 
 def _sample(

@@ -17,7 +17,7 @@ from onnx2jax.lowering import Context, Tensor, dims, lowering, normalize_axis
 from onnx2jax.ops.attributes import choose, with_attributes_of
 from onnx2jax.ops.vision.resampling import Axis, Method, TracedAxis
 from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, traced
-from onnx2jax.padding.call import no_rule, require_to_read
+from onnx2jax.padding.values import require_to_read
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import (
     Dim,
@@ -187,7 +187,7 @@ def _repeat(x: jax.Array, axis: int, times: int) -> jax.Array:
 
 @padding_rule("Resize", "Upsample")
 def padded_resize(call: Call) -> Any:
-    x, method = call.lifted(call["x"]), _method(call)
+    x, method = call.padded(call["x"]), _method(call)
     dtype, axes = x.dtype, call.axes("axes", x.ndim) or range(x.ndim)
     lengths = [x.shape[axis] for axis in axes]
     for axis, (resized, scale) in zip(axes, _true_plan(call, lengths), strict=True):
@@ -231,7 +231,7 @@ def _method(call: Call) -> Method:
     given = _before_opset_11(call["mode"]) if is_old else call.node.attributes
     method = Method(**{name: given[name] for name in given.keys() & Method.__annotations__})
     if method.crops:
-        raise no_rule(call, "while it crops")
+        raise call.no_rule("while it crops")
     return method
 
 

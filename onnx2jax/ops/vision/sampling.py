@@ -17,8 +17,7 @@ from onnx2jax.ops.attributes import choose, require_one_of, with_attributes_of
 from onnx2jax.ops.nn.conv import convolution_flops
 from onnx2jax.ops.nn.windows import explicit_window
 from onnx2jax.padding import Call, Padded, padding_rule, require, traced
-from onnx2jax.padding.call import carried, require_to_read
-from onnx2jax.padding.values import same_shape
+from onnx2jax.padding.values import require_to_read, same_shape, with_sizes
 
 _FILTERS = {
     "nearest": sampling.nearest_taps,
@@ -50,10 +49,10 @@ def grid_sample(
 def padded_grid_sample(call: Call) -> Any:
     rank, (batch, *points, depth) = call["x"].ndim, call["grid"].shape
     same_shape((batch, len(points), depth), (call["x"].shape[0], rank - 2, rank - 2))
-    x, grid = call.lifted(call["x"]), call.lifted(call["grid"])
+    x, grid = call.padded(call["x"]), call.padded(call["grid"])
     shape = (*x.shape[:2], *grid.shape[1:-1])
     if all(axis < 2 for axis in x.padded_axes):
-        return carried(call.run(x=x, grid=grid), shape)
+        return with_sizes(call.run(x=x, grid=grid), shape)
     require(call["mode"] in _FILTERS and call["padding_mode"] in _PADDING_MODES)
     for length in x.shape[2:]:
         require_to_read(length > 0, *shape)

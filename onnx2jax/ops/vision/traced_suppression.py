@@ -12,8 +12,7 @@ from onnx2jax import dtypes
 from onnx2jax.lowering import is_known
 from onnx2jax.ops.vision.suppression import check_detections, corners, suppressed
 from onnx2jax.padding import Call, Padded, padding_rule, same
-from onnx2jax.padding.call import fixed_along
-from onnx2jax.padding.values import replaced
+from onnx2jax.padding.values import fixed_along, replaced
 
 Results = tuple[jax.Array, ...]
 
@@ -23,8 +22,8 @@ _SHORTLISTS = (1024, 64)
 
 @padding_rule("NonMaxSuppression")
 def padded_non_max_suppression(call: Call) -> Any:
-    boxes = fixed_along(call.lifted(call["boxes"]), [0, 2])
-    scores = fixed_along(call.lifted(call["scores"]), [0, 1])
+    boxes = fixed_along(call.padded(call["boxes"]), [0, 2])
+    scores = fixed_along(call.padded(call["scores"]), [0, 1])
     images, classes, size = scores.shape
     size = same(size, boxes.shape[1])
     boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
@@ -41,7 +40,7 @@ def _selected(call: Call, boxes: jax.Array, scores: jax.Array, capacity: int) ->
     """How many are selected, and the first `capacity` of them. The rest may hold anything."""
     ctx = call.context
     per_class, iou_threshold, score_threshold = (
-        x if x is None or isinstance(x, np.ndarray) else call.lifted(x).array
+        x if x is None or isinstance(x, np.ndarray) else call.padded(x).array
         for x in (call["per_class"], call["iou_threshold"], call["score_threshold"])
     )
     check_detections(boxes, scores)
