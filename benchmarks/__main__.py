@@ -18,7 +18,7 @@ from benchmarks.report import draw_chart, machine, print_header, print_row
 from onnx2jax import DynamicShapeError, Model, load
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.benchmark import OURS, Result, benchmark, peak_flops
-from onnx2jax.tools.comparison.startup import measure_startup
+from onnx2jax.tools.comparison.timing import measure_startup
 
 DEFAULT = (
     *("resnet50", "resnet50:2", "minilm", "minilm:2", "yolo", "ppocr_det", "ppocr_rec", "vit"),

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import zoo
-from onnx2jax.tools.comparison.startup import peak_bytes
-from onnx2jax.tools.comparison.timing import best_times
+from onnx2jax.tools.comparison.timing import best_times, peak_bytes
 
 PROMPTS = {
     # "The capital of France is", in each model's tokens.

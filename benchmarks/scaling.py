@@ -16,8 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 import onnx2jax
 from benchmarks.report import machine, print_header, print_row
 from onnx2jax.tools.comparison.peers import open_peer
-from onnx2jax.tools.comparison.startup import measure_startup
-from onnx2jax.tools.comparison.timing import best_times
+from onnx2jax.tools.comparison.timing import best_times, measure_startup
 
 RUNTIMES = ("onnx2jax", "onnxruntime")
 SUPPRESSION_TIMES_AS_LONG = 5

@@ -1,4 +1,4 @@
-"""ONNX element types as NumPy dtypes, and the rules for 64-bit values."""
+"""ONNX element types as NumPy dtypes, and how NumPy arrays reach JAX: 64-bit values, alignment."""
 
 from functools import cache
 from typing import Any, TypeAlias
@@ -17,6 +17,8 @@ _NARROWER: dict[DType, DType] = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
 }
+#: On the CPU, JAX needs no copy of an array whose address is a multiple of this.
+ALIGNMENT = 64
 
 
 def from_onnx(element_type: int) -> DType:
@@ -29,6 +31,10 @@ def from_onnx(element_type: int) -> DType:
 
 def to_onnx(dtype: DTypeLike) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def name(dtype: DType) -> str:
+    return "string" if dtype.kind in "OU" else dtype.name
 
 
 def is_float(dtype: DTypeLike) -> bool:
@@ -82,6 +88,13 @@ def unshared(value: Any) -> Any:
     So an array that outlives a call must never reach JAX itself.
     """
     return value.view() if type(value) is np.ndarray and value.itemsize >= 8 else value
+
+
+def aligned_copy(x: NDArray) -> NDArray:
+    memory = np.empty(x.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    copy[...] = x
+    return copy
 
 
 class Needs64Bits(BaseException):

@@ -1,5 +1,8 @@
 """The errors and warnings that users see."""
 
+import inspect
+import traceback
+import warnings
 from typing import Any
 
 
@@ -40,3 +43,11 @@ class DynamicShapeError(Onnx2JaxError):
 
 class Onnx2JaxWarning(UserWarning):
     """Category of every warning that onnx2jax gives."""
+
+
+def warn(message: str) -> None:
+    """At the line of the user's that called in."""
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    modules = {depth: frame.f_globals.get("__name__", "") for depth, (frame, _) in frames}
+    outermost = max(depth for depth, name in modules.items() if name.startswith("onnx2jax."))
+    warnings.warn(message, Onnx2JaxWarning, stacklevel=outermost + 1)

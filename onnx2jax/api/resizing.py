@@ -16,7 +16,7 @@ from onnx2jax.api.cutting import cut
 from onnx2jax.api.resize_checks import Shapes, check_fit, constants_remark
 from onnx2jax.api.structure import Structure
 from onnx2jax.dtypes import NDArray
-from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError
+from onnx2jax.errors import InputError, Onnx2JaxError, OperatorError, warn
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.examples import CANDIDATE_SIZES, example_feeds, input_widths
 from onnx2jax.passes.prepare import make_module
@@ -24,7 +24,6 @@ from onnx2jax.reading import protos, tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
 from onnx2jax.runtime.shapes import infer_shapes
 from onnx2jax.support.text import first_few
-from onnx2jax.support.warning import warn
 
 #: Sizes, by the name of an input and an axis of it.
 Widths: TypeAlias = Mapping[tuple[str, int], int]

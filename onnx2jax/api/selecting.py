@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, warn
 from onnx2jax.ir import Module
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.paths import Paths, QualifiedName
 from onnx2jax.reading.scopes import enclosing, owner
 from onnx2jax.support.text import first_few
-from onnx2jax.support.warning import warn
 
 _MOST_SHOWN = 3
 

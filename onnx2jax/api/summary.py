@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from onnx2jax.api.value_types import inferred_by_onnx
 from onnx2jax.ir import Module, ValueSpec, Weight
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.reading.paths import Paths
+from onnx2jax.reading.protos import inferred_types, value_spec
 from onnx2jax.reading.scopes import enclosing, owner
-from onnx2jax.reading.specs import value_spec
 from onnx2jax.support import markup
 from onnx2jax.support.text import aligned, counted, printable
 
@@ -66,7 +65,7 @@ def tree(
 ) -> Subtree:
     """`shapes` are those for some inputs. Others are given as far as they follow from the file."""
     subtrees = {"": Subtree("")}
-    inferred = inferred_by_onnx(file.contents.light_proto())
+    inferred = inferred_types(file.contents.light_proto())
     symbols = {size for spec in file.inputs for size in spec.shape or ()}
 
     def subtree(path: str) -> Subtree:

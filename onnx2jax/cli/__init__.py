@@ -1,14 +1,13 @@
-"""The command line: one module for each command, imported only when that command runs."""
+"""The command line: a command's module is imported only when that command runs."""
 
-import importlib
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
 from onnx2jax.cli import console, exits
-from onnx2jax.cli.interrupts import interruptible
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,14 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-@interruptible()
+@exits.interruptible()
 def _execute(arguments: Sequence[str]) -> int:
     from onnx2jax.cli.parser import build_parser  # here, Ctrl-C is handled already
 
     args = build_parser().parse_args(arguments or ["--help"])
     # Libraries print too, as onnxruntime does when a provider fails.
     with console.Progress() as progress, redirect_stdout(sys.stderr if args.json else sys.stdout):
-        command = importlib.import_module(f"onnx2jax.cli.{args.command}")
-        report: console.Report = command.run(args, progress)
+        report: console.Report = pkgutil.resolve_name(args.function)(args, progress)
     console.show(report, as_json=args.json)
     return report.exit_code

@@ -1,11 +1,15 @@
-"""How a command ends: the exit codes, and a message in place of a traceback."""
+"""How a command ends: the exit codes, a message in place of a traceback, and Ctrl-C."""
 
+import _thread
 import importlib.util
 import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 from onnx2jax.cli.console import Report, note, show
 from onnx2jax.errors import InputError, LoadError, Onnx2JaxError, UnsupportedOpError
@@ -23,6 +27,7 @@ exit codes:
   4  the model cannot be run
   5  an optional package is missing, or there is nothing to compare with
 """
+_RETRY_SECONDS = 0.05
 
 
 class UsageError(InputError):
@@ -84,3 +89,37 @@ def _discard_stdout() -> None:
     """Python would flush it again as it exits, and complain."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C ends the block as a KeyboardInterrupt, wherever it lands."""
+    hooks, pressed = (sys.unraisablehook, sys.excepthook), []
+
+    def interrupt(*_: object) -> NoReturn:
+        pressed.append(True)
+        sys.excepthook = lambda *_: None  # NumPy prints whatever interrupts its import
+        raise KeyboardInterrupt
+
+    def unraisable(event: Any) -> None:
+        # JAX runs a callback in each garbage collection, and Python drops what that raises.
+        if event.exc_type is KeyboardInterrupt:
+            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main).start()
+        else:
+            hooks[0](event)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = unraisable
+    try:
+        yield
+    except Exception as error:
+        if pressed:  # an extension that is interrupted raises an error of its own
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.unraisablehook, sys.excepthook = hooks

@@ -39,8 +39,8 @@ def actual_inputs(file: ModelFile, args: argparse.Namespace) -> dict[str, Any]:
         return np.ones(shape, dtype)
 
     feeds, dimensions = completed_inputs(file, args, draw)
-    for spec in file.inputs:
-        if spec.name in file.graph.inputs and spec.name not in feeds:
+    for spec in file.required:
+        if spec.name not in feeds:
             raise InputError(
                 f"cannot make up input {spec.name!r}, which is {spec}. Give it with --input "
                 "or --value."

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from onnx2jax.kernels.kernel import NativeKernel, Pullback
-from onnx2jax.kernels.native.primitive import Arrays, Forms, Tangents
+from onnx2jax.kernels.native.primitive import Arrays, Forms, Tangents, with_operands
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.support.invertible import Invertible
-from onnx2jax.support.operands import partly
 
 #: Computes a job. It takes a context, the job and its weights, and holds no tracer.
 Twin: TypeAlias = Callable[..., jax.Array]
@@ -154,7 +153,7 @@ def _pushed(
 ) -> tuple[Arrays, Arrays]:
     moving = {at: x for at, x in enumerate(tangents) if x is not None}
     given = {at: primals[at] for at in moving}
-    results, pushed = jax.jvp(partial(partly, function, primals), [given], [moving])
+    results, pushed = jax.jvp(partial(with_operands, function, primals), [given], [moving])
     return results, pushed
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import LoadError
-from onnx2jax.reading import file_types, hub
+from onnx2jax.reading import formats, hub
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Origin:
             self._mapped[location] = self._map(location)
         data = self._mapped[location]
         # A pointer file can be long enough to pass for a small model's weights.
-        if offset + size > len(data) or file_types.is_pointer(data[: file_types.HEAD]):
-            problem = file_types.identify(data[: file_types.HEAD]) or (
+        if offset + size > len(data) or formats.is_pointer(data[: formats.HEAD]):
+            problem = formats.identify(data[: formats.HEAD]) or (
                 f"cut short. It has {len(data):,} bytes, but tensor {tensor!r} ends at "
                 f"{offset + size:,}. Download or copy it again"
             )

@@ -7,14 +7,12 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from onnx2jax.dtypes import STRING, NDArray
-from onnx2jax.errors import LoadError
+from onnx2jax.errors import LoadError, warn
 from onnx2jax.ir import Graph, ValueSpec
 from onnx2jax.ir.limits import DEFAULT_LIMITS, LimitExceeded, Limits
 from onnx2jax.reading import formats, parsing, protos, sources, tensors
 from onnx2jax.reading.flattening import flatten
-from onnx2jax.reading.nesting import check_nesting
-from onnx2jax.reading.specs import value_spec
-from onnx2jax.support.warning import warn
+from onnx2jax.reading.protos import value_spec
 
 _MOST_RETRIES = 100
 _SMALL_BYTES = 1024
@@ -55,6 +53,11 @@ class ModelFile:
     inputs: tuple[ValueSpec, ...]  # with those that an initializer gives a default
     outputs: tuple[ValueSpec, ...]
     contents: Contents
+
+    @property
+    def required(self) -> list[ValueSpec]:
+        """The inputs that a call must give."""
+        return [spec for spec in self.inputs if spec.name in self.graph.inputs]
 
 
 def read_model(source: sources.Source, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
@@ -101,9 +104,7 @@ def freeze(
     proto: onnx.ModelProto, arrays: Sequence[NDArray] = (), limits: Limits = DEFAULT_LIMITS
 ) -> tuple[Graph, dict[str, NDArray]]:
     """The main graph, and the constants of all graphs. `arrays` come from `tensors.detach`."""
-    graph, functions = parsing.parse(proto, arrays)
-    check_nesting(graph, functions, limits)
-    return flatten(graph, functions)
+    return flatten(*parsing.parse(proto, arrays), limits)
 
 
 def _warn_of_newer_opsets(proto: onnx.ModelProto, label: str) -> None:

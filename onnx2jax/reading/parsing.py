@@ -14,9 +14,8 @@ from onnx import AttributeProto
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Graph, Node
 from onnx2jax.reading import protos, tensors
-from onnx2jax.reading.ordering import in_order
-from onnx2jax.reading.protos import text
-from onnx2jax.reading.specs import value_spec
+from onnx2jax.reading.protos import text, value_spec
+from onnx2jax.support.text import first_few
 
 _FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f",
@@ -88,7 +87,7 @@ class _Parser:
         parsed = [self._node(node) for node in nodes if node.input or node.output]
         later = {name for node in parsed if node.operator == "Constant" for name in node.outputs}
         kept = (node for node in constants if later.isdisjoint(node.outputs))
-        return Graph(inputs, in_order([*kept, *parsed], inputs), outputs)
+        return Graph(inputs, _in_order([*kept, *parsed], inputs), outputs)
 
     def attributes(self, given: Iterable[AttributeProto]) -> dict[str, Any]:
         # consumed_inputs is opset 1's memory hint.
@@ -141,3 +140,38 @@ def _op_type(name: str, overload: str) -> str:
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(text, names))
+
+
+def _in_order(nodes: Sequence[Node], inputs: Iterable[str]) -> tuple[Node, ...]:
+    """Nodes that are in order already stay so. There is no recursion, as chains can be long."""
+    producers = _producers(nodes, inputs)
+    placed: dict[Node, None] = {}
+    for last in nodes:
+        # The nodes being visited, each waiting for the next, with what it has yet to look at.
+        path = {last: iter(last.reads)}
+        while path:
+            for name in next(reversed(path.values())):
+                if (producer := producers.get(name)) and producer not in placed:
+                    if producer in path:
+                        raise ValueError(_cycle(name, list(path)[list(path).index(producer) :]))
+                    path[producer] = iter(producer.reads)
+                    break
+            else:
+                placed[path.popitem()[0]] = None
+    return tuple(placed)
+
+
+def _producers(nodes: Sequence[Node], inputs: Iterable[str]) -> dict[str, Node | None]:
+    producers: dict[str, Node | None] = {}
+    produced = ((name, node) for node in nodes for name in node.outputs)
+    for name, node in (*((name, None) for name in inputs), *produced):
+        if name in producers:
+            raise ValueError(f"{name!r} is defined twice, the second time by {node or 'an input'}")
+        if name:
+            producers[name] = node
+    return producers
+
+
+def _cycle(name: str, nodes: list[Node]) -> str:
+    labels = first_few([node.label for node in nodes], 5)
+    return f"it has a cycle, in which {name!r} depends on itself through the nodes {labels}"

@@ -10,7 +10,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.ir import Graph, Node, ValueSpec
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.reading.specs import value_info
+from onnx2jax.reading.protos import value_info
 
 #: Added to the name of a node's output when an input takes its place.
 _UNUSED = "#unused"

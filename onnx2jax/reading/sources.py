@@ -12,7 +12,7 @@ from typing import IO, Any, TypeAlias
 import onnx
 
 from onnx2jax.errors import LoadError
-from onnx2jax.reading import file_types, formats, hub, wire
+from onnx2jax.reading import formats, hub, wire
 from onnx2jax.reading.external import Origin, find_beside
 
 Source: TypeAlias = (
@@ -83,7 +83,7 @@ def _read_file(path: Path, label: str) -> bytes | memoryview:
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) <= formats.MOST_BYTES:
                 return _mapped(file)
-            formats.refuse_other_file_type(file.read(file_types.HEAD), label)
+            formats.refuse_other_file_type(file.read(formats.HEAD), label)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise LoadError(

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import onnx
 
-from onnx2jax.support.alignment import aligned_copy
+from onnx2jax.dtypes import aligned_copy
 
 _LARGE = 1 << 16
 _DELIMITED = 2  # the wire type of messages and bytes

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from onnx2jax import dtypes
+from onnx2jax.errors import warn
 from onnx2jax.ir import Module, Weight
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.wide.inputs import cut_input_risk
 from onnx2jax.support import compat
-from onnx2jax.support.warning import warn
 
 _COSTLY_TO_EMBED = 64 << 20
 _MANY_COMPILES = 10

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.dtypes import aligned_copy
 from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.ir import Graph, Node, Weight
 from onnx2jax.kernels import checks
@@ -27,7 +28,6 @@ from onnx2jax.runtime.plans import Plan, Plans
 from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import Target
 from onnx2jax.runtime.weight_cache import WeightSource
-from onnx2jax.support.alignment import aligned_copy
 
 _CHEAP_TO_COPY = 4096  # bytes
 

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import NDArray, aligned_copy
 from onnx2jax.runtime import jaxprs
-from onnx2jax.support.alignment import aligned_copy
 
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 

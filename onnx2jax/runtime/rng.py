@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.errors import InputError
-from onnx2jax.support.warning import warn
+from onnx2jax.errors import InputError, warn
 
 
 def key_data(rng_key: Any, *, traced: bool) -> Any:

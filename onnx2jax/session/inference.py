@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx2jax.api.loading import load
 from onnx2jax.api.model import call_and_wait, parts
-from onnx2jax.errors import InputError, Onnx2JaxError
+from onnx2jax.errors import InputError, Onnx2JaxError, warn
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
 from onnx2jax.session.additions import (
@@ -38,7 +38,6 @@ from onnx2jax.session.providers import (
 from onnx2jax.session.subclassing import with_onnxruntime_base
 from onnx2jax.session.values import OrtValue, dtype_of, placed, to_numpy, unwrapped, wrapped
 from onnx2jax.support import background, forks, recording
-from onnx2jax.support.warning import warn
 
 LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
 _ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}

@@ -7,7 +7,7 @@ import onnx
 
 from onnx2jax.reading import protos
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.reading.specs import value_info
+from onnx2jax.reading.protos import value_info
 
 _UNSET_VERSION = 2**63 - 1
 

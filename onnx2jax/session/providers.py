@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, warn
 from onnx2jax.support import forks
-from onnx2jax.support.warning import warn
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of ONNX: files, text, markup, warnings and JAX's versions."""
+"""Plumbing that knows nothing of ONNX: files, text, markup, threads and JAX's versions."""

@@ -3,7 +3,7 @@
 Only then does JAX know the platform, the number of devices, and whether this is an export.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,7 +14,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.kernels import checks, loops
-from onnx2jax.support.operands import partly
 
 Arrays: TypeAlias = Sequence[jax.Array]
 #: None stands for zeros.
@@ -96,7 +95,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, forms: Forms) -> list[
         found = {at: pulled[at] for at in places}
     else:
         zeros = {at: ad.instantiate_zeros(ad.Zero(operands[at].aval)) for at in places}
-        plain = partial(partly, partial(forms.plain, None), operands)
+        plain = partial(with_operands, partial(forms.plain, None), operands)
         [found] = jax.vjp(plain, zeros)[1](cotangents)
     return [*map(found.get, range(len(operands)))]
 
@@ -139,3 +138,10 @@ mlir.register_lowering(_choice, _lower)
 ad.primitive_jvps[_choice] = _jvp
 ad.primitive_transposes[_choice] = _transpose
 batching.primitive_batchers[_choice] = _batch
+
+
+def with_operands(
+    function: Callable[[list[Any]], Sequence[Any]], operands: Sequence[Any], some: Mapping[int, Any]
+) -> list[Any]:
+    """`function(operands)`, with `some` in their places, to differentiate by those alone."""
+    return list(function([some.get(at, x) for at, x in enumerate(operands)]))

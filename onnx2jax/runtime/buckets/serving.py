@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.dtypes import NDArray
+from onnx2jax.dtypes import ALIGNMENT, NDArray
+from onnx2jax.errors import warn
 from onnx2jax.ir import Module
 from onnx2jax.ir.limits import EXHAUSTION
 from onnx2jax.padding import GUARDS_PASSED
@@ -28,8 +29,6 @@ from onnx2jax.runtime.buckets.compiling import PaddedStage
 from onnx2jax.runtime.buckets.programs import Match, compile_ahead
 from onnx2jax.runtime.cache import CompileCache
 from onnx2jax.runtime.program import Program, Request
-from onnx2jax.support.alignment import ALIGNMENT
-from onnx2jax.support.warning import warn
 
 #: A stage's outputs: those that its program computes, and those that are known without it.
 Outputs = tuple[dict[str, Any], dict[str, Any]]

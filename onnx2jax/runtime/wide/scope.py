@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from onnx2jax.support.operands import partly
+from onnx2jax.kernels.native.primitive import with_operands
 
 #: From some arrays to a list of others. It closes over no tracer.
 Function: TypeAlias = Callable[..., Sequence[Any]]
@@ -80,7 +80,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, body: _Body) -> Any
     count, results = len(primals), _scope.bind(*primals, body=body)
 
     def pushed(*operands: Any) -> Any:
-        function = partial(partly, partial(_floats, body), operands[:count])
+        function = partial(with_operands, partial(_floats, body), operands[:count])
         steps = dict(zip(moving, operands[count:], strict=True))
         return jax.jvp(function, [{at: operands[at] for at in moving}], [steps])[1]
 
@@ -100,7 +100,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> list[A
 
     def pulled(*arrays: Any) -> Any:
         fixed = dict(zip(known, arrays, strict=False))
-        function = partial(partly, partial(_floats, body), [*map(fixed.get, range(count))])
+        function = partial(with_operands, partial(_floats, body), [*map(fixed.get, range(count))])
         zeros = {at: ad.instantiate_zeros(ad.Zero(aval)) for at, aval in linear.items()}
         return jax.tree.leaves(jax.vjp(function, zeros)[1]([*arrays[len(known) :]]))
 

@@ -11,8 +11,7 @@ import numpy as np
 from onnx2jax.api.model import Model, parts
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.tools.comparison import peers
-from onnx2jax.tools.comparison.startup import measure_startup, seconds_from_cache
-from onnx2jax.tools.comparison.timing import best_times
+from onnx2jax.tools.comparison.timing import best_times, measure_startup, seconds_from_cache
 
 OURS = "onnx2jax"
 

@@ -28,7 +28,7 @@ class Verdict:
         return not any(found.difference for found in self.outputs.values())
 
 
-def check(
+def check_outputs(
     model: Model,
     path: Path,
     feeds: Mapping[str, Any],

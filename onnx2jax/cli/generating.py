@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax import generation
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.loading import load_model
 from onnx2jax.cli.tokenizer_files import TokenizerFiles
-from onnx2jax.generation import generate
 from onnx2jax.support.text import printable
 
 
-def run(args: argparse.Namespace, progress: Progress) -> Report:
+def generate(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("tokenizers", "generate")
     model, files = load_model(args, progress), TokenizerFiles(args.model, args.tokenizer)
     prompt = files.chat(args.prompt) if args.chat else files.prompt(args.prompt)
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 
     progress("compiling and generating")
     times = [time.perf_counter()]
-    generate(model, prompt, args.max_new_tokens, on_token=show, **options)
+    generation.generate(model, prompt, args.max_new_tokens, on_token=show, **options)
     seconds = time.perf_counter() - times[0]
     # The first two steps compile.
     gaps = np.diff(times[2:] if len(times) > 3 else times)

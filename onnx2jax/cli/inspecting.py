@@ -1,58 +1,85 @@
-"""The layout of what `inspect` finds."""
+"""`onnx2jax inspect`."""
 
+import argparse
 import textwrap
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
-from onnx2jax.cli.arrays import dtype_name
-from onnx2jax.cli.console import paragraph
-from onnx2jax.cli.inputs import ChosenSizes
-from onnx2jax.ir import ValueSpec
+import jax
+
+from onnx2jax import dtypes
+from onnx2jax.api.structure import Structure
+from onnx2jax.api.summary import Summary, tree
+from onnx2jax.cli import exits
+from onnx2jax.cli.console import Progress, Report, paragraph
+from onnx2jax.cli.inputs import ChosenSizes, completed_inputs
+from onnx2jax.cli.loading import start_loading
+from onnx2jax.ir import Limits, Options, ValueSpec
+from onnx2jax.kernels.native.library import library
+from onnx2jax.passes.prepare import unchecked_module
 from onnx2jax.profiling.flops import Shapes, count_flops
-from onnx2jax.reading.loading import ModelFile
+from onnx2jax.reading.loading import ModelFile, read_model
+from onnx2jax.reading.paths import find_paths
 from onnx2jax.support.text import first_few, in_bytes, printable, shortened, table
-from onnx2jax.tools.inspection.inventory import Inventory
-from onnx2jax.tools.inspection.optimization import Optimization
+from onnx2jax.tools.inspection.inventory import Inventory, take_inventory
+from onnx2jax.tools.inspection.optimization import Optimization, describe_optimization
 from onnx2jax.tools.inspection.padding import Padding
-from onnx2jax.tools.inspection.tracing import Jit, TraceReport
+from onnx2jax.tools.inspection.tracing import Jit, TraceReport, trace
 
 _WIDTH = 100
 _MARGIN = 12
 _MOST_SUSPECTS = 5
 
 
-def signature(file: ModelFile) -> dict[str, list[dict[str, Any]]]:
-    def described(spec: ValueSpec) -> dict[str, Any]:
-        dtype = None if spec.dtype is None else dtype_name(spec.dtype)
-        return {**vars(spec), "dtype": dtype}
-
-    return {
-        "inputs": list(map(described, _required(file))),
-        "outputs": list(map(described, file.outputs)),
+def inspect(args: argparse.Namespace, progress: Progress) -> Report:
+    start_loading(args, progress)
+    options = Options(limits=Limits.chosen(dict(args.limit)))
+    file = read_model(args.model, options.limits)
+    feeds, dimensions = completed_inputs(file, args, jax.ShapeDtypeStruct)
+    progress("tracing")
+    inventory, traced = take_inventory(file), trace(file, feeds, options)
+    runnable: bool | None = not inventory.unsupported
+    if runnable and traced.failure:
+        runnable = None if dimensions.assumed else False  # a guess that fails proves nothing
+    data = {
+        "runnable": runnable,
+        "inputs": list(map(_as_json, file.required)),
+        "outputs": list(map(_as_json, file.outputs)),
+        **asdict(inventory),
+        "dims": dimensions.sizes,
+        "assumed_dims": dimensions.assumed,
+        **asdict(traced),
+        "native_kernels": not library().absence,
     }
-
-
-def describe(
-    file: ModelFile,
-    fed: Container[str],
-    inventory: Inventory,
-    dimensions: ChosenSizes,
-    trace: TraceReport,
-    *,
-    with_nodes: bool,
-) -> str:
-    lacking = [name for name in file.graph.inputs if name not in fed]
-    sections = [_nodes(file, trace.shapes)] if with_nodes else []
+    sections = []
+    if args.tree:
+        root = tree(file, unchecked_module(file, options), find_paths(file), traced.shapes)
+        data["tree"] = root.to_dict()
+        sections.append(str(Summary(root)))
+    if args.shapes:
+        sections.append(_nodes(file, traced.shapes))
+    lacking = [name for name in file.graph.inputs if name not in feeds]
     sections += [
-        _values("input", _required(file), trace.shapes),
-        _values("output", list(file.outputs), trace.shapes),
-        "\n".join(_field(*item) for item in _contents(inventory)),
-        "\n".join(_field(*item) for item in _findings(lacking, inventory, dimensions, trace)),
+        _values("input", file.required, traced.shapes),
+        _values("output", file.outputs, traced.shapes),
+        _fields(_contents(inventory)),
+        _fields(_findings(lacking, inventory, dimensions, traced)),
     ]
-    return "\n\n".join(sections)
+    if remark := library().remark:
+        sections.append(printable(remark))
+    if args.optimized and not inventory.unsupported:
+        optimized = describe_optimization(Structure(file, options).runner.optimized)
+        data["optimized"] = asdict(optimized)
+        sections.append(_optimization(optimized))
+    return Report(data, "\n\n".join(sections), exits.NEGATIVE if runnable is False else 0)
 
 
-def optimization(found: Optimization) -> str:
+def _as_json(spec: ValueSpec) -> dict[str, Any]:
+    return {**vars(spec), "dtype": None if spec.dtype is None else dtypes.name(spec.dtype)}
+
+
+def _optimization(found: Optimization) -> str:
     rows = [
         (" + ".join([x.operator, *x.carries]), x.type, x.result, shortened(", ".join(x.nodes), 200))
         for x in found.nodes
@@ -62,22 +89,18 @@ def optimization(found: Optimization) -> str:
         ("not fused", "{rewrite} at node {node!r}: {reason}".format_map(x)) for x in found.not_fused
     ]
     listing = table(("operator", "type", "result", "from the nodes"), rows, numeric=0)
-    return "\n".join([listing, "", *(_field(*item) for item in fields)])
+    return f"{listing}\n\n{_fields(fields)}"
 
 
 def _counts(counts: dict[str, int]) -> str:
     return f"{sum(counts.values()):,}: " + ", ".join(f"{x}={n}" for x, n in counts.items())
 
 
-def _required(file: ModelFile) -> list[ValueSpec]:
-    return [spec for spec in file.inputs if spec.name in file.graph.inputs]
-
-
 def _shape(name: str, shapes: Shapes) -> str:
     return str(list(shapes[name])) if name in shapes else "unknown"
 
 
-def _values(title: str, specs: list[ValueSpec], shapes: Shapes) -> str:
+def _values(title: str, specs: Iterable[ValueSpec], shapes: Shapes) -> str:
     rows = [(x.name, str(x), _shape(x.name, shapes) if x.kind == "tensor" else "") for x in specs]
     return table((title, "declared", "resolved"), rows, numeric=0)
 
@@ -90,6 +113,10 @@ def _nodes(file: ModelFile, shapes: Shapes) -> str:
             rows.append((f"{flops:,}" if flops else "", node.operator, _shape(name, shapes), name))
             flops = 0
     return table(("FLOPs", "operator", "shape", "result"), rows, numeric=1)
+
+
+def _fields(fields: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(_field(*item) for item in fields)
 
 
 def _field(name: str, text: str) -> str:

@@ -1,4 +1,4 @@
-"""`onnx2jax bench`."""
+"""The commands `check` and `bench`, which run other runtimes too."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -11,23 +11,72 @@ from onnx2jax.cli.loading import load_options, load_with_inputs
 from onnx2jax.kernels.native.library import library
 from onnx2jax.reading.hub import local_path
 from onnx2jax.support.text import printable, table
-from onnx2jax.tools.comparison.agreement import Tolerance, compare
+from onnx2jax.tools.comparison.agreement import Agreement, Tolerance, compare
 from onnx2jax.tools.comparison.benchmark import OURS, Result, benchmark, peak_flops
+from onnx2jax.tools.comparison.checking import Verdict, check_outputs
+
+_CAUSES = {
+    "node": "It differs when it runs alone on onnxruntime's inputs, so the cause is in this node.",
+    "accumulation": (
+        "Every node agrees when it runs alone on onnxruntime's inputs. Small differences, such as "
+        "rounding, grow past the tolerance here."
+    ),
+    "fusion": (
+        "It agrees once inner values are exposed, so the cause is in how it is fused with the "
+        "nodes before it."
+    ),
+}
 
 
-def run(args: argparse.Namespace, progress: Progress) -> Report:
+def check(args: argparse.Namespace, progress: Progress) -> Report:
+    exits.require("onnxruntime", "check")
+    model, structure, feeds = load_with_inputs(args, progress)
+    tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
+    verdict = check_outputs(model, local_path(args.model), feeds, tolerance, progress)
+    rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
+    header = ("max error", "elements", "output", "result")
+    text = "\n".join([table(header, rows, numeric=2), "", *map(printable, _conclusion(verdict))])
+    data = {"match": verdict.match, **asdict(verdict)}
+    return Report(data, text, 0 if verdict.match else exits.NEGATIVE)
+
+
+def _row(name: str, found: Agreement) -> tuple[str, ...]:
+    result = f"DIFFERS: {found.difference}" if found.difference else "agrees"
+    nans = f" ({found.shared_nans} are NaN in both)" if found.shared_nans else ""
+    return f"{found.max_error:.2g}", str(found.elements), name, result + nans
+
+
+def _conclusion(verdict: Verdict) -> Iterator[str]:
+    if drawn := verdict.random_values:
+        names = ", ".join(map(repr, drawn))
+        yield f"Random, so taken from onnxruntime and not checked: {names}."
+    if verdict.match:
+        yield "The outputs match onnxruntime's."
+        return
+    yield "The outputs differ from onnxruntime's."
+    if found := verdict.divergence:
+        yield f"The first node that diverges is {found.node!r} ({found.operator})."
+        yield f"In its output {found.output!r}, {found.difference}."
+        yield _CAUSES[found.cause]
+    else:
+        yield f"The first node that diverges was not found: {verdict.search_failure}"
+
+
+def bench(args: argparse.Namespace, progress: Progress) -> Report:
     model, structure, feeds = load_with_inputs(args, progress)
     compared = not structure.module.is_random
     tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
 
-    def check(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+    def assert_agree(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
         for spec, got, want in zip(model.outputs, ours, theirs, strict=False):
             if compared and (difference := compare(got, want, tolerance).difference):
                 raise AssertionError(f"in {spec.name!r}, {difference}")
 
     progress("compiling and timing")
     path, startup, options = str(local_path(args.model)), not args.latency_only, load_options(args)
-    result = benchmark(model, path, feeds, check, rounds=args.rounds, startup=startup, **options)
+    result = benchmark(
+        model, path, feeds, assert_agree, rounds=args.rounds, startup=startup, **options
+    )
     progress("measuring this machine's peak")
     peak = peak_flops()
     data = {**asdict(result), "outputs_compared": compared, "peak_flops_per_second": peak}
