@@ -113,6 +113,9 @@ def _exercised(example):
 
 def test_each_rule_has_an_example():
     examples = [*EXAMPLES.values(), RANDOM, BOUNDED, *(x for x in UNSERVED if x.opset == 8)]
+    nonzero = op.NonZero(bools[6].fed())
+    [output] = E(nonzero).built()[0].graph.node[0].output
+    examples.append(E(nonzero, bounds={output: 4}))  # tests/passes/test_bounds.py has its results
     exercised = {lowering for example in examples for lowering in _exercised(example)}
     with_rules = [x for x in registered() if x[2].padding and not x[2].elementwise]
     assert not [(op_type, x.since) for _, op_type, x in with_rules if x not in exercised]
