@@ -74,13 +74,13 @@ def compare(name: str, count: int, rounds: int) -> dict[str, dict[str, float]]:
 def bytes_read(path: str, prompt: list[int], inputs: dict[str, np.ndarray]) -> int:
     """By one step: the weights that it multiplies by, and an encoder's keys and values."""
     import onnx2jax
-    from onnx2jax.api.model import parts
+    from onnx2jax.api.model import structure_of
     from onnx2jax.generation import graphs
     from onnx2jax.generation.interface import Interface
     from onnx2jax.ir import Weight
 
     model = onnx2jax.load(path)
-    module = parts(model)[0].runner.optimized
+    module = structure_of(model).runner.optimized
     graph = graphs.for_decode(module, Interface.of(module))
     read = {name for node in graph.nodes if "Gather" not in node.op_type for name in node.inputs}
     weights = (x for name in read if isinstance(x := module.constants.get(name), Weight))

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from onnx2jax.api.persistent_cache import enable_persistent_cache
     from onnx2jax.generation import Decoder, generate
     from onnx2jax.lowering.registry import register_op
-    from onnx2jax.session import InferenceSession, patch_onnxruntime
+    from onnx2jax.session.inference import InferenceSession
+    from onnx2jax.session.patching import patch_onnxruntime
 
 __all__ = [
     "Decoder",
@@ -52,14 +53,15 @@ __all__ = [
 _LAZY = {
     "Model": "api.model",
     "FrozenModel": "api.frozen",
-    "InferenceSession": "session",
+    "InferenceSession": "session.inference",
     "enable_persistent_cache": "api.persistent_cache",
     "Decoder": "generation",
     "generate": "generation",
     "load": "api.loading",
-    "patch_onnxruntime": "session",
+    "patch_onnxruntime": "session.patching",
     "register_op": "lowering.registry",
-    "restore": "api.structure",  # only for pickles
+    "restore": "api.structure",  # these two only for pickles
+    "restore_session": "session.patching",
 }
 
 register_former_modules()

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from onnx2jax.reading import protos
 from tests.verifying import assert_types_hold
 from tests.versions import asking
@@ -199,7 +199,7 @@ def load(case: Case, **options):
 
 def optimized(model):
     """The module that the passes make of a model."""
-    return parts(model)[0].runner.optimized
+    return structure_of(model).runner.optimized
 
 
 def operators(model) -> list[str]:
@@ -242,7 +242,7 @@ def check(case: Case, *, jit: bool = False, **options) -> None:
     """Assert that a direct call matches the oracle; with `jit`, also ones inside `jax.jit`."""
     model, want = load(case, **options), expected(case)
     assert_matches(case, list(model(case.feeds).values()), want)
-    assert_types_hold(parts(model)[0].module, case.feeds)
+    assert_types_hold(structure_of(model).module, case.feeds)
     if jit:
         check_in_32_bits(case, model, want)
         with jax.enable_x64(True):

@@ -16,16 +16,16 @@ from onnx2jax.ir.examples import CANDIDATE_SIZES, ExampleSizes, example_feeds
 from onnx2jax.passes.prepare import make_module, unchecked_module
 from onnx2jax.passes.prepare.bounds import apply_bounds
 from onnx2jax.reading import protos
+from onnx2jax.reading.extracting import extract, extract_in_proto
 from onnx2jax.reading.loading import ModelFile
 from onnx2jax.reading.protos import value_spec
-from onnx2jax.reading.selection import select, select_in_proto
 from onnx2jax.runtime.runner import Runner
 from onnx2jax.runtime.shapes import infer_shapes
 
 
 def cut(file: ModelFile, options: Options) -> ModelFile:
     if options.inputs or options.outputs is not None:
-        file = select(file, options.outputs, _input_specs(file, options.inputs))
+        file = extract(file, options.outputs, _input_specs(file, options.inputs))
     return apply_bounds(file, options.bounds)
 
 
@@ -34,11 +34,11 @@ def cut_proto(proto: onnx.ModelProto, file: ModelFile, options: Options) -> None
     if not options.inputs and options.outputs is None:
         return
     inputs, outputs = _input_specs(file, options.inputs), options.outputs or file.graph.outputs
-    select_in_proto(proto, outputs, inputs)
+    extract_in_proto(proto, outputs, inputs)
     graph = proto.graph
     untyped = {x.name: x for x in graph.output if not _is_complete(x.type)}
     # The file's own inputs declare more than inner tensors do, which helps to make up values.
-    files = [select(file, outputs, inputs), *([file] if inputs else [])]
+    files = [extract(file, outputs, inputs), *([file] if inputs else [])]
     for name, kind in _find_types(list(untyped), proto, files).items():
         untyped[name].type.CopyFrom(kind)
     for index, value in reversed(list(enumerate(graph.value_info))):
@@ -57,7 +57,7 @@ def _input_specs(file: ModelFile, names: Sequence[str]) -> list[ValueSpec]:
     """A call is held to these, so only sizes that follow for certain are fixed."""
     specs = {spec.name: spec for spec in file.inputs}
     if inner := [name for name in names if name not in specs]:
-        before = select(file, inner)
+        before = extract(file, inner)
         module = unchecked_module(before, Options())  # what cannot run may be why it is cut off
         for name, found in zip(inner, map(module.type_of, inner), strict=True):
             if found.dtype is not None and found.shape is not None:
@@ -113,7 +113,7 @@ def _example_types(
 ) -> dict[str, onnx.TypeProto]:
     """The types for made-up inputs. The sizes depend on those, and so are left open."""
     with suppress(Onnx2JaxError):
-        module = make_module(select(file, names), Options())
+        module = make_module(extract(file, names), Options())
         feeds = example_feeds(module, sizes)
         if run:
             runner = Runner(module)

@@ -21,7 +21,7 @@ _HEAD = 4096
 
 
 @dataclass(frozen=True)
-class Folder:
+class DataFiles:
     """The data files that are named after one model."""
 
     model: Path
@@ -51,7 +51,7 @@ class Folder:
             if not outdated:
                 return
             try:
-                outdated -= _named_by(other)
+                outdated -= _data_files_of(other)
             except OSError:  # it may be a copy of a model, unless it is older than the data
                 outdated = {path for path in outdated if _changed(other) < _changed(path)}
         for path in outdated:
@@ -69,7 +69,7 @@ class Folder:
         if not os.path.lexists(self.model):
             for other in files.listed(self.model.parent):
                 with suppress(OSError):
-                    named |= _named_by(other)
+                    named |= _data_files_of(other)
         for number in itertools.count():
             tag = f".{number}" if number else ""
             if os.path.lexists(self.model):
@@ -87,15 +87,15 @@ class Folder:
 
 
 @contextmanager
-def tidying(model: Path) -> Iterator[Folder]:
+def tidying(model: Path) -> Iterator[DataFiles]:
     """Around a save: first make room, and whatever happens then leave no data without a model."""
-    folder = Folder(Path(os.path.realpath(model.parent), model.name), set(), set())
+    folder = DataFiles(Path(os.path.realpath(model.parent), model.name), set(), set())
     idle = {path for path in folder.own() if _is_marked(path) and not files.has_writer(path)}
     if not os.path.lexists(model):
         folder.spared.update(idle)
     with suppress(OSError):
         if not os.path.islink(model):  # the file that it leads to stays, and needs its data
-            folder.settled.update(folder.own() & _named_by(folder.model))
+            folder.settled.update(folder.own() & _data_files_of(folder.model))
     folder.remove_outdated()
     try:
         yield folder
@@ -118,7 +118,7 @@ def _changed(path: Path) -> int:
         return 0
 
 
-def _named_by(path: Path) -> set[Path]:
+def _data_files_of(path: Path) -> set[Path]:
     """The data files of the model at `path`, which may be any file under any name."""
     if not os.path.isfile(path):
         return set()

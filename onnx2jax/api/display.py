@@ -11,7 +11,6 @@ from onnx2jax.support.text import counted, first_few, in_bytes, shortened
 
 _SPECS_SHOWN = 8  # a language model has two inputs and two outputs for each layer
 _OPERATORS_SHOWN = 15
-_PATCHES_SHOWN = 3
 _LONGEST = 120  # exporters write whole formulas as the names of dimensions
 
 
@@ -52,7 +51,7 @@ def as_html(title: str, structure: Structure) -> str:
 
 def _patches(structure: Structure) -> str:
     names = list(structure.runner.patches)
-    return f"patched at {first_few(names, _PATCHES_SHOWN)}" if names else ""
+    return f"patched at {first_few(names)}" if names else ""
 
 
 def _rows(role: str, specs: Sequence[ValueSpec]) -> list[tuple[str, str, str]]:

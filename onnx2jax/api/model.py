@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import dtypes, profiling
+from onnx2jax import dtypes
 from onnx2jax.api import display, exporting, saving, selecting
 from onnx2jax.api.frozen import FrozenModel, freeze
 from onnx2jax.api.resizing import resize
@@ -17,6 +17,8 @@ from onnx2jax.api.summary import Summary, tree
 from onnx2jax.errors import InputError
 from onnx2jax.ir.signature import ValueSpec, bind_dimensions
 from onnx2jax.lowering.context import Export
+from onnx2jax.profiling import measuring
+from onnx2jax.profiling.report import Profile
 from onnx2jax.runtime.cache import CacheInfo
 from onnx2jax.runtime.explanations import FAILURES, explained
 from onnx2jax.runtime.shapes import resolved_shapes
@@ -141,11 +143,11 @@ class Model:
         ranges = {} if "ranges" in signature.specs else kwargs.pop("ranges", None) or {}
         self._runner.warm_up(signature.bind(args, kwargs, abstract=True), self._weights, ranges)
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> profiling.Profile:
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Run the compiled model a few times, and report its time by node and its memory."""
         forks.check()
         feeds = self._module.signature.bind(args, kwargs)
-        return profiling.profile(
+        return measuring.profile(
             self._runner, feeds, self._weights, self._structure.file.contents.nbytes
         )
 
@@ -252,26 +254,30 @@ def _by_name(params: Mapping[str, Any]) -> Mapping[str, Any]:
     return params
 
 
-def parts(model: Model) -> tuple[Structure, WeightSource]:
-    """What a model consists of, for the rest of the package."""
-    return model._structure, model._weights  # noqa: SLF001
+def structure_of(model: Model) -> Structure:
+    return model._structure  # noqa: SLF001
+
+
+def weights_of(model: Model) -> WeightSource:
+    return model._weights  # noqa: SLF001
 
 
 def call_and_wait(
     model: Model, /, *args: Any, rng_key: Any = None, **kwargs: Any
 ) -> dict[str, Any]:
     """For a caller that needs the results at once, and so wants an error for any fault."""
-    structure, weights = parts(model)
+    structure = structure_of(model)
     feeds = structure.module.signature.bind(args, kwargs)
-    return structure.runner.run(feeds, weights, rng_key, waits=True)
+    return structure.runner.run(feeds, weights_of(model), rng_key, waits=True)
 
 
 def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:
-    return model.params.values(), model._structure  # noqa: SLF001
+    return model.params.values(), structure_of(model)
 
 
 def _flatten_with_keys(model: Model) -> tuple[Iterable[tuple[Any, jax.Array]], Structure]:
-    return [(jax.tree_util.DictKey(name), x) for name, x in model.params.items()], model._structure  # noqa: SLF001
+    leaves = [(jax.tree_util.DictKey(name), x) for name, x in model.params.items()]
+    return leaves, structure_of(model)
 
 
 def _unflatten(structure: Structure, leaves: Iterable[Any]) -> Model:

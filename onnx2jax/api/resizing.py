@@ -49,10 +49,8 @@ def resize(structure: Structure, values: Mapping[str, Any]) -> Structure:
     for output in (x for x in proto.graph.output if x.name in module.graph.outputs):
         if output.name in changed:
             _declare_output(output, before.get(output.name), after.get(output.name), module)
-    contents = replace(new.contents, skeleton=proto.SerializeToString())
-    return Structure(parse_model(contents, options.limits), options).patched(
-        structure.runner.patches
-    )
+    file = parse_model(new.contents.with_proto(proto), options.limits)
+    return Structure(file, options).patched(structure.runner.patches)
 
 
 def _checked(name: str, value: Any, structure: Structure) -> NDArray:
@@ -119,7 +117,7 @@ def _with_arrays(file: ModelFile, values: Mapping[str, NDArray], widths: Widths)
     for graph, _ in protos.graphs(proto):
         _forget_sizes(graph.value_info)
     changed = _changed(file.graph, values, widths)
-    for graph in _subgraphs(x for x in proto.graph.node if not changed.isdisjoint(x.output)):
+    for graph in protos.subgraphs(x for x in proto.graph.node if not changed.isdisjoint(x.output)):
         _forget_sizes([*graph.input, *graph.output])
     # A constant is declared among the inputs if it is a default.
     sizes = {(name, axis): n for name, x in values.items() for axis, n in enumerate(x.shape)}
@@ -129,12 +127,6 @@ def _with_arrays(file: ModelFile, values: Mapping[str, NDArray], widths: Widths)
             if dim.HasField("dim_value"):
                 dim.dim_value = sizes.get((value.name, axis), dim.dim_value)
     return Contents(proto.SerializeToString(), arrays)
-
-
-def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    for graph in (x.g for node in nodes for x in node.attribute if x.HasField("g")):
-        yield graph
-        yield from _subgraphs(graph.node)
 
 
 def _forget_sizes(values: Iterable[onnx.ValueInfoProto]) -> None:
@@ -185,7 +177,7 @@ def _warn_of_unchecked(module: Module, names: Collection[str], shapes: Shapes) -
     untraced = (x for x in module.graph.nodes if shapes.keys().isdisjoint(x.outputs))
     if unchecked := sorted({name for node in untraced for name in node.reads if name in names}):
         warn(
-            f"the new shapes of {first_few(unchecked, 3)} are not checked, because no made-up "
+            f"the new shapes of {first_few(unchecked)} are not checked, because no made-up "
             "inputs could be traced that far. Call the model, and see that its outputs' shapes are "
             "right."
         )

@@ -12,8 +12,6 @@ from onnx2jax.reading.paths import Paths, QualifiedName
 from onnx2jax.reading.scopes import enclosing, owner
 from onnx2jax.support.text import first_few
 
-_MOST_SHOWN = 3
-
 
 def select(pattern: str, module: Module, paths: Paths) -> list[str]:
     """The names of the params that match."""
@@ -103,8 +101,8 @@ def _shared(names: Iterable[str], paths: Paths) -> list[str]:
 
 def _no_match(pattern: str, module: Module, paths: Paths) -> InputError:
     known = {text for name in module.params for text in _names_and_paths(name, paths)}
-    nearest = difflib.get_close_matches(pattern.strip("*."), known, _MOST_SHOWN, cutoff=0)
-    offer = f"The nearest paths are {first_few(nearest, _MOST_SHOWN)}." if known else "It has none."
+    nearest = difflib.get_close_matches(pattern.strip("*."), known, cutoff=0)
+    offer = f"The nearest paths are {first_few(nearest)}." if known else "It has none."
     chosen = "" if module.options.params is None else " that the model was loaded to train"
     return InputError(
         f"the pattern {pattern!r} matches no param{chosen}. {offer} Model.summary shows all paths."
@@ -115,8 +113,8 @@ def _warn_of_sharing(names: Collection[str], paths: Paths) -> None:
     if not names:
         return
     first, *others = names
-    uses = first_few(list(map(str, paths.qualified_names[first])), _MOST_SHOWN)
-    more = f" It did the same with {first_few(others, _MOST_SHOWN)}." if others else ""
+    uses = first_few(list(map(str, paths.qualified_names[first])))
+    more = f" It did the same with {first_few(others)}." if others else ""
     warn(
         f"the exporter has shared the tensor {first!r} between modules, as {uses}.{more} A shared "
         "tensor is one param, so changing it changes each of its modules. Exporters share tensors "

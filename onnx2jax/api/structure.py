@@ -10,9 +10,9 @@ from onnx2jax.errors import InputError, LoadError
 from onnx2jax.ir import Limits, Options, Weight
 from onnx2jax.passes.prepare import make_module
 from onnx2jax.passes.prepare.patches import Patches
+from onnx2jax.reading.extracting import check_tensors
 from onnx2jax.reading.loading import Contents, ModelFile, parse_model
 from onnx2jax.reading.paths import Paths, find_paths
-from onnx2jax.reading.selection import check_tensors
 from onnx2jax.runtime.fingerprint import digest
 from onnx2jax.runtime.runner import Runner
 from onnx2jax.support.text import first_few
@@ -50,7 +50,7 @@ class Structure:
         if names := list(self.runner.patches):
             raise InputError(
                 f"a patched model cannot be {action}, because its patches for "
-                f"{first_few(names, 3)} are Python functions. Use the model from before `patched`, "
+                f"{first_few(names)} are Python functions. Use the model from before `patched`, "
                 "or `export` this one."
             )
 

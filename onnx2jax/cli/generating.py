@@ -28,14 +28,14 @@ def generate(args: argparse.Namespace, progress: Progress) -> Report:
         seed = secrets.randbits(32) if args.seed is None else args.seed
         options["rng_key"] = jax.random.key(seed % 2**32)
     options |= {"repetition_penalty": args.repetition_penalty, "stop_tokens": [*stops, *ends]}
-    text, echo = _Text(files.tokenizer, prompt, ends), "" if args.chat else args.prompt
+    text, echo = _TextStream(files.tokenizer, prompt, ends), "" if args.chat else args.prompt
 
     def show(tokens: Any) -> None:
         times.append(time.perf_counter())
         shown = text.add(int(tokens[0]))
         if not args.json:
             progress.end()
-            print(_harmless(echo * (len(text.tokens) == 1) + shown), end="", flush=True)
+            print(_safe_to_print(echo * (len(text.tokens) == 1) + shown), end="", flush=True)
 
     progress("compiling and generating")
     times = [time.perf_counter()]
@@ -45,17 +45,17 @@ def generate(args: argparse.Namespace, progress: Progress) -> Report:
     gaps = np.diff(times[2:] if len(times) > 3 else times)
     rate = 1 / float(np.median(gaps)) if gaps.size else 0.0
     data = {"prompt_tokens": prompt, "tokens": text.tokens, "text": text.decoded()}
-    rest = _harmless(text.decoded()[text.shown :] if text.tokens else echo)
+    rest = _safe_to_print(text.decoded()[text.shown :] if text.tokens else echo)
     timing = f"{len(text.tokens)} tokens at {rate:.1f} tokens/s; {seconds:.1f} s with compiling"
     return Report({**data, "seconds": seconds, "tokens_per_second": rate}, rest, remark=timing)
 
 
-def _harmless(text: str) -> str:
+def _safe_to_print(text: str) -> str:
     """Control characters are spelt out, but not tabs and line breaks, or a script's joiners."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)
 
 
-class _Text:
+class _TextStream:
     """New tokens as text. A token alone may lose its leading space, or be part of a character."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], hidden: list[int]) -> None:

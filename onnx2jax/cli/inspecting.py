@@ -22,8 +22,12 @@ from onnx2jax.profiling.flops import Shapes, count_flops
 from onnx2jax.reading.loading import ModelFile, read_model
 from onnx2jax.reading.paths import find_paths
 from onnx2jax.support.text import first_few, in_bytes, printable, shortened, table
-from onnx2jax.tools.inspection.inventory import Inventory, take_inventory
-from onnx2jax.tools.inspection.optimization import Optimization, describe_optimization
+from onnx2jax.tools.inspection.inventory import (
+    Inventory,
+    Optimization,
+    describe_optimization,
+    take_inventory,
+)
 from onnx2jax.tools.inspection.padding import Padding
 from onnx2jax.tools.inspection.tracing import Jit, TraceReport, trace
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from onnx2jax.api.loading import load
-from onnx2jax.api.model import Model, parts
+from onnx2jax.api.model import Model, structure_of
 from onnx2jax.api.persistent_cache import enable_persistent_cache
 from onnx2jax.api.structure import Structure
 from onnx2jax.cli import exits
@@ -31,7 +31,7 @@ def load_with_inputs(
     args: argparse.Namespace, progress: Progress
 ) -> tuple[Model, Structure, dict[str, Any]]:
     model = load_model(args, progress)
-    structure, _ = parts(model)
+    structure = structure_of(model)
     return model, structure, actual_inputs(structure.file, args)
 
 

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn, TypeVar
 
 from onnx2jax.cli import exits
@@ -45,11 +45,15 @@ class TokenizerFiles:
         starts = range(len(whole) - len(own), 0, -1)
         start = next((at for at in starts if whole[at : at + len(own)] == own), 0)
         before, after = whole[:start], whole[start + len(own) :]
-        return [*self._as_set("bos_token", before), *own, *self._as_set("eos_token", after)]
+        return [
+            *self._with_or_without("bos_token", before),
+            *own,
+            *self._with_or_without("eos_token", after),
+        ]
 
-    def _as_set(self, name: str, added: list[int]) -> list[int]:
+    def _with_or_without(self, name: str, added: list[int]) -> list[int]:
         """What the tokenizer has added on one side, with this token or without it."""
-        wanted = self._json(_SETTINGS, self._places).get(f"add_{name}")
+        wanted = self._json(_SETTINGS).get(f"add_{name}")
         if not isinstance(wanted, bool) or not (wanted or added):
             return added
         if (token := self._special_token(name)) is None:
@@ -71,7 +75,7 @@ class TokenizerFiles:
     def end_tokens(self) -> list[int]:
         tokens: list[Any] = []
         for name in _CONFIGS:
-            config = self._json(name, self._places)
+            config = self._json(name)
             sections = config, config.get("model"), config.get("text_config")
             listed = (x.get("eos_token_id") for x in sections if isinstance(x, dict))
             ends: Any = next((x for x in listed if x is not None), [])
@@ -89,8 +93,8 @@ class TokenizerFiles:
 
     def chat(self, message: str) -> list[int]:
         """The tokens of a conversation that starts with the user's message."""
-        content, before, after = self._frame()
-        text = self._rendered(content(message))
+        content, before, after = self._around_message()
+        text = _rendered(self._template, content(message), self._special_tokens)
         added = self._description.get("added_tokens") or []
         if not any(token.get("special") and token["content"] in message for token in added):
             return self.encoded(text, add_special_tokens=False)
@@ -103,25 +107,23 @@ class TokenizerFiles:
         each = (self.encoded(x, tokenizer=own, add_special_tokens=False) for x, own in parts)
         return [token for tokens in each for token in tokens]
 
-    def _frame(self) -> tuple[Callable[[str], Any], str, str]:
+    def _around_message(self) -> tuple[Callable[[str], Any], str, str]:
         """The form in which the template takes a message, and its texts before and after it."""
         marker = "\N{OBJECT REPLACEMENT CHARACTER}" * 2  # a loop over a string would part them
         failures = []
         # The templates of models that also take images want a list of parts.
         for content in (str, lambda text: [{"type": "text", "text": text}]):
             try:
-                before, found, after = self._rendered(content(marker)).partition(marker)
+                text = _rendered(self._template, content(marker), self._special_tokens)
             except InputError as error:
                 failures.append(error)
-            else:
-                if found:
-                    return content, before, after
+                continue
+            before, found, after = text.partition(marker)
+            if found:
+                return content, before, after
         if failures:
             raise failures[0]
         raise InputError("the model's chat template leaves out the user's message.")
-
-    def _rendered(self, content: Any) -> str:
-        return _rendered(self._template, content, self._special_tokens)
 
     @cached_property
     def _template(self) -> str:
@@ -142,8 +144,8 @@ class TokenizerFiles:
 
     @cached_property
     def _special_tokens(self) -> dict[str, str]:
-        special = self._json("special_tokens_map.json", self._places)
-        settings = (*special.items(), *self._json(_SETTINGS, self._places).items())
+        special = self._json("special_tokens_map.json")
+        settings = (*special.items(), *self._json(_SETTINGS).items())
         texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in settings if x}
         return {x: text for x, text in texts.items() if x.endswith("_token") and type(text) is str}
 
@@ -174,16 +176,16 @@ class TokenizerFiles:
                 f"cannot read {str(self._path)!r} as a {_TOKENIZER} file: {error}"
             ) from error
 
-    def _json(self, name: str, places: list[Place]) -> dict[str, Any]:
-        path = _first(name, places)
+    def _json(self, name: str, places: list[Place] | None = None) -> dict[str, Any]:
+        path = _first(name, places or self._places)
         return _read(path, _mapping) if path else {}
 
     @cached_property
     def _places(self) -> list[Place]:
         """The best first. A folder above the model's counts only if the tokenizer is there."""
-        own, above = _around(self.model)
+        own, above = _folders_of(self.model)
         if self.tokenizer_file:
-            return [_around(self.tokenizer_file)[0], own]
+            return [_folders_of(self.tokenizer_file)[0], own]
         return [own] if own(_TOKENIZER) else [own, above]
 
 
@@ -191,7 +193,7 @@ def _first(name: str, places: list[Place]) -> Path | None:
     return next(filter(None, (place(name) for place in places)), None)
 
 
-def _around(source: str) -> tuple[Place, Place]:
+def _folders_of(source: str) -> tuple[Place, Place]:
     """A file's folder; and the one above it, or the root of its repository on the hub."""
     if not is_address(source):
         folder = Path(source).expanduser().absolute().parent
@@ -199,7 +201,7 @@ def _around(source: str) -> tuple[Place, Place]:
     file = HubFile.parse(source)
     return (
         cache(lambda name: _downloaded(file.sibling(name))),
-        cache(lambda name: _downloaded(HubFile.parse(file.address_at_root(name)))),
+        cache(lambda name: _downloaded(replace(file, path=PurePosixPath(name)))),
     )
 
 

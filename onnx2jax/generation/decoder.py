@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import checkify
 from jax.sharding import NamedSharding, PartitionSpec
 
-from onnx2jax.api.model import Model, parts
+from onnx2jax.api.model import Model, structure_of, weights_of
 from onnx2jax.errors import InputError
 from onnx2jax.generation.cache import SPOILED, Cache
 from onnx2jax.generation.inputs import as_embedder
@@ -44,7 +44,7 @@ class Decoder:
                 f"model must come from onnx2jax.load, but it is a {type(model).__name__}."
             )
         self._model = model
-        self._embed = as_embedder(embed, interface_of(parts(model)[0].runner))
+        self._embed = as_embedder(embed, interface_of(structure_of(model).runner))
 
     @property
     def model(self) -> Model:
@@ -106,7 +106,8 @@ jax.tree_util.register_pytree_with_keys(Decoder, _flatten_with_keys, _unflatten)
 @contextmanager
 def stepping(decoder: Decoder, arguments: Any, *, traced: bool = False) -> Iterator[Sequences]:
     """With JAX set up for a direct call, unless some of the arguments are traced."""
-    (structure, weights), embed = parts(decoder.model), decoder._embed  # noqa: SLF001
+    structure, weights = structure_of(decoder.model), weights_of(decoder.model)
+    embed = decoder._embed  # noqa: SLF001
     # A function may close over traced values, which no argument shows.
     traced = traced or (isinstance(embed, jax.tree_util.Partial) and is_tracing())
     target = structure.runner.target(jax.tree.leaves((arguments, embed)), weights, traced=traced)
@@ -119,7 +120,7 @@ def on_any_mesh(function: Callable[..., T], decoder: Decoder, ids: Any, *others:
     if not is_tracing():
         return function(decoder, ids, *others)
     # Flattening a model would put a second copy of its params on the device.
-    weights = parts(decoder.model)[1]
+    weights = weights_of(decoder.model)
     own = decoder if weights.traced or weights.placed else None
     leaves, structure = jax.tree.flatten((own, ids, others))
     arrays = {place: x for place, x in enumerate(leaves) if isinstance(x, jax.Array)}

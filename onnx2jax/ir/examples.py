@@ -103,12 +103,12 @@ def input_widths(module: Module) -> dict[tuple[str, int], int]:
             order = node.attributes.get("perm", range(len(axes))[::-1])
             if sorted(order) == sorted(axes):
                 views[node.outputs[0]] = name, [axes[i] for i in order]
-        elif (demand := _demand(node, module)) and -demand[0] <= len(axes):
-            widths.setdefault((name, axes[demand[0]]), demand[1])
+        elif (width := _required_width(node, module)) and -width[0] <= len(axes):
+            widths.setdefault((name, axes[width[0]]), width[1])
     return widths
 
 
-def _demand(node: Node, module: Module) -> tuple[int, int] | None:
+def _required_width(node: Node, module: Module) -> tuple[int, int] | None:
     """An axis of a layer's first input, counted from the end, and the size that it must have."""
     shape = module.type_of(node.input(1)).shape or ()
     if len(sizes := [size for size in shape if size is not None]) < max(len(shape), 2):

@@ -12,12 +12,12 @@ _METHOD = re.compile(r"/method=(\w+)")
 _CONTAINER = re.compile(r" (?:while|conditional|call)\(")
 
 
-class Origin(NamedTuple):
+class KernelOrigin(NamedTuple):
     labels: frozenset[str]
     methods: frozenset[str]
 
 
-def kernel_origins(text: str, labels: Container[str]) -> dict[str, Origin]:
+def kernel_origins(text: str, labels: Container[str]) -> dict[str, KernelOrigin]:
     """The nodes behind each instruction, and the tactics that they chose.
 
     Loops and branches are left out, since the kernels within them are timed themselves.
@@ -45,7 +45,7 @@ def kernel_origins(text: str, labels: Container[str]) -> dict[str, Origin]:
         if not _CONTAINER.search(line):
             found = set(scopes(line)) or set(_SCOPE.findall(line))
             nodes = frozenset(filter(None, (_label(scope, labels) for scope in found)))
-            origins[name] = Origin(nodes, frozenset(_METHOD.findall(" ".join(found))))
+            origins[name] = KernelOrigin(nodes, frozenset(_METHOD.findall(" ".join(found))))
     return origins
 
 

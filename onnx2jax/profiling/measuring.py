@@ -15,7 +15,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.ir import Node
 from onnx2jax.profiling.events import Run, fastest_runs
 from onnx2jax.profiling.flops import count_flops
-from onnx2jax.profiling.hlo import Origin, kernel_origins
+from onnx2jax.profiling.hlo import KernelOrigin, kernel_origins
 from onnx2jax.profiling.report import Group, Memory, Profile
 from onnx2jax.runtime.executor import Launch
 from onnx2jax.runtime.runner import Runner
@@ -82,7 +82,7 @@ def profile(
 
 def _groups(
     run: Run,
-    origins: Mapping[str, Origin],
+    origins: Mapping[str, KernelOrigin],
     nodes: Mapping[str, list[Node]],
     findings: Mapping[str, Finding],
     launches: int,
@@ -114,7 +114,7 @@ def _groups(
     return groups
 
 
-def _trace(run: Run, origins: Mapping[str, Origin], offset: float) -> list[dict[str, Any]]:
+def _trace(run: Run, origins: Mapping[str, KernelOrigin], offset: float) -> list[dict[str, Any]]:
     threads = list(dict.fromkeys(event.thread for event in run.events))
     return [
         {

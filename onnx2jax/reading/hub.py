@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from onnx2jax.errors import LoadError
 
@@ -46,11 +46,6 @@ class HubFile:
 
     def sibling(self, location: str) -> "HubFile":
         return replace(self, path=self.path.parent / posixpath.normpath(location))
-
-    def address_at_root(self, name: str) -> str:
-        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
-        kind = "" if self.kind == "model" else f"{self.kind}s/"
-        return f"hf://{kind}{self.repo}{revision}/{name}"
 
     def download(self) -> Path:
         """The file in huggingface_hub's cache."""

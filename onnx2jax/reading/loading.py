@@ -30,6 +30,9 @@ class Contents:
     def proto(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(self.skeleton)
 
+    def with_proto(self, proto: onnx.ModelProto) -> "Contents":
+        return Contents(proto.SerializeToString(), self.arrays)
+
     def light_proto(self, value: Callable[[NDArray], NDArray] = lambda x: x) -> onnx.ModelProto:
         """With the `value` of each small tensor in it. ONNX's shape inference reads no others."""
         proto = self.proto()

@@ -1,6 +1,6 @@
 """Walking a `ModelProto`, and reading its names and the types of its values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
@@ -108,3 +108,10 @@ def inferred_types(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     graph = inferred(bare)
     values = (*graph.input, *graph.value_info, *graph.output)
     return {x.name: x.type for x in values if x.HasField("type")}
+
+
+def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    """At any depth."""
+    for graph in (x.g for node in nodes for x in node.attribute if x.HasField("g")):
+        yield graph
+        yield from subgraphs(graph.node)

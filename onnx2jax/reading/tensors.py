@@ -69,7 +69,7 @@ def _densify(graph: protos.Body, attributes: list[AttributeProto], reader: "_Rea
         graph.ClearField("sparse_initializer")
     for attribute in attributes:
         if attribute.HasField("sparse_tensor"):
-            _hold(attribute, reader.dense(attribute.sparse_tensor))
+            _set_tensor(attribute, reader.dense(attribute.sparse_tensor))
 
 
 def _tensorize_float_constants(graph: protos.Body, reader: "_Reader") -> None:
@@ -80,10 +80,10 @@ def _tensorize_float_constants(graph: protos.Body, reader: "_Reader") -> None:
             is_list = attribute.name == "value_floats"
             array = np.array(attribute.floats if is_list else attribute.f, np.float32)
             tensor = TensorProto(data_type=TensorProto.FLOAT, dims=array.shape)
-            _hold(attribute, reader.take(tensor, array))
+            _set_tensor(attribute, reader.take(tensor, array))
 
 
-def _hold(attribute: AttributeProto, tensor: TensorProto) -> None:
+def _set_tensor(attribute: AttributeProto, tensor: TensorProto) -> None:
     name = protos.text(attribute.name)
     name = "value" if name in ("sparse_value", *_FLOAT_CONSTANTS) else name
     attribute.CopyFrom(helper.make_attribute(name, tensor))
@@ -106,7 +106,7 @@ class _Reader:
 
     def read(self, tensor: TensorProto, raw_data: memoryview | None = None) -> NDArray:
         shape = tuple(tensor.dims[:])
-        with self._blaming(tensor):
+        with self._reporting_damage(tensor):
             dtype = dtypes.from_onnx(tensor.data_type)
             count = _count(shape)
             size = -(-count * _bits(dtype) // 8)
@@ -129,7 +129,7 @@ class _Reader:
 
     def dense(self, sparse: onnx.SparseTensorProto) -> TensorProto:
         values, indices, shape = self.read(sparse.values), self.read(sparse.indices), sparse.dims
-        with self._blaming(sparse.values):
+        with self._reporting_damage(sparse.values):
             sizes = (_count(shape),) if indices.ndim == 1 else tuple(shape)
             self._check_size(sparse.values, shape, values.dtype)
             dense = np.zeros(sizes, values.dtype)  # its pages take no memory until they are written
@@ -160,7 +160,7 @@ class _Reader:
         self._limits.check_tensor(shape, dtype, f"tensor {tensor.name!r}")
 
     @contextmanager
-    def _blaming(self, tensor: TensorProto) -> Iterator[None]:
+    def _reporting_damage(self, tensor: TensorProto) -> Iterator[None]:
         try:
             yield
         except LimitExceeded:

@@ -25,7 +25,7 @@ class TextForm:
         """The file's content, once it has been seen to read back as the same model."""
         try:
             text = self.write(proto)
-            pairs = zip_longest(_facts(proto), _facts(self.parse(text)), fillvalue=("fields", None))
+            pairs = zip_longest(_items(proto), _items(self.parse(text)), fillvalue=("fields", None))
             if not (lost := next((before[0] for before, after in pairs if before != after), None)):
                 return text.encode()
         except Exception:  # the printers' and parsers' failures share no base class
@@ -69,7 +69,7 @@ def of_suffix(suffix: str) -> TextForm | None:
     return next((form for form in ALL if suffix.lower() in form.suffixes), None)
 
 
-def _facts(message: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _items(message: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """What a message says, whichever fields hold a tensor's data and whichever defaults are set."""
     if inline := isinstance(message, onnx.TensorProto) and not message.external_data:
         tensor = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(message))
@@ -80,6 +80,6 @@ def _facts(message: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         for item in value if isinstance(value, MutableSequence) else [value]:
             if isinstance(item, Message):
                 yield f"{path}{field.name}", None
-                yield from _facts(item, f"{path}{field.name}.")
+                yield from _items(item, f"{path}{field.name}.")
             elif item or item is not value:
                 yield f"{path}{field.name}", repr(item)

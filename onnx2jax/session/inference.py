@@ -1,10 +1,10 @@
 """`onnx2jax.InferenceSession`."""
 
 import copy
-import inspect
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,16 +12,11 @@ import jax
 import numpy as np
 
 from onnx2jax.api.loading import load
-from onnx2jax.api.model import call_and_wait, parts
-from onnx2jax.errors import InputError, Onnx2JaxError, warn
+from onnx2jax.api.model import call_and_wait, structure_of
+from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
-from onnx2jax.session.additions import (
-    config_entry,
-    refuse_adapters,
-    refuse_other_layouts,
-    with_added_weights,
-)
+from onnx2jax.session import options
 from onnx2jax.session.binding import IOBinding
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import (
@@ -38,9 +33,6 @@ from onnx2jax.session.providers import (
 from onnx2jax.session.subclassing import with_onnxruntime_base
 from onnx2jax.session.values import OrtValue, dtype_of, placed, to_numpy, unwrapped, wrapped
 from onnx2jax.support import background, forks, recording
-
-LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
-_ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class InferenceSession:
@@ -59,6 +51,15 @@ class InferenceSession:
         kwargs: Options of `onnx2jax.load`, such as `shapes` and `buckets`.
     """
 
+    __module__ = "onnx2jax"  # so that pickles name no file that may move
+
+    # A session that an earlier release pickled may lack these.
+    _model_path: str | None = None
+    _model_bytes: bytes | None = None
+    _profiling_start_time_ns = 0
+    #: Gives each run its random key. It is None unless `onnxruntime.set_seed` was called.
+    _run_seeds: np.random.Generator | None = None
+
     def __init__(
         self,
         path_or_bytes: Source,
@@ -72,23 +73,21 @@ class InferenceSession:
                 f"sess_options must be a SessionOptions or None, but it is {sess_options!r}. "
                 "Pass providers by keyword, and options as SessionOptions()."
             )
-        for name, member in vars(InferenceSession).items():  # a subclass may load a second model
-            if isinstance(member, cached_property):
-                vars(self).pop(name, None)
+        for name in _CACHED:  # a subclass may load a second model
+            vars(self).pop(name, None)
         self._sess_options = sess_options
-        self._choice: Provider | ProviderList
-        self.__place(providers, provider_options)
-        refuse_other_layouts(sess_options)
-        _warn_of_ignored(sess_options, kwargs)
+        #: A request until a device is chosen. A copy starts with the chosen provider's fields.
+        self._choice: Provider | ProviderList | dict[str, Any]
+        self.__request(providers, provider_options)
+        options.check(sess_options, kwargs)
         seed = recording.seed()
-        #: Gives each run its random key. It is None unless `onnxruntime.set_seed` was called.
         self._run_seeds = None if seed is None else np.random.default_rng(seed % 2**64)
         self._model_path = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         )
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        source = with_added_weights(path_or_bytes, sess_options, kwargs.get("limits"))
-        self._loaded = load(source, **{k: kwargs[k] for k in kwargs.keys() & LOAD_OPTIONS})
+        source = options.with_added_weights(path_or_bytes, sess_options, kwargs.get("limits"))
+        self._loaded = load(source, **{k: kwargs[k] for k in kwargs.keys() & options.LOAD_OPTIONS})
         self._profiling = bool(getattr(sess_options, "enable_profiling", False))
         self._profiling_start_time_ns = time.time_ns() if self._profiling else 0
         self._last_feeds: dict[str, Any] | None = None
@@ -181,15 +180,15 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The options that each of `get_providers()` was given."""
-        options = {self.__provider.name: dict(self.__provider.options)}
-        options.setdefault(CPU, {})
-        return options
+        given = {self.__provider.name: dict(self.__provider.options)}
+        given.setdefault(CPU, {})
+        return given
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Choose the device again, as the constructor does."""
-        self.__place(providers, provider_options)
+        self.__request(providers, provider_options)
 
     def get_session_options(self) -> Any:
         """The `sess_options` that the session was given, which may be None."""
@@ -225,6 +224,13 @@ class InferenceSession:
         """When the session was made, if it was made with `enable_profiling`, and otherwise 0."""
         return self._profiling_start_time_ns
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without our private classes, whose files may move."""
+        state = {name: x for name, x in vars(self).items() if name not in _CACHED}
+        if isinstance(choice := state.get("_choice"), Provider):
+            state["_choice"] = asdict(choice)
+        return state
+
     # Libraries read these private attributes of onnxruntime's sessions, as they do `_model_path`.
     _inputs_meta = cached_property(get_inputs)
     _outputs_meta = cached_property(get_outputs)
@@ -236,7 +242,7 @@ class InferenceSession:
     # The rest have two underscores, so as not to meet the names in subclasses of onnxruntime's.
     @cached_property
     def __description(self) -> Description:
-        return describe(parts(self._loaded)[0].file)
+        return describe(structure_of(self._loaded).file)
 
     @cached_property
     def __names(self) -> list[str]:
@@ -244,7 +250,9 @@ class InferenceSession:
 
     @property
     def __provider(self) -> Provider:
-        if not isinstance(self._choice, Provider):
+        if isinstance(self._choice, dict):
+            self._choice = Provider(**self._choice)
+        elif isinstance(self._choice, list):
             self._choice = self.__chosen(self._choice)
         return self._choice
 
@@ -253,7 +261,7 @@ class InferenceSession:
     ) -> list[Any]:
         names, feeds = self.__selected(output_names), self.__feeds(input_feed)
         if run_options is not None:
-            refuse_adapters(run_options)
+            options.refuse_adapters(run_options)
             if getattr(run_options, "terminate", False):
                 raise Onnx2JaxError("the run did not start, because run_options.terminate is set.")
         forks.check()
@@ -266,20 +274,20 @@ class InferenceSession:
         return [outputs[name] for name in names]
 
     def __next_key(self) -> jax.Array | None:
-        if self._run_seeds is None or not parts(self._loaded)[0].module.is_random:
+        if self._run_seeds is None or not structure_of(self._loaded).module.is_random:
             return None
         return jax.random.key(int(self._run_seeds.integers(2**31)))
 
-    def __place(self, providers: Providers | None, options: ProviderOptions | None) -> None:
-        request = checked_request(providers, options)
+    def __request(self, providers: Providers | None, settings: ProviderOptions | None) -> None:
+        request = checked_request(providers, settings)
         self._choice = self.__chosen(request) if is_decided(request) else request
         for stale in ("_providers", "_provider_options"):
             vars(self).pop(stale, None)
 
     def __chosen(self, request: ProviderList) -> Provider:
         provider = choose_provider(request)
-        forbidden = config_entry(self._sess_options, "session.disable_cpu_ep_fallback") == "1"
-        if provider.name == CPU and forbidden:
+        forbidden = options.config_entry(self._sess_options, "session.disable_cpu_ep_fallback")
+        if provider.name == CPU and forbidden == "1":
             raise InputError(
                 "the session would run on the CPU, which session.disable_cpu_ep_fallback forbids. "
                 f"JAX's devices are {jax.devices()}."
@@ -311,16 +319,4 @@ class InferenceSession:
         }
 
 
-def _warn_of_ignored(sess_options: Any, kwargs: Mapping[str, Any]) -> None:
-    """These are the settings whose user would otherwise wait for an effect."""
-    known = LOAD_OPTIONS | _ONNXRUNTIME_OPTIONS
-    for name in kwargs:
-        if name not in known:
-            warn(f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}")
-    if getattr(sess_options, "has_providers", bool)():
-        warn("the providers added to sess_options are ignored. Name them in `providers`.")
-    if getattr(sess_options, "optimized_model_filepath", ""):
-        warn(
-            "optimized_model_filepath is not written. To keep compiled programs, call "
-            "onnx2jax.enable_persistent_cache."
-        )
+_CACHED = {name for name, x in vars(InferenceSession).items() if isinstance(x, cached_property)}

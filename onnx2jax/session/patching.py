@@ -7,7 +7,6 @@ first. Such an object needs the patch no longer.
 
 import importlib
 import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from types import SimpleNamespace
@@ -16,7 +15,8 @@ from typing import Any
 from onnx2jax.errors import InputError, LoadError, Onnx2JaxError
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.session.binding import IOBinding
-from onnx2jax.session.inference import LOAD_OPTIONS, InferenceSession
+from onnx2jax.session.inference import InferenceSession
+from onnx2jax.session.options import LOAD_OPTIONS
 from onnx2jax.session.subclassing import overriding
 
 _lock = threading.Lock()
@@ -67,34 +67,26 @@ def _their_session() -> Any:
 
 
 def _install(ort: Any) -> None:
-    def start_session(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(self, _Adopted):
-            self.__class__ = _adopted(type(self))
-        _Adopted.__init__(self, *args, **kwargs)
+    their_binding_init = ort.IOBinding.__init__
 
-    def start_binding(original: Any, self: Any, session: Any) -> None:
-        if not isinstance(session, InferenceSession):
-            return original(self, session)  # type: ignore[no-any-return]
-        self.__class__ = overriding(IOBinding, ort.IOBinding, self.__class__)
-        return IOBinding.__init__(self, session)
+    def start_session(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self, _Patched):
+            self.__class__ = overriding(_Patched, _their_session(), self.__class__)
+        _Patched.__init__(self, *args, **kwargs)
 
-    _intercept(_their_session(), "__init__", start_session)
-    _intercept(ort.IOBinding, "__init__", start_binding)
+    def start_binding(self: Any, session: Any) -> None:
+        if isinstance(session, InferenceSession):
+            self.__class__ = overriding(IOBinding, ort.IOBinding, self.__class__)
+            IOBinding.__init__(self, session)
+        else:
+            their_binding_init(self, session)
 
-
-def _intercept(owner: object, name: str, handler: Callable[..., None]) -> None:
-    """`handler` gets the method and its arguments. `inspect.unwrap` still finds the method."""
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> None:
-        handler(original, *args, **kwargs)
-
-    _changes.callback(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, method)
+    for owner, start in ((_their_session(), start_session), (ort.IOBinding, start_binding)):
+        _changes.callback(setattr, owner, "__init__", vars(owner)["__init__"])
+        owner.__init__ = wraps(owner.__init__)(start)  # `inspect.unwrap` still finds theirs
 
 
-class _Adopted(InferenceSession):
+class _Patched(InferenceSession):
     """A session that a program has asked onnxruntime for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +107,7 @@ class _Adopted(InferenceSession):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle cannot find a class that `overriding` has made, so it gets the program's own."""
         declared = type(self).__bases__[0]
-        return _blank, (None if declared is _Adopted else declared,), self.__getstate__()
+        return restore_session, (None if declared is _Patched else declared,), self.__getstate__()
 
     @property
     def _sess(self) -> Any:
@@ -127,9 +119,11 @@ class _Adopted(InferenceSession):
         )
 
 
-def _adopted(declared: type) -> Any:
-    return overriding(_Adopted, _their_session(), declared)
+def restore_session(declared: type | None) -> Any:
+    """Pickles name this function, so it keeps its name and its argument."""
+    theirs = _their_session()
+    return object.__new__(overriding(_Patched, theirs, declared or theirs))
 
 
-def _blank(declared: type | None) -> Any:
-    return object.__new__(_adopted(declared or _their_session()))
+restore_session.__module__ = "onnx2jax"
+_blank = restore_session  # its name in the pickles of earlier releases

@@ -32,7 +32,7 @@ _BACKENDS = {
     "MIGraphXExecutionProvider": "rocm",
 }
 # It leads `get_available_providers()` in onnxruntime's usual build, and runs no ONNX operator.
-_INERT = "AzureExecutionProvider"
+_WITHOUT_OPERATORS = "AzureExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def choose_provider(request: ProviderList) -> Provider:
     for name, settings in (*request, (CPU, {})):
         if name in _BACKENDS and has_device(_BACKENDS[name], index := _index(name, settings)):
             break
-        if name != _INERT:
+        if name != _WITHOUT_OPERATORS:
             skipped.append(name + (f" {settings['device_id']}" if "device_id" in settings else ""))
     else:
         raise InputError(f"JAX has no device for any of {skipped}. It has {jax.devices()}.")

@@ -69,15 +69,15 @@ def _wrap(extension: ModuleType) -> None:
         options = getattr(extension, owner, None)
         for name in vars(Additions):
             if name.startswith("add_") and (method := getattr(options, name, None)):
-                setattr(options, name, _followed(method, _recorder(name)))
+                setattr(options, name, _recorded(method, _recorder(name)))
     if set_seed := getattr(extension, "set_seed", None):
-        wrapper = _followed(set_seed, _record_seed)
+        wrapper = _recorded(set_seed, _record_seed)
         for module in (extension, *map(sys.modules.get, _REEXPORTING)):
             if getattr(module, "set_seed", None) is set_seed:
                 vars(module)["set_seed"] = wrapper
 
 
-def _followed(function: Callable[..., Any], record: Callable[..., None]) -> Callable[..., Any]:
+def _recorded(function: Callable[..., Any], record: Callable[..., None]) -> Callable[..., Any]:
     """Only a call that onnxruntime accepts is recorded."""
 
     @wraps(function, assigned=("__module__", "__name__", "__doc__"))

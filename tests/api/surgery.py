@@ -9,13 +9,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 import onnx2jax
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from tests.kit import assert_matches, expected, load, rand
 
 
 def inner_tensor(case):
     """The result of the last layer but one. Fusion removes most such tensors."""
-    module = parts(load(case))[0].module
+    module = structure_of(load(case)).module
     layers = (x for x in module.graph.nodes if x.is_op("MatMul", "Conv", "Gemm"))
     results = [x.outputs[0] for x in layers if x.inputs[0] not in module.constants]
     return results[-2]

@@ -12,7 +12,7 @@ import pytest
 from jax.test_util import check_grads
 
 import onnx2jax.ops
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from onnx2jax.lowering import INTERNAL, registry
 from tests.kit import bools, f32, i32, i64, load, make, node, rand
 from tests.test_official import cases, plain
@@ -170,7 +170,7 @@ def pytest_generate_tests(metafunc):
 def test_gradient_matches_finite_differences(name):
     proto, feeds = samples()[name]
     proto = onnx.ModelProto.FromString(proto.SerializeToString())
-    nodes = parts(onnx2jax.load(proto))[0].module.graph.nodes
+    nodes = structure_of(onnx2jax.load(proto)).module.graph.nodes
     static = {x for n in nodes for x in n.inputs_in(n.lowering.static)}
     rng, varied = np.random.default_rng(0), {}
     for value in proto.graph.input:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from tests.encoders import FEEDS, LAYER_SIZE, Exporter, classifier, logits_by_hand
 from tests.kit import expected, f32, load, make, rand, rename
 from tests.models import convnet, mlp
@@ -21,7 +21,7 @@ def size(params):
 
 
 def paths_of(model):
-    homes = parts(model)[0].paths.qualified_names
+    homes = structure_of(model).paths.qualified_names
     return {str(home): name for name in model.params for home in homes[name]}
 
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import onnx2jax
 from benchmarks import zoo
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from tests.encoders import FEEDS, by_hand, classifier
 from tests.kit import expected, f32, load, make, rand
 from tests.models import convnet, encoder
@@ -117,7 +117,7 @@ def tensor_parallel(model, axis_type=AxisType.Auto):
     """The model in Megatron's layout, and its params by their paths."""
     mesh, homes = (
         jax.make_mesh((2,), ("model",), (axis_type,)),
-        parts(model)[0].paths.qualified_names,
+        structure_of(model).paths.qualified_names,
     )
     params, state = {}, {}
     for name, x in model.params.items():

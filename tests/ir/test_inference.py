@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from tests.kit import bools, i64, load, make, rand
 
 CONSTANTS = {
@@ -43,4 +43,4 @@ def test_inferred_type(body, wanted):
     # The file's own claim about `y` is wrong, and is ignored.
     options = {"dims": {"x": ["batch", 3, 4]}, "outputs": "float[7] y"}
     case = make(17, body.replace(";", "\n"), feeds, CONSTANTS, **options)
-    assert str(parts(load(case))[0].module.type_of("y")) == wanted
+    assert str(structure_of(load(case)).module.type_of("y")) == wanted

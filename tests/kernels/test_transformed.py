@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import checkify, jet
 
 import onnx2jax
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import weights_of
 from onnx2jax.kernels.native import library
 from tests.generation.decoders import decoder
 from tests.kernels.native import drawing
@@ -246,7 +246,7 @@ def test_a_frozen_model_takes_sizes_that_suit_other_kernels():
 
 def test_a_weight_is_packed_once_for_each_direction():
     model = load(node("MatMul", {"x": (x := rand(8, 256))}, {"w": rand(256, 128)}))
-    function, cache = lambda x: model(x)["y"].sum(), parts(model)[1]
+    function, cache = lambda x: model(x)["y"].sum(), weights_of(model)
 
     def copies():
         return sum(array.nbytes for array in cache._arrays.values()) / (256 * 128 * 4)
@@ -342,7 +342,7 @@ def test_a_tiny_layer_stays_in_xla_unless_a_vmap_gives_it_rows():
 def test_a_model_that_jax_has_traced_can_be_freed():
     model = load(case := convnet())
     jax.jit(jax.grad(lambda x, model=model: model(x)["y"].sum()))(case.feeds["x"])
-    cache = weakref.ref(parts(model)[1])
+    cache = weakref.ref(weights_of(model))
     del model
     gc.collect()
     assert cache() is None

@@ -8,7 +8,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.cli import main
-from onnx2jax.tools.inspection.optimization import describe_optimization
+from onnx2jax.tools.inspection.inventory import describe_optimization
 from tests.kit import check, f32, i8, load, make, optimized, rand, randint, u8
 
 FEEDS = {"x": rand(2, 4), "image": rand(1, 4, 3, 3), "plane": rand(3, 3)}

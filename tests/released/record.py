@@ -2,8 +2,9 @@
 
     PYTHONPATH=<a checkout of 5d84e5d> python tests/released/record.py 1
     PYTHONPATH=<a checkout of 85ca60b> python tests/released/record.py 2
+    PYTHONPATH=<a checkout of 85ca60b> python tests/released/record.py sessions
 
-The number is the release's pickle format.
+A number is the release's pickle format.
 Use the oldest jax and NumPy that are supported. The fixtures stand for files that users have, so
 never record them again to make a test pass.
 """
@@ -105,7 +106,30 @@ def observed(x):
     }
 
 
-if __name__ == "__main__":
+def stored_sessions():
+    import onnxruntime
+
+    data, options = tiny().SerializeToString(), {"outputs": ["y"], "shapes": "exact"}
+    with onnx2jax.patch_onnxruntime(**options):
+        patched = onnxruntime.InferenceSession(data)
+    used = onnx2jax.InferenceSession(data, providers=["CPUExecutionProvider"], **options)
+    observed_session(used)
+    return {"unused": onnx2jax.InferenceSession(data, **options), "used": used, "patched": patched}
+
+
+def observed_session(session):
+    [given] = session.get_inputs()
+    return {
+        "outputs": session.run(None, {given.name: pattern(2, 2, 4)}),
+        "specs": repr((session._inputs_meta, session.get_outputs(), session.get_modelmeta())),
+        "providers": session.get_providers()[-1],
+    }
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["sessions"]:
+    pickles = {k: (pickle.dumps(x), observed_session(x)) for k, x in stored_sessions().items()}
+    (FOLDER / "sessions.xz").write_bytes(lzma.compress(pickle.dumps(pickles)))
+elif __name__ == "__main__":
     [version] = sys.argv[1:]
     options = OPTIONS if version == "1" else OPTIONS | OPTIONS_OF_FORMAT_2
     pickles = {name: (pickle.dumps(x), observed(x)) for name, x in stored_models(options)}

@@ -12,13 +12,15 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from tests.released.record import (
     FOLDER,
     OPTIONS,
     OPTIONS_OF_FORMAT_2,
     observed,
+    observed_session,
     stored_models,
+    stored_sessions,
     tuned,
 )
 
@@ -33,6 +35,7 @@ PICKLES = {
     ).items()
     if name in STORED
 }
+SESSIONS = pickle.loads(lzma.decompress((FOLDER / "sessions.xz").read_bytes()))
 
 
 def assert_same(got, want):
@@ -53,7 +56,7 @@ def test_a_pickle_behaves_as_it_did(version, name):
 @pytest.mark.parametrize(("version", "name"), [key for key in PICKLES if key[1] in ALL_OPTIONS])
 def test_a_pickle_keeps_its_options(version, name):
     old, new = pickle.loads(PICKLES[version, name][0]), STORED[name]
-    assert parts(old)[0].module.options == parts(new)[0].module.options
+    assert structure_of(old).module.options == structure_of(new).module.options
 
 
 @pytest.mark.parametrize("version", "12")
@@ -61,7 +64,15 @@ def test_an_old_tree_structure_fits_a_new_load(version):
     assert pickle.loads(PICKLES[version, "tree structure"][0]) == STORED["tree structure"]
 
 
-def test_a_new_pickle_names_no_module_of_the_package():
+@pytest.mark.parametrize("name", SESSIONS)
+def test_a_pickled_session_behaves_as_it_did(name):
+    data, want = SESSIONS[name]
+    session = pickle.loads(data)
+    assert_same(observed_session(session), want)
+    assert_same(observed_session(pickle.loads(pickle.dumps(session))), want)
+
+
+def our_names_in_the_pickle_of(x):
     named = set()
 
     class Unpickler(pickle.Unpickler):
@@ -69,9 +80,14 @@ def test_a_new_pickle_names_no_module_of_the_package():
             named.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    Unpickler(io.BytesIO(pickle.dumps(STORED))).load()
-    ours = {name for name in named if name.startswith("onnx2jax")}
-    assert ours == {"onnx2jax.Model", "onnx2jax.restore"}
+    Unpickler(io.BytesIO(pickle.dumps(x))).load()
+    return {name.removeprefix("onnx2jax.") for name in named if name.startswith("onnx2jax")}
+
+
+def test_a_new_pickle_names_no_module_of_the_package():
+    assert our_names_in_the_pickle_of(STORED) == {"Model", "restore"}
+    named = our_names_in_the_pickle_of(stored_sessions())
+    assert named == {"Model", "restore", "InferenceSession", "restore_session"}
 
 
 def test_pickles_load_in_a_process_that_has_imported_nothing():

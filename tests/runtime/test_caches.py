@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from onnx2jax.api.model import parts
+from onnx2jax.api.model import structure_of
 from onnx2jax.runtime.cache import CompileCache
 from tests.kit import assert_matches, expected, f32, i64, load, make, rand
 from tests.models import convnet, mlp
@@ -114,7 +114,7 @@ def test_first_call_inside_jit_caches_no_tracer():
 def test_dropping_a_model_frees_its_weights():
     model = load(mlp())
     model(rand(1, 4))
-    on_host = parts(model)[0].file.contents.arrays
+    on_host = structure_of(model).file.contents.arrays
     weights = [weakref.ref(x) for x in (*on_host, *jax.tree.leaves(model.freeze(rand(1, 4))))]
     del model, on_host
     gc.collect()

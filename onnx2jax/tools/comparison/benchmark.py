@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.api.model import Model, parts
+from onnx2jax.api.model import Model, structure_of
 from onnx2jax.profiling.flops import total_flops
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.timing import best_times, measure_startup, seconds_from_cache
@@ -55,7 +55,7 @@ def benchmark(
     ours: dict[str, Callable[[], Any]] = {OURS: partial(model, feeds), **(forms or {})}
     results = [call() for call in ours.values()]
     outputs = [[y[spec.name] for spec in model.outputs] for y in results]  # one may be listed twice
-    graph = parts(model)[0].file.graph.pruned()
+    graph = structure_of(model).file.graph.pruned()
     result = Result(total_flops(graph, model.resolved_shapes(feeds)).flops)
     contenders: dict[str, Callable[[], object]] = {x: partial(_finish, ours[x]) for x in ours}
     for name in peers.installed():

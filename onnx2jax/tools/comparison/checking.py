@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx2jax.api.model import Model, parts
+from onnx2jax.api.model import Model, structure_of
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.tools.comparison import peers
 from onnx2jax.tools.comparison.agreement import Agreement, Tolerance, compare
@@ -35,7 +35,7 @@ def check_outputs(
     tolerance: Tolerance,
     progress: Callable[[str], None],
 ) -> Verdict:
-    pair = Pair(parts(model)[0], feeds)
+    pair = Pair(structure_of(model), feeds)
     if pair.structure.module.is_random:
         pair = pair.inlined()
     names = [name for name in pair.graph.outputs if name not in pair.random_values]

@@ -13,7 +13,7 @@ import onnx.inliner
 from onnx2jax.api import saving
 from onnx2jax.api.structure import Structure
 from onnx2jax.ir import RNG_KEY, Graph, Node
-from onnx2jax.reading.loading import Contents, parse_model
+from onnx2jax.reading.loading import parse_model
 from onnx2jax.tools.comparison import peers
 
 
@@ -42,7 +42,7 @@ class Pair:
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
-            exposed = replace(file, contents=self._contents(proto))
+            exposed = replace(file, contents=file.contents.with_proto(proto))
             saving.save(exposed, {}, None, path, external_data=True)
             return peers.run_as_written(str(path), self.feeds, wanted)
 
@@ -80,10 +80,7 @@ class Pair:
         graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in branch.output)
         return self._edited(proto)
 
-    def _contents(self, proto: onnx.ModelProto) -> Contents:
-        return replace(self.structure.file.contents, skeleton=proto.SerializeToString())
-
     def _edited(self, proto: onnx.ModelProto) -> "Pair":
         options = self.structure.module.options
-        file = parse_model(self._contents(proto), options.limits)
+        file = parse_model(self.structure.file.contents.with_proto(proto), options.limits)
         return Pair(Structure(file, options), self.feeds)

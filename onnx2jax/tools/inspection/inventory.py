@@ -1,4 +1,4 @@
-"""What a model's file holds, whether or not it can be run."""
+"""What a model's file holds, whether or not it can be run, and what the passes make of it."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import onnx2jax.ops  # noqa: F401  (fills the registry)
 from onnx2jax import dtypes
+from onnx2jax.ir import Module, Node
+from onnx2jax.lowering import INTERNAL
 from onnx2jax.lowering.registry import bind
+from onnx2jax.passes.fuse.layers import INPUTS
 from onnx2jax.reading.loading import ModelFile
 
 
@@ -68,3 +71,47 @@ def _unsupported(file: ModelFile) -> list[Unsupported]:
         if reason := node.complaint:
             groups[node.operator, node.opset, reason].append(node.label)
     return [Unsupported(*problem, nodes) for problem, nodes in groups.items()]
+
+
+@dataclass(frozen=True)
+class OptimizedNode:
+    operator: str
+    #: What a layer has taken in, such as "bias" and "Relu".
+    carries: list[str]
+    result: str
+    type: str
+    #: The file's nodes that it stands for.
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Optimization:
+    op_counts: dict[str, int]
+    nodes: list[OptimizedNode]
+    #: The `rewrite`, the `node` at which its pattern ends, and the `reason`.
+    not_fused: list[dict[str, str]]
+
+
+def describe_optimization(module: Module) -> Optimization:
+    nodes = [
+        OptimizedNode(
+            node.operator,
+            _carried(node),
+            result := next(filter(None, node.outputs)),
+            str(module.type_of(result)),
+            [source.label for source in node.file_nodes],
+        )
+        for node in module.graph.walk()
+    ]
+    counts = dict(Counter(node.operator for node in nodes).most_common())
+    return Optimization(counts, nodes, [declined._asdict() for declined in module.declined])
+
+
+def _carried(node: Node) -> list[str]:
+    if not node.is_op(f"{INTERNAL}.Dense", f"{INTERNAL}.Conv"):
+        return []
+    given = {role for role, name in zip(INPUTS, node.inputs, strict=False) if name}
+    words = {"scale": "quantised weights", "bias": "bias"}
+    names = {"Add": "residual", "ToGrid": "quantisation"}
+    steps = (names.get(step.op_type, step.op_type) for step in node.attribute("steps"))
+    return [*(word for role, word in words.items() if role in given), *steps]

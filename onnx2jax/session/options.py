@@ -1,5 +1,6 @@
-"""Applying the weights that were added to onnxruntime's options, and refusing what cannot be."""
+"""onnxruntime's options: applying the weights added to them, and refusing what cannot apply."""
 
+import inspect
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx2jax.errors import InputError, Onnx2JaxError
+from onnx2jax.api.loading import load
+from onnx2jax.errors import InputError, Onnx2JaxError, warn
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.ir.limits import Limits
 from onnx2jax.reading import protos, sources, tensors
@@ -19,6 +21,8 @@ from onnx2jax.reading.external import Origin, find_beside
 from onnx2jax.session.values import check_fits, unwrapped
 from onnx2jax.support.recording import Additions, additions_to
 
+LOAD_OPTIONS = frozenset(inspect.signature(load).parameters) - {"source"}
+_ONNXRUNTIME_OPTIONS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _FOLDER = "session.model_external_initializers_file_folder_path"
 _VALUE_LAYOUT = "session.gqa_value_layout"
 
@@ -30,12 +34,24 @@ def config_entry(sess_options: Any, key: str) -> str:
         return ""
 
 
-def refuse_other_layouts(sess_options: Any) -> None:
-    """Of all entries, only this one changes what the inputs and outputs mean."""
+def check(sess_options: Any, kwargs: Mapping[str, Any]) -> None:
+    """Warns of the ignored settings whose user would otherwise wait for an effect."""
+    # Of all entries, only this one changes what the inputs and outputs mean.
     if (layout := config_entry(sess_options, _VALUE_LAYOUT)) not in ("", "BNSH"):
         raise InputError(
             f"{_VALUE_LAYOUT} is {layout!r}, but onnx2jax takes and gives the cache of values as "
             "the file declares it. Leave that entry out, and pass (batch, heads, length, features)."
+        )
+    known = LOAD_OPTIONS | _ONNXRUNTIME_OPTIONS
+    for name in kwargs:
+        if name not in known:
+            warn(f"the argument {name!r} is ignored.{suggestion(name, {*known, 'providers'})}")
+    if getattr(sess_options, "has_providers", bool)():
+        warn("the providers added to sess_options are ignored. Name them in `providers`.")
+    if getattr(sess_options, "optimized_model_filepath", ""):
+        warn(
+            "optimized_model_filepath is not written. To keep compiled programs, call "
+            "onnx2jax.enable_persistent_cache."
         )
 
 
@@ -55,7 +71,7 @@ def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -
     added = recorded or Additions()
     proto, origin, raw_data = sources.read(source)
     find = partial(find_beside, Path(folder, "model")) if folder else origin.find_beside
-    origin = _Supplied(origin.label, find, added=added)
+    origin = _OriginWithAdditions(origin.label, find, added=added)
     arrays = tensors.detach(proto, origin, raw_data, Limits.chosen(limits or {}))
     for tensor in protos.tensors(proto):
         _fill(tensor, tensors.attached(tensor, arrays))
@@ -69,7 +85,7 @@ def with_added_weights(source: sources.Source, sess_options: Any, limits: Any) -
 
 
 @dataclass(frozen=True)
-class _Supplied(Origin):
+class _OriginWithAdditions(Origin):
     """The files that added weights stand for need not exist."""
 
     added: Additions = field(default_factory=Additions)
@@ -102,9 +118,8 @@ def _replace(proto: onnx.ModelProto, values: Mapping[str, Any]) -> set[str]:
 
 
 def _as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto:
-    if not attribute.HasField("t"):
-        dtype = np.float32 if attribute.name == "value_float" else None
-        array = np.array(helper.get_attribute_value(attribute), dtype)
+    if not attribute.HasField("t"):  # integers or strings: `detach` has made tensors of floats
+        array = np.array(helper.get_attribute_value(attribute))
         attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
     return attribute.t
 

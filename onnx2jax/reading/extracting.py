@@ -1,4 +1,4 @@
-"""Choosing other tensors as a model's inputs and outputs."""
+"""The part of a model between chosen tensors, which become its inputs and outputs."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.ir import Graph, Node, ValueSpec
 from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.loading import ModelFile
-from onnx2jax.reading.protos import value_info
+from onnx2jax.reading.protos import subgraphs, value_info
 
 #: Added to the name of a node's output when an input takes its place.
 _UNUSED = "#unused"
@@ -26,14 +26,14 @@ def check_tensors(graph: Graph, names: Iterable[str]) -> None:
             )
 
 
-def select(
+def extract(
     file: ModelFile, outputs: Sequence[str] | None, inputs: Sequence[ValueSpec] = ()
 ) -> ModelFile:
     """The model from `inputs` to `outputs`, with only those of its own inputs that it needs."""
     outputs = file.graph.outputs if outputs is None else outputs
     check_tensors(file.graph, outputs)
     given = {spec.name: spec for spec in inputs}
-    nodes = tuple(_giving_way(node, given) for node in file.graph.nodes)
+    nodes = tuple(_without_outputs(node, given) for node in file.graph.nodes)
     graph = replace(file.graph, nodes=nodes, outputs=tuple(outputs)).pruned()
     read = {*outputs, *(name for node in graph.nodes for name in node.reads)}
     for name in given:
@@ -54,7 +54,7 @@ def select(
     )
 
 
-def _giving_way(node: Node, given: Collection[str]) -> Node:
+def _without_outputs(node: Node, given: Collection[str]) -> Node:
     outputs = _renamed(node.outputs, given)
     return node if outputs == node.outputs else replace(node, outputs=outputs, name=node.label)
 
@@ -63,7 +63,7 @@ def _renamed(outputs: Iterable[str], given: Collection[str]) -> tuple[str, ...]:
     return tuple(name + _UNUSED if name in given else name for name in outputs)
 
 
-def select_in_proto(
+def extract_in_proto(
     proto: onnx.ModelProto, outputs: Sequence[str], inputs: Sequence[ValueSpec] = ()
 ) -> None:
     """The same choice, made in place in a proto that is about to be saved. It infers no types."""
@@ -104,7 +104,6 @@ def select_in_proto(
 
 def _reads(node: onnx.NodeProto) -> Iterable[str]:
     yield from node.input
-    for attribute in node.attribute:
-        yield from (output.name for output in attribute.g.output)
-        for inner in attribute.g.node:
-            yield from _reads(inner)
+    for graph in subgraphs([node]):
+        yield from (output.name for output in graph.output)
+        yield from (name for inner in graph.node for name in inner.input)
