@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from onnx2jax.api.model import structure_of
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.loading import load_options, load_with_inputs
@@ -30,8 +31,8 @@ _CAUSES = {
 
 def check(args: argparse.Namespace, progress: Progress) -> Report:
     exits.require("onnxruntime", "check")
-    model, structure, feeds = load_with_inputs(args, progress)
-    tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
+    model, feeds = load_with_inputs(args, progress)
+    tolerance = Tolerance.for_model(structure_of(model).file, args.rtol, args.atol)
     verdict = check_outputs(model, local_path(args.model), feeds, tolerance, progress)
     rows = [_row(name, agreement) for name, agreement in verdict.outputs.items()]
     header = ("max error", "elements", "output", "result")
@@ -63,9 +64,9 @@ def _conclusion(verdict: Verdict) -> Iterator[str]:
 
 
 def bench(args: argparse.Namespace, progress: Progress) -> Report:
-    model, structure, feeds = load_with_inputs(args, progress)
-    compared = not structure.module.is_random
-    tolerance = Tolerance.for_model(structure.file, args.rtol, args.atol)
+    model, feeds = load_with_inputs(args, progress)
+    compared = not structure_of(model).module.is_random
+    tolerance = Tolerance.for_model(structure_of(model).file, args.rtol, args.atol)
 
     def assert_agree(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
         for spec, got, want in zip(model.outputs, ours, theirs, strict=False):

@@ -62,7 +62,7 @@ def _named_values(
     unnamed, maps = [], [spec.name for spec in file.inputs if spec.kind == "map"]
     for name, path in _files(args.input):
         if path.lower().endswith(".pb"):
-            yield read_value(path, name, file, given)
+            yield _read_pb(path, name, file, given)
             continue
         content = _read(path)
         if name:
@@ -84,7 +84,7 @@ def _named_values(
 def _files(arguments: list[str]) -> Iterator[tuple[str, str]]:
     for name, path in map(_split_input, arguments):
         if not name and os.path.isdir(os.path.expanduser(path)):
-            yield from (("", inner) for inner in value_files(path))
+            yield from (("", inner) for inner in _pb_files(path))
         else:
             yield name, path
 
@@ -176,7 +176,8 @@ def _with_map_keys(file: ModelFile, name: str, value: dict[str, Any]) -> dict[An
         raise InputError(f"the keys of input {name!r} must be integers: {error}.") from error
 
 
-def value_files(folder: str) -> list[str]:
+def _pb_files(folder: str) -> list[str]:
+    """Those of a `test_data_set` folder, as comes with many ONNX models."""
     paths = Path(os.path.expanduser(folder)).glob("input_*.pb")
     found = [(int(match[1]), str(x)) for x in paths if (match := _NUMBERED.fullmatch(x.name))]
     if not found:
@@ -186,7 +187,7 @@ def value_files(folder: str) -> list[str]:
     return [path for _, path in sorted(found)]
 
 
-def read_value(path: str, name: str, file: ModelFile, given: Collection[str]) -> tuple[str, Any]:
+def _read_pb(path: str, name: str, file: ModelFile, given: Collection[str]) -> tuple[str, Any]:
     """The input that the file is for, and its value."""
     try:
         data = Path(os.path.expanduser(path)).read_bytes()

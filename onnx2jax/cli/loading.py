@@ -8,7 +8,6 @@ import jax
 from onnx2jax.api.loading import load
 from onnx2jax.api.model import Model, structure_of
 from onnx2jax.api.persistent_cache import enable_persistent_cache
-from onnx2jax.api.structure import Structure
 from onnx2jax.cli import exits
 from onnx2jax.cli.console import Progress
 from onnx2jax.cli.inputs import actual_inputs
@@ -27,12 +26,9 @@ def load_model(args: argparse.Namespace, progress: Progress) -> Model:
     return load(args.model, **load_options(args))
 
 
-def load_with_inputs(
-    args: argparse.Namespace, progress: Progress
-) -> tuple[Model, Structure, dict[str, Any]]:
+def load_with_inputs(args: argparse.Namespace, progress: Progress) -> tuple[Model, dict[str, Any]]:
     model = load_model(args, progress)
-    structure = structure_of(model)
-    return model, structure, actual_inputs(structure.file, args)
+    return model, actual_inputs(structure_of(model).file, args)
 
 
 def require_hub_for(name: str) -> None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from onnx2jax import dtypes
+from onnx2jax.api.model import structure_of
 from onnx2jax.cli.console import Progress, Report
 from onnx2jax.cli.input_files import files_read
 from onnx2jax.cli.loading import load_model, load_with_inputs
@@ -28,9 +29,9 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
                 f"cannot save to {args.save!r}. Name a .npz file, or .npy for one output."
             )
         files.check_output(args.save, *files_read(args))
-    model, structure, feeds = load_with_inputs(args, progress)
+    model, feeds = load_with_inputs(args, progress)
     # With one key, both calls draw the same numbers, and so meet the same shapes.
-    key = jax.random.key(args.seed % 2**32) if structure.module.is_random else None
+    key = jax.random.key(args.seed % 2**32) if structure_of(model).module.is_random else None
     progress("compiling")
     started = time.perf_counter()
     jax.block_until_ready(model(feeds, rng_key=key))
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
 def profile(args: argparse.Namespace, progress: Progress) -> Report:
     if args.trace is not None:
         files.check_output(args.trace, *files_read(args))
-    model, _, feeds = load_with_inputs(args, progress)
+    model, feeds = load_with_inputs(args, progress)
     progress("compiling and profiling")
     measured = model.profile(feeds)
     if args.trace:

@@ -11,7 +11,7 @@ from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.kernels.attention import attention, batched, by_queries, softmax_times
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.kernel import Kernel
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 
 @jax.tree_util.register_dataclass

@@ -8,7 +8,7 @@ import jax
 from onnx2jax.dtypes import DType
 from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.window import Window
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 
 @jax.tree_util.register_dataclass

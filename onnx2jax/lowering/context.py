@@ -18,7 +18,7 @@ from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.faults import IGNORED, Cause, Faults
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 #: Computes a node's outputs from its inputs.

@@ -8,7 +8,7 @@ import jax
 
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Weight
-from onnx2jax.support.invertible import Invertible
+from onnx2jax.support.kernel_types import Invertible
 
 
 @dataclass(frozen=True)

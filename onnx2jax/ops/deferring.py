@@ -16,7 +16,7 @@ from jax import lax
 from onnx2jax.kernels.kernel import NativeKernel, Pullback
 from onnx2jax.kernels.native.primitive import Arrays, Forms, Tangents, with_operands
 from onnx2jax.lowering import Context, Tensor, Weight
-from onnx2jax.support.invertible import Invertible
+from onnx2jax.support.kernel_types import Invertible
 
 #: Computes a job. It takes a context, the job and its weights, and holds no tracer.
 Twin: TypeAlias = Callable[..., jax.Array]

@@ -20,7 +20,7 @@ from onnx2jax.lowering import Context, NeedsHost, Tensor, Value, lowering
 from onnx2jax.lowering.registry import bind, find
 from onnx2jax.padding import Call
 from onnx2jax.padding.interpreter import run_nodes
-from onnx2jax.reading.loading import freeze
+from onnx2jax.reading.loading import parse_graph
 
 _LOCAL = "body"  # the domain in which the function is called, so that it is inlined
 
@@ -46,7 +46,7 @@ def _run_body(
     schema: OpSchema, ctx: Context, /, *inputs: Tensor | None, **attributes: Any
 ) -> tuple[Value, ...]:
     call = _call(schema, ctx.node, attributes)
-    graph, constants = freeze(_model(schema, call, inputs))
+    graph, constants = parse_graph(_model(schema, call, inputs))
     graph = bind(graph, builtin=True)
     for node in graph.walk():
         if node.lowering is MISSING or node.lowering.random:

@@ -46,7 +46,7 @@ from onnx2jax.sizes.expressions import (
     simplified,
     traced,
 )
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 #: From a call to its output, or to a tuple of them. `NotImplemented` leaves it to the next rule.
 Rule = Callable[["Call"], Any]

@@ -95,7 +95,7 @@ def _read_once(source: sources.Source, limits: Limits) -> ModelFile:
 
 def parse_model(contents: Contents, limits: Limits = DEFAULT_LIMITS) -> ModelFile:
     proto = contents.proto()
-    graph, constants = freeze(proto, contents.arrays, limits)
+    graph, constants = parse_graph(proto, contents.arrays, limits)
     if not all(graph.inputs):
         raise ValueError("it has an input without a name")
     inputs = tuple(map(value_spec, proto.graph.input))
@@ -103,7 +103,7 @@ def parse_model(contents: Contents, limits: Limits = DEFAULT_LIMITS) -> ModelFil
     return ModelFile(graph, constants, inputs, outputs, contents)
 
 
-def freeze(
+def parse_graph(
     proto: onnx.ModelProto, arrays: Sequence[NDArray] = (), limits: Limits = DEFAULT_LIMITS
 ) -> tuple[Graph, dict[str, NDArray]]:
     """The main graph, and the constants of all graphs. `arrays` come from `tensors.detach`."""

@@ -48,7 +48,7 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         known = (*self._owner.get_inputs(), *self._owner.get_overridable_initializers())
-        _check_name("input", name, [arg.name for arg in known])
+        check_name("input", name, [arg.name for arg in known])
         self._inputs[name] = ortvalue
 
     def bind_output(
@@ -96,7 +96,7 @@ class IOBinding:
         """There is nothing to wait for: a run returns when its outputs are ready."""
 
     def _bind_output(self, name: str, target: Any) -> None:
-        _check_name("output", name, [arg.name for arg in self._owner.get_outputs()])
+        check_name("output", name, [arg.name for arg in self._owner.get_outputs()])
         self._targets[name] = target
         self._results[name] = target if is_ort_value(target) else wrapped(None)
 
@@ -125,8 +125,7 @@ def _write(value: Any, result: Any) -> None:
         value.update_inplace(np.asarray(result))
 
 
-def _check_name(kind: str, name: str, known: Collection[str]) -> None:
-    if name not in known:
-        raise InputError(
-            f"unknown {kind} {name!r}.{suggestion(name, known)} The model has {known}."
-        )
+def check_name(kind: str, name: object, known: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        hint = suggestion(name, known)
+        raise InputError(f"unknown {kind} {name!r}.{hint} The model has {known}.")

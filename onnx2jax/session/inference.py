@@ -14,10 +14,9 @@ import numpy as np
 from onnx2jax.api.loading import load
 from onnx2jax.api.model import call_and_wait, structure_of
 from onnx2jax.errors import InputError, Onnx2JaxError
-from onnx2jax.ir.feeds import suggestion
 from onnx2jax.reading.sources import Source
 from onnx2jax.session import options
-from onnx2jax.session.binding import IOBinding
+from onnx2jax.session.binding import IOBinding, check_name
 from onnx2jax.session.metadata import Description, ModelMetadata, NodeArg, describe
 from onnx2jax.session.providers import (
     CPU,
@@ -302,9 +301,7 @@ class InferenceSession:
             )
         names = [] if output_names is None else list(output_names)
         for name in names:
-            if not isinstance(name, str) or name not in self.__names:
-                hint = suggestion(name, self.__names)
-                raise InputError(f"unknown output {name!r}.{hint} The model gives {self.__names}.")
+            check_name("output", name, self.__names)
         return names or self.__names
 
     def __feeds(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from onnx2jax.padding import Call, Padded, capacity, padding_rule, same, traced
 from onnx2jax.padding.values import broadcasts_to, masked, product
 from onnx2jax.sizes import symbolic
 from onnx2jax.sizes.expressions import Dim, fixed, larger, simplified
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 
 # A pass splits the operator in two, so that its total length stays out of the compile cache's key.

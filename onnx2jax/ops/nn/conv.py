@@ -29,7 +29,7 @@ from onnx2jax.padding import Call, Padded, padding_rule, require, same
 from onnx2jax.padding.broadcasting import stretched
 from onnx2jax.padding.values import broadcast, fixed_along
 from onnx2jax.sizes.expressions import is_proved, note_product, simplified
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 #: For each axis, where a transposed convolution's output starts in the full result, and its size.
 Extents: TypeAlias = Sequence[tuple[int, int]]

@@ -11,7 +11,7 @@ from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.runtime.host_packing import packed_on_host
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 
 #: Around the widths of vectors and of panels.
 COUNTS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 80)

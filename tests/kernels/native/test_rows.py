@@ -14,7 +14,7 @@ from onnx2jax.kernels.native.recurrent import LSTM
 from onnx2jax.kernels.native.rows import ACTIVATION, NORMALIZATION, POSITIVE, SOFTMAX
 from onnx2jax.kernels.normalization import Normalization, Softmax, rms_normalize, standardize
 from onnx2jax.ops.fused.epilogues import epilogue
-from onnx2jax.support.extent import Extent
+from onnx2jax.support.kernel_types import Extent
 from tests.kernels.native.drawing import (
     COUNTS,
     STEPS,

@@ -1,0 +1,43 @@
+"""What kernels share with the code that calls them. They are plain JAX, so cannot import it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Extent(NamedTuple):
+    """The true sizes of padded arrays' leading axes, as numbers or traced scalars.
+
+    Results beyond them may be anything.
+    """
+
+    inputs: tuple[Any, ...]
+    results: tuple[Any, ...]
+
+    def cleared(self, image: jax.Array) -> jax.Array:
+        """The (N, ..., C) input, with zeros beyond its true spatial sizes."""
+        for axis, size in enumerate(self.inputs[1:], 1):
+            if not (isinstance(size, int) and size >= image.shape[axis]):
+                places = lax.broadcasted_iota(np.int32, image.shape, axis)
+                image = jnp.where(places < size, image, 0)
+        return image
+
+
+@dataclass(frozen=True)
+class Invertible:
+    """A recipe for a packed weight that can be undone, so that nobody need keep the original.
+
+    Both are pure JAX functions at module level, with the same options.
+    """
+
+    pack: Callable[..., jax.Array]
+    #: Takes the packed weight, and then the shape and dtype of each operand. It gives the operands.
+    unpack: Callable[..., Sequence[jax.Array]]
+
+    def __call__(self, *operands: Any, **options: Any) -> jax.Array:
+        return self.pack(*operands, **options)
