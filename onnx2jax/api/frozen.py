@@ -115,7 +115,8 @@ class _Packed(WeightSource):
     def __init__(self, arrays: dict[Weight, jax.Array], apart: bool) -> None:
         self._arrays, self.apart = arrays, apart
         self.tracers = [x for x in arrays.values() if isinstance(x, jax.core.Tracer)]
-        self.traced, self._supply = bool(self.tracers), Supply(frozenset(arrays))
+        self.traced, self.held = bool(self.tracers), frozenset(arrays)
+        self._supply = Supply(self.held)
 
     def supply(self, *, traced: bool) -> Supply:
         return self._supply

@@ -86,7 +86,8 @@ class StepCall:
 
     @cached_property
     def _traces(self) -> StepTraces:
-        types = tuple((x.shape, x.dtype) for x in jax.tree.leaves(self.rows))
+        leaves, structure = jax.tree.flatten(self.rows)
+        types = structure, *((x.shape, x.dtype) for x in leaves)
         return self.step.traces.get((self.shape, self.target, types), StepTraces)
 
     @property

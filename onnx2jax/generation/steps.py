@@ -149,7 +149,9 @@ class Step:
         stage = replace(Planner(graph, self.module.constants).uncut(frozenset(known)), graph=graph)
 
         def tracer(padding: PaddedInputs, hints: Lengths, *call: Any) -> Trace:
-            earlier = self._row_traces.get((shape, target, padding.trimmed, *leaves), list)
+            earlier = self._row_traces.get(
+                (shape, target, padding.trimmed, structure, *leaves), list
+            )
             trace = next((x for x in earlier if x.formulas and x.formulas.solve(hints)), None)
             if trace is None:
                 earlier.append(trace := self._row_trace(Padder(padding, hints), feeds, *call))

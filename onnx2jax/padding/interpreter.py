@@ -106,7 +106,8 @@ class Padder:
             if any(map(is_data_dependent, varying_sizes(y))) or (
                 isinstance(y, list) and is_varying(y)
             ):
-                raise _at_output(graph, name, y, "gives a result whose size only a run can tell")
+                reason = "gives a result whose size only a run can tell"
+                raise _no_rule(graph.producers.get(name), reason, y)
             if isinstance(y, Padded):
                 shapes[name], values[name] = tuple(map(env.place, y.shape)), y.data
             elif isinstance(y, SizeTensor):
@@ -134,29 +135,35 @@ def interpret_with_bounds(
     run_nodes(graph, values, replace(ctx, run_graph=_subgraph_with_bounds), env)
     for name in graph.outputs:
         y, reader = values[name], (readers or {}).get(name)
-        is_bounded = all(size.roots <= env.bounded for size in varying_sizes(y))
+        unbounded = _counts_in(y) - env.bounded
         if isinstance(y, SizeTensor):
             values[name] = y.array
-        elif isinstance(y, Padded) and is_bounded and not reader:
+        elif unbounded:
+            counters = (
+                x for x in graph.nodes if unbounded & _counts_in([*map(values.get, x.outputs)])
+            )
+            raise _no_rule(next(counters, None), f"gives {name!r} a shape that depends on values")
+        elif is_varying(y) and reader:
+            raise _no_rule(reader, "cannot take a padded tensor")
+        elif isinstance(y, Padded):
             values[name] = y.masked(0).data
         elif is_varying(y):
-            obstacle = _at_output(graph, name, y, f"gives {name!r} a shape that depends on values")
-            if is_bounded and reader:
-                obstacle.node, obstacle.reason = reader, f"needs {name!r} without its padding"
-            raise obstacle
+            raise _no_rule(graph.producers.get(name), "gives a sequence of padded tensors")
     outputs = [values[name] for name in graph.outputs]
-    if env.checks and ctx.export and not env.bounded:  # it cannot hold the callback below
+    if not env.checks:
+        return outputs
+    if ctx.export:  # which cannot hold a callback
         raise NeedsHost("has sizes that must be checked as it runs")
-    if env.checks and ctx.under_transform and not ctx.export:
-        nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
-        error = OperatorError(f"{nodes} cannot run: {_MISMATCH}.", node=env.checks[0][0])
-        failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
-        outputs = unless_reached(failed, error, ctx.array(outputs))
-        values.update(zip(graph.outputs, outputs, strict=True))
-    else:
-        for node, check in env.checks:
-            replace(ctx, node=node or ctx.node).refuse(~check, _MISMATCH)
+    nodes = " or ".join(dict.fromkeys(str(node) for node, _ in env.checks))
+    error = OperatorError(f"{nodes} cannot run: {_MISMATCH}.", node=env.checks[0][0])
+    failed = ~reduce(lax.bitwise_and, [check for _, check in env.checks])
+    outputs = unless_reached(failed, error, ctx.array(outputs))
+    values.update(zip(graph.outputs, outputs, strict=True))
     return outputs
+
+
+def _counts_in(value: Any) -> frozenset[int]:
+    return frozenset[int]().union(*(size.roots for size in varying_sizes(value)))
 
 
 def _subgraph_with_bounds(graph: Graph, values: dict[str, Any], ctx: Context) -> list[Any]:
@@ -174,6 +181,9 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv)
         env.node = node
         try:
             results = Call(node, ChainMap(counts.for_node(node), values), ctx, env).results()
+            # Bounds serve vmap and exports. A callback would fail a whole batch, and not export.
+            while env.checks and ctx.options.bounds and not env.can_fall_back:
+                replace(ctx, node=node).refuse(~env.checks.pop(0)[1], _MISMATCH)
             inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
             if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
                 ctx.check_width(node, inputs, outputs)
@@ -186,9 +196,8 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv)
         except (TypeError, compat.InconclusiveDimensionOperation) as error:
             if not ctx.export:
                 raise
-            symbolic = NoRule("cannot be padded beside a symbolic size, which `dims` can fix")
-            symbolic.node = node
-            raise symbolic from error
+            reason = "cannot be padded beside a symbolic size, which `dims` can fix"
+            raise _no_rule(node, reason) from error
         except NeedsHost as need:  # from a rule, outside the lowering
             need.nodes += [node] * (node not in need.nodes)
             raise
@@ -234,7 +243,7 @@ def _type(x: Any) -> tuple[Any, Any]:
     return x.shape, x.dtype
 
 
-def _at_output(graph: Graph, name: str, value: Any, reason: str) -> NoRule:
+def _no_rule(node: Node | None, reason: str, value: Any = None) -> NoRule:
     obstacle = NoRule(reason, varying_sizes(value))
-    obstacle.node = graph.producers.get(name)
+    obstacle.node = node
     return obstacle

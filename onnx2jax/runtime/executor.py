@@ -108,8 +108,14 @@ class Executor:
         # A padded tensor cannot pass a patch, so all its uses must be before one or after it.
         for planner, postponed in product(planners, (False, True) if patches else (False,)):
             uncut = plans.plan(planner, target, inputs, is_uncut=True, postponed=postponed)
-            with suppress(NoRule, NeedsHost, *(OperatorError, ValueError) * target.traced):
+            try:
                 outputs = self._run_stages(uncut, inputs)
+            except NoRule as obstacle:
+                error = bounds_error(obstacle) if plans.module.options.bounds else error
+            except (NeedsHost, OperatorError, ValueError) as failure:
+                if not (target.traced or isinstance(failure, NeedsHost)):  # a fault, as it ran
+                    raise
+            else:
                 plans.note_revision(plan, inputs, uncut)
                 return outputs
         raise blaming_patches(error, patches) from error.__cause__

@@ -70,10 +70,16 @@ def dynamic_shape_error(need: NeedsHost, planner: Planner) -> DynamicShapeError:
 
 
 def bounds_error(obstacle: NoRule) -> DynamicShapeError:
+    """For a node that a bound's padding reaches, or whose own size needs a bound too."""
+    node, cause = obstacle.node, str(obstacle)
+    remedy = "Cut the model before it with load(..., outputs=[...]), or call it without `bounds`."
+    if node and node.lowering.calls_back:
+        cause, remedy = f"{node.label!r} cannot be patched", "Patch a tensor before the bound."
+    elif node and takes_bound(node):
+        remedy = f"Give it a bound too, as in bounds={{{node.label!r}: size}}."
     return DynamicShapeError(
-        f"{obstacle}. A bound pads its node's result, and all that is computed from that. Cut the "
-        "model before this node with load(..., outputs=[...]), or call it without `bounds`.",
-        node=obstacle.node,
+        f"{cause}. A bound pads its node's result, and all that is computed from that. {remedy}",
+        node=node,
     )
 
 

@@ -75,8 +75,7 @@ class Runner:
     ) -> OrderedDict[str, Any]:
         """The outputs by name. `waits` and `launches` are as `Executor` has them."""
         plans, compiles = self._plans(feeds, weights), self.programs.misses
-        others = weights.placed if rng_key is None else (rng_key, *weights.placed)
-        signature = None if weights.traced else call_signature(feeds, plans.flags, others)
+        signature = call_signature(feeds, plans.flags, weights, rng_key)
         if (plan := plans.cache.peek(signature)) is None:
             plan = self._plan(plans, feeds, weights, rng_key)
             if signature:

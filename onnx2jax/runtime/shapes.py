@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from onnx2jax.dtypes import DType
+from onnx2jax.errors import OperatorError
 from onnx2jax.ir import RNG_KEY, Graph, Module, Node
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering import Context, NeedsHost
@@ -72,9 +73,12 @@ def infer_shapes(module: Module, feeds: Mapping[str, Any]) -> dict[str, Finding]
 
     seen: dict[Hashable, list[Any]] = {}  # only shapes matter, so equal layers share results
 
+    # After a bound, shapes are capacities, which need not fit together as the true sizes do.
+    passed_over = (NeedsHost, OperatorError) if options.bounds else (NeedsHost,)
+
     def if_possible(node: Node, values: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
         if all(name in values for name in node.reads):
-            with suppress(NeedsHost):
+            with suppress(*passed_over):
                 if (key := _likeness(node, values, deciding)) not in seen:
                     seen[key] = list(evaluate(node, values, ctx).values())
                 return dict(zip(filter(None, node.outputs), seen[key], strict=True))

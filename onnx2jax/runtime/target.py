@@ -25,6 +25,7 @@ from onnx2jax.lowering import Context
 from onnx2jax.lowering.context import Export
 from onnx2jax.lowering.supply import Supply
 from onnx2jax.runtime.sharding import is_partitioned
+from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
 
 Result = TypeVar("Result")
@@ -81,16 +82,15 @@ def is_tracing() -> bool:
 
 
 def call_signature(
-    feeds: Mapping[str, Any], flags: Iterable[str], others: Iterable[Any]
+    feeds: Mapping[str, Any], flags: Iterable[str], weights: WeightSource, rng_key: Any
 ) -> Hashable | None:
     """All that decides a call's target and its plan. Sizes do not. None within a trace.
 
     `flags` names the feeds that the plan may be made for the values of, if they are single numbers.
-    `others` are the call's further arrays.
     """
-    if forks.has_lost_threads or get_opaque_trace_state() != _NOT_TRACING:
+    if weights.traced or forks.has_lost_threads or get_opaque_trace_state() != _NOT_TRACING:
         return None
-    signature = [jax.config.jax_default_device, get_abstract_mesh().empty]
+    signature = [jax.config.jax_default_device, get_abstract_mesh().empty, weights.held]
     for name in flags:
         signature.append(getattr(feeds.get(name), "size", 0) == 1 and feeds[name].dtype)
     for x in feeds.values():
@@ -98,7 +98,7 @@ def call_signature(
             if not isinstance(x, jax.Array):
                 return None
             signature.append(x.committed and x.sharding)
-    for x in others:
+    for x in weights.placed if rng_key is None else (rng_key, *weights.placed):
         signature.append(getattr(x, "committed", False) and x.sharding)
     return tuple(signature)
 

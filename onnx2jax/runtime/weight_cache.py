@@ -45,6 +45,8 @@ class WeightSource(ABC):
     apart: bool = False
     #: Those of its arrays that are being traced.
     tracers: Sequence[jax.Array] = ()
+    #: The only packed weights that it has, as in a frozen model. None if it can make any.
+    held: frozenset[Weight] | None = None
 
     def supply(self, *, traced: bool) -> Supply:
         """For a call that is under a transformation, or is not."""

@@ -201,3 +201,36 @@ def test_a_detector_exports_for_any_number_of_boxes():
     for head in (case.feeds["head"], rand(2, 9, 7)):
         jax.tree.map(np.testing.assert_array_equal, exported.call(head), model(head))
     assert model.resolved_shapes(case.feeds)["found"] == (2, 100, 4)
+
+
+def test_suppression_exports_for_any_batch_with_a_limit_for_each_class():
+    feeds = {"boxes": rand(1, 12, 4), "scores": rand(1, 2, 12)}
+    dims = {"boxes": ["batch", "n", 4], "scores": ["batch", 2, "n"]}
+    case = make(
+        18, "y = NonMaxSuppression(boxes, scores, most)", feeds, {"most": i64([5])}, dims=dims
+    )
+    got = load(case, bounds={"y": 12}).export().call(*feeds.values())
+    np.testing.assert_array_equal(got["y"], padded(expected(case)[0], 12, 0))
+
+
+def test_an_empty_result_fails_only_the_item_whose_later_node_refuses_it():
+    case = kept("[best] place = ArgMax<axis = 0>(kept) y = GatherElements<axis = 0>(kept, place)")
+    model, x = load(case, bounds={"pick": 4}), case.feeds["x"]
+    batch = np.stack([x, -abs(x)])
+    got = jax.export.export(jax.jit(jax.vmap(model)))(batch).call(batch)["y"]
+    np.testing.assert_array_equal(got, [expected(case)[0], [[np.nan, np.nan]]])
+    with pytest.raises(onnx2jax.OperatorError, match=r"^node 'best'"):
+        model(batch[1])
+
+
+@pytest.mark.parametrize("interface", ["direct", "jit"])
+def test_a_later_selection_that_reaches_an_output_needs_its_own_bound(interface):
+    case = kept("on = Greater(kept, two) [again] r = NonZero(on) y = Gather(x, r)", two=f32(2))
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"^node 'again'.*bounds=\{'again'"):
+        INTERFACES[interface](load(case, bounds={"pick": 4}), case.feeds["x"])
+
+
+def test_a_patch_after_a_bound_is_refused_by_its_name():
+    case = kept("y = Neg(kept)")
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r"^'kept' cannot be patched"):
+        load(case, bounds={"pick": 4}).patched({"kept": abs})(case.feeds)

@@ -167,3 +167,14 @@ def test_more_shapes_add_no_copy_of_the_weights():
         gc.collect()
         held.append(sum(array.nbytes for array in jax.live_arrays()))
     assert len(set(held)) == 1
+
+
+def test_a_frozen_model_is_planned_for_its_own_weights():
+    """The larger image suits a packing that the frozen model lacks, and would redo in each call."""
+    dims = {"x": [1, 128, "height", "width"]}
+    body, weights = "y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"w": rand(128, 128, 3, 3)}
+    model = load(make(18, body, {"x": rand(1, 128, 1, 1)}, weights, dims=dims))
+    frozen, x = model.freeze(rand(1, 128, 1, 1)), rand(1, 128, 32, 32)
+    want, compiles = model(x)["y"], model.cache_info().misses
+    np.testing.assert_allclose(frozen(x)["y"], want, atol=1e-3)
+    assert model.cache_info().misses == compiles + 1

@@ -29,7 +29,7 @@ def padded_non_max_suppression(call: Call) -> Any:
     boxes = Padded.of(boxes.data, replaced(boxes.shape, 1, size)).masked(0)
     scores = Padded.of(scores.data, (images, classes, size)).masked(np.nan)  # never picked
     most = scores.data.shape[2]
-    if isinstance(call["per_class"], np.ndarray):
+    if isinstance(call["per_class"], np.ndarray) and not call.bound:
         most = min(most, max(call["per_class"].item(), 0))
     most = call.bound or most * images * classes
     count, rows = _selected(call, boxes.array, scores.array, max(most, 1))
@@ -74,7 +74,8 @@ def _selected(call: Call, boxes: jax.Array, scores: jax.Array, capacity: int) ->
     )
     counts, picks = found[:, 0], found[:, 1:]
     ends, row = counts.cumsum(), jnp.arange(capacity)
-    group = jnp.minimum(jnp.searchsorted(ends, row, side="right"), len(ends) - 1)
+    method = "scan" if isinstance(ends.size, int) else "compare_all"  # as for an export's batch
+    group = jnp.minimum(jnp.searchsorted(ends, row, side="right", method=method), ends.size - 1)
     image, label = jnp.divmod(group, classes)
     index = picks[group, row - ends[group] + counts[group]]
     return ends[-1], jnp.stack([image, label, index], 1).astype(int64)
