@@ -17,7 +17,7 @@ def pretend_gpu(monkeypatch):
 
     def choose(inputs, *, traced):
         chosen = target.choose_target(inputs, traced=traced)
-        return chosen if chosen.traced else target._direct("gpu", chosen.placement)
+        return chosen if chosen.under_transform else target._direct("gpu", chosen.placement)
 
     def branch(*operands, default, cuda=None, **others):
         return (cuda or default)(*operands)

@@ -15,7 +15,7 @@ from onnx2jax.api.structure import Structure
 from onnx2jax.errors import InputError
 from onnx2jax.ir import Module
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.supply import Supply
+from onnx2jax.lowering.supply import WeightSupply
 from onnx2jax.runtime.tracing import StandIns
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
@@ -28,7 +28,7 @@ class _Static:
     structure: Structure
     names: tuple[str, ...]
     weights: tuple[Weight, ...] = field(compare=False)
-    apart: bool
+    separate_params: bool
 
 
 class FrozenModel:
@@ -64,7 +64,7 @@ class FrozenModel:
     @cached_property
     def _weights(self) -> "_Packed":
         return _Packed(
-            dict(zip(self._static.weights, self._arrays, strict=True)), self._static.apart
+            dict(zip(self._static.weights, self._arrays, strict=True)), self._static.separate_params
         )
 
 
@@ -79,7 +79,11 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
     """With the packed weights that a traced call takes, and those that other sizes may need."""
     forks.check()
     runner, used = structure.runner, StandIns()
-    used.apart, used.placed, used.tracers = source.apart, source.placed, source.tracers
+    used.separate_params, used.placed, used.tracers = (
+        source.separate_params,
+        source.placed,
+        source.tracers,
+    )
     abstract = {name: x for name, x in feeds.items() if isinstance(x, jax.ShapeDtypeStruct)}
     with jax.enable_x64(dtypes.x64_enabled() or not source.traced):
         key = jax.random.key(0)
@@ -87,7 +91,9 @@ def freeze(structure: Structure, source: WeightSource, feeds: Mapping[str, Any])
         weights = tuple(
             dict.fromkeys([*used.seen, *_branch_weights(runner.optimized_for(used), used.seen)])
         )
-        static = _Static(structure, tuple(weight.name for weight in weights), weights, used.apart)
+        static = _Static(
+            structure, tuple(weight.name for weight in weights), weights, used.separate_params
+        )
         return FrozenModel(static, source.arrays(weights, None))
 
 
@@ -112,13 +118,13 @@ def _branch_weights(module: Module, used: Iterable[Weight]) -> Iterator[Weight]:
 
 
 class _Packed(WeightSource):
-    def __init__(self, arrays: dict[Weight, jax.Array], apart: bool) -> None:
-        self._arrays, self.apart = arrays, apart
+    def __init__(self, arrays: dict[Weight, jax.Array], separate_params: bool) -> None:
+        self._arrays, self.separate_params = arrays, separate_params
         self.tracers = [x for x in arrays.values() if isinstance(x, jax.core.Tracer)]
-        self.traced, self.held = bool(self.tracers), frozenset(arrays)
-        self._supply = Supply(self.held)
+        self.traced, self.frozen = bool(self.tracers), frozenset(arrays)
+        self._supply = WeightSupply(self.frozen)
 
-    def supply(self, *, traced: bool) -> Supply:
+    def supply(self, *, traced: bool) -> WeightSupply:
         return self._supply
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:

@@ -268,7 +268,7 @@ def call_and_wait(
     """For a caller that needs the results at once, and so wants an error for any fault."""
     structure = structure_of(model)
     feeds = structure.module.signature.bind(args, kwargs)
-    return structure.runner.run(feeds, weights_of(model), rng_key, waits=True)
+    return structure.runner.run(feeds, weights_of(model), rng_key, blocking=True)
 
 
 def _flatten(model: Model) -> tuple[Iterable[jax.Array], Structure]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.generation.interface import Interface
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 
 #: The length of a sequence for which a step has failed.
 SPOILED = -1

@@ -56,7 +56,7 @@ class StepCall:
 
     def run(self, before_compiling: Callable[[Result], object] | None = None) -> Result:
         """`before_compiling` gets the shapes of the result, if there is no program yet."""
-        rows, kind, is_direct = self.rows, self.step.kind, not self.target.traced
+        rows, kind, is_direct = self.rows, self.step.kind, not self.target.under_transform
         if is_traced((rows.new, rows.past)) or (kind == "decode" and not is_direct):
             choice, used = self._among_all_lengths()
         else:
@@ -109,13 +109,13 @@ class StepCall:
         for new, past in pairs:
             lengths = Lengths(new, past, self.source or 0)
             # A model that refuses one length refuses the next too, so a run of them is tried once.
-            if not traces.solve(lengths) and (not found or found[-1]):
+            if not traces.match(lengths) and (not found or found[-1]):
                 try:
                     build = partial(self._trace, lengths)
                     traces.add(lengths, lambda: [] if self._obstacle else [bucket], build)
                 except (Onnx2JaxError, ValueError) as error:
                     errors.append(error)
-            found.append(traces.solve(lengths))
+            found.append(traces.match(lengths))
         tables = np.zeros((len(found), max((x[1].size for x in found if x), default=0)), np.int32)
         for own, served in zip(tables, found, strict=True):
             if served:
@@ -156,14 +156,14 @@ class StepCall:
         arguments = [*self.rows, choice, looped]
 
         def build() -> Program:
-            traces = {entry.specialization: trace for entry, trace in self._traces.held()}
+            traces = {entry.specialization: trace for entry, trace in self._traces.cached()}
             trace = _combined({index: traces[index] for index in sorted(used)})
-            donated = () if target.traced else ("states",)
+            donated = () if target.under_transform else ("states",)
             program = Program(trace, (*Row._fields, "choice", "looped"), donated, target.platform)
-            if before_compiling and not target.traced and target.placement is None:
+            if before_compiling and not target.under_transform and target.placement is None:
                 weights = abstract([*trace.weights])
                 before_compiling(program.function.eval_shape(weights, *arguments))
-            if not target.traced:
+            if not target.under_transform:
                 program.compile(self.weights, arguments, target.placement)
             return program
 
@@ -200,7 +200,7 @@ class StepCall:
             return step.result(self.shape, row, outputs["logits"], outputs, np.True_)
 
         lengths = [*zip(rows.new.tolist(), rows.past.tolist(), strict=True)]
-        if self.target.traced and len({*lengths}) == 1:
+        if self.target.under_transform and len({*lengths}) == 1:
             return Result(*each_row(partial(one, *lengths[0]), rows))
         rows = jax.tree.map(arrays_for(rows).asarray, rows)
         each = [one(*own, jax.tree.map(itemgetter(i), rows)) for i, own in enumerate(lengths)]

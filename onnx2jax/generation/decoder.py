@@ -166,10 +166,10 @@ def _extend(decoder: Decoder, input_ids: Any, cache: Cache) -> tuple[jax.Array, 
         return logits, cache
     with stepping(decoder, (cache, ids)) as sequences:
         cache, ids = _paired(sequences, cache, ids)
-        if not sequences.target.traced:
+        if not sequences.target.under_transform:
             cache = replace(cache, lengths=np.asarray(cache.lengths, np.int32))
             if SPOILED in cache.lengths:
-                raise InputError(f"the cache is spoiled: {_causes(cache)}")
+                raise InputError(f"the cache is poisoned: {_causes(cache)}")
             cache = sequences.copied(cache, capacity_after(cache, ids.shape[1]))
         return _public(sequences, ids, *sequences.decode(cache, ids))
 
@@ -178,7 +178,7 @@ def _log_probs(decoder: Decoder, input_ids: Any, attention_mask: Any, inputs: An
     prompts = Prompts.of(input_ids, attention_mask)
     with stepping(decoder, (prompts.given, prompts.mask, inputs)) as sequences:
         scores = sequences.score(prompts, inputs)
-        if not sequences.target.traced:
+        if not sequences.target.under_transform:
             _check_numbers(scores, prompts.lengths)
         return jnp.asarray(scores)
 
@@ -205,7 +205,7 @@ def _public(
     sequences: Sequences, ids: Any, logits: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
     sequences.check_vocabulary(ids, logits.shape[1])
-    if sequences.target.traced:
+    if sequences.target.under_transform:
         checkify.debug_check(jnp.all(cache.lengths != SPOILED), _causes(cache))
     else:
         _check_numbers(logits, cache.lengths)

@@ -75,7 +75,7 @@ class Sequences:
 
         result = call.run(before_compiling and with_zeros)
         lengths = prompts.lengths
-        if self.target.traced:
+        if self.target.under_transform:
             lengths = jnp.where(result.is_valid & (lengths <= capacity), lengths, SPOILED)
         return result.values, self.copied(cache_of(result, lengths), capacity)
 
@@ -96,14 +96,14 @@ class Sequences:
         # After the prompt, a merged decoder may have no causal mask.
         if count > 1 and BRANCH in self.interface.inputs:
             return self._one_by_one(cache, ids)
-        if not self.target.traced:
+        if not self.target.under_transform:
             cache = self._grown(cache, count)
         elif count >= cache.capacity:  # it cannot fit, whatever the lengths are
             logits, _ = self.decode(self.copied(cache, max(cache.capacity, 2)), ids[:, :1])
             return logits * np.nan, replace(cache, lengths=jnp.full_like(cache.lengths, SPOILED))
         result = self._decode_call(cache, ids).run()
         lengths = cache.lengths + count
-        if self.target.traced:
+        if self.target.under_transform:
             lengths = jnp.where(result.is_valid, lengths, SPOILED)
         return result.values, replace(cache, lengths=lengths, states=result.slots)
 
@@ -140,7 +140,7 @@ class Sequences:
 
     def _decode_call(self, cache: Cache, ids: Any) -> StepCall:
         batch, count = ids.shape
-        is_ragged = count > 1 and not self.target.traced
+        is_ragged = count > 1 and not self.target.under_transform
         width = _width_for(count) if is_ragged else count
         tokens = self._embedded({IDS: with_width(arrays_for(ids).asarray(ids, np.int32), width)})
         rows = Row(
@@ -153,7 +153,7 @@ class Sequences:
         def step(cache: Cache, column: Any) -> tuple[Cache, None]:
             return self.decode(cache, column[:, None])[1], None
 
-        if self.target.traced:
+        if self.target.under_transform:
             cache = lax.scan(step, cache, ids[:, :-1].T)[0]
         else:
             for column in ids[:, :-1].T:
@@ -172,11 +172,11 @@ class Sequences:
                 )
             tokens[EMBEDDINGS] = prompts.to_the_left(context.pop(EMBEDDINGS))
         source, width = None, prompts.given.shape[1]
-        if not self.target.traced:
+        if not self.target.under_transform:
             context, source = with_padded_source(context)
             context, width = jax.device_put(context), _width_for(int(lengths.max()))
         tokens = self._embedded({name: with_width(x, width) for name, x in tokens.items()})
-        is_ragged = prompts.mask is not None or not self.target.traced
+        is_ragged = prompts.mask is not None or not self.target.under_transform
         shape = StepShape(width, is_ragged, width, source_capacity(source))
         rows = Row(tokens, lengths, np.zeros(len(lengths), np.int32), {}, context)
         return self._call(kind, shape, rows, source)

@@ -25,12 +25,12 @@ from onnx2jax.generation.interface import (
 )
 from onnx2jax.ir import Graph, Module
 from onnx2jax.ir.views import views_of
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.lowering import Context, NeedsHost
 from onnx2jax.padding import GUARDS_PASSED, SIZES, Clipped, NoRule, PaddedInputs, Padder, Varies
 from onnx2jax.padding.values import same_shape
 from onnx2jax.runtime.buckets.programs import PaddedPrograms, trace_padded
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.program import Request
 from onnx2jax.runtime.target import Target
@@ -98,10 +98,10 @@ class StepTraces(PaddedPrograms[Trace]):
     """Those of a step for one shape and one batch size."""
 
     def __init__(self) -> None:
-        super().__init__(CompileCache(_MOST_SPECIALIZATIONS), None, _MOST_SPECIALIZATIONS)
+        super().__init__(LRUCache(_MOST_SPECIALIZATIONS), None, _MOST_SPECIALIZATIONS)
         self._solved: dict[Lengths, tuple[int, NDArray]] = {}
 
-    def solve(self, lengths: Lengths) -> tuple[int, NDArray] | None:
+    def match(self, lengths: Lengths) -> tuple[int, NDArray] | None:
         """The specialization that serves them, and their true sizes. Each text repeats lengths."""
         if not (solved := self._solved.get(lengths)) and (match := self.find(lengths)):
             if len(self._solved) >= _MOST_SOLVED:
@@ -113,9 +113,9 @@ class StepTraces(PaddedPrograms[Trace]):
 class Step:
     def __init__(self, kind: Kind, interface: Interface, optimized: Module) -> None:
         self.kind, self.interface, self.module = kind, interface, optimized
-        self.traces = CompileCache[StepTraces](optimized.options.cache_size)
+        self.traces = LRUCache[StepTraces](optimized.options.cache_size)
         # Those of the graph for one sequence, from which a new batch size gets its own.
-        self._row_traces = CompileCache[list[Trace]](optimized.options.cache_size)
+        self._row_traces = LRUCache[list[Trace]](optimized.options.cache_size)
 
     @cached_property
     def graph(self) -> Graph:
@@ -152,7 +152,7 @@ class Step:
             earlier = self._row_traces.get(
                 (shape, target, padding.trimmed, structure, *leaves), list
             )
-            trace = next((x for x in earlier if x.formulas and x.formulas.solve(hints)), None)
+            trace = next((x for x in earlier if x.formulas and x.formulas.evaluate(hints)), None)
             if trace is None:
                 earlier.append(trace := self._row_trace(Padder(padding, hints), feeds, *call))
             return replace(trace, function=partial(self._for_batch, trace, shape, structure))

@@ -49,7 +49,7 @@ class Task:
         if is_traced((self._arguments, lax.neg(0))) or self.processor is not None:
             return True
         with stepping(self.decoder, ()) as sequences:
-            return sequences.target.traced
+            return sequences.target.under_transform
 
     def directly(self, on_token: Callable[[NDArray], object] | None) -> NDArray:
         """The host runs the loop a few steps at a time, and collects their tokens."""
@@ -199,7 +199,7 @@ class _Hoisted(WeightSource):
     traced = True
 
     def __init__(self, source: WeightSource) -> None:
-        self._source, self.apart = source, source.apart
+        self._source, self.separate_params = source, source.separate_params
         self._packed: dict[Weight, jax.Array] = {}
 
     def arrays(self, weights: Sequence[Weight], placement: Sharding | None) -> list[jax.Array]:

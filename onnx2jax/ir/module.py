@@ -36,8 +36,8 @@ class Module:
     options: Options
     types: Mapping[str, Type] = field(default_factory=dict)
     declined: tuple[Declined, ...] = ()
-    #: Whether each param must stay an array of its own: see `WeightSource.apart`.
-    params_apart: bool = False
+    #: Whether each param must stay an array of its own: see `WeightSource.separate_params`.
+    separate_params: bool = False
 
     def __post_init__(self) -> None:
         for name in ("constants", "types"):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 
 
 def digits(values: jax.Array, radix: int, count: int, axis: int) -> jax.Array:

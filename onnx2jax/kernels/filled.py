@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.kernels.kernel import Kernel, everywhere
-from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.loops import largest
+from onnx2jax.kernels.subgradients import straight_through
 
 #: The rows that one turn of a loop reads.
 BLOCK = 128

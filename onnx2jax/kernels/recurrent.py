@@ -17,7 +17,7 @@ State: TypeAlias = tuple[jax.Array, ...]  # the first entry is also the output
 Cell: TypeAlias = Callable[[State, jax.Array], State]
 
 
-class Sweep(NamedTuple):
+class RnnDirection(NamedTuple):
     """One direction's work, besides its cell."""
 
     inputs: jax.Array
@@ -26,7 +26,7 @@ class Sweep(NamedTuple):
     reverse: bool
 
 
-def run(cell: Cell, sweep: Sweep) -> tuple[jax.Array, State]:
+def run(cell: Cell, sweep: RnnDirection) -> tuple[jax.Array, State]:
     """Every step's output, and the last state. Past a row's length, its outputs are zero."""
     inputs, initial, lengths, reverse = sweep
 

@@ -13,18 +13,18 @@ from onnx2jax.kernels.epilogue import Activation, Epilogue
 from onnx2jax.kernels.kernel import Table, everywhere
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native import attention as native_attention
-from onnx2jax.kernels.native import floats, moving, quantized, recurrent, rows
+from onnx2jax.kernels.native import float_layers, quantized, recurrent, rowwise, transposing
 from onnx2jax.kernels.normalization import Normalization, Softmax, normalize
 
 #: For each value of the option `conv`.
 CONVOLUTION: dict[str, Table[conv.Convolution]] = {
     "auto": (
-        floats.CHANNELWISE,
-        floats.LARGE_SQUARES,
-        floats.SMALL_SQUARES,
-        floats.LINES,
-        floats.COLUMNS,
-        floats.PRODUCT,
+        float_layers.CHANNELWISE,
+        float_layers.LARGE_SQUARES,
+        float_layers.SMALL_SQUARES,
+        float_layers.LINES,
+        float_layers.COLUMNS,
+        float_layers.PRODUCT,
         conv.DEPTHWISE,
         conv.POINTWISE_BY_ROWS,
         conv.POINTWISE,
@@ -45,8 +45,8 @@ CONVOLUTION: dict[str, Table[conv.Convolution]] = {
     "im2col": (conv.IM2COL,),
 }
 DENSE: Table[Layer] = (
-    floats.COLUMNS,
-    floats.PRODUCT,
+    float_layers.COLUMNS,
+    float_layers.PRODUCT,
     matmul.ROWS_ON_CPU,
     matmul.ROWS,
     matmul.ONE_ROW,
@@ -55,8 +55,8 @@ DENSE: Table[Layer] = (
 #: Without barriers, which other interpreters of a trace may not know.
 PORTABLE_DENSE: Table[Layer] = (matmul.ROWS, matmul.MATMUL)
 
-MAX_POOL: Table[Layer] = (floats.MAX_POOL, pooling.MAX_BY_SHIFTS, pooling.MAX_BY_WINDOW)
-SUM_POOL: Table[Layer] = (floats.SUM_POOL, pooling.SUM_BY_SHIFTS, pooling.SUM_BY_WINDOW)
+MAX_POOL: Table[Layer] = (float_layers.MAX_POOL, pooling.MAX_BY_SHIFTS, pooling.MAX_BY_WINDOW)
+SUM_POOL: Table[Layer] = (float_layers.SUM_POOL, pooling.SUM_BY_SHIFTS, pooling.SUM_BY_WINDOW)
 
 ATTENTION: Table[attention.Attention] = (
     cudnn.ATTENTION,
@@ -71,20 +71,20 @@ FILLED_PRODUCT: Table[filled.FilledProduct] = (
     filled.AT_ONCE,
 )
 
-NORMALIZATION: Table[Normalization] = (rows.NORMALIZATION, everywhere(normalize))
+NORMALIZATION: Table[Normalization] = (rowwise.NORMALIZATION, everywhere(normalize))
 SOFTMAX: Table[Softmax] = (
-    rows.SOFTMAX,
+    rowwise.SOFTMAX,
     everywhere(lambda job: jax.nn.softmax(job.x, job.axis)),
 )
-TRANSPOSE: Table[moving.Transposition] = (
-    moving.TRANSPOSE,
+TRANSPOSE: Table[transposing.Transposition] = (
+    transposing.TRANSPOSE,
     everywhere(lambda job: job.x.transpose(job.order)),
 )
 ACTIVATION: Table[Activation] = (
-    rows.ACTIVATION,
+    rowwise.ACTIVATION,
     everywhere(lambda job: Epilogue(steps=(job.step,))(job.x)),
 )
-POSITIVE: Table[jax.Array] = (rows.POSITIVE, everywhere(lambda x: x > 0))
+POSITIVE: Table[jax.Array] = (rowwise.POSITIVE, everywhere(lambda x: x > 0))
 
 # In plain JAX these jobs are made of dense layers or convolutions, so their lowerings do that part.
 INTEGER_LAYER = (quantized.INTEGERS,)

@@ -16,7 +16,7 @@ from onnx2jax.ir.weights import Weight, derive
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.budget import FoldBudget
 from onnx2jax.lowering.faults import IGNORED, Cause, Faults
-from onnx2jax.lowering.supply import Supply
+from onnx2jax.lowering.supply import WeightSupply
 from onnx2jax.lowering.values import Array, ChannelsLast, Layout, NeedsHost, Tensor, Value, is_known
 from onnx2jax.support.kernel_types import Extent
 
@@ -36,7 +36,7 @@ class Context:
     options: Options
     #: The platform being compiled for. None under a caller's transformation, where any may be.
     platform: str | None
-    supply: Supply = field(default_factory=Supply)
+    supply: WeightSupply = field(default_factory=WeightSupply)
     #: Gives the array of a weight.
     fetch: Callable[[Weight], jax.Array] = _outside_a_program
     #: Computes a graph's outputs from its inputs and captures, by name.
@@ -52,7 +52,7 @@ class Context:
     #: In a trace with 32 bits for 64: whether a node needs more, given its inputs and outputs.
     needs_64_bits: Callable[[Node, Sequence[Any], Sequence[Any]], bool] | None = None
     #: Under a transformation, a platform to tune for, in place of tracing a branch for each.
-    presumed: str | None = None
+    assumed_platform: str | None = None
     #: Within `Model.export`: what every node runs through.
     export: Export | None = None
     #: The program's own inputs.
@@ -66,7 +66,7 @@ class Context:
     folded: FoldBudget = field(default_factory=FoldBudget)
     faults: Faults = field(default_factory=lambda: IGNORED)
     #: What `traced_once` has made for this program.
-    traced: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
+    trace_cache: dict[Hashable, Callable[..., Any]] = field(default_factory=dict)
 
     @property
     def under_transform(self) -> bool:
@@ -113,7 +113,7 @@ class Context:
         if not self.eager:
             self.folded.check(math.prod(shape) * dtype.itemsize, self.options.limits)
 
-    def refuse(self, where: Array, cause: str, values: Array | None = None) -> None:
+    def error_if(self, where: Array, cause: str, values: Array | None = None) -> None:
         """Fail the call if any of `where` is true, even if that shows only as the program runs.
 
         In `cause`, " {}" stands for the first of the integers `values` at such a place.
@@ -162,7 +162,7 @@ class Context:
         self, *, cpu: Callable[[], jax.Array], other: Callable[[], jax.Array]
     ) -> jax.Array:
         """The result of whichever function suits the platform that the program is lowered for."""
-        if platform := self.platform or self.presumed:
+        if platform := self.platform or self.assumed_platform:
             return cpu() if platform == "cpu" else other()
         on_cpu = self.options.tracing("cpu")(cpu)
         result: jax.Array = lax.platform_dependent(cpu=on_cpu, default=other)
@@ -207,11 +207,11 @@ def traced_once(function: Function) -> Function:
         if ctx.eager or not all(isinstance(x, np.ndarray) and x.size == 0 for x in others):
             return function(ctx, *inputs, **attributes)
         key = function, ctx.native, ctx.faults.are_kept, *attributes.items()
-        if key not in ctx.traced:
+        if key not in ctx.trace_cache:
             bare = replace(ctx, values={}, arguments=(), fetch=_outside_a_program)
             bound = partial(function, bare, **attributes)
-            ctx.traced[key] = jax.jit(partial(ctx.faults.apart, bound), inline=True)
-        outputs, fault = ctx.traced[key](*inputs)
+            ctx.trace_cache[key] = jax.jit(partial(ctx.faults.isolated, bound), inline=True)
+        outputs, fault = ctx.trace_cache[key](*inputs)
         ctx.faults.add(fault)
         return outputs
 

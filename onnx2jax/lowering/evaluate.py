@@ -12,7 +12,7 @@ from onnx2jax.dtypes import Needs64Bits, is_integer, unshared
 from onnx2jax.errors import Onnx2JaxError, OperatorError
 from onnx2jax.ir import Lowering, Node, Weight
 from onnx2jax.ir.limits import reason
-from onnx2jax.lowering import budget, discarding
+from onnx2jax.lowering import budget, discarded_nans
 from onnx2jax.lowering import values as kinds
 from onnx2jax.lowering.context import Context
 from onnx2jax.lowering.values import ChannelsLast, NeedsHost, Value, to_channels_last
@@ -86,13 +86,13 @@ def _checked_divisor(x: Any, inputs: list[Any], ctx: Context) -> Any:
     if kinds.is_symbolic(x):
         if all(symbolic.is_at_least(size, 1) or symbolic.is_at_least(-size, 1) for size in x.flat):
             return x
-        ctx.refuse(is_zero := ctx.array(x) == 0, ZERO_DIVISOR)
+        ctx.error_if(is_zero := ctx.array(x) == 0, ZERO_DIVISOR)
         if ctx.node.outputs[0] not in ctx.deciding:  # JAX 0.10 would crash as it folds the sizes
             x = ctx.array(x) + is_zero
     elif stored is None or not kinds.is_known(stored) or (stored == 0).any():
         if not all(map(kinds.is_known, inputs)):
             x = ctx.faults.computed_once(ctx.array(x), 0)
-        ctx.refuse(x == 0, ZERO_DIVISOR)
+        ctx.error_if(x == 0, ZERO_DIVISOR)
     return x
 
 
@@ -156,9 +156,9 @@ def _trace(
     if not (node.discardable and ctx.under_transform) or entry.guards_itself:
         outputs = call(inputs)
     elif entry.elementwise:
-        outputs = discarding.by_element(call, [*map(ctx.plain, inputs)])
+        outputs = discarded_nans.by_element(call, [*map(ctx.plain, inputs)])
     else:
-        outputs = discarding.as_a_whole(call, inputs, ranking=entry.gradient == "ranking")
+        outputs = discarded_nans.as_a_whole(call, inputs, ranking=entry.gradient == "ranking")
     return [ChannelsLast(output) for output in outputs] if carry else outputs
 
 

@@ -1,7 +1,7 @@
 """Errors that show only as a program runs, such as an index out of range.
 
 A program cannot raise. It computes which fault came first, and its caller raises that if it waits
-for the result anyway. For any other caller, the outputs are spoiled.
+for the result anyway. For any other caller, the outputs are poisoned.
 """
 
 from collections.abc import Callable
@@ -89,7 +89,7 @@ class Faults:
             place = _first_place(faults[0] != 0)
             self.add(tuple(_item(x, place) for x in faults))
 
-    def apart(self, function: Callable[..., Result], *args: Any) -> tuple[Result, Fault | None]:
+    def isolated(self, function: Callable[..., Result], *args: Any) -> tuple[Result, Fault | None]:
         """`function(*args)` and its first fault, for a trace that no tracer may outlive."""
         if not self.are_kept:
             return function(*args), None
@@ -127,13 +127,13 @@ def earlier(first: Fault | None, second: Fault) -> Fault:
     return tuple(jnp.where(is_set, a, b) for a, b in zip(first, second, strict=True))
 
 
-def spoiled(code: jax.Array, outputs: list[Any], *, on_cpu: bool) -> list[Any]:
+def poisoned(code: jax.Array, outputs: list[Any], *, on_cpu: bool) -> list[Any]:
     """Unless the code is 0, each array among them is NaN, or else the lowest value of its type."""
     arrays: list[jax.Array] = []
     _mapped(arrays.append, outputs)
     # A branch saves a pass over large outputs, but an accelerator's host would wait for its flag.
     branches = on_cpu and sum(y.size for y in arrays) >= _LARGE
-    results = iter(_all_spoiled(code, arrays, branches=branches))
+    results = iter(_all_poisoned(code, arrays, branches=branches))
     return [_mapped(lambda _: next(results), y) for y in outputs]
 
 
@@ -147,22 +147,22 @@ def _mapped(function: Callable[[jax.Array], Any], y: Any) -> Any:
 
 
 @partial(jax.jit, static_argnames="branches", inline=True)
-def _all_spoiled(code: jax.Array, arrays: list[jax.Array], *, branches: bool) -> Any:
+def _all_poisoned(code: jax.Array, arrays: list[jax.Array], *, branches: bool) -> Any:
     def each(arrays: list[jax.Array]) -> list[jax.Array]:
-        return [_spoiled(code != 0, y) for y in arrays]
+        return [_poisoned(code != 0, y) for y in arrays]
 
     if not branches:
         return each(arrays)
     return lax.cond(code != 0, each, list, arrays)
 
 
-def _spoiled(is_set: jax.Array, y: jax.Array) -> jax.Array:
+def _poisoned(is_set: jax.Array, y: jax.Array) -> jax.Array:
     if y.dtype == np.bool_:
         return y & ~is_set
     if dtypes.is_integer(y.dtype):
         return jnp.where(is_set, np.array(ml_dtypes.iinfo(y.dtype).min, y.dtype), y)
     if y.dtype.itemsize > 1:
-        # The product spoils the gradient too. Alone, XLA would make it 0 where `y` is a false flag.
+        # The product poisons the gradient too. Alone, XLA would make it 0 for a false flag.
         factor = jnp.where(is_set, np.nan, 1).astype(y.dtype)
         return jnp.where(is_set, y * factor + factor, y)
     nan = np.array(np.nan).astype(y.dtype)  # the smallest floats have none

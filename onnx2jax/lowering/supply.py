@@ -12,28 +12,28 @@ from onnx2jax.support.kernel_types import Invertible
 
 
 @dataclass(frozen=True)
-class Supply:
+class WeightSupply:
     #: The only packed weights that there are, as in a frozen model. None if any can be made.
-    held: frozenset[Weight] | None = None
+    frozen: frozenset[Weight] | None = None
     #: The params that a caller's transformation traces, and that each call must therefore pack.
-    traced: frozenset[str] = frozenset()
+    traced_params: frozenset[str] = frozenset()
     #: The params that do not have the file's values.
-    replaced: frozenset[str] = frozenset()
+    replaced_params: frozenset[str] = frozenset()
     #: Gives a weight that has the file's values, even after the trace: a gradient then asks for
     #: packings of its own.
     from_file: Callable[[Weight], jax.Array] | None = None
 
     def is_from_file(self, weight: Weight) -> bool:
-        return self.from_file is not None and not _has_any(weight, self.replaced)
+        return self.from_file is not None and not _has_any(weight, self.replaced_params)
 
-    def is_at_hand(self, weight: Weight) -> bool:
+    def is_prepacked(self, weight: Weight) -> bool:
         """Whether a call gets the weight without computing it."""
-        if self.held is None:
-            return not _has_any(weight, self.traced)
-        return weight in self.held or self.is_from_file(weight)
+        if self.frozen is None:
+            return not _has_any(weight, self.traced_params)
+        return weight in self.frozen or self.is_from_file(weight)
 
     def can_give(self, weight: Weight) -> bool:
-        if self.held is None or self.is_at_hand(weight) or weight in self._packings:
+        if self.frozen is None or self.is_prepacked(weight) or weight in self._packings:
             return True
         return weight.recipe is not None and all(map(self.can_give, weight.operands))
 
@@ -57,7 +57,7 @@ class Supply:
     @cached_property
     def _packings(self) -> dict[Weight, Weight]:
         """For each weight that can be unpacked from a held one, that one."""
-        held = sorted(self.held or (), key=lambda weight: weight.name)  # one program in every run
+        held = sorted(self.frozen or (), key=lambda weight: weight.name)  # one program in every run
         return {x: w for w in held if isinstance(w.recipe, Invertible) for x in w.operands}
 
 

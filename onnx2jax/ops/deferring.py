@@ -107,7 +107,7 @@ class _Detached:
 
         ctx, job, weights = self.arguments
         fetch = partial(ctx.supply.give, {w: operands[at] for w, at in self.packed.items()})
-        ctx = replace(ctx, platform=platform, fetch=fetch, native=native, traced={})
+        ctx = replace(ctx, platform=platform, fetch=fetch, native=native, trace_cache={})
         return Arguments(ctx, jax.tree.map(filled, job), [*map(filled, weights)])
 
     def run(
@@ -138,7 +138,7 @@ def _detach(
         packed = {w: place(w) for w in _with_originals(ctx, packings())}
     else:
         weights, packed = [*map(place, weights)], {}
-    blank = Context(ctx.options, None, replace(ctx.supply, held=frozenset(packed)))
+    blank = Context(ctx.options, None, replace(ctx.supply, frozen=frozenset(packed)))
     return _Detached(Arguments(blank, job, weights), packed, len(operands) - count), operands
 
 

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from onnx2jax.kernels.kernel import Job, Kernel, NativeKernel, Table
-from onnx2jax.kernels.kinks import straight_through
+from onnx2jax.kernels.subgradients import straight_through
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.ops.deferring import Arguments, Smooth, Twin, defer
 
@@ -84,17 +84,17 @@ def run_plain(table: Table[Job], ctx: Context, job: Job, *weights: Tensor) -> ja
     )
 
 
-def is_at_hand(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
+def is_prepacked(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
     """Whether the kernel's packing comes ready, as far as it is made of weights."""
     if not (weights and all(isinstance(w, Weight) for w in weights)):
         return True
     ready = _packed(ctx, kernel, job, weights)
-    return all(isinstance(w, Weight) and ctx.supply.is_at_hand(w) for w in ready)
+    return all(isinstance(w, Weight) and ctx.supply.is_prepacked(w) for w in ready)
 
 
 def _is_held(ctx: Context, kernel: Kernel[Job], job: Job, weights: Sequence[Tensor]) -> bool:
     """A frozen model has only the packings that its example inputs took."""
-    return ctx.supply.held is None or is_at_hand(ctx, kernel, job, weights)
+    return ctx.supply.frozen is None or is_prepacked(ctx, kernel, job, weights)
 
 
 def _on_cuda(

@@ -10,12 +10,12 @@ from jax import lax
 
 from onnx2jax.kernels.epilogue import Activation, Epilogue
 from onnx2jax.kernels.kernel import Table
-from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.layer import Layer
+from onnx2jax.kernels.subgradients import straight_through
 from onnx2jax.kernels.table import ACTIVATION, POSITIVE
 from onnx2jax.lowering import Context, Tensor, Weight
 from onnx2jax.ops.deferring import Arguments, Twin
-from onnx2jax.ops.dispatch import is_at_hand, library_kernel, run_job, run_plain
+from onnx2jax.ops.dispatch import is_prepacked, library_kernel, run_job, run_plain
 from onnx2jax.sizes import symbolic
 
 Job = TypeVar("Job", bound=Layer)
@@ -25,7 +25,7 @@ def run_layer(ctx: Context, layer: Job, w: Tensor, *, table: Table[Job], back: T
     """`back(ctx, layer, w, cotangent)` is the transpose of the product, by further layers."""
     layer, plain = replace(layer, packs_in_call=False), partial(run_plain_layer, table)
     kernel = library_kernel(ctx, table, layer, w) if isinstance(w, Weight) else None
-    if not (kernel and is_at_hand(ctx, kernel, layer, [w])):
+    if not (kernel and is_prepacked(ctx, kernel, layer, [w])):
         layer = replace(layer, packs_in_call=True)
         is_lost = isinstance(w, Weight) and not ctx.supply.can_give(w)
         if is_lost or not library_kernel(ctx, table, layer):

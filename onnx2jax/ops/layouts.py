@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from onnx2jax.kernels.native.moving import Transposition
+from onnx2jax.kernels.native.transposing import Transposition
 from onnx2jax.kernels.table import TRANSPOSE
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, Value
 from onnx2jax.ops.dispatch import run_job

@@ -18,7 +18,7 @@ from onnx2jax.padding.interpreter import (
 )
 from onnx2jax.padding.values import Padded, SizeTensor
 from onnx2jax.sizes.expressions import LONGEST, NoRule, TooLarge, capacity, require, same, traced
-from onnx2jax.sizes.formulas import Cost, Formulas, Solution
+from onnx2jax.sizes.formulas import Cost, Formulas, TrueSizes
 
 __all__ = [
     "GUARDS_PASSED",
@@ -33,8 +33,8 @@ __all__ = [
     "PaddedInputs",
     "Padder",
     "SizeTensor",
-    "Solution",
     "TooLarge",
+    "TrueSizes",
     "Varies",
     "capacity",
     "interpret_with_bounds",

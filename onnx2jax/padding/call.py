@@ -126,7 +126,9 @@ class Call:
     def check_true_lengths(self, lengths: Any, size: Dim) -> None:
         """Refuse a true length that is beyond the true size."""
         given = self.padded(lengths).masked(0).array
-        self.context.refuse((given < 0) | (given > traced(size)), "a length does not fit its axis")
+        self.context.error_if(
+            (given < 0) | (given > traced(size)), "a length does not fit its axis"
+        )
 
     def lengths_within(self, name: str, most: int) -> list[Dim]:
         """`dims`, for lengths that the node refuses above `most`. That bounds computed ones."""
@@ -175,7 +177,7 @@ class Call:
         if not (is_proved(condition) and isinstance(condition, Size)):
             require(condition)
         elif not holds(condition):
-            self.context.refuse(jnp.logical_not(traced(condition)), cause)
+            self.context.error_if(jnp.logical_not(traced(condition)), cause)
             self.env.assume(condition)
 
     def run(self, **changes: Any) -> list[Any]:

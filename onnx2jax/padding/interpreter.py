@@ -183,7 +183,7 @@ def run_nodes(graph: Graph, values: dict[str, Any], ctx: Context, env: ShapeEnv)
             results = Call(node, ChainMap(counts.for_node(node), values), ctx, env).results()
             # Bounds serve vmap and exports. A callback would fail a whole batch, and not export.
             while env.checks and ctx.options.bounds and not env.can_fall_back:
-                replace(ctx, node=node).refuse(~env.checks.pop(0)[1], _MISMATCH)
+                replace(ctx, node=node).error_if(~env.checks.pop(0)[1], _MISMATCH)
             inputs, outputs = [*map(values.get, node.inputs)], [*results.values()]
             if ctx.needs_64_bits and _is_rule_in_program(inputs, outputs):
                 ctx.check_width(node, inputs, outputs)

@@ -34,7 +34,7 @@ class Traced:
 
         def checked(*arguments: Any) -> Any:
             with call.env.nested() as checks:
-                results = call.ctx.faults.apart(function, *arguments)
+                results = call.ctx.faults.isolated(function, *arguments)
             counts.append(len(checks))
             return results, reduce(lax.bitwise_and, [x for _, x in checks], jnp.array(True))
 

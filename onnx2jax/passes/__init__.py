@@ -8,7 +8,7 @@ from onnx2jax.passes.fold import hoisting, identities, tables
 from onnx2jax.passes.fuse import epilogues, layers, quantized, siblings
 from onnx2jax.passes.fuse.causal import mark_causal_layers
 from onnx2jax.passes.fuse.single_position import skip_unread_positions
-from onnx2jax.passes.tune import barriers, cache_capacity, discarding, half_squares, precision
+from onnx2jax.passes.tune import barriers, cache_capacity, discarded_nans, half_squares, precision
 from onnx2jax.passes.tune.denormal_guards import keep_denormal_guards
 from onnx2jax.passes.tune.regrouping import keep_grouping
 
@@ -25,7 +25,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     # These three also apply to the nodes that are about to become recipes of weights.
     keep_denormal_guards,
     half_squares.widen_squares,
-    discarding.mark_discardable,
+    discarded_nans.mark_discardable,
     hoisting.hoist_constants,
     # Fuse.
     layers.layer,
@@ -41,7 +41,7 @@ PIPELINE: list[Callable[[Module], Module]] = [
     epilogues.merge_epilogues,
     # Tune.
     cache_capacity.separate_cache_capacities,
-    discarding.mark_discardable,
+    discarded_nans.mark_discardable,
     hoisting.hoist_constants,
     keep_grouping,
     barriers.insert_barriers,

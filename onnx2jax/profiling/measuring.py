@@ -30,7 +30,7 @@ _REPEATS = 5
 def profile(
     runner: Runner, feeds: dict[str, Any], weights: WeightSource, stored_bytes: int
 ) -> Profile:
-    if choose_target(feeds.values(), traced=weights.traced).traced:
+    if choose_target(feeds.values(), traced=weights.traced).under_transform:
         raise InputError("profile needs actual values. Call it outside jax.jit and jax.grad.")
     # A donated input serves for one call only, unless it is in NumPy.
     feeds |= {
@@ -47,7 +47,7 @@ def profile(
     counts = Counter(id(launch.program) for launch in launched)  # a host loop repeats its body
     launches = list({id(launch.program): launch for launch in launched}.values())
     with jax.enable_x64(True):
-        arguments = [(launch.weights, *launch.request.traced.values()) for launch in launches]
+        arguments = [(launch.weights, *launch.request.dynamic_args.values()) for launch in launches]
         pairs = list(zip((launch.program.function for launch in launches), arguments, strict=True))
         compiled = [compat.compiled(function.lower(*args)) for function, args in pairs]
         runs = fastest_runs([partial(function, *args) for function, args in pairs], _REPEATS)
@@ -55,7 +55,7 @@ def profile(
     groups, trace, intermediates, elapsed = [], [], 0, 0.0
     for launch, executable, run in zip(launches, compiled, runs, strict=True):
         graph = launch.request.stage.graph
-        inputs = {**launch.request.fixed, **launch.request.traced}
+        inputs = {**launch.request.static_args, **launch.request.dynamic_args}
         findings = infer_shapes(replace(launch.request.module, graph=graph), inputs)
         nodes: dict[str, list[Node]] = defaultdict(list)
         for node in graph.walk():

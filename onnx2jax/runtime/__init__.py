@@ -1,1 +1,1 @@
-"""Running graphs: the interpreter, stages, compiled programs, and the caches behind them."""
+"""The path of a call: plans, traces, compiled programs, and the caches behind them."""

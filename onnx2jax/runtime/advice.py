@@ -9,7 +9,7 @@ from onnx2jax import dtypes
 from onnx2jax.errors import warn
 from onnx2jax.ir import Module, Weight
 from onnx2jax.runtime.target import Target
-from onnx2jax.runtime.wide.inputs import cut_input_risk
+from onnx2jax.runtime.x64.inputs import cut_input_risk
 from onnx2jax.support import compat
 
 _COSTLY_TO_EMBED = 64 << 20

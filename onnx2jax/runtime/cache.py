@@ -23,7 +23,7 @@ class _Slot(Generic[Entry]):
     last_use: int
 
 
-class CompileCache(Generic[Entry]):
+class LRUCache(Generic[Entry]):
     """Evicts the least recently used entry. A slow build delays only those who want its key."""
 
     def __init__(self, maxsize: int) -> None:

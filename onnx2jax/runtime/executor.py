@@ -48,7 +48,7 @@ class Executor:
     weights: WeightSource
     target: Target
     #: Whether the caller waits for the results in any case, so that a fault can be raised.
-    waits: bool = False
+    blocking: bool = False
     #: For a profile: it gains each program that runs, and none of them is padded.
     launches: list[Launch] | None = None
     #: For a warm-up, which only compiles the first stage: the dimensions to pad.
@@ -65,7 +65,7 @@ class Executor:
         try:
             outputs = self._run_revising(plan, inputs)
         except DynamicShapeError as error:
-            if not (self.target.traced or self.plans.module.options.bounds):
+            if not (self.target.under_transform or self.plans.module.options.bounds):
                 raise
             outputs = self._run_without_cuts(plan, inputs, error)
         if self.running is not None:  # the caller may refill its arrays once we return
@@ -99,7 +99,8 @@ class Executor:
         it runs, and a size that depends on values may be padded to its capacity."""
         plans, target, patches = self.plans, self.target, inputs.get(PATCHES, ())
         planners = [plans.planner(plans.module.graph)]
-        if target.traced and not target.export and plans.failing_late:  # that takes a callback
+        # Failing as it runs takes a callback, which an export cannot hold.
+        if target.under_transform and not target.export and plans.failing_late:
             planners.append(plans.planner(plans.failing_late))
             try:
                 return self._run_revising(plans.plan(planners[1], target, inputs), inputs)
@@ -107,14 +108,16 @@ class Executor:
                 error = later
         # A padded tensor cannot pass a patch, so all its uses must be before one or after it.
         for planner, postponed in product(planners, (False, True) if patches else (False,)):
-            uncut = plans.plan(planner, target, inputs, is_uncut=True, postponed=postponed)
+            uncut = plans.plan(
+                planner, target, inputs, pads_data_dependent=True, postponed=postponed
+            )
             try:
                 outputs = self._run_stages(uncut, inputs)
             except NoRule as obstacle:
                 error = bounds_error(obstacle) if plans.module.options.bounds else error
             except (NeedsHost, OperatorError, ValueError) as failure:
-                if not (target.traced or isinstance(failure, NeedsHost)):  # a fault, as it ran
-                    raise
+                if not (target.under_transform or isinstance(failure, NeedsHost)):
+                    raise  # a fault, as the program ran
             else:
                 plans.note_revision(plan, inputs, uncut)
                 return outputs
@@ -128,9 +131,9 @@ class Executor:
             if self.warming is not None:
                 return self._warm_up(plan, stage, values)
             if stage.on_host:
-                self.waits, known = True, self._run_on_host(stage.graph, values, known)
+                self.blocking, known = True, self._run_on_host(stage.graph, values, known)
                 continue
-            self.waits = self.waits or len(plan.stages) > 1
+            self.blocking = self.blocking or len(plan.stages) > 1
             if settled := self._run_program(self._request(plan, stage, values, known), values):
                 values.update(settled)
                 if not stage.is_last:
@@ -158,14 +161,14 @@ class Executor:
                 raise dynamic_shape_error(need, plan.planner)
             if not is_known(values[name]):
                 values[name] = np.asarray(values[name])
-        target, fixed, traced = self.target, {}, {}
+        target, static, dynamic = self.target, {}, {}
         for name in stage.graph.inputs:
             x = values[name]
-            if name in known or name in stage.needed or (target.traced and is_symbolic(x)):
-                fixed[name] = x
+            if name in known or name in stage.needed or (target.under_transform and is_symbolic(x)):
+                static[name] = x
             else:
-                traced[name] = x if target.x64 and not self.resident else self._argument(x)
-        return Request(self.plans.module, stage, fixed, traced, target, self.weights)
+                dynamic[name] = x if target.x64 and not self.resident else self._argument(x)
+        return Request(self.plans.module, stage, static, dynamic, target, self.weights)
 
     def _run_program(self, request: Request, values: dict[str, Any]) -> Mapping[str, Any]:
         """`values` gains the outputs that are computed. It gives those that tracing has settled."""
@@ -183,14 +186,14 @@ class Executor:
             self.launches.append(Launch(request, program, weights))
         if self.running is not None:
             self.running.block_until_ready()
-        results = program.run(weights, inputs := [*request.traced.values()])
-        if self.target.traced:
+        results = program.run(weights, inputs := [*request.dynamic_args.values()])
+        if self.target.under_transform:
             if program.causes:
                 self._faults().add((-results[-1][0],))
         else:
             first = results[0] if type(results[0]) is not list else jax.tree.leaves(results)[0]
             self.running = first if np.ndarray in map(type, inputs) else None
-            if program.causes and self.waits and (self.faults is None or self.faults.are_kept):
+            if program.causes and self.blocking and (self.faults is None or self.faults.are_kept):
                 program.raise_fault(results, request.stage.graph)
         for index, name in enumerate(program.computed):
             values[name] = results[index]
@@ -222,7 +225,7 @@ class Executor:
             nonlocal known
             with self._keeping_on_device(node, values):
                 outputs = (_evaluate if target.x64 else _with_all_bits)(node, values, ctx)
-            if target.traced and node.is_op("SequenceLength"):  # it may decide a shape
+            if target.under_transform and node.is_op("SequenceLength"):  # it may decide a shape
                 known = known.union(node.outputs)
             return outputs
 
@@ -236,7 +239,9 @@ class Executor:
     @contextmanager
     def _keeping_on_device(self, node: Node, values: Mapping[str, Any]) -> Iterator[None]:
         """What the node reads is copied once, for all the programs of its subgraphs."""
-        reads = map(values.get, node.reads if node.subgraphs and not self.target.traced else ())
+        reads = map(
+            values.get, node.reads if node.subgraphs and not self.target.under_transform else ()
+        )
         large = {id(x) for x in reads if isinstance(x, np.ndarray) and x.nbytes > _CHEAP_TO_COPY}
         self.resident = resident = self.resident or {}
         resident.update(added := dict.fromkeys(large - resident.keys()))

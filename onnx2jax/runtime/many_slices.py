@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from onnx2jax.kernels import pieces
+from onnx2jax.kernels import concat_split
 
 Span = tuple[int, int]
 
@@ -24,7 +24,7 @@ def with_splits(jaxpr: Any) -> Any:
             groups[eqn.invars[0], axis].setdefault(span, eqn)
     replacements: dict[int, list[Any]] = {}
     for (x, axis), slices in groups.items():
-        if len(slices) > pieces.FEW and (eqns := _split(x, axis, slices)):
+        if len(slices) > concat_split.FEW and (eqns := _split(x, axis, slices)):
             first, *others = map(id, slices.values())
             replacements |= {first: eqns, **{other: [] for other in others}}
     if not replacements:
@@ -52,7 +52,7 @@ def _split(x: Any, axis: int, slices: dict[Span, Any]) -> list[Any] | None:
     if not slices.keys() <= {*spans} or 2 * sum(stop - start for start, stop in slices) < size:
         return None
     like = jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type)
-    traced = jax.make_jaxpr(lambda x: pieces.split(x, lengths, axis))(like).jaxpr
+    traced = jax.make_jaxpr(lambda x: concat_split.split(x, lengths, axis))(like).jaxpr
     results = dict(zip(spans, traced.outvars, strict=True))
     names = {traced.invars[0]: x} | {results[span]: y.outvars[0] for span, y in slices.items()}
     origin = next(iter(slices.values())).source_info

@@ -35,7 +35,7 @@ class Stage:
     #: The model's inputs that nothing reads after this stage, so that it may overwrite them.
     donatable: frozenset[str]
     #: Whether it goes on past sizes that depend on values, by padding them to their bounds.
-    is_uncut: bool = False
+    pads_data_dependent: bool = False
     #: Whether its outputs go to the caller, and to no other stage.
     is_last: bool = True
     #: For each of its outputs that a later stage takes, a node that reads it.
@@ -86,18 +86,22 @@ class Planner:
         return frozenset(node for node in movers if node.input(0) in sequences)
 
     def plan(
-        self, known: frozenset[str], *, is_uncut: bool = False, postponed: bool = False
+        self, known: frozenset[str], *, pads_data_dependent: bool = False, postponed: bool = False
     ) -> tuple[Stage, ...]:
         """The stages in order, given the names of the inputs whose values are known.
 
-        If `is_uncut`, a stage ends only where the user's Python must run. Each node is in the first
-        stage that can have it, or if `postponed` in the last.
+        If `pads_data_dependent`, a stage ends only where the user's Python must run. Each node is
+        in the first stage that can have it, or if `postponed` in the last.
         """
         static = self._static(known)
         deciding = self._deciding(static)
 
         def fetched(node: Node) -> list[str]:
-            return [] if is_uncut else [name for name in self._needs(node) if name not in static]
+            return (
+                []
+                if pads_data_dependent
+                else [name for name in self._needs(node) if name not in static]
+            )
 
         # Host steps have even depths, and compiled stages odd ones.
         depths: dict[str, int] = {}
@@ -106,7 +110,7 @@ class Planner:
             entry, waits = node.lowering, fetched(node)
             on_host = (node, None) in self.cuts or entry.calls_back
             on_host |= entry.host and bool(waits)
-            on_host |= not is_uncut and node in self._item_movers
+            on_host |= not pads_data_dependent and node in self._item_movers
             depth = max((depths.get(name, 0) + (name in waits) for name in node.reads), default=0)
             if on_host:
                 depth = max((depths.get(name, 0) for name in node.reads), default=0)
@@ -115,7 +119,7 @@ class Planner:
             depths.update(dict.fromkeys(node.outputs, depth))
         groups: dict[int, list[Node]] = defaultdict(list)
         # A bound's padding cannot pass from one stage to the next.
-        postponed |= _BOUNDED in self.graph.operators and not is_uncut
+        postponed |= _BOUNDED in self.graph.operators and not pads_data_dependent
         for node, depth in (_postponed(places) if postponed else places).items():
             groups[depth].append(node)
         stages: list[Stage] = []
@@ -126,7 +130,7 @@ class Planner:
             # Only the last stage: one before it may have to run again under a better plan.
             is_last = self.is_main and not stages
             donatable = frozenset(set(self.graph.inputs) - read_later if is_last else ())
-            is_padded = is_uncut or _BOUNDED in graph.operators
+            is_padded = pads_data_dependent or _BOUNDED in graph.operators
             taken = {name: readers[name] for name in graph.outputs if name in readers}
             stages.append(
                 Stage(graph, depth % 2 == 0, needed, deciding, donatable, is_padded, is_last, taken)

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from onnx2jax.ir import Graph, Module
-from onnx2jax.kernels.pieces import FEW
+from onnx2jax.kernels.concat_split import FEW
 from onnx2jax.passes.tune.late_errors import with_late_errors
 from onnx2jax.runtime.buckets import Buckets
-from onnx2jax.runtime.cache import CompileCache, content_key, shape_key
+from onnx2jax.runtime.cache import LRUCache, content_key, shape_key
 from onnx2jax.runtime.planning import Planner, Stage, can_pin
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.target import Target
@@ -32,14 +32,15 @@ class Plan:
 class Plans:
     """For the module's graph, and for the subgraphs of those of its nodes that are host steps."""
 
-    def __init__(self, module: Module, programs: CompileCache[Program]) -> None:
+    def __init__(self, module: Module, programs: LRUCache[Program]) -> None:
         self.module, self.programs = module, programs
         self.buckets = Buckets(module, programs)
-        self.cache = CompileCache[Plan](_MOST_PLANS)
+        #: By a call's signature, by all that a plan is made from, and by the inputs that revise it.
+        self.cache = LRUCache[Plan](_MOST_PLANS)
         self._planners: dict[Graph, Planner] = {}
 
     @cached_property
-    def flags(self) -> frozenset[str]:
+    def pinnable_inputs(self) -> frozenset[str]:
         """The inputs that a direct call may pin."""
         return frozenset[str]().union(*self.planner(self.module.graph).pinnable)
 
@@ -59,7 +60,7 @@ class Plans:
         **options: bool,
     ) -> Plan:
         """`known` names inputs that have their values already. `options` go to the planner."""
-        pinned = planner.pins(inputs, traced=target.traced)
+        pinned = planner.pins(inputs, traced=target.under_transform)
         known |= pinned
 
         def made() -> Plan:
@@ -79,7 +80,7 @@ class Plans:
         """A cut that some inputs need may be of no use to others, or even make them fail."""
         self.cache.put(_revision_key(plan, inputs), revised)
         # But a direct call is right with any plan, so one that two have needed becomes the usual.
-        if not plan.target.traced and self.cache.find((plan, revised)):
+        if not plan.target.under_transform and self.cache.find((plan, revised)):
             self.cache.put(plan, revised)
         self.cache.put((plan, revised), revised)
         plan.is_revised = True
@@ -91,7 +92,7 @@ class Plans:
 
 def _revision_key(plan: Plan, inputs: Mapping[str, Any]) -> Hashable:
     """All that the first attempt to trace the plan's graph depends on."""
-    traced, key = plan.target.traced, list[Hashable]([plan])
+    traced, key = plan.target.under_transform, list[Hashable]([plan])
     for name, x in inputs.items():
         # A loop cannot afford to go over all of a sequence in each step. And in a direct call a
         # sequence stays on the host, whatever it holds.

@@ -30,7 +30,7 @@ from onnx2jax.support import background, compat
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 #: `trace_stage`, or a function like it.
-Tracer = Callable[[Module, Stage, Mapping[str, Any], Mapping[str, Any], Context], Trace]
+TraceFunction = Callable[[Module, Stage, Mapping[str, Any], Mapping[str, Any], Context], Trace]
 
 
 class Program:
@@ -99,52 +99,54 @@ class Request:
     module: Module
     stage: Stage
     #: The inputs whose values the program is made for, and those that are its arguments.
-    fixed: dict[str, Any]
-    traced: dict[str, Any]
+    static_args: dict[str, Any]
+    dynamic_args: dict[str, Any]
     target: Target
     weights: WeightSource
 
     def key(self) -> Hashable:
         """That of its exact program."""
-        key: list[Hashable] = [self.stage.graph, self.stage.is_uncut, self.target]
-        for x in self.traced.values():
+        key: list[Hashable] = [self.stage.graph, self.stage.pads_data_dependent, self.target]
+        for x in self.dynamic_args.values():
             key += (x.shape, x.dtype) if hasattr(x, "dtype") else (shape_key(x),)
-        for name, x in self.fixed.items():
+        for name, x in self.static_args.items():
             key += name, content_key(x)
         return tuple(key)
 
     def build(self) -> Program:
         padded = partial(interpret_with_bounds, readers=self.stage.readers)
-        interpreter = padded if self.stage.is_uncut else interpret
+        interpreter = padded if self.stage.pads_data_dependent else interpret
         return self.compiled(self.trace(partial(trace_stage, interpreter=interpreter)))
 
-    def trace(self, tracer: Tracer, variant: object = None) -> Trace:
+    def trace(self, tracer: TraceFunction, variant: object = None) -> Trace:
         """`variant` tells apart the traces that `tracer` may give for these inputs."""
         stage, options, target = self.stage, self.module.options, self.target
-        for name, value in self.traced.items():
+        for name, value in self.dynamic_args.items():
             # A sequence can stay on the host too, where a new length costs no compile.
-            if is_host_only(value) or (isinstance(value, list) and not target.traced):
+            if is_host_only(value) or (isinstance(value, list) and not target.under_transform):
                 need = NeedsHost("works on strings or maps, which XLA cannot hold")
                 need.nodes.append(next(node for node in stage.graph.nodes if name in node.reads))
                 raise need
         constants = {name: self.module.constants[name] for name in stage.graph.captures}
         # The program outlives the call, and the caller may write to a pinned array afterwards.
-        known = constants | jax.tree.map(np.copy, self.fixed)
+        known = constants | jax.tree.map(np.copy, self.static_args)
         ctx = target.context(options, stage.deciding)
-        trace = partial(tracer, self.module, stage, known, self.traced, ctx)
-        if target.platform and target.is_one_device and target.supply.held is None:
+        trace = partial(tracer, self.module, stage, known, self.dynamic_args, ctx)
+        if target.platform and target.is_one_device and target.supply.frozen is None:
             library = target.native and (library_name(), instruction_set().name)
             choices = options, variant, target.cudnn, library
-            return STORE.get(trace, known, self.traced, target.platform, stage, choices)
+            return STORE.get(trace, known, self.dynamic_args, target.platform, stage, choices)
         return trace()
 
     def compiled(self, trace: Trace) -> Program:
         target = self.target
-        donated = () if target.traced else self.stage.donatable & {*self.module.options.donate}
-        program = Program(trace, self.traced, donated, target.platform)
-        if program.computed and not target.traced:
+        donated = (
+            () if target.under_transform else self.stage.donatable & {*self.module.options.donate}
+        )
+        program = Program(trace, self.dynamic_args, donated, target.platform)
+        if program.computed and not target.under_transform:
             # Compiling here, where the cache lets one thread in, keeps the others from doing it.
-            program.compile(self.weights, self.traced.values(), target.placement)
+            program.compile(self.weights, self.dynamic_args.values(), target.placement)
         return program
 
     def placed(self, array: Any) -> Any:
@@ -159,6 +161,6 @@ class Request:
             zeros = np.zeros(x.shape, x.dtype)
             return self.placed(zeros) if getattr(x, "committed", False) else zeros
 
-        traced = {name: jax.tree.map(stand_in, x) for name, x in self.traced.items()}
-        fixed = {name: jax.tree.map(np.copy, x) for name, x in self.fixed.items()}
-        return replace(self, fixed=fixed, traced=traced)
+        dynamic = {name: jax.tree.map(stand_in, x) for name, x in self.dynamic_args.items()}
+        static = {name: jax.tree.map(np.copy, x) for name, x in self.static_args.items()}
+        return replace(self, static_args=static, dynamic_args=dynamic)

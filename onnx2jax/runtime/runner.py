@@ -19,13 +19,13 @@ from onnx2jax.ir import RNG_KEY, Module, Weight
 from onnx2jax.ir.dimensions import check_names
 from onnx2jax.ir.inference import with_inputs
 from onnx2jax.lowering.context import Export
-from onnx2jax.lowering.faults import spoiled
+from onnx2jax.lowering.faults import poisoned
 from onnx2jax.lowering.values import is_host_only, to_jax
 from onnx2jax.passes.prepare.patches import Patches, as_input, with_patches
 from onnx2jax.runtime import checkifying
 from onnx2jax.runtime.advice import Advice
 from onnx2jax.runtime.buckets import warm_up_ranges
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.executor import Executor, Launch
 from onnx2jax.runtime.explanations import FAILURES, explained
 from onnx2jax.runtime.plans import Plan, Plans
@@ -33,7 +33,7 @@ from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.rng import key_data
 from onnx2jax.runtime.target import Target, call_signature, choose_target, is_tracing, with_kernels
 from onnx2jax.runtime.weight_cache import Params, WeightCache, WeightSource
-from onnx2jax.runtime.wide.results import narrowed_apart
+from onnx2jax.runtime.x64.results import narrowed_outside_programs
 from onnx2jax.support import forks
 
 
@@ -51,10 +51,10 @@ class Runner:
 
     def _start(self, optimized: Module, export: Export | None) -> None:
         self._export = export
-        self.programs = CompileCache[Program](self.module.options.cache_size)
+        self.programs = LRUCache[Program](self.module.options.cache_size)
         self._usual = Plans(optimized, self.programs)
         # For the calls that change the module. One is of no use once its programs are gone.
-        self._others = CompileCache[Plans](self.module.options.cache_size)
+        self._others = LRUCache[Plans](self.module.options.cache_size)
 
     @property
     def optimized(self) -> Module:
@@ -70,26 +70,26 @@ class Runner:
         weights: WeightSource,
         rng_key: Any = None,
         *,
-        waits: bool = False,
+        blocking: bool = False,
         launches: list[Launch] | None = None,
     ) -> OrderedDict[str, Any]:
-        """The outputs by name. `waits` and `launches` are as `Executor` has them."""
+        """The outputs by name. `blocking` and `launches` are as `Executor` has them."""
         plans, compiles = self._plans(feeds, weights), self.programs.misses
-        signature = call_signature(feeds, plans.flags, weights, rng_key)
+        signature = call_signature(feeds, plans.pinnable_inputs, weights, rng_key)
         if (plan := plans.cache.peek(signature)) is None:
             plan = self._plan(plans, feeds, weights, rng_key)
             if signature:
                 plans.cache.put(signature, plan)
         target = plan.target
-        executor = Executor(plans, weights, target, waits, launches)
+        executor = Executor(plans, weights, target, blocking, launches)
         has_more = self.module.is_random or self.patches
         inputs = self._inputs(feeds, rng_key, target) if has_more else feeds
-        is_recorded = not (signature or target.traced) and checkifying.is_recording()
+        is_recorded = not (signature or target.under_transform) and checkifying.is_recording()
         if is_recorded and not has_more:
             checkifying.show_nodes(plans, feeds, weights)
         elif np.ndarray in map(type, feeds.values()):  # JAX reads those as it runs
-            executor.waits = True
-        if target.traced:
+            executor.blocking = True
+        if target.under_transform:
             self._advice.before_tracing(feeds, target, plans.module)
         # jit sorts a plain dict's keys, but keeps an OrderedDict's order.
         results: OrderedDict[str, Any] = OrderedDict()
@@ -99,7 +99,7 @@ class Runner:
                     is_ready = target.x64 and isinstance(y, jax.Array)
                     results[name] = y if is_ready else _as_result(name, y, weights, target)
                 if executor.faults and (fault := executor.faults.first):
-                    outputs = spoiled(fault[0], [*results.values()], on_cpu=target.native)
+                    outputs = poisoned(fault[0], [*results.values()], on_cpu=target.native)
                     results.update(zip(results, outputs, strict=True))
         except FAILURES as error:
             if target.export:  # outside the export's evaluator, JAX may take hours over its sizes
@@ -107,9 +107,9 @@ class Runner:
             raise explained(error, self.module, feeds) from error.__cause__
         if is_recorded:
             checkifying.show_outputs([*results.values()])
-        if target.traced and not weights.traced:
+        if target.under_transform and not weights.traced:
             self._advice.after_closing_over()
-        elif self.programs.misses != compiles and not target.traced:
+        elif self.programs.misses != compiles and not target.under_transform:
             self._advice.after_compiling(plans.buckets.obstacles())
         return results
 
@@ -140,7 +140,9 @@ class Runner:
         traced = traced or weights.traced or (bool(self.patches) and is_tracing())
         arguments = [*arguments, *weights.placed]
         target = choose_target(arguments, traced=traced)
-        target = target._replace(supply=weights.supply(traced=target.traced), export=self._export)
+        target = target._replace(
+            supply=weights.supply(traced=target.under_transform), export=self._export
+        )
         return with_kernels(target, self.module.options.kernels, [arguments, weights.tracers])
 
     def patched(self, patches: Patches) -> "Runner":
@@ -159,16 +161,16 @@ class Runner:
         """Those of the module as this call needs it. A default that is given is no constant."""
         defaults = self.module.defaults
         overridden = defaults.intersection(given) if defaults else defaults
-        if not (overridden or self.patches or weights.apart):
+        if not (overridden or self.patches or weights.separate_params):
             return self._usual
         patched = frozenset(self.patches)
 
         def made() -> Plans:
             module = with_patches(with_inputs(self.module, overridden), patched)
-            module = passes.optimize(replace(module, params_apart=weights.apart))
+            module = passes.optimize(replace(module, separate_params=weights.separate_params))
             return Plans(module, self.programs)
 
-        return self._others.get((overridden, patched, weights.apart), made)
+        return self._others.get((overridden, patched, weights.separate_params), made)
 
     def _plan(
         self, plans: Plans, feeds: Mapping[str, Any], weights: WeightSource, rng_key: Any
@@ -178,7 +180,11 @@ class Runner:
 
     def _inputs(self, feeds: Mapping[str, Any], rng_key: Any, target: Target) -> dict[str, Any]:
         """The graph's, among which are the patches and a random key."""
-        key = {RNG_KEY: key_data(rng_key, traced=target.traced)} if self.module.is_random else {}
+        key = (
+            {RNG_KEY: key_data(rng_key, traced=target.under_transform)}
+            if self.module.is_random
+            else {}
+        )
         return {**feeds, **as_input(self.patches), **key}
 
 
@@ -188,7 +194,7 @@ def _as_result(name: str, value: Any, weights: WeightSource, target: Target) -> 
         value = value.copy()  # it may be a cached constant, or the caller's own input
         if value.dtype.kind not in "biuf" and is_host_only(value):
             return value
-        if not target.traced:
+        if not target.under_transform:
             return jax.device_put(value, target.placement)
         with suppress(dtypes.Needs64Bits):
             return to_jax(value)
@@ -200,4 +206,8 @@ def _as_result(name: str, value: Any, weights: WeightSource, target: Target) -> 
         return [x if type(x) is dict else _as_result(name, x, weights, target) for x in value]
     elif value is None or isinstance(value, dict):
         return value
-    return value if target.x64 or not dtypes.is_wide(value.dtype) else narrowed_apart(name, value)
+    return (
+        value
+        if target.x64 or not dtypes.is_wide(value.dtype)
+        else narrowed_outside_programs(name, value)
+    )

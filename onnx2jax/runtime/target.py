@@ -23,7 +23,7 @@ from onnx2jax.ir.options import Kernels
 from onnx2jax.kernels.native.library import library
 from onnx2jax.lowering import Context
 from onnx2jax.lowering.context import Export
-from onnx2jax.lowering.supply import Supply
+from onnx2jax.lowering.supply import WeightSupply
 from onnx2jax.runtime.sharding import is_partitioned
 from onnx2jax.runtime.weight_cache import WeightSource
 from onnx2jax.support import forks
@@ -37,7 +37,7 @@ with jax.core.eval_context():
 
 class Target(NamedTuple):
     #: Whether a caller's transformation is tracing the call.
-    traced: bool
+    under_transform: bool
     #: Whether 64-bit types are real. A direct call turns them on; a traced one cannot.
     x64: bool
     #: None if traced, since the caller may lower for any platform.
@@ -49,8 +49,8 @@ class Target(NamedTuple):
     #: Whether cuDNN's attention may be used, in a program for an NVIDIA GPU.
     cudnn: bool = False
     #: As `Context` has them.
-    presumed: str | None = None
-    supply: Supply = Supply()
+    assumed_platform: str | None = None
+    supply: WeightSupply = WeightSupply()
     export: Export | None = None
 
     @property
@@ -62,7 +62,7 @@ class Target(NamedTuple):
         choices: dict[str, Any] = {
             "native": self.native,
             "cudnn": self.cudnn,
-            "presumed": self.presumed,
+            "assumed_platform": self.assumed_platform,
             "export": self.export,
         }
         return Context(options, self.platform, self.supply, deciding=deciding, **choices)
@@ -70,7 +70,7 @@ class Target(NamedTuple):
     @contextmanager
     def set_up(self) -> Iterator[None]:
         """A direct call has real 64-bit types, and stays out of any trace that is going on."""
-        if self.traced:
+        if self.under_transform:
             yield
         else:
             with jax.core.eval_context(), jax.enable_x64(True):
@@ -82,16 +82,16 @@ def is_tracing() -> bool:
 
 
 def call_signature(
-    feeds: Mapping[str, Any], flags: Iterable[str], weights: WeightSource, rng_key: Any
+    feeds: Mapping[str, Any], pinnable: Iterable[str], weights: WeightSource, rng_key: Any
 ) -> Hashable | None:
     """All that decides a call's target and its plan. Sizes do not. None within a trace.
 
-    `flags` names the feeds that the plan may be made for the values of, if they are single numbers.
+    `pinnable` names the feeds that a plan pins if they are single integers or booleans.
     """
     if weights.traced or forks.has_lost_threads or get_opaque_trace_state() != _NOT_TRACING:
         return None
-    signature = [jax.config.jax_default_device, get_abstract_mesh().empty, weights.held]
-    for name in flags:
+    signature = [jax.config.jax_default_device, get_abstract_mesh().empty, weights.frozen]
+    for name in pinnable:
         signature.append(getattr(feeds.get(name), "size", 0) == 1 and feeds[name].dtype)
     for x in feeds.values():
         if type(x) is not np.ndarray:
@@ -161,9 +161,9 @@ def with_kernels(target: Target, choice: Kernels, arguments: Iterable[Any]) -> T
         return target._replace(cudnn=False)
     platform = target.platform or _default_platform()
     if choice == "xla":
-        return target._replace(presumed=platform if target.traced else None)
+        return target._replace(assumed_platform=platform if target.under_transform else None)
     check_kernels(choice)
-    if target.traced:
+    if target.under_transform:
         applies = (platform == "cpu" or choice == "native") and not is_partitioned(arguments)
     else:
         applies = platform == "cpu" and target.is_one_device

@@ -20,9 +20,9 @@ from onnx2jax.ir.weights import derive
 from onnx2jax.kernels import checks
 from onnx2jax.lowering import Context, Weight
 from onnx2jax.lowering.budget import FoldBudget
-from onnx2jax.lowering.faults import Cause, Faults, spoiled
+from onnx2jax.lowering.faults import Cause, Faults, poisoned
 from onnx2jax.lowering.interpreter import interpret
-from onnx2jax.lowering.supply import Supply
+from onnx2jax.lowering.supply import WeightSupply
 from onnx2jax.lowering.values import is_host_only, is_known, is_small
 from onnx2jax.ops.layouts import as_result
 from onnx2jax.padding import Formulas
@@ -32,9 +32,9 @@ from onnx2jax.runtime.many_slices import with_splits
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.sharding import is_on_mesh, partitioned_by_xla
 from onnx2jax.runtime.weight_cache import WeightSource
-from onnx2jax.runtime.wide.nodes import needs_64_bits
-from onnx2jax.runtime.wide.regions import with_64_bits
-from onnx2jax.runtime.wide.results import narrowed
+from onnx2jax.runtime.x64.nodes import needs_64_bits
+from onnx2jax.runtime.x64.regions import with_64_bits
+from onnx2jax.runtime.x64.results import narrowed
 
 #: The name of the output that holds a program's first fault.
 FAULT = "<fault>"
@@ -80,7 +80,7 @@ def trace_stage(
 
     with jax.enable_x64(True):
         wide = {name: jax.tree.map(partial(declared, name), x) for name, x in traced.items()}
-        return _trace(stage, known, wide, base, interpreter, is_scoped=True)
+        return _trace(stage, known, wide, base, interpreter, in_x64_scope=True)
 
 
 def _trace(
@@ -90,9 +90,9 @@ def _trace(
     base: Context,
     interpreter: Interpreter,
     *,
-    is_scoped: bool = False,
+    in_x64_scope: bool = False,
 ) -> Trace:
-    """If it `is_scoped`, x64 is on for the trace, but off for its callers."""
+    """If it `in_x64_scope`, x64 is on for the trace, but off for its callers."""
     names, types = tuple(traced), abstract(list(traced.values()))
     settled: dict[str, Any] = {}
     causes: list[Cause] = []
@@ -101,7 +101,12 @@ def _trace(
         if base.needs_64_bits:
             fetch = partial(_in_32_bits, fetch, base.supply)
         ctx = replace(
-            base, fetch=fetch, run_graph=interpret, folded=FoldBudget(), arguments=inputs, traced={}
+            base,
+            fetch=fetch,
+            run_graph=interpret,
+            folded=FoldBudget(),
+            arguments=inputs,
+            trace_cache={},
         )
         faults = Faults(show=checks.check) if ctx.under_transform else Faults(has_values=True)
         ctx = replace(ctx, faults=faults)
@@ -111,17 +116,17 @@ def _trace(
             settled.update((name, value) for name, value in results if _stays_known(value))
             computed = (name for name in stage.graph.outputs if name not in settled)
             found = {name: as_result(ctx, values[name]) for name in computed}
-            if is_scoped and stage.is_last:
+            if in_x64_scope and stage.is_last:
                 found = {n: jax.tree.map(partial(narrowed, n), y) for n, y in found.items()}
             arrays = [*found.values()]
             if faults.first is None:
                 return arrays
             causes[:] = faults.codes
-            if stage.is_last and not ctx.under_transform:  # the runner spoils a traced call's
-                arrays = spoiled(faults.first[0], arrays, on_cpu=ctx.platform == "cpu")
+            if stage.is_last and not ctx.under_transform:  # the runner poisons a traced call's
+                arrays = poisoned(faults.first[0], arrays, on_cpu=ctx.platform == "cpu")
             return [*arrays, jnp.stack(faults.first)]
 
-    weights, shapes, replay = _record(outputs, types)
+    weights, shapes, replay = _to_jaxpr(outputs, types)
 
     def interpreted(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> list[Any]:
         return outputs(dict(zip(weights, arrays, strict=True)).__getitem__, inputs)
@@ -135,7 +140,7 @@ def _trace(
                 *jax.tree.map(lambda x, y: x.astype(y.dtype), given, ([*weights], types))
             )
 
-        return with_64_bits(widened, *map(list, operands)) if is_scoped else function(*operands)
+        return with_64_bits(widened, *map(list, operands)) if in_x64_scope else function(*operands)
 
     def onnx_model(arrays: Sequence[jax.Array], *inputs: Any) -> Any:
         if is_on_mesh([arrays, inputs]):  # JAX's types then say more than the record's do
@@ -149,7 +154,9 @@ def _trace(
     return Trace(onnx_model, weights, computed, settled, name, causes=(*causes,))
 
 
-def _in_32_bits(fetch: Callable[[Weight], jax.Array], supply: Supply, weight: Weight) -> jax.Array:
+def _in_32_bits(
+    fetch: Callable[[Weight], jax.Array], supply: WeightSupply, weight: Weight
+) -> jax.Array:
     """A table of ids or indices fits. Any other wide weight needs all its bits."""
     if not dtypes.is_wide(weight.dtype):
         return fetch(weight)
@@ -165,7 +172,7 @@ def _narrow(x: jax.Array) -> jax.Array:
     return x.astype(dtypes.narrower(x.dtype))
 
 
-def _record(
+def _to_jaxpr(
     function: Callable[..., Any], inputs: list[Any]
 ) -> tuple[tuple[Weight, ...], Any, Callable[..., Any]]:
     """Trace `function(fetch, inputs)` once: the weights that it takes, its shapes and its replay.
@@ -188,7 +195,9 @@ def _record(
 
         closed, shapes = jax.make_jaxpr(lambda x: function(fetch, x), return_shape=True)(inputs)
         # No tracer may outlive its trace, so each gives way to its place among the weights.
-        places = {id(stand_in): _Place(index) for index, stand_in in enumerate(fetched.values())}
+        places = {
+            id(stand_in): _WeightIndex(index) for index, stand_in in enumerate(fetched.values())
+        }
         bare = closed.replace(
             consts=[places.get(id(x), x) for x in closed.consts],
             jaxpr=with_splits(cse_and_dce(closed.jaxpr)),
@@ -200,14 +209,14 @@ def _record(
     [(weights, shapes, bare)] = records
 
     def replay(arrays: Sequence[jax.Array], inputs: Sequence[Any]) -> Any:
-        constants = [arrays[x] if isinstance(x, _Place) else x for x in bare.consts]
+        constants = [arrays[x] if isinstance(x, _WeightIndex) else x for x in bare.consts]
         results = jax.core.eval_jaxpr(bare.jaxpr, constants, *jax.tree.leaves(inputs))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return weights, shapes, replay
 
 
-class _Place(int):
+class _WeightIndex(int):
     """An index into a program's weights."""
 
 

@@ -15,15 +15,15 @@ from jax.sharding import Sharding
 
 from onnx2jax import dtypes
 from onnx2jax.lowering import Weight
-from onnx2jax.lowering.supply import Supply
+from onnx2jax.lowering.supply import WeightSupply
 from onnx2jax.reading import external
 from onnx2jax.runtime.host_packing import packed_on_host, runs_in_numpy
-from onnx2jax.runtime.wide.regions import with_64_bits
+from onnx2jax.runtime.x64.regions import with_64_bits
 from onnx2jax.support import forks
 
 # Packing many weights in one program saves compiles, but holds all their raw forms at once.
 _BATCH_BYTES = 16 << 20
-_ANY = Supply()
+_ANY = WeightSupply()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +42,13 @@ class WeightSource(ABC):
     placed: Sequence[jax.Array] = ()
     #: Whether to keep from joining params, as those of Q, K and V. Traced ones would be copied in
     #: every call, and sharded ones would have to move between devices.
-    apart: bool = False
+    separate_params: bool = False
     #: Those of its arrays that are being traced.
     tracers: Sequence[jax.Array] = ()
     #: The only packed weights that it has, as in a frozen model. None if it can make any.
-    held: frozenset[Weight] | None = None
+    frozen: frozenset[Weight] | None = None
 
-    def supply(self, *, traced: bool) -> Supply:
+    def supply(self, *, traced: bool) -> WeightSupply:
         """For a call that is under a transformation, or is not."""
         return _ANY
 
@@ -75,18 +75,20 @@ class WeightCache(WeightSource):
         concrete = (x for x in self._params.values() if not isinstance(x, jax.core.Tracer))
         placed = [x for x in concrete if getattr(x, "committed", False)]
         self.placed = placed[:1]
-        self.apart = self.traced or not all(x.sharding.is_fully_replicated for x in placed)
+        self.separate_params = self.traced or not all(
+            x.sharding.is_fully_replicated for x in placed
+        )
         self.packers: dict[tuple[Weight, ...], Any] = parent.packers if parent else {}
         self._arrays: dict[tuple[Weight, Sharding | None], jax.Array] = {}
         self._lists: WeakKeyDictionary[WeightList, dict[Sharding | None, list[jax.Array]]]
         self._lists = WeakKeyDictionary()
         self._lock = threading.RLock()
 
-    def supply(self, *, traced: bool) -> Supply:
+    def supply(self, *, traced: bool) -> WeightSupply:
         if not traced:  # so that all params share the programs
             return _ANY
         root = self._parent or self
-        return Supply(None, frozenset(self._traced), frozenset(self._params), root.array)
+        return WeightSupply(None, frozenset(self._traced), frozenset(self._params), root.array)
 
     def array(self, weight: Weight) -> jax.Array:
         return self.arrays([weight], None)[0]

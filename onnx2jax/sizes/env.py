@@ -115,7 +115,7 @@ class ShapeEnv(ABC):
                 self._values[size.place] = size.equation.function(*operands).astype(wide)
             else:
                 if (dtype := size.samples.dtype).kind in "iu":
-                    check_int32(size.samples[0], [size])  # `Formulas.solve` checks other calls'
+                    check_int32(size.samples[0], [size])  # `Formulas.evaluate` checks other calls'
                     dtype = np.dtype(np.int32)
                 self._values[size.place] = self.table(identity, [size], (), dtype)
         return self._values[size.place]

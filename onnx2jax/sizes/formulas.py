@@ -77,7 +77,7 @@ class Table(NamedTuple):
     dtype: DType
 
 
-class Solution(NamedTuple):
+class TrueSizes(NamedTuple):
     #: The tables, end to end, as int32.
     tables: NDArray
     #: The true shape of each padded output.
@@ -118,7 +118,7 @@ class Formulas:
                     numbers[result] = function(*[numbers[place] for place in operands])
         return self.costs.at(numbers)
 
-    def solve(self, symbols: Sequence[int]) -> Solution | None:
+    def evaluate(self, symbols: Sequence[int]) -> TrueSizes | None:
         """None if the program does not serve these sizes."""
         numbers = [*symbols, *self.constants[len(symbols) :]]
         try:
@@ -136,7 +136,7 @@ class Formulas:
             name: np.array([numbers[i] for i in places.flat], dtype).reshape(places.shape)
             for name, (places, dtype) in self.values.items()
         }
-        return Solution(packed, shapes, values)
+        return TrueSizes(packed, shapes, values)
 
     def _packed(self, numbers: list[Any]) -> NDArray:
         packed = np.zeros(self.capacity, np.int32)

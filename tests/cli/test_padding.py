@@ -22,7 +22,7 @@ def test_padding_chooses_the_program_and_keeps_the_results(cli, monkeypatch, fla
     case, batches, compiled = mlp(), [], Request.compiled
 
     def noted(request, trace):
-        batches.append(request.traced["x"].shape[0])
+        batches.append(request.dynamic_args["x"].shape[0])
         return compiled(request, trace)
 
     monkeypatch.setattr(Request, "compiled", noted)

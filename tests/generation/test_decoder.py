@@ -87,7 +87,7 @@ def test_a_full_cache_gives_nan_under_jit_from_then_on():
         error, (logits, cache) = extend(cache, ids)
         assert np.isnan(logits).all()
         assert "full at its capacity of 4" in error.get()
-    with pytest.raises(onnx2jax.InputError, match="spoiled"):
+    with pytest.raises(onnx2jax.InputError, match="poisoned"):
         decoder.extend(cache, TEXT[:, 4])
 
 

@@ -179,8 +179,8 @@ def test_a_deep_layer_of_real_numbers_does_not_overflow():
 def test_a_causal_convolution_keeps_later_inputs_from_earlier_results():
     x = rand(1, 128, 200)
     model = load(node("Conv", {"x": x}, {"w": rand(128, 128, 3)}, pads=[2, 0]))
-    spoiled = np.where(np.arange(200) >= 30, np.nan, x)
-    np.testing.assert_array_equal(model(spoiled)["y"][..., :30], model(x)["y"][..., :30])
+    poisoned = np.where(np.arange(200) >= 30, np.nan, x)
+    np.testing.assert_array_equal(model(poisoned)["y"][..., :30], model(x)["y"][..., :30])
 
 
 @needs_library

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from onnx2jax import OperatorError
-from onnx2jax.kernels import pieces
+from onnx2jax.kernels import concat_split
 from onnx2jax.runtime import tracing
 from onnx2jax.runtime.program import Program
 from tests.kit import assert_matches, bools, check, expected, f32, i64, load, make, rand
 
-MANY = pieces.FEW + 6
+MANY = concat_split.FEW + 6
 ROWS = "seq(float[4])"
 SPLIT = "q = SplitToSequence<keepdims=0>(x)"
 STACK = "y = ConcatFromSequence<axis=0, new_axis=1>(s)"
@@ -112,10 +112,10 @@ def test_rows_gathered_by_constants_are_split(dims):
     body = f"{rows}\n y = Concat<axis=0>({', '.join(f't{i}' for i in range(MANY))})"
     consts = {f"i{i}": i64([2 * i, 2 * i + 1][: 1 + i % 2]) for i in range(MANY)}
     case = make(17, body, {"x": rand(2 * MANY, 3)}, consts, dims={"x": dims}, atol=1e-5)
-    with mock.patch.object(tracing, "thinned", wraps=tracing.thinned) as thinned:
+    with mock.patch.object(tracing, "cse_and_dce", wraps=tracing.cse_and_dce) as cse_and_dce:
         y = load(case, shapes="padded")(case.feeds)
     assert_matches(case, list(y.values()), expected(case))
-    names = {x.primitive.name for call in thinned.call_args_list for x in steps(call.args[0])}
+    names = {x.primitive.name for call in cse_and_dce.call_args_list for x in steps(call.args[0])}
     assert "tanh" in names
     assert "gather" not in names
 
@@ -174,8 +174,10 @@ def test_a_long_sequence_map_traces_its_body_once():
 
 @pytest.mark.parametrize("split", [SPLIT, "two = Add(one, one)\n q = SplitToSequence(x, two)"])
 def test_a_long_sequence_needs_no_compile_for_its_items(split, monkeypatch):
-    lengths, thinned = [], tracing.thinned
-    monkeypatch.setattr(tracing, "thinned", lambda x: lengths.append(len(x.eqns)) or thinned(x))
+    lengths, cse_and_dce = [], tracing.cse_and_dce
+    monkeypatch.setattr(
+        tracing, "cse_and_dce", lambda x: lengths.append(len(x.eqns)) or cse_and_dce(x)
+    )
     case = mapped(401, split)
     model = load(case)
     assert_matches(case, list(model(case.feeds).values()), expected(case))

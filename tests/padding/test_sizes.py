@@ -22,7 +22,7 @@ def solver(env, sizes):
     shapes = {"y": tuple(map(env.place, sizes))}
     constants = [None if isinstance(x, Size) else x for x in env.places]
     formulas = Formulas(constants, env.host_equations(), [], 0, 0, shapes, {}, {})
-    return lambda *symbols: (found := formulas.solve(symbols)) and found.shapes["y"]
+    return lambda *symbols: (found := formulas.evaluate(symbols)) and found.shapes["y"]
 
 
 def computed(steps, a, b):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnx2jax.api.model import structure_of
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from tests.kit import assert_matches, expected, f32, i64, load, make, rand
 from tests.models import convnet, mlp
 
@@ -72,7 +72,7 @@ def test_eight_threads_compile_once_for_each_shape(compiles):
 
 
 def test_interrupted_build_can_be_tried_again():
-    cache = CompileCache(4)
+    cache = LRUCache(4)
 
     def interrupted():
         raise KeyboardInterrupt

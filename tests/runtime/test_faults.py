@@ -95,7 +95,7 @@ OPERATORS = {
 }  # fmt: skip
 
 
-def is_spoiled(y):
+def is_poisoned(y):
     y = np.asarray(y)
     if y.dtype.kind == "f":
         return np.isnan(y).all()
@@ -117,7 +117,7 @@ def test_each_operator_raises_or_spoils_the_one_item(name):
     with pytest.raises(onnx2jax.OperatorError, match=message):
         model(bad)
     ys = jax.jit(jax.vmap(model))(np.stack([bad, good]))["y"]
-    assert is_spoiled(ys[0])
+    assert is_poisoned(ys[0])
     np.testing.assert_allclose(ys[1], want, atol=1e-5)
 
 
@@ -143,7 +143,7 @@ def test_a_call_that_waits_raises_each_time(erasing):
             model(BAD)
     with pytest.raises(onnx2jax.OperatorError, match=f"index {2**40} is outside"):
         model(i64([0, 0, 2**40]))
-    assert not is_spoiled(model(i64([1, 2, 3]))["y"])
+    assert not is_poisoned(model(i64([1, 2, 3]))["y"])
 
 
 def test_a_session_raises_even_for_jax_arrays(erasing):
@@ -167,7 +167,7 @@ def test_a_session_raises_even_for_jax_arrays(erasing):
 )
 def test_any_other_call_spoils_every_output(erasing, call):
     outputs = call(load(erasing))
-    assert [is_spoiled(y) for y in outputs.values()] == [True] * 3
+    assert [is_poisoned(y) for y in outputs.values()] == [True] * 3
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.vmap])
@@ -252,7 +252,7 @@ def test_only_a_branch_or_an_iteration_that_runs_counts(name, is_padded):
     assert "'lookup'" in error.get()
     for y in ys["y"], jax.vmap(model)(both)["y"]:
         assert_matches(case, y[0], want)
-        assert is_spoiled(y[1])
+        assert is_poisoned(y[1])
 
 
 def test_a_fault_ends_a_loop_that_would_never_stop():
@@ -313,7 +313,7 @@ def test_a_size_that_depends_on_values(body, sound, faulty):
     function = jax.jit(jax.vmap(model))
     ys = function(i32([sound, faulty]))["y"]
     assert ys[0] == model(i32(sound))["y"]
-    assert is_spoiled(ys[1])
+    assert is_poisoned(ys[1])
     assert "callback" not in function.lower(i32([sound, faulty])).as_text()
 
 
@@ -338,7 +338,7 @@ def test_a_bounded_node_refuses_what_the_plain_one_does(body, sound, faulty, mes
 
 @pytest.mark.filterwarnings("ignore:JAX has cut")
 @pytest.mark.parametrize("name", CONTROL)
-def test_only_one_shard_is_spoiled(name):
+def test_only_one_shard_is_poisoned(name):
     body, _, (bad, go) = CONTROL[name]
     case = make(
         17, body, {"i": i64(0), "go": bools(go), "stop": i64(1)}, CONSTS, outputs="float[4] y"
@@ -353,7 +353,7 @@ def test_only_one_shard_is_spoiled(name):
     )
     ys = jax.jit(mapped)(i32([0, bad]), True)
     assert_matches(case, ys[0], model(i64(0), True, i64(1))["y"])
-    assert is_spoiled(ys[1])
+    assert is_poisoned(ys[1])
 
 
 @pytest.mark.parametrize("step", ["Gather(links, {})", "Div(top, {})"])
@@ -376,13 +376,13 @@ def test_large_outputs_are_spoiled_too():
     def function(i, x):
         return model(i, x)["y"]
 
-    assert is_spoiled(function(jnp.array([5]), jnp.array(x)))
+    assert is_poisoned(function(jnp.array([5]), jnp.array(x)))
     assert np.isnan(jax.grad(lambda x: function(ids[1:], x).sum())(x)).all()
     sharded = jax.shard_map(function, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
     for ys in jax.jit(sharded)(ids, x), jax.vmap(function, (0, None))(ids[:, None], x):
         sound, faulty = np.reshape(ys, (2, *x.shape))
         assert_matches(case, [sound], expected(case))
-        assert is_spoiled(faulty)
+        assert is_poisoned(faulty)
 
 
 def test_a_training_step_shows_the_fault():
@@ -404,7 +404,7 @@ def test_an_export_checks_a_divisor_that_is_a_size():
     consts = {"one": i64(1), "twelve": i64(12)}
     exported = load(make(17, body, {"x": rand(3)}, consts, dims={"x": ["n"]})).export()
     assert exported.call(rand(3))["y"].tolist() == [6]
-    assert is_spoiled(exported.call(rand(1))["y"])
+    assert is_poisoned(exported.call(rand(1))["y"])
 
 
 def test_any_numpy_input_and_the_backend_make_a_call_wait():

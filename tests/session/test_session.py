@@ -194,7 +194,7 @@ def compiled_batches(monkeypatch):
     batches, compiled = [], Request.compiled
 
     def noted(request, trace):
-        batches.append(request.traced["x"].shape[0])
+        batches.append(request.dynamic_args["x"].shape[0])
         return compiled(request, trace)
 
     monkeypatch.setattr(Request, "compiled", noted)

@@ -47,7 +47,9 @@ def require_guards(node: Node, inputs: list[Any], ctx: Context, *, tells_jax: bo
     """
     env = _ExportEnv(jnp.zeros(0), tells_jax=tells_jax)  # no table fits, so each is zeros
     values = dict(zip(node.inputs, map(env.stand_in, inputs), strict=True))
-    _runs(Call(node, values, replace(ctx, export=None, faults=IGNORED, traced={}), env).results)
+    _runs(
+        Call(node, values, replace(ctx, export=None, faults=IGNORED, trace_cache={}), env).results
+    )
 
 
 def require_by_trial(inputs: list[Any], run: Run) -> None:

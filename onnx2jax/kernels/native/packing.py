@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.dtypes import NDArray
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.kernels.native import library
-from onnx2jax.kernels.pieces import resized
 from onnx2jax.support.kernel_types import Invertible
 
 # For each side of a square of results: the points of Winograd's method besides infinity, as in

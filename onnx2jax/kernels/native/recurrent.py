@@ -9,13 +9,13 @@ from jax import lax
 
 from onnx2jax.kernels.kernel import NativeKernel, Packing
 from onnx2jax.kernels.native import library, packing
-from onnx2jax.kernels.recurrent import Sweep
+from onnx2jax.kernels.recurrent import RnnDirection
 
 # Its threads split the batch. A larger step repays splitting the product, as the plain form does.
 _LARGEST_STATE = 512
 
 
-def _supports(sweep: Sweep) -> bool:
+def _supports(sweep: RnnDirection) -> bool:
     _, batch, _ = sweep.inputs.shape
     h, c = sweep.initial
     fits = h.shape == c.shape == (batch, sweep.inputs.shape[2] // 4)
@@ -23,7 +23,7 @@ def _supports(sweep: Sweep) -> bool:
     return library.takes(sweep.inputs, h, c) and fits and h.shape[1] <= _LARGEST_STATE
 
 
-def _run(sweep: Sweep, w: jax.Array) -> jax.Array:
+def _run(sweep: RnnDirection, w: jax.Array) -> jax.Array:
     @jax.custom_batching.custom_vmap
     def run(w: jax.Array, gates: jax.Array, first: jax.Array, lengths: Any) -> jax.Array:
         operands = gates, w, first, library.absent(np.int32) if lengths is None else lengths.ravel()
@@ -45,7 +45,7 @@ def _run(sweep: Sweep, w: jax.Array) -> jax.Array:
     return y
 
 
-def _panels(sweep: Sweep) -> Packing:
+def _panels(sweep: RnnDirection) -> Packing:
     width = packing.panel_width(sweep.inputs.shape[2])
     return Packing(packing.PANELS, {"groups": 1, "transposed": False, "width": width})
 

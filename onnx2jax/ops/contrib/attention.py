@@ -11,7 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import with_attributes_of
@@ -72,7 +72,7 @@ def multi_head_attention(
             key_padding_mask = resized(key_padding_mask, keys.size)
     if key_padding_mask is not None:
         if key_padding_mask.ndim == 1:
-            ctx.refuse(key_padding_mask < 0, NEGATIVE_LENGTH, key_padding_mask)
+            ctx.error_if(key_padding_mask < 0, NEGATIVE_LENGTH, key_padding_mask)
         # A finite penalty, so a row with no valid key attends to all of them.
         valid = _valid_keys(key_padding_mask, q.shape[0], keys)
         penalty = jnp.where(valid, wide.type(0), wide.type(mask_filter_value))
@@ -130,7 +130,7 @@ def _check_masks(call: Call, scores: tuple[Dim, ...]) -> None:
         broadcasts_to(mask.shape[:-1], (batch, queries)[: mask.ndim - 1])
         same(mask.shape[-1], keys)
         return
-    call.context.refuse(call.padded(mask).masked(0).array < 0, NEGATIVE_LENGTH)
+    call.context.error_if(call.padded(mask).masked(0).array < 0, NEGATIVE_LENGTH)
     if hint(mask.shape[0]) == hint(batch):
         same(mask.shape[0], batch)
     else:

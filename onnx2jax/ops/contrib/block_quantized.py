@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.kernels.bits import regrouped
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.kernels.epilogue import Epilogue
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.native.quantized import BlockLayer
-from onnx2jax.kernels.pieces import resized
 from onnx2jax.kernels.table import BLOCK_LAYER
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.ops.attributes import require_one_of

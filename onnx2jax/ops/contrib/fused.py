@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.ir.shape_rules import Shaped
-from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.subgradients import clamp
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose, with_attributes_of

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.recurrent import Transform
+from onnx2jax.kernels.subgradients import straight_through
 from onnx2jax.lowering import Array, Context, Tensor, lowering
 from onnx2jax.ops.attributes import with_attributes_of
 from onnx2jax.ops.contrib import attention

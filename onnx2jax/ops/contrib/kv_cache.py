@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.lowering import Context
 from onnx2jax.ops.tensor.indexing import check_bounds
 from onnx2jax.padding import Call, same

@@ -37,7 +37,7 @@ def branch(
     if fails_late:
         for reached, one, other in ((chosen, then, otherwise), (~chosen, otherwise, then)):
             try:
-                ctx.faults.apart(jax.eval_shape, one)
+                ctx.faults.isolated(jax.eval_shape, one)
             except OperatorError as error:
                 return tuple(unless_reached(reached, error, other()))
     try:

@@ -21,7 +21,7 @@ def cond(
     *operands: Any,
 ) -> Any:
     def branch(function: Callable[..., Any], *operands: Any) -> tuple[Any, Fault]:
-        result, fault = faults.apart(function, *operands)
+        result, fault = faults.isolated(function, *operands)
         return result, fault or faults.none()
 
     count = faults.count
@@ -34,7 +34,7 @@ def scan(
     faults: Faults, step: Callable[..., Any], state: State, xs: Any, **options: Any
 ) -> tuple[State, Any]:
     def one(state: Any, x: Any) -> tuple[Any, tuple[Any, Fault | None]]:
-        (state, y), fault = faults.apart(step, state, x)
+        (state, y), fault = faults.isolated(step, state, x)
         return state, (y, fault)
 
     state, (ys, each) = loops.scan(one, state, xs, **options)
@@ -48,7 +48,7 @@ def while_loop(
     """A fault ends the loop, whose own condition may then never fail."""
 
     def one(carry: tuple[Any, Fault]) -> tuple[Any, Fault]:
-        state, fault = faults.apart(step, carry[0])
+        state, fault = faults.isolated(step, carry[0])
         return state, earlier(carry[1], fault) if fault else carry[1]
 
     count, start = faults.count, loops.settled(one, (state, faults.first or faults.none()))

@@ -82,7 +82,7 @@ def scan_8(
         step = _scan_step(ctx, body, sequences)
 
         def within_length(index: Array, state: Values) -> tuple[Values, Values]:
-            results, fault = ctx.faults.apart(step, index, state)
+            results, fault = ctx.faults.isolated(step, index, state)
             ctx.faults.add(fault and (jnp.where(index < length, fault[0], 0), *fault[1:]))
             following, outputs = map(ctx.array, results)
             kept = [jnp.where(index < length, *pair) for pair in zip(following, state, strict=True)]
@@ -92,7 +92,7 @@ def scan_8(
 
     split = len(tensors) - num_scan_inputs
     check_lengths(ctx, lengths, tensors[-1].shape[1])
-    rows = jax.vmap(partial(ctx.faults.apart, row))
+    rows = jax.vmap(partial(ctx.faults.isolated, row))
     (state, outputs), faults = rows(lengths, list(tensors[:split]), list(tensors[split:]))
     ctx.faults.add_each(faults)
     return *state, *outputs

@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir import Graph
-from onnx2jax.kernels.pieces import FEW
+from onnx2jax.kernels.concat_split import FEW
 from onnx2jax.lowering import (
     Array,
     Context,

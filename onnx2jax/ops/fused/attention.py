@@ -11,11 +11,11 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels.attention_kernels import Attention
-from onnx2jax.kernels.kinks import straight_through
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.subgradients import straight_through
 from onnx2jax.kernels.table import ATTENTION
 from onnx2jax.lowering import INTERNAL, Context, Tensor, dims, lowering
-from onnx2jax.lowering.discarding import with_slopes_of
+from onnx2jax.lowering.discarded_nans import with_slopes_of
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.dispatch import run_job
 from onnx2jax.ops.math.products import masked_factors, product_shape

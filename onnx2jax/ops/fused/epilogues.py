@@ -11,8 +11,8 @@ import numpy as np
 from onnx2jax.dtypes import DType
 from onnx2jax.ir import Node
 from onnx2jax.kernels.epilogue import Epilogue, EpilogueStep, Operation
-from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.subgradients import clamp
 from onnx2jax.lowering import INTERNAL, Array, Context, Tensor, lowering
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.quantized import quantizing

@@ -12,7 +12,7 @@ from jax import lax
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import NDArray
-from onnx2jax.kernels import kinks, pieces
+from onnx2jax.kernels import concat_split, subgradients
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -133,7 +133,7 @@ def neg(x: Array) -> Array:
 @lowering("Abs", elementwise=True, folds=True)
 def absolute(x: Array) -> Array:
     has_slope = dtypes.is_float(x.dtype) and not is_known(x)
-    return kinks.magnitude(x) if has_slope else namespace(x).abs(x)
+    return subgradients.magnitude(x) if has_slope else namespace(x).abs(x)
 
 
 def _rounding(op_type: str, function: str, since: int = 1) -> None:
@@ -151,12 +151,12 @@ _rounding("Round", "rint", since=11)
 
 @lowering("Max", elementwise=True, folds=True)
 def maximum(first: Array, *rest: Array) -> Array:
-    return _extreme([first, *rest], np.maximum, kinks.larger, jax.core.max_dim)
+    return _extreme([first, *rest], np.maximum, subgradients.larger, jax.core.max_dim)
 
 
 @lowering("Min", elementwise=True, folds=True)
 def minimum(first: Array, *rest: Array) -> Array:
-    return _extreme([first, *rest], np.minimum, kinks.smaller, jax.core.min_dim)
+    return _extreme([first, *rest], np.minimum, subgradients.smaller, jax.core.min_dim)
 
 
 def _extreme(
@@ -165,11 +165,13 @@ def _extreme(
     if is_known(tensors):
         symbolic = any(map(is_symbolic, tensors))
         return reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else of_known, tensors)
-    if len(tensors) > pieces.FEW:
+    if len(tensors) > concat_split.FEW:
         shape = jnp.broadcast_shapes(*(x.shape for x in tensors))
-        if pieces.are_many_and_small(len(tensors), len(tensors) * math.prod(shape)):
+        if concat_split.are_many_and_small(len(tensors), len(tensors) * math.prod(shape)):
             # In the gradient of a chain, XLA would compute all earlier links again for each input.
-            stack: Array = pieces.joined([jnp.broadcast_to(x, (1, *shape)) for x in tensors], 0)
+            stack: Array = concat_split.joined(
+                [jnp.broadcast_to(x, (1, *shape)) for x in tensors], 0
+            )
             while len(stack) > 1:
                 stack = of_traced(stack[: (len(stack) + 1) // 2], stack[len(stack) // 2 :])
             return stack[0]
@@ -191,7 +193,9 @@ def mean(first: jax.Array, *rest: jax.Array) -> jax.Array:
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # In this order, crossed bounds give `high`, as the spec says.
     smooth = dtypes.is_float(x.dtype) and not is_known([x, low, high])
-    at_least, at_most = (kinks.at_least, kinks.at_most) if smooth else (maximum, minimum)
+    at_least, at_most = (
+        (subgradients.at_least, subgradients.at_most) if smooth else (maximum, minimum)
+    )
     x = x if low is None else at_least(x, low.reshape(()))
     return x if high is None else at_most(x, high.reshape(()))
 
@@ -202,7 +206,7 @@ def clip_1(x: jax.Array, *, min: float | None = None, max: float | None = None) 
     bounds = np.array([-limit if min is None else min, limit if max is None else max])
     with np.errstate(over="ignore"):
         low, high = bounds.astype(x.dtype)
-    return kinks.clamp(x, low, high)
+    return subgradients.clamp(x, low, high)
 
 
 @padding_rule("Clip")

@@ -42,7 +42,7 @@ def multiply(ctx: Context, layer: Layer, w: Tensor) -> jax.Array:
 
 
 def _table(ctx: Context) -> Table[Layer]:
-    return PORTABLE_DENSE if ctx.presumed else DENSE
+    return PORTABLE_DENSE if ctx.assumed_platform else DENSE
 
 
 def _back(ctx: Context, layer: Layer, w: Tensor, cotangent: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ from onnx2jax.lowering import (
     namespace,
     normalize_axis,
 )
-from onnx2jax.lowering.discarding import by_element
+from onnx2jax.lowering.discarded_nans import by_element
 from onnx2jax.ops.math.arithmetic import absolute
 from onnx2jax.ops.tensor.slicing import cut
 from onnx2jax.padding import Call, Padded, SizeTensor, padding_rule, require, traced

@@ -28,7 +28,7 @@ class Refusing(NamedTuple):
     """What a compiled function gives if it may have to refuse elements of its input."""
 
     result: jax.Array
-    #: As for `Context.refuse`.
+    #: As for `Context.error_if`.
     where: jax.Array
     cause: str
     values: jax.Array
@@ -38,7 +38,7 @@ def applied(ctx: Context, function: Prepared, x: jax.Array) -> Any:
     y = function(x)
     if not isinstance(y, Refusing):
         return y
-    ctx.refuse(y.where, y.cause, y.values)
+    ctx.error_if(y.where, y.cause, y.values)
     return y.result
 
 

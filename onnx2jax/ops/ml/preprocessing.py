@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from onnx2jax.kernels.kinks import magnitude
+from onnx2jax.kernels.subgradients import magnitude
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, namespace
 from onnx2jax.ops.attributes import Floats, Ints, choose
 from onnx2jax.ops.ml import ML

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.kernels.kinks import rectify, saturate
 from onnx2jax.kernels.normalization import widened
+from onnx2jax.kernels.subgradients import rectify, saturate
 from onnx2jax.lowering import lowering
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.padding import Call

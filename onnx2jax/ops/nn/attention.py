@@ -15,7 +15,7 @@ from onnx2jax.kernels import attention as kernel
 from onnx2jax.kernels.blocks import Block
 from onnx2jax.kernels.normalization import widened
 from onnx2jax.lowering import Context, lowering
-from onnx2jax.lowering.discarding import as_a_whole
+from onnx2jax.lowering.discarded_nans import as_a_whole
 from onnx2jax.lowering.registry import flops_rule
 from onnx2jax.ops.attributes import choose
 from onnx2jax.ops.nn.attending import after_past, attend

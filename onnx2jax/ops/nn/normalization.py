@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from onnx2jax.ir import types
 from onnx2jax.ir.shape_rules import Shaped
-from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.normalization import (
     Normalization,
     as_statistic,
@@ -21,6 +20,7 @@ from onnx2jax.kernels.normalization import (
     widened,
 )
 from onnx2jax.kernels.pooling import moving_sum
+from onnx2jax.kernels.subgradients import magnitude
 from onnx2jax.kernels.table import NORMALIZATION
 from onnx2jax.lowering import Context, Tensor, lowering, normalize_axis
 from onnx2jax.lowering.registry import shape_rule

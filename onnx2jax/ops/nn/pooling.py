@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from onnx2jax.kernels import pooling
-from onnx2jax.kernels.kinks import magnitude
 from onnx2jax.kernels.layer import Layer
 from onnx2jax.kernels.normalization import root, widened
+from onnx2jax.kernels.subgradients import magnitude
 from onnx2jax.kernels.table import MAX_POOL, SUM_POOL
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering import ChannelsLast, Context, Tensor, lowering

@@ -13,9 +13,9 @@ import numpy as np
 from onnx2jax import dtypes
 from onnx2jax.ir.shape_rules import Shaped
 from onnx2jax.kernels import recurrent
-from onnx2jax.kernels.kinks import clamp
 from onnx2jax.kernels.normalization import widened
-from onnx2jax.kernels.recurrent import Cell, State, Sweep, Transform
+from onnx2jax.kernels.recurrent import Cell, RnnDirection, State, Transform
+from onnx2jax.kernels.subgradients import clamp
 from onnx2jax.kernels.table import LSTM
 from onnx2jax.lowering import Context, Tensor, lowering
 from onnx2jax.lowering.registry import flops_rule
@@ -28,7 +28,7 @@ from onnx2jax.padding import Call, Padded, capacity, padding_rule, require, same
 from onnx2jax.padding.values import fixed_along, masked, same_shape, with_sizes
 from onnx2jax.sizes.expressions import Size, is_proved, note_product
 
-Scan = Callable[[int, Sweep], tuple[jax.Array, State]]
+Scan = Callable[[int, RnnDirection], tuple[jax.Array, State]]
 
 # Each function, with the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., jax.Array], tuple[str, ...]]] = {
@@ -108,7 +108,7 @@ class Recurrence:
             first = tuple(state[d] for state in states)
             step, gates = cell(d), times_w(d)(steps)
             gates += 0 if b is None else widened(b[d]).reshape(2, -1).sum(axis=0)
-            sweep = Sweep(gates, first, lengths, back)
+            sweep = RnnDirection(gates, first, lengths, back)
             output, last = scan(d, sweep) if scan else recurrent.run(step, sweep)
             outputs.append(output)
             lasts.append(last)
@@ -186,7 +186,7 @@ def lstm(
     products = partial(_product, ctx, w), partial(_product, ctx, r)
     states = b, sequence_lens, initial_h, initial_c, p
 
-    def scan(direction: int, sweep: Sweep) -> tuple[jax.Array, State]:
+    def scan(direction: int, sweep: RnnDirection) -> tuple[jax.Array, State]:
         matrix = ctx.derived(_transposed_rows, r, direction=direction, start=0, stop=None)
         y = run_job(ctx, LSTM, sweep, matrix, plain=_usual_lstm)
         return y[:-2], (y[-2], y[-1])
@@ -199,7 +199,7 @@ def lstm(
     return lstm_by_products(ctx, x, *products, *states, shape=r.shape[::2], **attributes)
 
 
-def _usual_lstm(ctx: Context, sweep: Sweep, matrix: Tensor) -> jax.Array:
+def _usual_lstm(ctx: Context, sweep: RnnDirection, matrix: Tensor) -> jax.Array:
     functions = Recurrence().functions(0, ["Sigmoid", "Tanh", "Tanh"])
     recur = partial(product, ctx, w=matrix)
     outputs, last = recurrent.run(

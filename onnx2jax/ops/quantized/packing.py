@@ -11,7 +11,7 @@ from onnx2jax import dtypes
 from onnx2jax.dtypes import DType, NDArray
 from onnx2jax.kernels import gguf
 from onnx2jax.kernels.bits import digits, numbers, regrouped
-from onnx2jax.kernels.pieces import resized
+from onnx2jax.kernels.concat_split import resized
 from onnx2jax.lowering import Array, dims, lowering, normalize_axis
 from onnx2jax.ops.attributes import require_one_of
 from onnx2jax.ops.tensor.cast import convert

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.dtypes import DType
-from onnx2jax.kernels.kinks import straight_through
+from onnx2jax.kernels.subgradients import straight_through
 from onnx2jax.lowering import Array, Same, is_known, namespace, normalize_axis
 from onnx2jax.ops.math.arithmetic import div
 from onnx2jax.ops.tensor.cast import convert

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax.ir.shape_rules import Shaped
-from onnx2jax.kernels import pieces
+from onnx2jax.kernels import concat_split
 from onnx2jax.kernels.filled import written
 from onnx2jax.lowering import Array, Context, Tensor, is_known, lowering, normalize_axis
 from onnx2jax.lowering.registry import shape_rule
@@ -33,7 +33,7 @@ def concat(ctx: Context, *tensors: Tensor, axis: int = 1) -> Tensor:
 
 
 def joined(arrays: list[Any], axis: int) -> Array:
-    return np.concatenate(arrays, axis) if is_known(arrays) else pieces.joined(arrays, axis)
+    return np.concatenate(arrays, axis) if is_known(arrays) else concat_split.joined(arrays, axis)
 
 
 def is_placeholder(shape: tuple[Any, ...], axis: int) -> bool:

@@ -144,7 +144,7 @@ def padded_range(call: Call) -> Any:
     wide = dtypes.canonical(_range_dtype(dtype, call["stash_type"]))
     start, limit, delta = (call.padded(call[name]).array.reshape(()) for name in _RANGE)
     if call.bound:
-        call.context.refuse(delta == 0, "its delta is zero")
+        call.context.error_if(delta == 0, "its delta is zero")
         exact = dtypes.canonical(np.int64) if dtypes.is_integer(dtype) else dtypes.double()
         length = _range_length(dtype, *(x.astype(exact) for x in (start, limit, delta)))
         count = call.counted(length, call.bound)

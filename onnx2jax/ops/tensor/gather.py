@@ -1,4 +1,4 @@
-"""Reading by index. One that is out of range is clipped, so that a spoiled gradient arrives."""
+"""Reading by index. One that is out of range is clipped, so that a poisoned gradient arrives."""
 
 from functools import partial
 from typing import Any

@@ -51,14 +51,14 @@ def check_lengths(ctx: Context, lengths: Tensor | None, size: int) -> None:
 
 
 def check_range(ctx: Context, values: Tensor, low: int, high: int, cause: str) -> None:
-    """Refuse an integer that is not between the two. `cause` is as for `Context.refuse`."""
+    """Refuse an integer that is not between the two. `cause` is as for `Context.error_if`."""
     given = _stored(values)
     if not (isinstance(low, int) and isinstance(high, int)) or is_symbolic(given):
         given = ctx.array(values)
     x = ctx.plain(given)
     ends = np.iinfo(x.dtype)  # JAX would wrap a bound that the type cannot hold
     low, high = (min(max(n, ends.min), ends.max) if isinstance(n, int) else n for n in (low, high))
-    ctx.refuse((x < low) | (x > high), cause, x)
+    ctx.error_if((x < low) | (x > high), cause, x)
 
 
 def _stored(x: Tensor) -> Tensor:
@@ -143,6 +143,6 @@ def true_indices(call: Call, x: Padded, axes: Sequence[int]) -> Padded:
     sizes, inside = per_axis(x.shape), indices.inside()
     places = jnp.where(places < 0, places + sizes, places)
     valid = (places >= 0) & (places < sizes)
-    call.context.refuse(~valid if inside is None else ~valid & inside, OUTSIDE)
+    call.context.error_if(~valid if inside is None else ~valid & inside, OUTSIDE)
     kept = valid if inside is None else valid & inside
     return indices.with_stored(jnp.where(kept, places, per_axis(x.data.shape)))

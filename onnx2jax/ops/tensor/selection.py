@@ -147,7 +147,7 @@ def padded_top_k(call: Call) -> Any:
     if call.bound:
         k = call.padded(call["k"]).array.reshape(())
         is_wrong = (k < 0) | (k > traced(x.shape[axis]))
-        call.context.refuse(is_wrong, "k {} does not fit its axis", k)
+        call.context.error_if(is_wrong, "k {} does not fit its axis", k)
         count = call.counted(k, call.bound)
     else:
         [count] = call.lengths_within("k", x.data.shape[axis])

@@ -12,7 +12,7 @@ from jax import lax
 
 from onnx2jax.dtypes import NDArray
 from onnx2jax.ir.shape_rules import Shaped, of_rank
-from onnx2jax.kernels import pieces
+from onnx2jax.kernels import concat_split
 from onnx2jax.lowering import (
     Array,
     Context,
@@ -37,8 +37,8 @@ _cuts = partial(lowering, folds=True, raw=("data",), moves="select")
 
 def split_up(x: Array, lengths: Sequence[int], axis: int) -> Sequence[Array]:
     is_fixed = all(isinstance(size, int) for size in (*lengths, x.shape[axis]))
-    if len(lengths) > pieces.FEW and is_fixed and not is_known(x):
-        return pieces.split(x, lengths, axis)
+    if len(lengths) > concat_split.FEW and is_fixed and not is_known(x):
+        return concat_split.split(x, lengths, axis)
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [cut(x, axis, start, stop) for start, stop in bounds]
 
@@ -92,8 +92,8 @@ def padded_parts(x: Padded, axis: int, lengths: list[Dim], count: int) -> list[P
     same(sum(lengths), x.shape[axis])
     for length in lengths:
         require(length >= 0)
-    if count > pieces.FEW and not any(isinstance(n, Size) for n in (*lengths, x.shape[axis])):
-        stored = pieces.split(x.stored, lengths, x.layout.axis(axis))
+    if count > concat_split.FEW and not any(isinstance(n, Size) for n in (*lengths, x.shape[axis])):
+        stored = concat_split.split(x.stored, lengths, x.layout.axis(axis))
         pairs = zip(stored, lengths, strict=True)
         return [Padded(x.with_stored(y).data, replaced(x.shape, axis, n)) for y, n in pairs]
     starts = itertools.accumulate(lengths, initial=0)

@@ -51,7 +51,7 @@ def _selected(call: Call, boxes: jax.Array, scores: jax.Array, capacity: int) ->
         per_class = per_class.clip(0, 2**31 - 1)  # exporters write INT64_MAX for no limit
     most = ctx.array(per_class).reshape(())
     threshold = np.zeros((), np.float32) if iou_threshold is None else ctx.plain(iou_threshold)
-    ctx.refuse(~((threshold >= 0) & (threshold <= 1)), "its iou_threshold must be in [0, 1]")
+    ctx.error_if(~((threshold >= 0) & (threshold <= 1)), "its iou_threshold must be in [0, 1]")
     overlap = lax.stop_gradient(ctx.array(threshold)).reshape(())
     boxes, scores = lax.stop_gradient((boxes, scores))
     floor = ctx.array(score_threshold)

@@ -19,7 +19,7 @@ def merge_sibling_products(module: Module) -> Module:
         weight, bias = (module.constants.get(node.input(index)) for index in (1, 2))
         if not isinstance(weight, Weight):
             return node
-        if module.params_apart and any(leaf.param for leaf in weight.leaves):
+        if module.separate_params and any(leaf.param for leaf in weight.leaves):
             return node
         if not node.input(2) or (bias is not None and bias.shape == weight.shape[1:]):
             return node.inputs[0], weight.shape[0], weight.dtype

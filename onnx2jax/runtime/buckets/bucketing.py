@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     """A request's inputs, by what padding does with them."""
 
     #: Equal for the requests that differ in their sizes alone.
-    signature: Hashable
+    key: Hashable
     #: Those of the arrays' axes, and then the items of `integers`. A *position* is an index here.
     sizes: Sizes
     arrays: dict[str, Any]
@@ -59,13 +59,13 @@ class Inputs(NamedTuple):
     @staticmethod
     def of(request: Request) -> "Inputs | None":
         """None if some input cannot be an argument of a program."""
-        stage, fixed = request.stage, request.fixed
+        stage, fixed = request.stage, request.static_args
         arrays, integers, static = {}, {}, {}
         signature: list[Hashable] = [stage.graph, request.target]
         sizes, items = [], []
         for name in stage.graph.inputs:
             is_fixed = name in fixed
-            x = fixed[name] if is_fixed else request.traced[name]
+            x = fixed[name] if is_fixed else request.dynamic_args[name]
             is_array = hasattr(x, "shape") and (x.dtype.kind in "biuf" or not is_host_only(x))
             if not (is_array or is_fixed or x is None):
                 return None

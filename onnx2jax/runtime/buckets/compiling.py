@@ -32,7 +32,7 @@ from onnx2jax.runtime.buckets.programs import (
     compile_ahead,
     trace_for_bucket,
 )
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import with_these_settings
 from onnx2jax.runtime.tracing import Trace
@@ -87,7 +87,7 @@ class PaddedStage:
     promoted: set[Hashable] = field(default_factory=set)
 
     @staticmethod
-    def of(request: Request, inputs: Inputs, cache: CompileCache[Program]) -> "PaddedStage":
+    def of(request: Request, inputs: Inputs, cache: LRUCache[Program]) -> "PaddedStage":
         module, options = request.module, request.module.options
         names, forced, chosen = [], set(), {}
         for position, (name, axis) in enumerate(inputs.axes):
@@ -104,9 +104,7 @@ class PaddedStage:
             for dimension in filter(options.buckets.__contains__, names[-1]):
                 chosen[position] = tuple(map(int, options.buckets[dimension]))
         tolerated = tolerance(len(request.stage.graph.nodes))
-        programs = PaddedPrograms(
-            cache, inputs.signature, tolerated=tolerated, requested={**chosen}
-        )
+        programs = PaddedPrograms(cache, inputs.key, tolerated=tolerated, requested={**chosen})
         return PaddedStage(programs, names, frozenset({*forced, *chosen}), chosen)
 
     def bucket(
@@ -150,7 +148,7 @@ class PaddedStage:
     ) -> Match[Program] | None:
         """For the first candidate that suits the call. With a history, for extra buckets too."""
         # One failure may be due to its sizes. More than the successes suggest that all will fail.
-        if len(self.failed) > len([*self.programs.held()]) + 1:
+        if len(self.failed) > len([*self.programs.cached()]) + 1:
             return None
         tried: list[Bucket] = []
 
@@ -223,7 +221,7 @@ class PaddedStage:
         self, times: int, wide: Bucket, bucket: Bucket, *, with_weights: bool = False
     ) -> bool:
         """Judged by an earlier program, if there is one."""
-        alike = (x for entry, x in self.programs.held() if entry.bucket.symbols == wide.symbols)
+        alike = (x for entry, x in self.programs.cached() if entry.bucket.symbols == wide.symbols)
         if (program := next(alike, None)) is None or program.formulas is None:
             return math.prod(wide.capacities) <= times * math.prod(bucket.capacities)
         # A decoder's step reads all its weights, beside which an ample cache is cheap.
@@ -236,7 +234,7 @@ class PaddedStage:
         """Those that later calls are likely to want, each with the hints to trace it for."""
         extras: list[tuple[Bucket, Sizes]] = []
         if formulas.work(bucket.capacities) >= _WORTH_SMALLER:
-            held = [entry.bucket for entry, _ in self.programs.held()]
+            held = [entry.bucket for entry, _ in self.programs.cached()]
             best = itertools.islice(_smaller(bucket, held, history, formulas), _MOST_SMALLER)
             extras += [(smaller, smaller.capacities) for smaller in best]
         larger = bucket.with_capacities([coarse(size + 1) for size in bucket.capacities])
@@ -301,7 +299,7 @@ def _smaller(
     for other in held:
         if other.symbols == bucket.symbols and other.with_capacities(bucket.capacities) == bucket:
             costs = lowered(other.capacities, formulas.work(other.capacities))
-    candidates = [at for at in points if formulas.solve(at)]
+    candidates = [at for at in points if formulas.evaluate(at)]
     while candidates:
         best = min(candidates, key=lambda at: total(lowered(at, work[at])))
         if total(better := lowered(best, work[best])) > (1 - _LEAST_SAVING) * total(costs):

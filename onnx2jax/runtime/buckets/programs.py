@@ -25,11 +25,11 @@ from onnx2jax.padding import (
     NoRule,
     PaddedInputs,
     Padder,
-    Solution,
     TooLarge,
+    TrueSizes,
 )
 from onnx2jax.runtime.buckets.bucketing import Bucket, Inputs, Sizes, round_up
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.planning import Stage
 from onnx2jax.runtime.program import Program, Request
 from onnx2jax.runtime.target import with_these_settings
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 class Match(NamedTuple, Generic[T]):
     entry: Entry
     program: T
-    solution: Solution
+    solution: TrueSizes
 
 
 class Obstacle(NamedTuple):
@@ -75,7 +75,7 @@ class TooCostly(Exception):
 class PaddedPrograms(Generic[T]):
     """Those of one graph, for the calls that differ only in their sizes."""
 
-    cache: CompileCache[T]
+    cache: LRUCache[T]
     #: It tells them from others in the cache.
     signature: Hashable = None
     most_specializations: int = 4
@@ -140,12 +140,12 @@ class PaddedPrograms(Generic[T]):
             bucket, specialization, key, program.formulas.work(bucket.capacities), seconds
         )
         with self._lock:
-            entries = {other.key: other for other, _ in self.held()}
+            entries = {other.key: other for other, _ in self.cached()}
             entry = entries.setdefault(key, entry)
             self.entries = tuple(sorted(entries.values(), key=lambda entry: entry.work))
         return entry, program
 
-    def held(self) -> Iterator[tuple[Entry, T]]:
+    def cached(self) -> Iterator[tuple[Entry, T]]:
         """Those that are still in the cache."""
         return ((x, program) for x in self.entries if (program := self.cache.peek(x.key)))
 
@@ -167,7 +167,7 @@ class PaddedPrograms(Generic[T]):
 
 
 def _matched(entry: Entry, program: T, sizes: Sizes) -> Match[T] | None:
-    solution = program.formulas and program.formulas.solve(entry.bucket.at_symbols(sizes))
+    solution = program.formulas and program.formulas.evaluate(entry.bucket.at_symbols(sizes))
     return Match(entry, program, solution) if solution else None
 
 
@@ -195,8 +195,8 @@ def trace_padded(
     inputs, outputs = (*graph.inputs, SIZES, GUARDS_PASSED), (*graph.outputs, GUARDS_PASSED)
     stage = replace(request.stage, graph=Graph(inputs, graph.nodes, outputs), donatable=frozenset())
     while True:
-        traced = request.traced | {SIZES: request.placed(np.zeros(table_shape, np.int32))}
-        padded = replace(request, stage=stage, traced=traced)
+        dynamic = request.dynamic_args | {SIZES: request.placed(np.zeros(table_shape, np.int32))}
+        padded = replace(request, stage=stage, dynamic_args=dynamic)
         try:
             trace = padded.trace(partial(tracer, padding, hints), (padding, label))
         except TooLarge:
@@ -228,14 +228,14 @@ def trace_for_bucket(
         {name: symbols[name] for name in names if {*symbols.get(name, ())} - {None}}
         for names in (inputs.arrays, inputs.integers)
     )
-    fixed = inputs.static | {
+    static = inputs.static | {
         name: np.array(limits[name], x.dtype).reshape(x.shape)
         for name, x in inputs.integers.items()
     }
-    traced = {
+    dynamic = {
         name: request.placed(np.zeros(limits[name], x.dtype)) for name, x in inputs.arrays.items()
     }
-    request = replace(request, fixed=fixed, traced=traced)
+    request = replace(request, static_args=static, dynamic_args=dynamic)
     padding = PaddedInputs(bucket.capacities, axes, items)
     return trace_padded(request, padding, hints, specialization, _trace)
 
@@ -246,12 +246,12 @@ def _trace(
     module: Module,
     stage: Stage,
     known: Mapping[str, Any],
-    traced: Mapping[str, Any],
+    dynamic: Mapping[str, Any],
     ctx: Context,
 ) -> Trace:
     padder = Padder(padding, hints)
     try:
-        trace = trace_stage(module, stage, known, traced, ctx, padder.interpret)
+        trace = trace_stage(module, stage, known, dynamic, ctx, padder.interpret)
     except OperatorError as error:
         if isinstance(error.__cause__, LimitExceeded):
             raise TooLarge("exceeds a limit when it is padded") from error

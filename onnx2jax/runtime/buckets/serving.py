@@ -27,7 +27,7 @@ from onnx2jax.runtime.buckets.bucketing import (
 )
 from onnx2jax.runtime.buckets.compiling import PaddedStage
 from onnx2jax.runtime.buckets.programs import Match, compile_ahead
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.program import Program, Request
 
 #: A stage's outputs: those that its program computes, and those that are known without it.
@@ -43,7 +43,7 @@ _PAYBACK = 0.5
 class Buckets:
     """The padded programs of one module's stages."""
 
-    def __init__(self, module: Module, cache: CompileCache[Program]) -> None:
+    def __init__(self, module: Module, cache: LRUCache[Program]) -> None:
         self._mode, self._cache = module.options.shapes, cache
         self._stages: OrderedDict[Hashable, PaddedStage] = OrderedDict()
         self._lock = threading.Lock()
@@ -110,19 +110,21 @@ class Buckets:
         return list(dict.fromkeys(obstacle.reason for obstacle in found if obstacle))
 
     def _find(self, request: Request) -> tuple[Inputs, PaddedStage] | None:
-        if self._mode == "exact" or request.target.traced or not request.target.is_one_device:
+        if (
+            self._mode == "exact"
+            or request.target.under_transform
+            or not request.target.is_one_device
+        ):
             return None
         if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # they would check the padding
             return None
         if (inputs := Inputs.of(request)) is None:
             return None
         with self._lock:
-            if stage := self._stages.get(inputs.signature):
-                self._stages.move_to_end(inputs.signature)
+            if stage := self._stages.get(inputs.key):
+                self._stages.move_to_end(inputs.key)
             else:
-                stage = self._stages[inputs.signature] = PaddedStage.of(
-                    request, inputs, self._cache
-                )
+                stage = self._stages[inputs.key] = PaddedStage.of(request, inputs, self._cache)
                 if len(self._stages) > _MOST_REMEMBERED:
                     self._stages.popitem(last=False)
         return inputs, stage

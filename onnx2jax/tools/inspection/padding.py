@@ -16,7 +16,7 @@ from onnx2jax.padding import Formulas
 from onnx2jax.padding.call import rules_for
 from onnx2jax.runtime.buckets.bucketing import Bucket, History, Inputs, coarse
 from onnx2jax.runtime.buckets.programs import PaddedPrograms, trace_for_bucket
-from onnx2jax.runtime.cache import CompileCache
+from onnx2jax.runtime.cache import LRUCache
 from onnx2jax.runtime.planning import Planner, Stage
 from onnx2jax.runtime.program import Request
 from onnx2jax.runtime.target import choose_target
@@ -132,7 +132,7 @@ def _trace(request: Request, found: Padding) -> None:
         next(iter(names_of(specs[name], axis)), "") if axis is not None and name in specs else ""
         for name, axis in inputs.axes
     ]
-    traces = PaddedPrograms(CompileCache[Trace](1))
+    traces = PaddedPrograms(LRUCache[Trace](1))
 
     def buckets() -> list[Bucket]:
         padded = {at for at, name in enumerate(names) if name} - traces.unpaddable.keys()

@@ -6,7 +6,7 @@ import pytest
 
 from onnx2jax.kernels import filled
 from onnx2jax.kernels.layer import Layer
-from onnx2jax.kernels.native import floats
+from onnx2jax.kernels.native import float_layers
 from onnx2jax.kernels.native.attention import FILLED_PRODUCT
 from tests.kernels.native.drawing import (
     COUNTS,
@@ -53,7 +53,7 @@ def test_a_single_row(instruction_sets):
         w = normal(rng, pick(rng, *COUNTS, 600), pick(rng, *COUNTS[6:], 200))
         layer = with_epilogue(rng, Layer(normal(rng, 1, len(w)), w.shape, w.dtype, False))
         for chosen in instruction_sets():
-            got = by_kernel(floats.PRODUCT, layer, w)
+            got = by_kernel(float_layers.PRODUCT, layer, w)
             assert_close(got, layer.epilogue(layer.x @ w), (chosen.name, w.shape))
 
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from onnx2jax.kernels import conv, pooling
 from onnx2jax.kernels.layer import Layer
-from onnx2jax.kernels.native import floats, quantized
+from onnx2jax.kernels.native import float_layers, quantized
 from onnx2jax.kernels.window import Window
 from onnx2jax.lowering.registry import make_node
 from onnx2jax.ops.contrib.block_quantized import _float_weight
@@ -101,17 +101,17 @@ def compare(instruction_sets, rng, kernel, layer, want, *weights, job=lambda lay
 
 
 KERNELS = {
-    "dense": (floats.PRODUCT, dense),
-    "convolution": (floats.PRODUCT, any_convolution),
-    "deep": (floats.PRODUCT, deep_convolution),
+    "dense": (float_layers.PRODUCT, dense),
+    "convolution": (float_layers.PRODUCT, any_convolution),
+    "deep": (float_layers.PRODUCT, deep_convolution),
     "columns": (
-        floats.COLUMNS,
+        float_layers.COLUMNS,
         lambda rng: pick(rng, dense, deep_convolution, any_convolution)(rng),
     ),
-    "channelwise": (floats.CHANNELWISE, channelwise),
-    "small-squares": (floats.SMALL_SQUARES, squares),
-    "large-squares": (floats.LARGE_SQUARES, squares),
-    "lines": (floats.LINES, lines),
+    "channelwise": (float_layers.CHANNELWISE, channelwise),
+    "small-squares": (float_layers.SMALL_SQUARES, squares),
+    "large-squares": (float_layers.LARGE_SQUARES, squares),
+    "lines": (float_layers.LINES, lines),
 }
 
 
@@ -218,14 +218,16 @@ def test_winograd_leaves_a_handmade_or_masked_filter_to_the_direct_product(
         return map(run, weights)
 
     for _ in instruction_sets():
-        are_direct = map(np.array_equal, results(KERNELS[name][0]), results(floats.PRODUCT))
+        are_direct = map(np.array_equal, results(KERNELS[name][0]), results(float_layers.PRODUCT))
         assert [*are_direct] == [False] + [True] * len(filters)
 
 
 @pytest.mark.parametrize("is_maximum", [True, False])
 def test_pool(instruction_sets, is_maximum):
     kernel, reduction = (
-        (floats.MAX_POOL, (lax.max, -np.inf)) if is_maximum else (floats.SUM_POOL, (lax.add, 0))
+        (float_layers.MAX_POOL, (lax.max, -np.inf))
+        if is_maximum
+        else (float_layers.SUM_POOL, (lax.add, 0))
     )
     for rng in generators():
         window = channelwise(rng).window
@@ -244,7 +246,9 @@ def test_max_pool_gradient(instruction_sets):
         pool = partial(pooling.by_window, window=window, combine=lax.max, identity=-np.inf)
         plain = partial(pooling.window_maximum, pool, window=window)
         job, cotangent = replace(layer, x=x), normal(rng, *layer.results)
-        drawing.compare_gradients(instruction_sets, floats.MAX_POOL, job, plain, [x], cotangent)
+        drawing.compare_gradients(
+            instruction_sets, float_layers.MAX_POOL, job, plain, [x], cotangent
+        )
 
 
 def test_integers(instruction_sets):
@@ -327,7 +331,7 @@ def test_step_over_all_floats(instruction_sets, step):
     layer = Layer(x, (1, 1), FLOAT, epilogue=epilogue(None, None, [step], FLOAT))
     want = jax.jit(layer.epilogue)(x)
     for _ in instruction_sets():
-        got = by_kernel(floats.PRODUCT, layer, np.ones((1, 1), np.float32))
+        got = by_kernel(float_layers.PRODUCT, layer, np.ones((1, 1), np.float32))
         np.testing.assert_allclose(got, want, rtol=2e-6, atol=5e-7)
 
 
@@ -339,7 +343,7 @@ def test_calls_from_several_threads_at_once(instruction_sets):
     want = [plain(replace(layer, x=x), w) for x in images]
     for chosen in instruction_sets():
         functions = []
-        for kernel in (floats.PRODUCT, floats.LARGE_SQUARES):
+        for kernel in (float_layers.PRODUCT, float_layers.LARGE_SQUARES):
             packed = (how := kernel.packs(layer)).recipe(w, **how.options)
             functions.append(jax.jit(lambda x, k=kernel, w=packed: k.run(replace(layer, x=x), w)))
         with ThreadPoolExecutor(6) as pool:

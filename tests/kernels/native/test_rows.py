@@ -9,9 +9,9 @@ import pytest
 
 from onnx2jax.kernels import attention_kernels, recurrent
 from onnx2jax.kernels.epilogue import Activation
-from onnx2jax.kernels.native import attention, moving
+from onnx2jax.kernels.native import attention, transposing
 from onnx2jax.kernels.native.recurrent import LSTM
-from onnx2jax.kernels.native.rows import ACTIVATION, NORMALIZATION, POSITIVE, SOFTMAX
+from onnx2jax.kernels.native.rowwise import ACTIVATION, NORMALIZATION, POSITIVE, SOFTMAX
 from onnx2jax.kernels.normalization import Normalization, Softmax, rms_normalize, standardize
 from onnx2jax.ops.fused.epilogues import epilogue
 from onnx2jax.support.kernel_types import Extent
@@ -164,7 +164,7 @@ def test_transpose(instruction_sets, each):
             rng, pick(rng, 1, 2), pick(rng, *sizes), pick(rng, *sizes, 6000 // each**2), each
         )
         for _ in instruction_sets():
-            got = by_kernel(moving.TRANSPOSE, moving.Transposition(x, (0, 2, 1, 3)))
+            got = by_kernel(transposing.TRANSPOSE, transposing.Transposition(x, (0, 2, 1, 3)))
             np.testing.assert_array_equal(got, x.swapaxes(1, 2))
 
 
@@ -174,7 +174,7 @@ def test_lstm(instruction_sets):
         w, lengths = normal(rng, size, 4 * size) / 8, rng.integers(steps + 1, size=batch)
         gates, first = normal(rng, steps, batch, 4 * size), tuple(normal(rng, 2, batch, size))
         gates.flat[0] = pick(rng, 0, np.nan, np.inf, -np.inf)
-        sweep = recurrent.Sweep(gates, first, pick(rng, None, lengths), rng.random() < 0.5)
+        sweep = recurrent.RnnDirection(gates, first, pick(rng, None, lengths), rng.random() < 0.5)
         functions = jax.nn.sigmoid, jnp.tanh, jnp.tanh
         cell = recurrent.lstm(lambda h, w=w: h @ w, functions, lambda x: x, None, coupled=False)
         outputs, last = jax.jit(lambda cell=cell, sweep=sweep: recurrent.run(cell, sweep))()

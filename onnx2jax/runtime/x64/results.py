@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax import dtypes
 from onnx2jax.kernels import checks
-from onnx2jax.runtime.wide.regions import with_64_bits
+from onnx2jax.runtime.x64.regions import with_64_bits
 
 
 def narrowed(name: str, y: jax.Array) -> jax.Array:
@@ -34,7 +34,7 @@ def narrowed(name: str, y: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=0)
-def narrowed_apart(name: str, y: jax.Array) -> jax.Array:
+def narrowed_outside_programs(name: str, y: jax.Array) -> jax.Array:
     """With the flag off, for a result that no program has narrowed."""
     result: jax.Array = with_64_bits(partial(narrowed, name), y)
     return result

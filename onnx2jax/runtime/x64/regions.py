@@ -20,7 +20,7 @@ from onnx2jax.runtime.jaxprs import (
     reads,
     variables,
 )
-from onnx2jax.runtime.wide.scope import in_64_bits
+from onnx2jax.runtime.x64.scope import in_64_bits
 
 
 def with_64_bits(function: Callable[..., Any], *args: Any) -> Any:
