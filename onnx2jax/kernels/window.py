@@ -45,6 +45,21 @@ class Window:
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
         return tuple((size + sum(pad) - span) // stride + 1 for size, pad, span, stride in axes)
 
+    def trimmed(self, sizes: Sequence[int]) -> "Window":
+        """Without the cells that lie in the padding at every position, as most do where an exporter
+        gives a global pool a window far larger than its image."""
+        shape, pads = [*self.shape], [*self.pads]
+        for axis, (size, count) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True)):
+            (before, after), cells, gap = pads[axis], shape[axis], self.dilations[axis]
+            if all(isinstance(n, int) for n in (size, before, after)) and size and count > 0:
+                travel = (count - 1) * self.strides[axis]
+                first = min(max(before - travel, 0) // gap, cells - 1)
+                beyond = (cells - 1) * gap - before - size + 1
+                last = min(max(min(beyond, after), 0) // gap, cells - 1 - first)
+                shape[axis] -= first + last
+                pads[axis] = before - first * gap, after - last * gap
+        return replace(self, shape=tuple(shape), pads=tuple(pads))
+
     def along(self, axis: int) -> "Window":
         """This window on one spatial axis, leaving the others as they are."""
 

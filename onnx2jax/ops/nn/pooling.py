@@ -62,7 +62,7 @@ def max_pool(
     # With a storage order, they are column-major within each image.
     axes = (0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1])
     positions = flat.reshape([x.shape[axis] for axis in axes]).transpose(axes)
-    places = pooling.argmax(image, window)
+    places = pooling.argmax(image, window.trimmed(x.shape[2:]))
     indices = pooling.taken(ctx.channels_last(positions), places)
     return y, ChannelsLast(jnp.where(places < 0, -1, indices))
 
@@ -144,7 +144,7 @@ def _true_indices(call: Call, slide: Slide, shape: Shape, indices: jax.Array) ->
 
 
 def _layer(image: jax.Array, window: Window) -> Layer:
-    channels = image.shape[-1]
+    channels, window = image.shape[-1], window.trimmed(image.shape[1:-1])
     return Layer(image, (channels, 1, *window.shape), image.dtype, True, window, channels)
 
 

@@ -154,3 +154,19 @@ def test_other_max_pools_follow_the_first_maximum_in_row_major_order(body):
     model = load(make(17, body, {"x": x}, {"rois": f32([[0, 0, 0, 2, 1]])}))
     gradient = jax.grad(lambda x: model(x)["y"].sum())(x)
     assert gradient.reshape(2, 6).tolist() == [[0, 0, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("operator", ["AveragePool", "MaxPool"])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        pytest.param({"strides": [300, 300], "ceil_mode": 1}, id="overhang"),
+        pytest.param({"pads": [148, 290, 149, 4]}, id="margins"),
+        pytest.param({"pads": [298, 297, 297, 298], "dilations": [2, 2]}, id="dilated"),
+    ],
+)
+def test_a_window_far_larger_than_its_image_costs_no_more_than_the_image(operator, attributes):
+    case = node(operator, {"x": rand(1, 16, 7, 7)}, kernel_shape=[300, 300], **attributes)
+    check(case)
+    program = jax.jit(load(case, kernels="xla")).lower(case.feeds).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 20 * case.feeds["x"].nbytes
