@@ -57,7 +57,7 @@ class Signature:
         return self.bind((), given)
 
     def _is_feeds(self, value: Any) -> bool:
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and not isinstance(value, Mapping):  # the first is quicker
             return False
         takes_map = self.required and self.required[0].kind == "map"
         return not takes_map or self._required_names[0] in value

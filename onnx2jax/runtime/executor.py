@@ -55,7 +55,7 @@ class Executor:
     warming: Collection[str] | None = None
     #: Those of the host's steps, and under a transformation of the programs, with negative codes.
     faults: Faults | None = None
-    #: An output of the last program, if that reads NumPy arrays. It runs while we prepare the next.
+    #: An output of the last program, if that reads NumPy arrays. Wait for it before they change.
     running: jax.Array | None = None
     #: The large NumPy arrays that the host's loops are reading, by their ids. Each has its copy on
     #: the device, once a program has needed it. JAX would otherwise copy it in each iteration.
@@ -63,14 +63,11 @@ class Executor:
 
     def outputs(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            outputs = self._run_revising(plan, inputs)
+            return self._run_revising(plan, inputs)
         except DynamicShapeError as error:
             if not (self.target.under_transform or self.plans.module.options.bounds):
                 raise
-            outputs = self._run_without_cuts(plan, inputs, error)
-        if self.running is not None:  # the caller may refill its arrays once we return
-            self.running.block_until_ready()
-        return outputs
+            return self._run_without_cuts(plan, inputs, error)
 
     def _run_revising(self, plan: Plan, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Some cuts show only while tracing. The graph then starts again, with that cut."""

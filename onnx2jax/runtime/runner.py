@@ -111,6 +111,8 @@ class Runner:
             self._advice.after_closing_over()
         elif self.programs.misses != compiles and not target.under_transform:
             self._advice.after_compiling(plans.buckets.obstacles())
+        if executor.running is not None:  # the caller may refill its arrays once we return
+            executor.running.block_until_ready()
         return results
 
     def warm_up(
