@@ -142,9 +142,9 @@ class Runner:
         traced = traced or weights.traced or (bool(self.patches) and is_tracing())
         arguments = [*arguments, *weights.placed]
         target = choose_target(arguments, traced=traced)
-        target = target._replace(
-            supply=weights.supply(traced=target.under_transform), export=self._export
-        )
+        target = target._replace(supply=weights.supply(traced=target.under_transform))
+        if self._export:  # its result may run elsewhere, so it has no custom call
+            return target._replace(cudnn=False, export=self._export)
         return with_kernels(target, self.module.options.kernels, [arguments, weights.tracers])
 
     def patched(self, patches: Patches) -> "Runner":

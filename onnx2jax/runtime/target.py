@@ -157,8 +157,6 @@ def check_kernels(choice: Kernels) -> None:
 def with_kernels(target: Target, choice: Kernels, arguments: Iterable[Any]) -> Target:
     """Under a transformation, a native kernel can still give way to its twin. But that is slower
     to compile, so where it is plain that none will run, the trace has none."""
-    if target.export:  # its result may run elsewhere, so it has no custom call
-        return target._replace(cudnn=False)
     platform = target.platform or _default_platform()
     if choice == "xla":
         return target._replace(assumed_platform=platform if target.under_transform else None)

@@ -192,13 +192,15 @@ def equations(jaxpr):
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["fallback", "gradient"])
 def test_plain_form_of_a_long_operator_makes_its_mask_block_by_block(transform, calls):
-    length = 8192
-    case = node("Attention", heads(*[(1, 1, length, 8)] * 3), opset=23, is_causal=1)
-    model = load(case)
-    traced = jax.make_jaxpr(transform(lambda x: model(x)["y"].astype(np.float32).sum()))
-    loops = [x for x in equations(traced(case.feeds).jaxpr) if x.primitive.name == "scan"]
+    def largest_operand(length):
+        case = node("Attention", heads(*[(1, 1, length, 8)] * 3), opset=23, is_causal=1)
+        model = load(case)
+        traced = jax.make_jaxpr(transform(lambda x: model(x)["y"].astype(np.float32).sum()))
+        loops = [x for x in equations(traced(case.feeds).jaxpr) if x.primitive.name == "scan"]
+        return max(x.aval.size for loop in loops for x in loop.invars)
+
+    assert largest_operand(16384) <= 2 * largest_operand(8192)  # a whole mask would grow fourfold
     assert calls
-    assert max(x.aval.size for loop in loops for x in loop.invars) < length**2 // 64
 
 
 def test_export_has_no_custom_call(calls):

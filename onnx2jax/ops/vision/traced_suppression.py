@@ -74,8 +74,10 @@ def _selected(call: Call, boxes: jax.Array, scores: jax.Array, capacity: int) ->
     )
     counts, picks = found[:, 0], found[:, 1:]
     ends, row = counts.cumsum(), jnp.arange(capacity)
-    method = "scan" if isinstance(ends.size, int) else "compare_all"  # as for an export's batch
-    group = jnp.minimum(jnp.searchsorted(ends, row, side="right", method=method), ends.size - 1)
+    if isinstance(ends.size, int):
+        group = jnp.searchsorted(ends[:-1], row, side="right")
+    else:  # it cannot search an export's symbolic batch
+        group = (ends[:-1] <= row[:, None]).sum(axis=1)
     image, label = jnp.divmod(group, classes)
     index = picks[group, row - ends[group] + counts[group]]
     return ends[-1], jnp.stack([image, label, index], 1).astype(int64)
